@@ -1,0 +1,69 @@
+"""Finding the back end for a user's arrays. One loads only if its framework is imported."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from traceback import walk_tb
+from typing import Any
+
+from derivant._backends.protocol import Backend
+from derivant._errors import BadTypeError
+from derivant._source import in_package
+
+_FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch"}
+_ARRAY_TYPES = {"jax": ("Tracer", "jax"), "torch": ("Tensor",)}
+
+
+def _load(framework: str) -> Backend:
+    return import_module(f"{__name__}.{framework}").BACKEND
+
+
+def imported() -> list[Backend]:
+    return [_load(framework) for framework in _FRAMEWORKS if sys.modules.get(framework)]
+
+
+def owners(tree: Any) -> list[Backend]:
+    """The back ends that have arrays in `tree`."""
+    backends = imported()
+    leaves = [leaf for backend in backends for leaf in backend.flatten(tree)[0]]
+    return [backend for backend in backends if any(map(backend.owns, leaves))]
+
+
+def candidates(tree: Any, call: str, name: str) -> list[Backend]:
+    """The back end of the arrays in `tree`; if it has none, those that could serve."""
+    found = owners(tree)
+    if len(found) > 1:
+        raise mixed(call, f"{name} holds both JAX arrays and PyTorch tensors")
+    found = found or imported() or [_load(f) for f in _FRAMEWORKS if find_spec(f)][:1]
+    if not found:
+        raise BadTypeError._at(
+            call, "neither JAX nor PyTorch is installed", "pip install jax, or pip install torch."
+        )
+    return found
+
+
+def title(backend: Backend) -> str:
+    return _FRAMEWORKS[backend.name]
+
+
+def mixed(call: str, problem: str) -> BadTypeError:
+    return BadTypeError._at(
+        call,
+        f"mixed frameworks: {problem}",
+        "use one framework throughout. Convert arrays with torch.from_dlpack(a) or "
+        "jax.numpy.from_dlpack(t).",
+    )
+
+
+def foreign_framework(error: Exception, backend: Backend) -> str | None:
+    """The other framework, if `error` is what it raised on meeting an array of `backend`."""
+    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
+    message = str(error)
+    if not any(name in message for name in _ARRAY_TYPES[backend.name]):
+        return None
+    for other, name in _FRAMEWORKS.items():
+        if other != backend.name and sys.modules.get(other):
+            named = any(word in message for word in _ARRAY_TYPES[other])
+            if named or any(in_package(file, other) for file in files):
+                return name
+    return None

@@ -1,0 +1,115 @@
+"""Rules for scan, while and cond: each is linear if its bodies are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+from derivant._backends.jax import internals
+from derivant._backends.jax.record import record
+from derivant._backends.jax.rules import Call, rule
+from derivant._graph.builder import Linear, NotLinearError, Operand, require_linear
+from derivant._graph.constants import Constant
+from derivant._graph.derivative import Reason, extract_derivative
+from derivant._graph.graph import Meaning
+from derivant._graph.lowering import lower
+from derivant._graph.specs import Array, Shape
+from derivant._graph.work import totals
+
+_GUESSED_TRIPS = 10
+
+
+class _Body(NamedTuple):
+    varying: set[int]
+    """The outputs that depend, linearly, on the varying inputs."""
+    zero: set[int]
+    flops: float
+    entries: float
+    transposable: bool
+
+
+def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _Body:
+    graph, _ = record(jaxpr, sorted(zero - varying))
+    graph = replace(graph, inputs=tuple(graph.inputs[position] for position in sorted(varying)))
+    reached = set(graph.inputs)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    outputs = {position: v for position, v in enumerate(graph.outputs) if v in reached}
+    lowered = lower(extract_derivative(replace(graph, outputs=tuple(outputs.values())))[0])
+    if isinstance(lowered, Reason):
+        raise NotLinearError
+    zeros = {position for position, value in enumerate(graph.outputs) if value in graph.zeros}
+    transposable = lowered.program.obstacle_to_transposing() is None
+    return _Body(set(outputs), zeros, *totals(lowered.program), transposable)
+
+
+def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
+    return (
+        {i for i, x in enumerate(operands) if isinstance(x, Linear)},
+        {i for i, x in enumerate(operands) if isinstance(x, Constant) and x.zero},
+    )
+
+
+def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) -> _Body:
+    """Inspect a loop body until the set of carried values that vary stops growing."""
+    varying, zero = _classify(operands)
+    carry = set(range(fixed, fixed + carried))
+    while True:
+        body = _inspect(jaxpr, varying, zero - carry)
+        grown = {fixed + position for position in body.varying} & carry - varying
+        if not grown:
+            break
+        varying |= grown
+    require_linear(operands, [varying])
+    positions = {position - fixed for position in varying & carry}
+    if not positions <= body.varying | body.zero:
+        raise NotLinearError
+    return body._replace(varying=body.varying | positions)
+
+
+def _native(c: Call, body: _Body, trips: int) -> list[Linear | None]:
+    op, kept = c.op, sorted(body.varying)
+
+    def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+        results = op(*arrays)
+        return [results[position] for position in kept]
+
+    specs = [c.outputs[position] for position in kept]
+    inputs = [x for x in c.inputs if isinstance(x, Linear)]
+    touched = max(1, sum(prod(x.shape) for x in [*inputs, *specs]))
+    results = c.b.native(
+        *(function, c.inputs, specs),
+        transposable=body.transposable,
+        work=trips * body.flops / touched,
+        scratch=trips * body.entries / touched,
+    )
+    found = dict(zip(kept, results, strict=True))
+    return [found.get(position) for position in range(len(c.outputs))]
+
+
+@rule(Meaning.NESTED, "scan", None)
+def _scan(c: Call) -> list[Linear | None]:
+    body = _iterate(c["jaxpr"], c.inputs, *internals.scan_counts(c.op.params))
+    return _native(c, body, c["length"])
+
+
+@rule(Meaning.NESTED, "while", None)
+def _while(c: Call) -> list[Linear | None]:
+    tested = c["cond_nconsts"]
+    body = _iterate(c["body_jaxpr"], c.inputs[tested:], c["body_nconsts"], len(c.outputs))
+    read = _classify(c.inputs[:tested])[0] | {tested + position for position in body.varying}
+    if _inspect(c["cond_jaxpr"], read, set()).varying:
+        raise NotLinearError
+    return _native(c, body._replace(transposable=False), _GUESSED_TRIPS)
+
+
+@rule(Meaning.NESTED, "cond", None)
+def _cond(c: Call) -> list[Linear | None]:
+    bodies = [_inspect(branch, *_classify(c.inputs[1:])) for branch in c["branches"]]
+    varying = set().union(*(body.varying for body in bodies))
+    if any(not varying <= body.varying | body.zero for body in bodies):
+        raise NotLinearError
+    costliest = max(bodies, key=lambda body: body.flops)
+    transposable = all(body.transposable for body in bodies)
+    return _native(c, costliest._replace(varying=varying, transposable=transposable), 1)

@@ -1,0 +1,148 @@
+"""The recorder: any jaxpr, of a forward pass, a backward pass or both, as a `Graph`."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from derivant._backends.jax import internals
+from derivant._backends.jax.rules import RULES
+from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
+from derivant._graph.graph import Graph, Mark, Meaning, Node
+from derivant._graph.specs import Array, Spec
+from derivant._source import Line
+
+_KEEP_ZEROS = {
+    "broadcast_in_dim",
+    "convert_element_type",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "copy",
+}
+_MARKS = {
+    "custom_jvp_call": Mark.CUSTOM_RULE,
+    "custom_vjp_call": Mark.CUSTOM_RULE,
+    "stop_gradient": Mark.STOPS_GRADIENT,
+    "pure_callback": Mark.ESCAPES,
+    "io_callback": Mark.ESCAPES,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    primitive: Any
+    params: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def meaning(self) -> Meaning:
+        return RULES[self.name].meaning if self.name in RULES else Meaning.OPAQUE
+
+    @property
+    def key(self) -> Hashable:
+        return self.primitive, internals.structure(self.params)
+
+    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
+        return internals.bind(self.primitive, self.params | changes, inputs)
+
+    def lower(
+        self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]
+    ) -> Sequence[Linear | None]:
+        if self.name not in RULES:
+            raise NotLinearError
+        return RULES[self.name].apply(builder, self, inputs, outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class _Site:
+    eqns: tuple[Any, ...]
+    """The calls that enclose an equation, outermost first, and then the equation."""
+    rule: str = ""
+
+    @property
+    def line(self) -> Line | None:
+        line = internals.users_line(self.eqns[0])
+        for call, inner in zip(self.eqns, self.eqns[1:], strict=False):
+            if not internals.is_users_function(internals.called(call)):
+                break
+            line = internals.users_line(inner) or line
+        return line
+
+    @property
+    def scope(self) -> str:
+        names = (name for eqn in self.eqns for name in internals.scopes(eqn))
+        return "/".join(name for name, _ in groupby(names))
+
+
+@dataclass
+class _Recorder:
+    specs: list[Spec] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    zeros: set[int] = field(default_factory=set)
+    arrays: dict[int, Array] = field(default_factory=dict)
+
+    def value(self, var: Any) -> int:
+        aval = var.aval
+        self.specs.append(Spec(getattr(aval, "shape", ()), str(getattr(aval, "dtype", "token"))))
+        return len(self.specs) - 1
+
+    def constant(self, var: Any, array: Array) -> int:
+        value = self.value(var)
+        self.arrays[value] = array
+        return value
+
+    def literal(self, var: Any) -> int:
+        if var.aval.shape != ():
+            return self.constant(var, var.val)
+        value = self.constant(var, np.asarray(var.val, var.aval.dtype))
+        if self.specs[value].dtype == "float0" or self.arrays[value] == 0:
+            self.zeros.add(value)
+        return value
+
+    def inline(self, closed: Any, inputs: Sequence[int], calls: tuple[Any, ...]) -> list[int]:
+        jaxpr, consts = internals.opened(closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, array in zip(jaxpr.constvars, consts, strict=True):
+            values[var] = self.constant(var, array)
+
+        def read(var: Any) -> int:
+            return self.literal(var) if isinstance(var, core.Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            operands = tuple(map(read, eqn.invars))
+            body = internals.called(eqn)
+            if body is None:
+                results = self.node(eqn, operands, (*calls, eqn))
+            else:
+                results = self.inline(body, operands, (*calls, eqn))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
+        name = eqn.primitive.name
+        outputs = list(map(self.value, eqn.outvars))
+        marks = _MARKS.get(name, Mark.NONE)
+        marks |= Mark.EFFECT if eqn.effects else Mark.NONE
+        marks |= Mark.BACKWARD if any(map(internals.is_backward, path)) else Mark.NONE
+        op = Primitive(eqn.primitive, eqn.params)
+        self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
+        if name in _KEEP_ZEROS and inputs[0] in self.zeros:
+            self.zeros.update(outputs)
+        return outputs
+
+
+def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int, Array]]:
+    """The graph of a jaxpr, with plain calls inlined, and the arrays that it closes over."""
+    recorder = _Recorder()
+    inputs = tuple(map(recorder.value, internals.opened(jaxpr)[0].invars))
+    recorder.zeros.update(inputs[position] for position in zero_inputs)
+    outputs = tuple(recorder.inline(jaxpr, inputs, ()))
+    graph = Graph(recorder.specs, recorder.nodes, inputs, outputs, frozenset(recorder.zeros))
+    return graph, recorder.arrays

@@ -1,0 +1,166 @@
+"""What a back end provides. Everything above this file is written once, for every framework."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from derivant._backends.sweep import Sweep
+from derivant._graph.derivative import Derivative, Reason
+from derivant._graph.specs import Array, Shape, Spec
+from derivant._graph.steps import Labels
+
+Tick = Callable[[], None]
+
+
+class Device(NamedTuple):
+    kind: str
+    """"cpu", or the platform of an accelerator."""
+    name: str
+    memory: int | None
+    """Bytes, for a device with memory of its own."""
+    fuses: bool
+    """Whether a compiler fuses neighbouring operations."""
+
+
+class Tree(Protocol):
+    """The structure of a pytree."""
+
+    def unflatten(self, leaves: Any, /) -> Any: ...
+
+    def flatten_up_to(self, tree: Any, /) -> list[Any]: ...
+
+
+class Arrays(Protocol):
+    """Array operations on one device. Arithmetic, comparisons and `reshape` are the arrays' own."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def spec(self, array: Array) -> Spec: ...
+
+    def asarray(self, value: Any) -> Array: ...
+
+    def full(self, shape: Shape, value: complex, dtype: str) -> Array: ...
+
+    def arange(self, start: int, stop: int) -> Array: ...
+
+    def noise(self, spec: Spec, seed: int) -> Array:
+        """Standard normal values, drawn without touching the framework's random state."""
+
+    def cast(self, array: Array, dtype: str) -> Array: ...
+
+    def permute(self, array: Array, order: Sequence[int]) -> Array: ...
+
+    def broadcast(self, array: Array, shape: Shape) -> Array: ...
+
+    def concatenate(self, arrays: Sequence[Array], axis: int) -> Array: ...
+
+    def where(self, condition: Array, yes: Array, no: Array) -> Array: ...
+
+    def einsum(self, operands: Sequence[tuple[Array, Labels]], result: Labels) -> Array:
+        """An einsum of one or two labelled arrays, at the full precision of their dtype."""
+
+    def add_at(self, total: Array, starts: Sequence[Any], piece: Array) -> Array:
+        """`total` with `piece` added at `starts`. May reuse the memory of `total`."""
+
+    def stop_gradient(self, array: Array) -> Array: ...
+
+    def vmap(
+        self, function: Callable[..., Sequence[Array]], mapped: Sequence[bool]
+    ) -> Callable[..., Sequence[Array]]:
+        """Map over the first axis of the arguments that `mapped` marks."""
+
+    def each(self, function: Callable[..., Sequence[Array]], *stacked: Array) -> Sequence[Array]:
+        """Like `vmap` over every argument, but one element at a time."""
+
+    def adjoint(
+        self,
+        function: Callable[..., Sequence[Array]],
+        zeros: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> Sequence[Array]:
+        """Apply the transpose of a linear function, whose arguments look like `zeros`."""
+
+    def sweep(
+        self, sweep: Sweep, operands: Sequence[Array], totals: Sequence[Array], tick: Tick | None
+    ) -> list[Array]:
+        """Run a chunk loop. Differentiating it recomputes each chunk in place of keeping it."""
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def is_concrete(self, arrays: Sequence[Array]) -> bool:
+        """Whether the values are known now, as they are not inside `jax.jit`."""
+
+    def guarded(
+        self,
+        fast: Callable[[Sequence[Array]], tuple[Array, Array]],
+        safe: Callable[[Sequence[Array]], Array],
+        arrays: Sequence[Array],
+    ) -> Array:
+        """The first result of `fast` where its second is true, and otherwise that of `safe`."""
+
+    def require(self, condition: Array, error: Exception) -> None:
+        """Raise `error` unless `condition` holds; for traced values, when the program runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linearization:
+    """A function's outputs at one point, and its derivative there as the framework defines it."""
+
+    arrays: Arrays
+    outputs: Sequence[Array]
+    aux: Any
+    derivative: Derivative | None
+    slots: Sequence[Array]
+    """The live arrays that `derivative` reads."""
+    obstacle: Reason | None = None
+    """Why `derivative` must not be run in place of the framework's own backward pass."""
+    linear: bool = False
+    """Whether the backward pass is linear by construction, whatever the recording shows."""
+    forward: bool = False
+    """Whether `derivative` maps input tangents to outputs, for want of a reverse mode."""
+    pull: Callable[[Sequence[Array]], Sequence[Array]] | None = None
+    """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
+
+    def session(self, call: str) -> AbstractContextManager[Callable[[Array], Array]]:
+        """Check that the point still stands, and set up the framework for a computation.
+
+        Gives the function that each result must pass through.
+        """
+        return nullcontext(lambda result: result)
+
+
+class Backend(Protocol):
+    """A framework."""
+
+    name: str
+
+    def owns(self, leaf: Any) -> bool: ...
+
+    def flatten(self, tree: Any) -> tuple[list[Any], Tree]: ...
+
+    def paths(self, tree: Any) -> list[str]:
+        """The key path of each leaf, such as `['w'][0]`."""
+
+    def arrays(self, leaves: Sequence[Any]) -> Arrays:
+        """Operations on the device of `leaves`."""
+
+    def linearize(
+        self,
+        function: Callable[[Sequence[Array]], tuple[Sequence[Array], Any]],
+        inputs: Sequence[Array],
+        call: str,
+    ) -> Linearization:
+        """Run `function`, from real arrays to real arrays and anything else, once."""
+
+    def wait(self, leaves: Sequence[Array]) -> None:
+        """Return once the work that was launched for `leaves` is done."""
+
+    def to_numpy(self, array: Array) -> Any: ...
+
+    def compile_counter(self) -> AbstractContextManager[Callable[[], int]]:
+        """Gives a function that says how many compiles there have been so far."""
+
+    def environment(self) -> dict[str, Any]:
+        """Versions and thread counts, for benchmark records."""

@@ -1,0 +1,139 @@
+"""Array operations in PyTorch."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from derivant._backends.protocol import Arrays, Device
+from derivant._backends.torch import loops
+from derivant._backends.torch.einsum import einsum
+from derivant._backends.torch.record import spec_of
+from derivant._graph.specs import Array, Shape, Spec
+
+
+def vmap(
+    function: Callable[..., Sequence[Array]], mapped: Sequence[bool]
+) -> Callable[..., Sequence[Array]]:
+    """`torch.vmap` where it works, and a loop where it does not."""
+
+    def vectorised(*args: Tensor) -> Sequence[Tensor]:
+        count = len(args[mapped.index(True)])
+        if count > 1:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return torch.vmap(function, tuple(0 if m else None for m in mapped))(*args)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TypeError):
+                pass  # A fault of the function's own comes up again in the loop.
+        rows = [
+            function(*(x[i] if m else x for x, m in zip(args, mapped, strict=True)))
+            for i in range(count)
+        ]
+        return [torch.stack(parts) for parts in zip(*rows, strict=True)]
+
+    return vectorised
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrays:
+    device: Device
+    place: torch.device
+
+    spec = staticmethod(spec_of)
+    einsum = staticmethod(einsum)
+    vmap = staticmethod(vmap)
+    add_at = staticmethod(loops.add_at)
+    sweep = staticmethod(loops.sweep)
+
+    def asarray(self, value: Any) -> Array:
+        if isinstance(value, Tensor):
+            return value.to(self.place)
+        if isinstance(value, np.ndarray | np.generic):
+            value = np.array(value)
+        return torch.as_tensor(value, device=self.place)
+
+    def full(self, shape: Shape, value: complex, dtype: str) -> Array:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.place)
+
+    def arange(self, start: int, stop: int) -> Array:
+        return torch.arange(start, stop, device=self.place)
+
+    def noise(self, spec: Spec, seed: int) -> Array:
+        generator = torch.Generator(self.place).manual_seed(seed)
+        dtype = getattr(torch, spec.dtype)
+        return torch.randn(spec.shape, generator=generator, dtype=dtype, device=self.place)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        wanted = getattr(torch, dtype)
+        return (array.real if array.is_complex() and not wanted.is_complex else array).to(wanted)
+
+    def permute(self, array: Array, order: Sequence[int]) -> Array:
+        return array.permute(tuple(order))
+
+    def broadcast(self, array: Array, shape: Shape) -> Array:
+        return array if array.shape == shape else array.expand(shape)
+
+    def concatenate(self, arrays: Sequence[Array], axis: int) -> Array:
+        return torch.cat(list(arrays), axis)
+
+    def where(self, condition: Array, yes: Array, no: Array) -> Array:
+        return torch.where(condition, yes, no)
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array.detach()
+
+    def each(self, function: Callable[..., Sequence[Array]], *stacked: Array) -> Sequence[Array]:
+        rows = [function(*args) for args in zip(*stacked, strict=True)]
+        return [torch.stack(parts) for parts in zip(*rows, strict=True)]
+
+    def adjoint(
+        self,
+        function: Callable[..., Sequence[Array]],
+        zeros: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> Sequence[Array]:
+        return torch.func.vjp(lambda *args: list(function(*args)), *zeros)[1](list(cotangents))
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def is_concrete(self, arrays: Sequence[Array]) -> bool:
+        return True
+
+    def guarded(
+        self,
+        fast: Callable[[Sequence[Array]], tuple[Array, Array]],
+        safe: Callable[[Sequence[Array]], Array],
+        arrays: Sequence[Array],
+    ) -> Array:
+        result, sound = fast(arrays)
+        if sound:
+            return result
+        del result
+        return safe(arrays)
+
+    def require(self, condition: Array, error: Exception) -> None:
+        if not condition:
+            raise error
+
+
+def arrays_for(leaves: Sequence[Any]) -> Arrays:
+    places = (leaf.device for leaf in leaves if isinstance(leaf, Tensor))
+    return _on(next(places, None) or torch.get_default_device())
+
+
+@cache
+def _on(place: torch.device) -> Arrays:
+    name, memory = place.type, None
+    if place.type == "cuda":
+        properties = torch.cuda.get_device_properties(place)
+        name, memory = properties.name, properties.total_memory
+    return _Arrays(Device(place.type, name, memory, fuses=False), place)

@@ -1,0 +1,186 @@
+"""Everything that touches PyTorch's private interfaces."""
+
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+flatten = _pytree.tree_flatten
+no_function_modes = torch._C.DisableTorchFunction
+current_node = torch._C._current_autograd_node
+next_sequence_number = torch._C._autograd._get_sequence_nr
+
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+FUNCTION_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Dynamo leaves code under a dispatch mode alone anyway, and importing it takes seconds.
+        return False
+
+
+def map_tensors(function: Any, tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def paths(tree: Any) -> list[str]:
+    return [_pytree.keystr(path) for path, _ in _pytree.tree_leaves_with_path(tree)]
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def storage(tensor: Tensor) -> Hashable:
+    """The identity of a tensor's memory. It does not keep the memory, and is never reused."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def active_transform() -> str | None:
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "a torch.func transform"
+    return "forward-mode AD" if torch.autograd.forward_ad._current_level >= 0 else None
+
+
+def compile_count() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return 0 if dynamo is None else dynamo.counters.get("stats", {}).get("unique_graphs", 0)
+
+
+def safe_softmax(scores: Tensor) -> Tensor:
+    """A softmax that gives zeros for a row that is wholly masked, as fused attention does."""
+    return torch._safe_softmax(scores, -1)
+
+
+class Schema(NamedTuple):
+    name: str
+    """The operator's name, without the underscore of an in-place variant."""
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    """The arguments whose data it overwrites."""
+    functional: Any
+    """The variant that overwrites nothing, if there is one."""
+    random: bool
+
+
+@cache
+def schema(func: Any) -> Schema:
+    found = func._schema
+    name = found.name.removeprefix("aten::")
+    written = tuple(a.name for a in found.arguments if a.alias_info and a.alias_info.is_write)
+    functional = None if written else func
+    if written == ("self",) and name.endswith("_") and func.namespace == "aten":
+        name = name[:-1]
+        functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
+    return Schema(
+        name,
+        tuple(a.name for a in found.arguments),
+        {a.name: a.default_value for a in found.arguments if a.has_default_value()},
+        () if torch.Tag.inplace_view in func.tags else written,
+        functional,
+        torch.Tag.nondeterministic_seeded in func.tags,
+    )
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+
+
+def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
+    """The autograd nodes behind `tensors`, going no further than those older than `first`."""
+    stack = list({tensor.grad_fn for tensor in tensors} - {None})
+    seen = {*stack, None}
+    while stack:
+        node: Any = stack.pop()
+        yield node
+        if sequence_number(node) >= first:
+            fresh = {parent for parent, _ in node.next_functions} - seen
+            seen |= fresh
+            stack += fresh
+
+
+def backward(
+    outputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    checkpoints: Sequence[Any],
+    create_graph: bool,
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, on this thread and with function modes left in place."""
+    pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    with torch.autograd.set_multithreading_enabled(False), _recomputing(checkpoints):
+        return torch.autograd.graph._engine_run_backward(
+            *zip(*pairs, strict=True),
+            True,
+            create_graph,
+            tuple(inputs),
+            True,
+            accumulate_grad=False,
+        )
+
+
+@contextmanager
+def _recomputing(checkpoints: Sequence[Any]) -> Iterator[None]:
+    for node in checkpoints:
+        node._forward_cls = _Recompute
+    try:
+        yield
+    finally:
+        for node in checkpoints:
+            del node._forward_cls
+
+
+class _Recompute(torch.autograd.Function):
+    """Stands in for a reentrant checkpoint's backward, which works only by writing to `.grad`."""
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        create_graph, first = torch.is_grad_enabled(), next_sequence_number()
+        devices = ctx.fwd_devices if ctx.preserve_rng_state and ctx.had_device_in_fwd else []
+        with (
+            torch.random.fork_rng(devices, ctx.preserve_rng_state, device_type=ctx.device_type),
+            torch.enable_grad(),
+            torch.autocast(ctx.device_type, **ctx.device_autocast_kwargs),
+            torch.autocast("cpu", **ctx.cpu_autocast_kwargs),
+        ):
+            if ctx.preserve_rng_state:
+                torch.set_rng_state(ctx.fwd_cpu_state)
+            if devices:
+                torch.utils.checkpoint.set_device_states(
+                    devices, ctx.fwd_device_states, device_type=ctx.device_type
+                )
+            saved = zip(ctx.tensor_indices, ctx.saved_tensors, strict=True)
+            aliases = {position: tensor.view_as(tensor) for position, tensor in saved}
+            results = ctx.run_function(*(aliases.get(i, arg) for i, arg in enumerate(ctx.inputs)))
+        results = [results] if isinstance(results, Tensor) else results
+        kept = [position for position, y in enumerate(results) if isinstance(y, Tensor)]
+        outputs = [results[position] for position in kept]
+        wanted = {position: alias for position, alias in aliases.items() if alias.requires_grad}
+        inner = list(filter(is_reentrant_checkpoint, walk(outputs, first)))
+        gradients = backward(
+            outputs, [cotangents[i] for i in kept], list(wanted.values()), inner, create_graph
+        )
+        found = dict(zip(wanted, gradients, strict=True))
+        return None, None, *(found.get(position) for position in range(len(ctx.inputs)))

@@ -1,0 +1,136 @@
+"""Chunk loops in PyTorch, whose backward pass recomputes one chunk at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from derivant._backends.protocol import Tick
+from derivant._backends.sweep import Sweep
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch autocast off."""
+    with ExitStack() as stack:
+        for kind in ("cpu", "cuda", "xpu", "mps"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def _window(tensor: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Tensor:
+    for axis, start, size in cuts:
+        if size != tensor.shape[axis]:
+            tensor = tensor.narrow(axis, start, size)
+    return tensor
+
+
+def _under(total: Tensor, starts: Sequence[int], piece: Tensor) -> Tensor:
+    return _window(total, zip(range(total.ndim), starts, piece.shape, strict=True))
+
+
+def add_at(total: Tensor, starts: Sequence[Any], piece: Tensor) -> Tensor:
+    _under(total, starts, piece).add_(piece)
+    return total
+
+
+def _windows(
+    sweep: Sweep, operands: Sequence[Any], starts: Sequence[int], sizes: Sequence[int]
+) -> list[Any]:
+    return [
+        x if x is None else _window(x, ((axis, starts[loop], sizes[loop]) for axis, loop in reads))
+        for x, reads in zip(operands, sweep.reads, strict=True)
+    ]
+
+
+def _run(
+    sweep: Sweep, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
+) -> None:
+    for starts, sizes in sweep.chunks():
+        windows = _windows(sweep, operands, starts, sizes)
+        pieces: Any
+        if torch.is_grad_enabled() and not sweep.pure:
+            pieces = checkpoint(sweep.body, sizes, windows, use_reentrant=False)
+        else:
+            pieces = sweep.body(sizes, windows)
+        for write, piece in zip(sweep.writes, pieces, strict=True):
+            add_at(totals[write.total], write.starts(starts), piece)
+        del pieces, piece
+        if tick is not None:
+            tick()
+
+
+def sweep(
+    sweep: Sweep, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
+) -> list[Tensor]:
+    if sweep.pure and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+        return list(_Recomputed.apply(sweep, tick, *totals, *operands))
+    _run(sweep, operands, totals, tick)
+    return list(totals)
+
+
+class _Recomputed(torch.autograd.Function):
+    """A whole loop as one autograd node, which keeps only the operands."""
+
+    @staticmethod
+    def forward(ctx: Any, sweep: Sweep, tick: Tick | None, *tensors: Tensor) -> Any:
+        count = len(tensors) - len(sweep.reads)
+        totals, operands = tensors[:count], tensors[count:]
+        _run(sweep, operands, totals, tick)
+        ctx.sweep = sweep
+        ctx.save_for_backward(*operands)
+        ctx.mark_dirty(*totals)
+        ctx.set_materialize_grads(False)
+        return totals
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        sweep, operands = ctx.sweep, ctx.saved_tensors
+        wanted = ctx.needs_input_grad[-len(operands) :]
+        sums = [torch.zeros_like(x) if w else None for x, w in zip(operands, wanted, strict=True)]
+        with full_precision():
+            for starts, sizes in sweep.chunks():
+                gradients = _chunk_gradients(sweep, operands, wanted, cotangents, starts, sizes)
+                for window, gradient in zip(
+                    _windows(sweep, sums, starts, sizes), gradients, strict=True
+                ):
+                    if gradient is not None:
+                        window.add_(gradient)
+                del gradients, gradient
+        return None, None, *cotangents, *sums
+
+
+def _chunk_gradients(
+    sweep: Sweep,
+    operands: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+    starts: tuple[int, ...],
+    sizes: tuple[int, ...],
+) -> list[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that an operand computed from another does not pass its gradient on twice.
+        windows = [x.view_as(x) for x in _windows(sweep, operands, starts, sizes)]
+        pieces = sweep.body(sizes, windows)
+    pairs = [
+        (piece, _under(total, write.starts(starts), piece))
+        for write, piece in zip(sweep.writes, pieces, strict=True)
+        if piece.requires_grad and (total := cotangents[write.total]) is not None
+    ]
+    inputs = {i: window for i, window in enumerate(windows) if wanted[i]}
+    if not pairs:
+        return [None] * len(windows)
+    gradients = torch.autograd.grad(
+        [piece for piece, _ in pairs],
+        list(inputs.values()),
+        [u if piece.is_complex() or not u.is_complex() else u.real for piece, u in pairs],
+        create_graph=create_graph,
+        allow_unused=True,
+    )
+    found = dict(zip(inputs, gradients, strict=True))
+    return [found.get(i) for i in range(len(windows))]

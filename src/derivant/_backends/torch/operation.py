@@ -1,0 +1,109 @@
+"""An ATen operator with its non-tensor arguments bound, and where it was called."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from derivant._backends.torch import internals
+from derivant._backends.torch.rules import RULES, apply_rule
+from derivant._graph.builder import Builder, Linear, Operand
+from derivant._graph.graph import Meaning
+from derivant._graph.specs import Array, Spec
+from derivant._source import Line
+
+
+@dataclass(frozen=True, slots=True)
+class Hole:
+    """The place of a node's input among an operator's arguments."""
+
+    position: int
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    results = result if isinstance(result, tuple | list) else [result]
+    return [tensor for tensor in results if isinstance(tensor, Tensor)]
+
+
+class Operator(NamedTuple):
+    func: Any
+    arguments: tuple[tuple[str, Any], ...]
+    returned: tuple[bool, ...] = ()
+    """For several results, which of them are tensors, and so are outputs of the node."""
+    built_in: bool = True
+    """Whether one of PyTorch's own derivative formulas called it."""
+
+    @property
+    def name(self) -> str:
+        return internals.schema(self.func).name
+
+    @property
+    def meaning(self) -> Meaning:
+        return RULES[self.name].meaning if self.name in RULES else Meaning.OPAQUE
+
+    @property
+    def key(self) -> Hashable:
+        return self
+
+    def bind(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        def fill(argument: Any) -> Any:
+            if isinstance(argument, tuple):
+                return [fill(item) for item in argument]
+            return inputs[argument.position] if isinstance(argument, Hole) else argument
+
+        return {name: fill(argument) for name, argument in self.arguments}
+
+    def positions(self, name: str) -> list[int]:
+        """Which of the node's inputs make up the argument `name`."""
+        argument = dict(self.arguments).get(name)
+        items = argument if isinstance(argument, tuple) else [argument]
+        return [item.position for item in items if isinstance(item, Hole)]
+
+    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
+        results = self.func(**self.bind(inputs) | changes)
+        if self.returned:
+            return [y for y, wanted in zip(results, self.returned, strict=True) if wanted]
+        return tensors_of(results)
+
+    def lower(
+        self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]
+    ) -> Sequence[Linear | None]:
+        return apply_rule(builder, self, inputs, outputs)
+
+
+class HostCall(NamedTuple):
+    """A tensor method that the dispatcher does not see, such as `.numpy()`."""
+
+    name: str
+    meaning: Meaning = Meaning.OPAQUE
+
+    @property
+    def key(self) -> Hashable:
+        return self
+
+    def __call__(self, *inputs: Array) -> Sequence[Array]:
+        return []
+
+    def lower(
+        self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]
+    ) -> Sequence[Linear | None]:
+        return []
+
+
+class Site(NamedTuple):
+    line: Line | None
+    modules: tuple[Module, ...] = ()
+    """The modules being called, innermost first."""
+    rule: str = ""
+
+    @property
+    def scope(self) -> str:
+        path, parent = "", None
+        for module in reversed(self.modules):
+            children = () if parent is None else parent.named_modules()
+            name = next((name for name, child in children if child is module), None)
+            path += f".{name}" if name else f"{'/' * bool(path)}{type(module).__name__}"
+            parent = module
+        return path

@@ -1,0 +1,59 @@
+"""From a recorded derivative to a linear program, by each operation's own rule."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from derivant._graph import constants
+from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
+from derivant._graph.constants import Constant
+from derivant._graph.derivative import Derivative, Reason
+from derivant._graph.program import Program
+from derivant._graph.specs import is_inexact, working_dtype
+
+
+class Lowered(NamedTuple):
+    program: Program
+    discards: bool
+    """See `Builder.discards`."""
+
+
+def lower(derivative: Derivative) -> Lowered | Reason:
+    """The linear program, or why the derivative cannot be shown to be linear."""
+    graph = derivative.graph
+    varying = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+    builder = Builder(working_dtype(*{graph.specs[value].dtype for value in varying}))
+    known: dict[int, Operand] = {
+        value: builder.source(graph.specs[value]) for value in graph.inputs
+    }
+    sources = tuple(range(len(graph.inputs)))
+    for slot, value in enumerate(derivative.slots):
+        known[value] = Constant(*graph.specs[value], slot=slot, view=True)
+    for value in graph.zeros:
+        known[value] = constants.filled(graph.specs[value], 0)
+
+    not_linear = "{op} is not known to be linear in the cotangent"
+    makers: dict[int, int] = {}
+    for position, node in enumerate(graph.nodes):
+        builder.origin = position
+        specs = [graph.specs[value] for value in node.outputs]
+        for value in node.inputs:
+            if value not in known:
+                return Reason(not_linear, makers[value])
+        try:
+            results = node.op.lower(builder, [known[value] for value in node.inputs], specs)
+        except NotLinearError:
+            return Reason(not_linear, position)
+        for value, spec, result in zip(node.outputs, specs, results, strict=True):
+            makers[value] = position
+            if result is not None and is_inexact(spec.dtype):
+                assert result.shape == spec.shape, f"{node.describe()} was lowered wrongly"
+                known[value] = replace(result, dtype=spec.dtype)
+
+    sinks = []
+    for output in graph.outputs:
+        sink = None if output is None else known.get(output)
+        if output is not None and not isinstance(sink, Linear):
+            return Reason("a gradient is not computed from the cotangent", makers.get(output))
+        sinks.append(builder.value(sink) if isinstance(sink, Linear) else None)
+    program = Program(builder.shapes, builder.steps, sources, tuple(sinks), builder.dtype)
+    return Lowered(program.between(sources, sinks), builder.discards)

@@ -1,0 +1,1 @@
+"""Jacobian operators: their members, their planner and their routes."""

@@ -1,0 +1,56 @@
+"""Reading `memory=`, and finding how much memory there is."""
+
+import math
+import re
+from functools import cache
+from numbers import Real
+from pathlib import Path
+
+import psutil
+
+from derivant._backends.protocol import Device
+from derivant._errors import BadValueError
+
+_AMOUNT = re.compile(
+    r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:e\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE
+)
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def parse_budget(memory: object, call: str) -> int | None:
+    if memory is None:
+        return None
+    amount = math.nan
+    if isinstance(memory, Real) and not isinstance(memory, bool):
+        amount = float(memory)
+    elif isinstance(memory, str) and (match := _AMOUNT.fullmatch(memory)):
+        number, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        amount = float(number.replace("_", "")) * (1024 if binary else 1000) ** power
+    if not 0 <= amount < math.inf:
+        raise BadValueError._at(
+            call,
+            f"cannot read memory={memory!r} as an amount of memory",
+            'give a number of bytes, or a string such as "512MB" or "2GiB".',
+        )
+    return int(amount)
+
+
+def capacity(device: Device) -> int:
+    return device.memory or _host_memory()
+
+
+def default_budget(device: Device) -> int:
+    """A share of the total, not of what is free, so that plans do not change from step to step."""
+    return capacity(device) // 8
+
+
+@cache
+def _host_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        try:
+            limits.append(int(Path(path).read_text()))
+        except (OSError, ValueError):  # no such controller, or "max"
+            continue
+    return min(limits)

@@ -1,0 +1,1 @@
+"""Evaluating sums of tensor networks: ordering, chunking within a budget, and running."""

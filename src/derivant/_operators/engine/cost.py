@@ -1,0 +1,89 @@
+"""The cost model: time from FLOPs, bytes moved and launches; memory from what is written."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from derivant._backends.protocol import Device
+from derivant._graph.specs import itemsize
+from derivant._operators.engine.network import Label
+from derivant._operators.engine.schedule import Dims, Schedule
+
+
+class Speeds(NamedTuple):
+    """Rough and fixed, so that plans are the same on every run. Only their ratios matter much."""
+
+    flops: float
+    cached_bytes: float
+    uncached_bytes: float
+    cache: float
+    """The size of array above which the slower rate applies."""
+    launch: float
+    """Seconds."""
+
+
+def speeds(device: Device) -> Speeds:
+    if device.kind == "cpu":
+        return Speeds(1.2e11, 3e10, 6e9, 4e6, 3e-6 if device.fuses else 1.5e-5)
+    return Speeds(3e13, 2e12, 1.5e12, 2e7, 5e-6 if device.fuses else 2e-5)
+
+
+# Under an outer gradient each array of a chunk is kept, and then gets a cotangent.
+_COPIES = 2
+
+
+class Cost(NamedTuple):
+    seconds: float = 0
+    flops: float = 0
+    peak_bytes: float = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def estimate(schedule: Schedule, chunk: Mapping[Label, int], device: Device) -> Cost:
+    speed, width = speeds(device), itemsize(schedule.dtype)
+    trips, filled = 1, 1.0
+    for label, size in chunk.items():
+        count = -(-label.size // size)
+        trips, filled = trips * count, filled * label.size / (count * size)
+
+    def points(dims: Dims) -> int:
+        count = 1
+        for label in dims:
+            if label is not None:
+                count *= chunk.get(label, label.size)
+        return count
+
+    def moving(entries: float, size: float) -> float:
+        slow = max(0.0, 1 - speed.cache / max(size * width, 1))
+        return entries * width * (slow / speed.uncached_bytes + (1 - slow) / speed.cached_bytes)
+
+    seconds = flops = held = 0.0
+    sizes: list[float] = []
+    for instruction, in_loop in zip(schedule.instructions, schedule.in_loop, strict=True):
+        count = points(instruction.dims)
+        sizes.append(count * instruction.extent)
+        written = count * instruction.entries
+        if instruction.source and device.fuses and not chunk.keys().isdisjoint(instruction.dims):
+            held += count  # the slice is a copy
+        if not written:
+            continue
+        spanned = count * points(instruction.summed)
+        if (work := instruction.work) is not None:
+            done, calls = count * work.flops, work.calls
+            time = moving(2 * written, count * work.largest)
+            written -= work.free_entries
+        else:
+            done, calls = spanned * instruction.extent * (1 + bool(instruction.summed)), 1
+            if instruction.elementwise and len(instruction.inputs) > 1:
+                written = max(written, spanned)
+            time = moving(written, written)
+        # Reading is cheaper than writing to fresh memory.
+        time += sum(moving(sizes[value], sizes[value]) for value in instruction.inputs) / 2
+        time += done / speed.flops
+        repeats = trips if in_loop else 1
+        share = filled if in_loop else 1
+        seconds += repeats * (time * share + calls * speed.launch)
+        flops += repeats * share * done
+        held += written
+    return Cost(seconds + 4 * trips * speed.launch, flops, _COPIES * width * held)

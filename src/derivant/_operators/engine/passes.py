@@ -1,0 +1,43 @@
+"""Passes: the factors of a network that are computed by running part of the derivative."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from derivant._graph.constants import Constant
+from derivant._graph.specs import Array
+from derivant._graph.steps import Use
+
+Pull: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]] | None
+"""The framework's backward pass for the current call, if the back end gives one."""
+
+
+class PassWork(NamedTuple):
+    """What a pass costs for one direction of one sample."""
+
+    flops: float
+    entries: float
+    largest: float
+    calls: int
+    """The operations launched, whatever the chunk's size."""
+    free_entries: float = 0
+    """Entries of a whole chunk that an ordinary gradient needs too, and the budget leaves out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """Dense blocks of a Jacobian, for any chunk of unit directions."""
+
+    run: Callable[[Pull, int, Array, Sequence[Array]], Sequence[Array]]
+    """`run(pull, samples, directions, constants)` gives arrays of samples × directions × entries.
+
+    A constant that is split by sample comes with the samples on a new first axis.
+    """
+    directions: Constant
+    """Which unit vector each direction is."""
+    uses: tuple[Use, ...]
+    work: PassWork
+    divisible: bool
+    """Whether it can run on part of the batch."""
+    pure: bool = True
+    """Whether it does without `pull`."""

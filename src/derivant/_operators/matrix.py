@@ -1,0 +1,146 @@
+"""A linearised function as a matrix of flat arrays: plans, runs and guards each quantity."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import ceil, floor, log10
+
+from derivant._backends.protocol import Arrays, Linearization
+from derivant._errors import BadValueError, MemoryBudgetError
+from derivant._graph.derivative import Reason
+from derivant._graph.graph import Graph
+from derivant._graph.specs import Array, Spec
+from derivant._operators.budget import capacity
+from derivant._operators.planner import Choice, choose, least_budget
+from derivant._operators.quantities import result_spec
+from derivant._operators.recipe import Recipe
+from derivant._operators.routes import ROUTES
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Kind, Task
+from derivant._progress import progress_bar
+from derivant._source import calling_line
+from derivant._text import format_bytes
+
+_BLOCK_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Request:
+    """A member's call, with the options that every member takes."""
+
+    call: str
+    route: str | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.route not in (None, *ROUTES):
+            names = ", ".join(map(repr, ROUTES))
+            raise BadValueError._at(
+                self.call, f"unknown route {self.route!r}", f"use one of {names}."
+            )
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Results have a first axis for the samples, of size 1 if there is no batch."""
+
+    linearization: Linearization
+    structure: Structure
+    budget: int
+
+    @property
+    def xp(self) -> Arrays:
+        return self.structure.xp
+
+    @property
+    def graph(self) -> Graph | None:
+        derivative = self.linearization.derivative
+        return None if derivative is None else derivative.graph
+
+    def with_slots(self, slots: Sequence[Array]) -> "Matrix":
+        return replace(self, linearization=replace(self.linearization, slots=slots))
+
+    def choose(self, task: Task, request: Request) -> Choice:
+        self._require_room(result_spec(self.structure.layout, task), task, request)
+        choice = choose(self.structure, task, self.budget, request.route)
+        if choice.recipe is None:
+            reasons = [
+                r.reason.explain(self.graph) for r in choice.rejections if r.route == request.route
+            ]
+            why = "; ".join(dict.fromkeys(reasons)) or f"it does not give the {task.kind.value}"
+            raise BadValueError._at(
+                request.call,
+                f"route={request.route!r} does not apply: {why}",
+                "leave out route=, and the planner will pick one that does.",
+            )
+        if not choice.fits:
+            least = least_budget(choice.recipe)
+            step = 10 ** max(0, floor(log10(least)) - 2)
+            amount = format_bytes(ceil(least / step) * step)
+            raise MemoryBudgetError._at(
+                request.call,
+                f"the {task.kind.value} cannot be computed in {format_bytes(self.budget)} of "
+                f"working memory; the least that would do is {amount}",
+                f'pass memory="{amount}" or more to dv.jacobian.',
+            )
+        return choice
+
+    def compute(self, task: Task, request: Request, extras: Sequence[Array] = ()) -> Array:
+        """Must be called inside a session of the linearization."""
+        choice, xp = self.choose(task, request), self.xp
+        recipe, slots = choice.recipe, [*self.linearization.slots, *extras]
+        assert recipe is not None
+        eager = xp.is_concrete(slots)
+
+        def run(recipe: Recipe, slots: Sequence[Array]) -> tuple[Array, Array]:
+            wanted = request.progress if eager else False
+            with progress_bar(wanted, request.call, recipe.trips, recipe.cost.seconds) as tick:
+                return recipe(slots, self.linearization.pull, tick)
+
+        def fall_back(slots: Sequence[Array]) -> Array:
+            if eager:
+                self._warn(recipe, choice.fallback, request)
+            return run(choice.fallback, slots)[0]
+
+        if not recipe.claims:
+            return run(recipe, slots)[0]
+        return xp.guarded(lambda slots: run(recipe, slots), fall_back, slots)
+
+    def column_tasks(self, transposed: bool, request: Request) -> Iterator[tuple[int, Task]]:
+        """The first column within its leaf, and the task, of each block of columns."""
+        layout = self.structure.layout
+        column_bytes = result_spec(layout, Task(Kind.COLUMNS, transposed, 0, 1)).nbytes
+        # A block of a mode that the derivative lacks costs a sweep over all rows, so take few.
+        lacking = request.route == "loop" or isinstance(
+            self.structure.program(not transposed), Reason
+        )
+        sweeps = lacking and transposed == self.structure.forward
+        room = self.budget // 4 if sweeps else min(self.budget // 4, _BLOCK_BYTES)
+        width = max(1, room // max(1, column_bytes))
+        for leaf, size in enumerate(layout.sides(transposed)[1].sizes):
+            for start in range(0, size, width):
+                yield start, Task(Kind.COLUMNS, transposed, leaf, min(width, size - start))
+
+    def _require_room(self, spec: Spec, task: Task, request: Request) -> None:
+        room = capacity(self.xp.device)
+        if spec.nbytes > room:
+            shape = " × ".join(f"{n:,}" for n in spec.shape[self.structure.layout.batch is None :])
+            raise MemoryBudgetError._at(
+                request.call,
+                f"the {task.kind.value} itself, {shape} in {spec.dtype}, takes "
+                f"{format_bytes(spec.nbytes)}, and this device has {format_bytes(room)}",
+                "ask for what you need of it (J.squared_norm(), J.trace(), J @ v), or reduce it "
+                "block by block with J.columns().",
+            )
+
+    def _warn(self, recipe: Recipe, fallback: Recipe, request: Request) -> None:
+        claims = " and that ".join(claim.explain(self.graph) for claim in recipe.claims)
+        file, number = calling_line() or (__file__, 0)
+        warnings.warn_explicit(
+            f"derivant: {request.call} took the slower {fallback.candidate.route} route, because "
+            f"the {recipe.candidate.route} route could not show that {claims}.",
+            RuntimeWarning,
+            file,
+            number,
+            registry=self.structure.remember("warned", dict),
+        )

@@ -1,0 +1,224 @@
+"""The operator that `dv.jacobian` returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from derivant._errors import BadValueError
+from derivant._graph.specs import Array, complex_dtype, is_complex
+from derivant._operators.layout import Side
+from derivant._operators.matrix import Matrix, Request
+from derivant._operators.plan import Plan, explain
+from derivant._operators.products import product
+from derivant._operators.tasks import Kind, Task
+from derivant._operators.trees import Leaves
+from derivant._progress import progress_bar
+
+T = TypeVar("T")
+Per = Literal["input", "output"] | None
+
+_NORMS = {None: Kind.NORM, "input": Kind.COLUMN_NORMS, "output": Kind.ROW_NORMS}
+_QUANTITIES = {
+    "squared_norm": Kind.NORM,
+    "trace": Kind.TRACE,
+    "diagonal": Kind.DIAGONAL,
+    "gram": Kind.GRAM,
+    "dense": Kind.DENSE,
+    "blocks": Kind.DENSE,
+    "columns": Kind.COLUMNS,
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Jacobian:
+    """An m × n matrix over the flattened leaves of f(x) and x, or a batch of such matrices.
+
+    Every quantity takes `route=`, to force "stream", "contract" or "loop", and `progress=`, to
+    show or hide a progress bar. For `J.T` and `J.H`, read "f(x)" for "x" and the reverse.
+    """
+
+    _matrix: Matrix
+    _rows: Leaves
+    _columns: Leaves
+    value: Any
+    """f(x)."""
+    aux: Any
+    """The second result of `f` if `has_aux` was given, and otherwise `None`."""
+    _transposed: bool = False
+    _conjugated: bool = False
+
+    __array_ufunc__ = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(m, n)`, or `(B, m, n)` for a batch."""
+        batch = self._matrix.structure.layout.batch
+        return (*([] if batch is None else [batch]), *(side.size for side in self._sides))
+
+    @property
+    def T(self) -> "Jacobian":
+        """The transpose, as an operator."""
+        return replace(
+            self, _rows=self._columns, _columns=self._rows, _transposed=not self._transposed
+        )
+
+    @property
+    def H(self) -> "Jacobian":
+        """The conjugate transpose, as an operator."""
+        return replace(self.T, _conjugated=not self._conjugated)
+
+    def __repr__(self) -> str:
+        return f"<Jacobian of shape {self.shape}, {self._matrix.structure.layout.dtype}>"
+
+    def __matmul__(self, vector: Any) -> Any:
+        """The product with a vector shaped like x. It is shaped like f(x)."""
+        request, xp = Request("J.T @ u" if self._transposed else "J @ v"), self._matrix.xp
+        with self._matrix.linearization.session(request.call) as finish:
+            leaves = self._columns.read(xp, vector, request.call)
+            result = product(self._matrix, self._transposed, list(map(self._conj, leaves)), request)
+            result = finish(self._conj(result))
+        return self._rows.split(result, self._sides[0])
+
+    def squared_norm(
+        self, *, per: Per = None, route: str | None = None, progress: bool | None = None
+    ) -> Any:
+        """The squared Frobenius norm.
+
+        With `per="input"`, that of each column, shaped like x. With `per="output"`, that of each
+        row, shaped like f(x).
+        """
+        request = Request("J.squared_norm", route, progress)
+        result = self._compute(_look_up(_NORMS, per, "per", request), request)
+        if per is None:
+            return self._unbatched(result)
+        leaves = self._columns if per == "input" else self._rows
+        return leaves.split(result, self._sides[per == "input"])
+
+    def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
+        """The trace of a square Jacobian."""
+        return self._unbatched(self._compute(Kind.TRACE, Request("J.trace", route, progress)))
+
+    def diagonal(self, *, route: str | None = None, progress: bool | None = None) -> Any:
+        """The diagonal of a square Jacobian, shaped like x."""
+        result = self._compute(Kind.DIAGONAL, Request("J.diagonal", route, progress))
+        return self._columns.split(result, self._sides[1])
+
+    def gram(
+        self, *, center: bool = False, route: str | None = None, progress: bool | None = None
+    ) -> Array:
+        """J Jᴴ, which for parameters is the tangent kernel. `center` first subtracts the mean row."""
+        kind = Kind.CENTRED_GRAM if center else Kind.GRAM
+        return self._unbatched(self._compute(kind, Request("J.gram", route, progress)))
+
+    def dense(self, *, route: str | None = None, progress: bool | None = None) -> Array:
+        """The matrix."""
+        return self._unbatched(self._compute(Kind.DENSE, Request("J.dense", route, progress)))
+
+    def blocks(self, *, route: str | None = None, progress: bool | None = None) -> Any:
+        """The matrix in the nested layout of `jax.jacobian` and `torch.func.jacrev`."""
+        dense = self._compute(Kind.DENSE, Request("J.blocks", route, progress))
+        (rows, columns), batch = self._sides, self.shape[:-2]
+
+        def block(i: int, j: int) -> Array:
+            return dense[:, rows.window(i), columns.window(j)].reshape(
+                batch + rows.shapes[i] + columns.shapes[j]
+            )
+
+        return self._rows.build(
+            [
+                self._columns.build([block(i, j) for j in range(len(columns.specs))])
+                for i in range(len(rows.specs))
+            ]
+        )
+
+    def columns(
+        self, *, route: str | None = None, progress: bool | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        """Iterate over `(where, block)`, with `block` equal to `J.dense()[..., where]`."""
+        request, matrix = Request("J.columns", route, False), self._matrix
+        tasks = list(matrix.column_tasks(self._transposed, request))
+        recipes = [matrix.choose(task, request).recipe for _, task in tasks]
+        seconds = sum(recipe.cost.seconds for recipe in recipes if recipe)
+
+        def iterate() -> Iterator[tuple[slice, Array]]:
+            wanted = progress if matrix.xp.is_concrete(matrix.linearization.slots) else False
+            with progress_bar(wanted, request.call, len(tasks), seconds) as tick:
+                for start, task in tasks:
+                    first = self._sides[1].window(task.leaf).start + start
+                    with matrix.linearization.session(request.call) as finish:
+                        which = matrix.xp.arange(start, start + task.width)
+                        block = finish(self._conj(matrix.compute(task, request, [which])))
+                    yield slice(first, first + task.width), self._unbatched(block)
+                    if tick is not None:
+                        tick()
+
+        return iterate()
+
+    def plan(
+        self,
+        quantity: str = "squared_norm",
+        *,
+        per: Per = None,
+        center: bool = False,
+        route: str | None = None,
+    ) -> Plan:
+        """How the member named `quantity` would be computed, and why. Print it."""
+        request = Request("J.plan", route)
+        kind = _look_up(_QUANTITIES, quantity, "quantity", request)
+        if (per is not None and kind is not Kind.NORM) or (center and kind is not Kind.GRAM):
+            problem = f"{quantity} does not take {'center' if center else 'per'}="
+            raise BadValueError._at(request.call, problem, "leave that option out.")
+        kind = (
+            _look_up(_NORMS, per, "per", request) if per else Kind.CENTRED_GRAM if center else kind
+        )
+        task = self._task(kind, request)
+        if kind is Kind.COLUMNS:
+            _, task = next(self._matrix.column_tasks(self._transposed, request), (0, task))
+        return explain(self._matrix.choose(task, request), self.shape, self._matrix.graph)
+
+    @property
+    def _sides(self) -> tuple[Side, Side]:
+        return self._matrix.structure.layout.sides(self._transposed)
+
+    def _task(self, kind: Kind, request: Request) -> Task:
+        m, n = self.shape[-2:]
+        if kind in (Kind.TRACE, Kind.DIAGONAL) and m != n:
+            raise BadValueError._at(
+                request.call,
+                f"a {kind.value} needs a square Jacobian, but this one is {m:,} × {n:,}",
+                "make f return as many entries as it takes; for tr(JᴴJ), use J.squared_norm().",
+            )
+        return Task(kind, self._transposed)
+
+    def _compute(self, kind: Kind, request: Request) -> Array:
+        task = self._task(kind, request)
+        with self._matrix.linearization.session(request.call) as finish:
+            self._matrix.choose(task, request)
+            extras = self._mean_row(request) if kind is Kind.CENTRED_GRAM else []
+            return finish(self._conj(self._matrix.compute(task, request, extras)))
+
+    def _mean_row(self, request: Request) -> list[Array]:
+        """The real and imaginary parts of each leaf of the mean row."""
+        xp, dtype, (rows, columns) = self._matrix.xp, self._matrix.structure.dtype, self._sides
+        weights = [xp.full(spec.shape, 1 / max(1, rows.size), dtype) for spec in rows.specs]
+        mean = product(self._matrix, not self._transposed, weights, Request(request.call))
+        mean = xp.cast(mean, complex_dtype(dtype))
+        windows = map(columns.window, range(len(columns.specs)))
+        return [part[:, window] for window in windows for part in (mean.real, mean.imag)]
+
+    def _conj(self, array: Array) -> Array:
+        if self._conjugated and is_complex(self._matrix.xp.spec(array).dtype):
+            return array.real - 1j * array.imag
+        return array
+
+    def _unbatched(self, result: Array) -> Array:
+        return result if len(self.shape) == 3 else result[0]
+
+
+def _look_up(table: dict[Any, T], name: object, option: str, request: Request) -> T:
+    if not (name is None or isinstance(name, str)) or name not in table:
+        choices = ", ".join(map(repr, table))
+        raise BadValueError._at(
+            request.call, f"unknown {option} {name!r}", f"use one of {choices}."
+        )
+    return table[name]

@@ -1,0 +1,99 @@
+"""The printable account of a choice."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from textwrap import fill
+
+from derivant._graph.graph import Graph
+from derivant._graph.steps import Native
+from derivant._operators.planner import Choice
+from derivant._operators.routes import ROUTES
+from derivant._text import counted, format_bytes, format_flops
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a quantity would be computed. Its fields and wording are diagnostics, free to change."""
+
+    quantity: str
+    shape: tuple[int, ...]
+    route: str
+    method: str
+    flops: int
+    peak_bytes: int
+    """The planner's bound on working memory, which covers one outer reverse pass."""
+    budget: int
+    chunks: Sequence[Mapping[str, tuple[int, int]]]
+    """For each loop and each thing that it runs over: the size of a chunk, and of the whole."""
+    tested: Sequence[str]
+    fallback: str | None
+    notes: Sequence[str]
+    rejected: Sequence[tuple[str, str]]
+
+    def __repr__(self) -> str:
+        *batch, m, n = self.shape
+        each = f", for each of {counted(batch[0], 'sample')}" if batch else ""
+        tests = f"that {' and that '.join(self.tested)}; if not, {self.fallback} is used"
+        fields = [
+            ("route", [f"{self.route}: {self.method}"]),
+            ("work", [format_flops(self.flops)]),
+            ("memory", [f"at most {format_bytes(self.peak_bytes)} of {format_bytes(self.budget)}"]),
+            ("chunks", [_describe(loop) for loop in self.chunks] or ["none: all at once"]),
+            ("tests", [tests] if self.tested else []),
+            ("notes", self.notes),
+            ("rejected", [f"{name}: {why}" for name, why in self.rejected]),
+        ]
+        lines = [f"Plan for the {self.quantity} of a {m:,} × {n:,} Jacobian{each}"]
+        for name, texts in fields:
+            for position, text in enumerate(texts):
+                indent = f"  {'' if position else name:<10}"
+                options = {"break_long_words": False, "break_on_hyphens": False}
+                lines.append(
+                    fill(text, _WIDTH, initial_indent=indent, subsequent_indent=" " * 14, **options)
+                )  # type: ignore[arg-type]
+        return "\n".join(lines)
+
+
+def _describe(loop: Mapping[str, tuple[int, int]]) -> str:
+    parts = " × ".join(f"{chunk:,} of {size:,} {role}" for role, (chunk, size) in loop.items())
+    return f"{parts} at a time ({counted(prod(-(-n // c) for c, n in loop.values()), 'chunk')})"
+
+
+def explain(choice: Choice, shape: tuple[int, ...], graph: Graph | None) -> Plan:
+    recipe = choice.recipe
+    assert recipe is not None
+    chunks = []
+    for chunking in recipe.chunkings:
+        loop: dict[str, tuple[int, int]] = {}
+        for label, size in chunking.chunk.items():
+            role = "inner entries" if label.role == "inner" else label.role
+            while role in loop:
+                role = f"other {role}"
+            loop[role] = size, label.size
+        chunks += [loop] if loop else []
+    notes = [note.explain(graph) for note in recipe.candidate.notes]
+    program = choice.structure.program(choice.structure.forward)
+    if graph is not None and recipe.candidate.route != "loop":
+        origins = {s.origin for s in getattr(program, "steps", ()) if isinstance(s, Native)}
+        general = [node for i, node in enumerate(graph.nodes) if i in origins]
+        if general:
+            more = f" and {counted(len(general) - 1, 'other operation')}" * (len(general) > 1)
+            notes.append(f"no contraction rule, so streamed through: {general[0].describe()}{more}")
+    rejected = sorted(choice.rejections, key=lambda rejection: ROUTES.index(rejection.route))
+    return Plan(
+        choice.task.kind.value,
+        shape,
+        recipe.candidate.route,
+        recipe.candidate.method,
+        round(recipe.cost.flops),
+        round(recipe.cost.peak_bytes),
+        choice.budget,
+        chunks,
+        [claim.explain(graph) for claim in recipe.claims],
+        choice.fallback.candidate.route if recipe.claims else None,
+        list(dict.fromkeys(notes)),
+        [(", ".join(filter(None, r[:2])), r.reason.explain(graph)) for r in rejected],
+    )

@@ -1,0 +1,81 @@
+"""Numerical tests of what the graph does not show: that samples stay apart, and linearity."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import inf, prod
+from operator import and_
+
+import numpy as np
+
+from derivant._backends.protocol import Arrays
+from derivant._graph.specs import Array, Shape, Spec, is_complex, itemsize
+from derivant._graph.steps import Position
+
+Map = Callable[[Sequence[Array]], Sequence[Array]]
+_ROUNDINGS = 64
+
+
+def epsilon(dtype: str) -> float:
+    return {8: 2.0**-52, 4: 2.0**-23}.get(itemsize(dtype) // (1 + is_complex(dtype)), 2.0**-10)
+
+
+def all_of(xp: Arrays, conditions: Sequence[Array]) -> Array:
+    return reduce(and_, conditions) if conditions else xp.full((), True, "bool")
+
+
+def _peak(xp: Arrays, array: Array) -> Array:
+    """The largest finite magnitude. A NaN, such as 0 × ∞ in another sample, is no evidence."""
+    size = abs(xp.stop_gradient(array))
+    return xp.where(size < inf, size, 0).max()
+
+
+def keeps_samples_apart(
+    xp: Arrays,
+    apply: Map,
+    inputs: Sequence[tuple[Spec, Position]],
+    outputs: Sequence[Position],
+    count: int,
+    *,
+    traceable: bool = True,
+) -> Array:
+    """Whether a seed in some samples leaves the results of all other samples at zero.
+
+    Samples are split by each bit of their number, so every ordered pair is parted at least once.
+    """
+    bits = np.arange(count) >> np.arange((count - 1).bit_length())[:, None] & 1
+    masks = xp.asarray(np.concatenate([bits == 1, bits == 0]))
+
+    def restrict(array: Array, mask: Array, at: Position) -> Array:
+        shape: Shape = tuple(array.shape)
+        parts = array.reshape((-1, count, at.inner * prod(shape[at.axis + 1 :])))
+        return xp.where(mask[:, None], parts, 0).reshape(shape)
+
+    def test(mask: Array) -> list[Array]:
+        seeds = [
+            restrict(xp.noise(spec, seed), mask, at) if spec.size else xp.noise(spec, seed)
+            for seed, (spec, at) in enumerate(inputs)
+        ]
+        verdicts = []
+        for y, at in zip(apply(seeds), outputs, strict=True):
+            if prod(y.shape):
+                tolerance = _ROUNDINGS * min(epsilon(xp.spec(y).dtype), epsilon("float32"))
+                verdicts.append(_peak(xp, restrict(y, ~mask, at)) <= tolerance * _peak(xp, y))
+        return [all_of(xp, verdicts)]
+
+    if traceable:
+        return xp.each(test, masks)[0].all()
+    return all_of(xp, [test(mask)[0] for mask in masks])
+
+
+def acts_linearly(xp: Arrays, apply: Map, specs: Sequence[Spec]) -> Array:
+    """Whether `apply`, which takes stacked seeds, is additive, and homogeneous at large scale."""
+    large, seeds = 256, []
+    for seed, spec in enumerate(specs):
+        u, v = xp.noise(Spec((2, *spec.shape), spec.dtype), seed)
+        seeds.append(xp.concatenate([u[None], v[None], (u + v)[None], (large * u)[None]], 0))
+    verdicts = []
+    for y in apply(seeds):
+        if prod(y.shape):
+            gap = _peak(xp, y[0] + y[1] - y[2]) + _peak(xp, y[3] / large - y[0])
+            verdicts.append(gap <= _ROUNDINGS * epsilon(xp.spec(y).dtype) * _peak(xp, y[:3]))
+    return all_of(xp, verdicts)

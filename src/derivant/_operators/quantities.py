@@ -1,0 +1,166 @@
+"""Each quantity as a sum of networks that hold the Jacobian's terms once or twice."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement, product
+
+from derivant._graph import constants
+from derivant._graph.constants import Constant
+from derivant._graph.specs import Spec
+from derivant._operators.engine.network import (
+    Factor,
+    MismatchError,
+    Network,
+    Summand,
+    extent,
+)
+from derivant._operators.layout import Layout
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Kind, Task, Term
+
+RESULT, MAGNITUDE = 0, 1
+"""The totals: the quantity, and what its entries would be if no two paths cancelled."""
+
+_SAMPLES, _ROWS, _COLUMNS, _COPY = 0, 1, 2, 3
+_NORM_AXES = {Kind.NORM: [], Kind.ROW_NORMS: [_ROWS], Kind.COLUMN_NORMS: [_COLUMNS]}
+GRAMS = (Kind.GRAM, Kind.CENTRED_GRAM)
+QUADRATIC = (*_NORM_AXES, *GRAMS)
+
+
+def result_spec(layout: Layout, task: Task) -> Spec:
+    """With an axis for the samples, even if there is no batch."""
+    m, n = (side.size for side in layout.sides(task.transposed))
+    shapes = {
+        **dict.fromkeys([Kind.NORM, Kind.TRACE], ()),
+        **dict.fromkeys([Kind.ROW_NORMS, Kind.PRODUCT], (m,)),
+        **dict.fromkeys([Kind.COLUMN_NORMS, Kind.DIAGONAL], (n,)),
+        **dict.fromkeys(GRAMS, (m, m)),
+        Kind.DENSE: (m, n),
+        Kind.COLUMNS: (m, task.width),
+    }
+    dtype = layout.real_dtype if task.kind in _NORM_AXES else layout.dtype
+    return Spec((layout.samples, *shapes[task.kind]), dtype)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    structure: Structure
+    task: Task
+    expanded: bool
+    """Whether terms are products, whose Gram forms can cancel, and not plain blocks."""
+
+    def summands(self, terms: Sequence[Term]) -> list[Summand]:
+        kind = self.task.kind
+        terms = [term.transposed() if self.task.transposed else term for term in terms]
+        if kind is Kind.CENTRED_GRAM and not self.expanded:
+            terms = list(map(self._centred, terms))
+        if kind in _NORM_AXES:
+            found = self._norms(terms)
+        elif kind in GRAMS:
+            found = self._gram(terms)
+        else:
+            found = (summand for term in terms for summand in self._linear(term))
+        magnitudes = map(self._magnitude, terms) if self.expanded and kind in QUADRATIC else ()
+        return [*found, *magnitudes]
+
+    def _offsets(self, term: Term) -> tuple[int, int, int]:
+        rows, columns = self.structure.layout.sides(self.task.transposed)
+        return 0, rows.offsets[term.row], columns.offsets[term.column]
+
+    def _extra(self, position: int, term: Term) -> Factor:
+        """An extra slot that holds a vector over the samples and columns of `term`."""
+        axes = term.network.indices[_SAMPLES], term.network.indices[_COLUMNS]
+        slot = self.structure.slot_count + position
+        return Factor(
+            Constant(tuple(map(extent, axes)), self.structure.dtype, slot, view=True), axes
+        )
+
+    def _summand(
+        self, network: Network, kept: Sequence[int], offsets: Sequence[int], total: int = RESULT
+    ) -> Summand:
+        """Sum all but the open indices `kept`. An identity between those becomes a factor."""
+        indices, seen = [], set()
+        for axis, position in enumerate([_SAMPLES, *kept]):
+            index = []
+            for label in network.indices[position]:
+                if label in seen:
+                    twin = label._replace(name=(label.name, "twin", axis))
+                    size, dtype = label.size, self.structure.dtype
+                    identity = constants.shifted_identity(size, size, 0, dtype)
+                    network, label = network.times(Factor(identity, ((label,), (twin,)))), twin
+                seen.add(label)
+                index.append(label)
+            indices.append(tuple(index))
+        return Summand(network.with_indices(indices), total, (0, *(offsets[i] for i in kept)))
+
+    def _linear(self, term: Term) -> Iterator[Summand]:
+        kind, network, offsets = self.task.kind, term.network, self._offsets(term)
+        if kind is Kind.DENSE:
+            yield self._summand(network, [_ROWS, _COLUMNS], offsets)
+        elif kind is Kind.COLUMNS:
+            yield self._summand(network, [_ROWS, _COLUMNS], (*offsets[:2], 0))
+        elif kind is Kind.PRODUCT:
+            yield self._summand(network.times(self._extra(term.column, term)), [_ROWS], offsets)
+        elif (diagonal := self._diagonal(network, offsets[_ROWS] - offsets[_COLUMNS])) is not None:
+            yield self._summand(diagonal, [_COLUMNS] * (kind is Kind.DIAGONAL), offsets)
+
+    def _diagonal(self, network: Network, shift: int) -> Network | None:
+        """The entries of a block whose column is their row plus `shift`."""
+        _, rows, columns = network.indices
+        m, n = extent(rows), extent(columns)
+        if not -m < shift < n:
+            return None
+        if shift == 0 and m == n:
+            try:
+                joined = network.joined(_ROWS, _COLUMNS)
+            except MismatchError:
+                pass
+            else:
+                # A pass gives all entries of each direction, so the two cannot share a label.
+                if all(set(f.axes[2]).isdisjoint(f.axes[0] + f.axes[1]) for f in joined.blocks):
+                    return joined
+        mask = constants.shifted_identity(m, n, shift, self.structure.dtype)
+        return network.times(Factor(mask, (rows, columns)))
+
+    def _norms(self, terms: Sequence[Term]) -> Iterator[Summand]:
+        for group in _grouped(terms, lambda term: (term.row, term.column)):
+            for a, b in combinations_with_replacement(group, 2):
+                network = _pair(a, b, _ROWS, _COLUMNS)
+                scale = network.scale.real * (1 if a is b else 2)
+                if scale:
+                    kept = _NORM_AXES[self.task.kind]
+                    yield self._summand(replace(network, scale=scale), kept, self._offsets(a))
+
+    def _gram(self, terms: Sequence[Term]) -> Iterator[Summand]:
+        for group in _grouped(terms, lambda term: term.column):
+            for a, b in product(group, repeat=2):
+                offsets = self._offsets(a) + self._offsets(b)
+                yield self._summand(_pair(a, b, _COLUMNS), [_ROWS, _COPY + _ROWS], offsets)
+
+    def _magnitude(self, term: Term) -> Summand:
+        squares = tuple(replace(factor, squared=True) for factor in term.network.factors)
+        network = Network(term.network.indices, squares, abs(term.network.scale) ** 2)
+        kept = _NORM_AXES.get(self.task.kind, [_ROWS])
+        return self._summand(network, kept, self._offsets(term), MAGNITUDE)
+
+    def _centred(self, term: Term) -> Term:
+        """Subtract the mean row from a plain block, before it is multiplied and can cancel."""
+        (block,) = term.network.factors
+        mean = self._extra(2 * term.column + (term.network.scale == 1j), term)
+        return term._replace(network=replace(term.network, factors=(replace(block, minus=mean),)))
+
+
+def _grouped(terms: Sequence[Term], key: Callable[[Term], Hashable]) -> list[list[Term]]:
+    groups = defaultdict(list)
+    for term in terms:
+        groups[key(term)].append(term)
+    return list(groups.values())
+
+
+def _pair(a: Term, b: Term, *shared: int) -> Network:
+    """One term times the conjugate of another, over the same samples and `shared` indices."""
+    network = a.network.beside(replace(b.network, scale=b.network.scale.conjugate()), "copy")
+    for position in (_SAMPLES, *shared):
+        network = network.joined(position, _COPY + position)
+    return network

@@ -1,0 +1,92 @@
+"""A planned computation: its jobs in order, and the tests that its result has to pass."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from math import inf
+
+from derivant._backends.protocol import Tick
+from derivant._graph.derivative import Reason
+from derivant._graph.specs import Array, complex_dtype, is_complex
+from derivant._operators.engine.cost import Cost
+from derivant._operators.engine.execute import Executable
+from derivant._operators.engine.jobs import Chunking
+from derivant._operators.engine.passes import Pull
+from derivant._operators.probes import all_of, epsilon
+from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Candidate, Kind, Task
+
+_DIGITS_KEPT = 0.6
+"""The share of its digits that a Gram form must keep, for its result to be accepted."""
+_NEGLIGIBLE = {"float32": 1e-30, "float64": 1e-290}
+_CENTRING_COPIES = 4
+
+
+class Recipe:
+    def __init__(
+        self, structure: Structure, task: Task, candidate: Candidate, chunkings: Sequence[Chunking]
+    ) -> None:
+        self.structure, self.task = structure, task
+        self.candidate, self.chunkings = candidate, chunkings
+        self._expanded = candidate.route == "contract" and bool(candidate.terms)
+        self._can_cancel = self._expanded and task.kind in QUADRATIC
+        self._can_overflow = self._expanded or (structure.discards and candidate.route != "loop")
+        start = Cost(peak_bytes=reserved_bytes(structure, task, candidate))
+        self.cost = reduce(Cost.plus, (chunking.cost for chunking in chunkings), start)
+        self.pure = all(chunking.job.pure for chunking in chunkings)
+
+    @property
+    def claims(self) -> list[Reason]:
+        """What is tested on each run. If a test fails, the result is computed another way."""
+        claims = [check.claim for check in self.candidate.checks]
+        claims += [Reason("the result is finite")] * self._can_overflow
+        return claims + [Reason("its Gram forms have not cancelled")] * self._can_cancel
+
+    @cached_property
+    def _executables(self) -> list[Executable]:
+        return [Executable(self.structure.xp, chunking) for chunking in self.chunkings]
+
+    @property
+    def trips(self) -> int:
+        return sum(executable.trips for executable in self._executables)
+
+    @cached_property
+    def _compiled(self) -> Callable[[Sequence[Array]], tuple[Array, Array]]:
+        return self.structure.xp.compile(lambda slots: self._run(slots, None, None))
+
+    def __call__(
+        self, slots: Sequence[Array], pull: Pull, tick: Tick | None
+    ) -> tuple[Array, Array]:
+        """The result, and whether it has passed its tests."""
+        return self._compiled(slots) if self.pure and tick is None else self._run(slots, pull, tick)
+
+    def _run(self, slots: Sequence[Array], pull: Pull, tick: Tick | None) -> tuple[Array, Array]:
+        xp, real, kind = self.structure.xp, self.structure.dtype, self.task.kind
+        shape, dtype = result_spec(self.structure.layout, self.task)
+        totals = [xp.full(shape, 0, complex_dtype(real) if is_complex(dtype) else real)]
+        if self._can_cancel:
+            totals.append(xp.full(shape[:2], 0, real))
+        for executable in self._executables:
+            totals = executable(slots, pull, totals, tick)
+        result = totals[RESULT]
+        if kind is Kind.CENTRED_GRAM and self._expanded:
+            result = result - result.mean(1)[:, None]
+            result = result - result.mean(2)[:, :, None]
+
+        passed = [check.test(slots, pull) for check in self.candidate.checks]
+        if self._can_overflow:
+            passed.append(abs(xp.stop_gradient(result).sum()) < inf)
+        if self._can_cancel:
+            # The rounding error of a Gram form is about epsilon times the magnitude.
+            squares, magnitude = xp.stop_gradient(result), xp.stop_gradient(totals[MAGNITUDE])
+            if kind in GRAMS:
+                squares = xp.einsum([(squares, (0, 1, 1))], (0, 1)).real
+            least = magnitude * epsilon(real) ** (1 - _DIGITS_KEPT) - _NEGLIGIBLE[real]
+            passed.append(((squares >= least) & (squares >= 0)).all())
+        return xp.cast(result, dtype), all_of(xp, passed)
+
+
+def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> int:
+    """The working memory that a candidate needs outside its jobs."""
+    centres = task.kind is Kind.CENTRED_GRAM and candidate.route == "contract"
+    return _CENTRING_COPIES * result_spec(structure.layout, task).nbytes * centres

@@ -1,0 +1,142 @@
+"""The contract route: leave parts of the linear program as tensor networks, and stream the rest.
+
+A strand is cut into a head, a body and a tail. The head and tail stay symbolic, so their wide
+matrices can be multiplied with each other, once, in place of with every direction.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from derivant._graph import constants
+from derivant._graph.graph import last_uses
+from derivant._graph.program import Program
+from derivant._graph.steps import Native
+from derivant._graph.work import multiplies_matrices
+from derivant._operators.engine.network import Block, Factor, Index, Network, new_index
+from derivant._operators.routes.expand import MOST_TERMS, NoExpansionError, expand
+from derivant._operators.routes.strands import Strand
+from derivant._operators.routes.stream import streamed
+from derivant._operators.tasks import Term
+
+Method = Callable[[Strand], Sequence[Term]]
+
+
+def whole(strand: Strand) -> list[Term]:
+    """One network for each path through the program."""
+    return _terms(strand, _symbolic(strand, strand.program))
+
+
+def last_products(strand: Strand) -> list[Term]:
+    """Stream up to the last matrix product before each sink."""
+    program = strand.program
+    if _frontier(program) == [sink for sink in dict.fromkeys(program.sinks) if sink is not None]:
+        raise NoExpansionError("no matrix product comes last", None)
+    return _terms(strand, _streamed_with_tail(strand, program, _directions(strand)))
+
+
+def cut_after_products(strand: Strand) -> list[Term]:
+    """Cut at the narrowest value; what comes before it stays symbolic."""
+    head, rest, waist = _cut(strand.program)
+    return _joined(strand, _symbolic(strand, head)[0], rest, waist)
+
+
+def cut_between_streams(strand: Strand) -> list[Term]:
+    """Cut at the narrowest value, and stream outwards from it in both directions."""
+    head, rest, waist = _cut(strand.program)
+    if (obstacle := head.obstacle_to_transposing()) is not None:
+        raise NoExpansionError(*obstacle)
+    backwards = head.transposed([head.shapes[rest.sources[0]]])
+    (networks,) = _streamed_with_tail(strand, backwards, waist)
+    turned = [n.with_indices([n.indices[0], n.indices[2], n.indices[1]]) for n in networks]
+    return _joined(strand, turned, rest, waist)
+
+
+def _directions(strand: Strand) -> Index:
+    return strand.ends.directions(strand.program.size(strand.program.sources[0]))[0]
+
+
+def _terms(strand: Strand, sinks: Sequence[Sequence[Network]]) -> list[Term]:
+    pairs = zip(strand.sinks, sinks, strict=True)
+    return [strand.term(sink, network) for sink, networks in pairs for network in networks]
+
+
+def _symbolic(strand: Strand, program: Program) -> list[list[Network]]:
+    directions = _directions(strand)
+    return expand(program, {program.sources[0]: Network((strand.samples, directions, directions))})
+
+
+def _streamed_with_tail(strand: Strand, program: Program, directions: Index) -> list[list[Network]]:
+    frontier = _frontier(program)
+    sizes = [program.size(value) for value in frontier]
+    which = constants.counting(program.size(program.sources[0]))
+    body = streamed(strand.ends.structure, program.between(program.sources, frontier), which, sizes)
+    seeds = {}
+    for result, value in enumerate(frontier):
+        indices = strand.samples, directions, new_index("inner", ("frontier", value), sizes[result])
+        seeds[value] = Network(indices, (Factor(Block(body, result), indices),))
+    return expand(program.between(frontier, program.sinks), seeds)
+
+
+def _joined(strand: Strand, heads: Sequence[Network], rest: Program, waist: Index) -> list[Term]:
+    sinks = []
+    for tails in _streamed_with_tail(strand, rest, waist):
+        if len(heads) * len(tails) > MOST_TERMS:
+            raise NoExpansionError("too many paths cross the narrowest point", None)
+        networks = [tail.beside(head, "head") for head in heads for tail in tails]
+        networks = [network.joined(0, 3).joined(1, 5) for network in networks]
+        sinks.append([n.with_indices([n.indices[0], n.indices[4], n.indices[2]]) for n in networks])
+    return _terms(strand, sinks)
+
+
+def _cut(program: Program) -> tuple[Program, Program, Index]:
+    waist = min(_waists(program), key=program.size, default=None)
+    if waist is None or program.size(waist) >= program.size(program.sources[0]):
+        raise NoExpansionError("no narrower value lies on every path", None)
+    head, rest = program.between(program.sources, [waist]), program.between([waist], program.sinks)
+    return head, rest, new_index("inner", "waist", program.size(waist))
+
+
+def _waists(program: Program) -> Iterator[int]:
+    """The real values that every path from the source passes through."""
+    live, complex_values = set(program.sources), program.complex_values()
+    read = set(program.sinks).union(*(step.inputs for step in program.steps))
+    for step, dead in zip(program.steps, last_uses(program.steps, program.sinks), strict=True):
+        live = (live - dead) | (read & set(step.outputs))
+        if len(live) == 1 and not live & complex_values:
+            yield from live
+
+
+def _frontier(program: Program) -> list[int]:
+    """The values at which streaming stops: for each sink, the inputs of its last matrix products.
+
+    A value that feeds several sinks is streamed, since their tails would each repeat its work.
+    """
+    makers = {value: step for step in program.steps for value in step.outputs}
+    feeds = {sink: {sink} for sink in program.sinks}
+    for step in reversed(program.steps):
+        reached = set().union(*(feeds.get(value, ()) for value in step.outputs))
+        for value in step.inputs:
+            feeds[value] = feeds.get(value, set()) | reached
+    frontier: dict[int, None] = {}
+    for sink in program.sinks:
+        if sink is None:
+            continue
+        starts, stack, useful = [], [sink], False
+        while stack and len(starts) + len(stack) <= MOST_TERMS // 2:
+            value = stack.pop()
+            step = makers.get(value)
+            if step is None or isinstance(step, Native) or len(feeds[value]) > 1:
+                starts.append(value)
+            elif multiplies_matrices(step, program.shapes):
+                starts, useful = [*starts, *step.inputs], True
+            else:
+                stack += step.inputs
+        frontier.update(dict.fromkeys(starts if useful and not stack else [sink]))
+    return list(frontier)
+
+
+METHODS: dict[str, Method] = {
+    "every path as a tensor network": whole,
+    "streamed up to the last matrix products": last_products,
+    "cut at the narrowest point": cut_after_products,
+    "streamed both ways from the narrowest point": cut_between_streams,
+}

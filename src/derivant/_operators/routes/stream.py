@@ -1,0 +1,56 @@
+"""The stream route: chunks of rows or columns run through the linear program, reduced at once."""
+
+from collections.abc import Iterator, Sequence
+
+from derivant._graph.constants import Constant
+from derivant._graph.program import Program
+from derivant._graph.specs import Array
+from derivant._graph.steps import Native, Use
+from derivant._operators.engine.network import Block, Factor, Network
+from derivant._operators.engine.passes import Pass, Pull
+from derivant._operators.evaluate import Evaluator, Units
+from derivant._operators.routes.strands import Strand
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Kind, Term
+
+
+def streamed(
+    structure: Structure,
+    program: Program,
+    which: Constant,
+    sizes: Sequence[int],
+    picked: Constant | None = None,
+) -> Pass:
+    """The pass from unit vectors at the source of `program` to its sinks, which have `sizes`."""
+    xp, evaluator = structure.xp, Evaluator(structure.xp, program)
+    extra = () if picked is None else (Use(picked),)
+
+    def run(pull: Pull, samples: int, which: Array, constants: Sequence[Array]) -> list[Array]:
+        results = evaluator([Units(which)], samples, constants[: len(evaluator.uses)])
+        shapes = [(samples, len(which), size) for size in sizes]
+        blocks = [
+            xp.broadcast(xp.full((), 0, program.dtype), shape) if y is None else y.reshape(shape)
+            for y, shape in zip(results, shapes, strict=True)
+        ]
+        return [block[:, :, constants[-1]] for block in blocks] if extra else blocks
+
+    divisible = not any(isinstance(step, Native) and step.assumed for step in program.steps)
+    return Pass(run, which, evaluator.uses + extra, evaluator.work(), divisible)
+
+
+def stream_terms(strand: Strand) -> Iterator[Term]:
+    ends, program = strand.ends, strand.program
+    directions, which = ends.directions(program.size(program.sources[0]))
+    side = ends.structure.layout.sides(ends.forward)[1]
+    sizes = [
+        side.sizes[side.components[sink].leaf] if value is None else program.size(value)
+        for sink, value in zip(strand.sinks, program.sinks, strict=True)
+    ]
+    rows = streamed(
+        ends.structure, program, which, sizes, ends.picked if ends.picks_entries else None
+    )
+    for result, sink in enumerate(strand.sinks):
+        # A block of zeros matters only once the mean row is taken from it.
+        if program.sinks[result] is not None or ends.task.kind is Kind.CENTRED_GRAM:
+            indices = strand.samples, directions, ends.entries(sink, sizes[result])
+            yield strand.term(sink, Network(indices, (Factor(Block(rows, result), indices),)))

@@ -1,0 +1,129 @@
+"""What can be known about a derivative without its values. It is cached, with its plans."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+from derivant._backends.protocol import Arrays, Linearization
+from derivant._graph.derivative import Derivative, Reason
+from derivant._graph.lowering import Lowered, lower
+from derivant._graph.program import Program
+from derivant._graph.samples import PerSample, per_sample
+from derivant._graph.specs import Array, working_dtype
+from derivant._operators.engine.passes import Pull
+from derivant._operators.layout import Layout
+
+T = TypeVar("T")
+_STRUCTURES_KEPT = 128
+
+
+@dataclass(frozen=True)
+class Structure:
+    xp: Arrays
+    layout: Layout
+    key: Hashable
+    obstacle: Reason | None
+    built_linear: bool
+    forward: bool
+    """Whether the derivative was recorded in forward mode."""
+    pure: bool
+    """Whether the recording stands in for the framework's backward pass."""
+    derivative: Derivative | None = field(compare=False)
+    _memo: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    @cached_property
+    def lowered(self) -> Lowered | Reason:
+        if self.obstacle is not None:
+            return self.obstacle
+        assert self.derivative is not None
+        if any(0 in spec.shape for spec in self.derivative.graph.specs):
+            return Reason("the derivative handles an empty array")
+        return lower(self.derivative)
+
+    @property
+    def linear(self) -> bool:
+        return self.built_linear or isinstance(self.lowered, Lowered)
+
+    @property
+    def discards(self) -> bool:
+        return isinstance(self.lowered, Lowered) and self.lowered.discards
+
+    @property
+    def dtype(self) -> str:
+        """The real dtype in which the work is done."""
+        inner = [self.lowered.program.dtype] if isinstance(self.lowered, Lowered) else []
+        return working_dtype(self.layout.real_dtype, *inner)
+
+    @property
+    def slot_count(self) -> int:
+        return 0 if self.derivative is None else len(self.derivative.slots)
+
+    def program(self, forward: bool) -> Program | Reason:
+        """The derivative in forward or reverse mode, between the components of the layout."""
+        if isinstance(self.lowered, Reason):
+            return self.lowered
+        recorded = self.lowered.program
+        if forward == self.forward:
+            return recorded
+        shapes = [part.spec.shape for part in self.layout.sides(forward)[0].components]
+        return recorded.obstacle_to_transposing() or self.remember(
+            "transposed", lambda: recorded.transposed(shapes)
+        )
+
+    def strand(self, forward: bool, source: int) -> Program:
+        """The program from one source."""
+        program = self.program(forward)
+        assert isinstance(program, Program)
+        return self.remember(
+            ("strand", forward, source),
+            lambda: program.between([program.sources[source]], program.sinks),
+        )
+
+    def per_sample(self, forward: bool, source: int) -> PerSample:
+        """The program from one sample's part of one source, whose first axis counts samples."""
+        strand = self.strand(forward, source)
+        count = strand.shapes[strand.sources[0]][0]
+        return self.remember(("samples", forward, source), lambda: per_sample(strand, count))
+
+    def natively(
+        self, slots: Sequence[Array], pull: Pull, stacked: Sequence[Array]
+    ) -> Sequence[Array]:
+        """The framework's own derivative, in the recorded mode, of stacked seeds."""
+        if pull is not None:
+            return pull(stacked)
+        assert self.derivative is not None
+        xp, derivative = self.xp, self.derivative
+        specs = [part.spec for part in self.layout.sides(self.forward)[1].components]
+
+        def once(*seeds: Array) -> list[Array]:
+            found = zip(derivative.run(xp, slots, seeds), specs, strict=True)
+            return [xp.full(spec.shape, 0, spec.dtype) if y is None else y for y, spec in found]
+
+        return xp.vmap(once, [True] * len(stacked))(*stacked)
+
+
+def structure_of(linearization: Linearization, layout: Layout) -> Structure:
+    derivative = linearization.derivative
+    return _canonical(
+        Structure(
+            linearization.arrays,
+            layout,
+            derivative and derivative.key,
+            linearization.obstacle,
+            linearization.linear,
+            linearization.forward,
+            linearization.pull is None,
+            derivative and derivative.without_sites(),
+        )
+    )
+
+
+@lru_cache(maxsize=_STRUCTURES_KEPT)
+def _canonical(structure: Structure) -> Structure:
+    return structure

@@ -1,0 +1,69 @@
+"""What is asked of the planner, and what a route offers it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from derivant._graph.derivative import Reason
+from derivant._graph.specs import Array
+from derivant._operators.engine.network import Network
+from derivant._operators.engine.passes import Pull
+
+
+class Kind(Enum):
+    NORM = "squared norm"
+    ROW_NORMS = "squared norm of each row"
+    COLUMN_NORMS = "squared norm of each column"
+    TRACE = "trace"
+    DIAGONAL = "diagonal"
+    GRAM = "Gram matrix"
+    CENTRED_GRAM = "centred Gram matrix"
+    """Takes the real and imaginary parts of the mean row, leaf by leaf, as extra slots."""
+    DENSE = "dense matrix"
+    COLUMNS = "block of columns"
+    """Takes the columns' positions in their leaf as an extra slot."""
+    PRODUCT = "product with a vector"
+    """Takes the leaves of a real vector as extra slots."""
+
+
+class Task(NamedTuple):
+    kind: Kind
+    transposed: bool = False
+    leaf: int = 0
+    width: int = 0
+    """For `COLUMNS`: how many, all from the leaf `leaf`."""
+
+
+class Term(NamedTuple):
+    """Part of the block of the Jacobian at two leaves. Open: samples, rows and columns."""
+
+    row: int
+    column: int
+    network: Network
+
+    def transposed(self) -> "Term":
+        samples, rows, columns = self.network.indices
+        return Term(self.column, self.row, self.network.with_indices([samples, columns, rows]))
+
+
+class Check(NamedTuple):
+    """Something that a candidate takes for granted, and its numerical test."""
+
+    claim: Reason
+    test: Callable[[Sequence[Array], Pull], Array]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    route: str
+    method: str
+    terms: Sequence[Term]
+    checks: Sequence[Check] = ()
+    notes: Sequence[Reason] = ()
+
+
+class Rejection(NamedTuple):
+    route: str
+    method: str
+    reason: Reason

@@ -1,0 +1,96 @@
+"""The user's pytrees: which leaves count, and the way between trees and flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from derivant import _backends
+from derivant._backends.protocol import Arrays, Backend, Tree
+from derivant._errors import BadTypeError, BadValueError
+from derivant._graph.specs import Array, Spec, is_inexact
+from derivant._operators.layout import Side
+
+_HOST_NUMBERS = (float, complex, np.inexact)
+
+
+def is_host_array(leaf: Any) -> bool:
+    """Whether `leaf` is a floating NumPy array or Python number."""
+    return isinstance(leaf, _HOST_NUMBERS) or (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fc"
+    )
+
+
+@dataclass(frozen=True)
+class Leaves:
+    """The shape of a pytree, and where its floating leaves are. It keeps none of them."""
+
+    name: str
+    backend: Backend
+    tree: Tree
+    count: int
+    positions: tuple[int, ...]
+    specs: tuple[Spec, ...]
+
+    def path(self, leaf: int) -> str:
+        placeholder = self.tree.unflatten([0] * self.count)
+        return self.name + self.backend.paths(placeholder)[self.positions[leaf]]
+
+    def build(self, floating: Sequence[Any], others: Sequence[Any] | None = None) -> Any:
+        """The tree with these floating leaves, and `others` or `None` in the other places."""
+        leaves = [None] * self.count if others is None else list(others)
+        for position, leaf in zip(self.positions, floating, strict=True):
+            leaves[position] = leaf
+        return self.tree.unflatten(leaves)
+
+    def split(self, flat: Array, side: Side) -> Any:
+        """The tree whose entries are those of `flat`, which is samples × entries."""
+        specs = enumerate(self.specs)
+        return self.build([flat[:, side.window(leaf)].reshape(spec.shape) for leaf, spec in specs])
+
+    def read(self, xp: Arrays, vector: Any, call: str) -> list[Array]:
+        """The floating leaves of `vector`, which has to be shaped like this tree."""
+        fix = f"give a vector shaped like {self.name}."
+        if any(owner is not self.backend for owner in _backends.owners(vector)):
+            raise _backends.mixed(
+                call, f"the operator is in {_backends.title(self.backend)}, and the vector is not"
+            )
+        try:
+            given = self.tree.flatten_up_to(vector)
+        except (ValueError, TypeError, KeyError) as error:
+            problem = f"the vector is not the same tree as {self.name} ({error})"
+            raise BadValueError._at(call, problem, fix) from None
+        leaves = []
+        for leaf, (position, spec) in enumerate(zip(self.positions, self.specs, strict=True)):
+            array = given[position]
+            if not (
+                self.backend.owns(array)
+                or isinstance(array, int | np.ndarray | np.number | float | complex)
+            ):
+                problem = (
+                    f"the vector has a {type(array).__name__} where {self.path(leaf)} is an array"
+                )
+                raise BadTypeError._at(call, problem, fix)
+            leaves.append(xp.asarray(array))
+            if tuple(leaves[-1].shape) != spec.shape:
+                found = tuple(leaves[-1].shape)
+                problem = (
+                    f"the vector has shape {found} where {self.path(leaf)} has shape {spec.shape}"
+                )
+                raise BadValueError._at(call, problem, fix)
+        return leaves
+
+
+def take_apart(
+    backend: Backend, tree: Any, name: str, xp: Arrays | None = None
+) -> tuple[Leaves, list[Any]]:
+    """A tree's description and all its leaves, the floating ones as arrays of `backend`."""
+    leaves, structure = backend.flatten(tree)
+    xp = xp or backend.arrays(leaves)
+    leaves = [xp.asarray(leaf) if is_host_array(leaf) else leaf for leaf in leaves]
+    specs = {i: xp.spec(leaf) for i, leaf in enumerate(leaves) if backend.owns(leaf)}
+    specs = {position: spec for position, spec in specs.items() if is_inexact(spec.dtype)}
+    return Leaves(
+        name, backend, structure, len(leaves), tuple(specs), tuple(specs.values())
+    ), leaves

@@ -1,0 +1,32 @@
+"""Numbers and users' names as short, inert text."""
+
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    for unit in units[:-1]:
+        if value < 999.5:
+            return f"{value:.3g} {unit}"
+        value /= 1000
+    return f"{value:.3g} {units[-1]}" if value < 999.5 else f"{value:,.0f} {units[-1]}"
+
+
+def format_bytes(count: float) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB", "TB", "PB"))
+
+
+def format_flops(count: float) -> str:
+    return _scaled(count, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def format_seconds(seconds: float) -> str:
+    return _scaled(seconds * 1e9, ("ns", "µs", "ms", "s"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
