@@ -1,6 +1,7 @@
 """Finding the back end for a user's arrays. One loads only if its framework is imported."""
 
 import sys
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from traceback import walk_tb
@@ -14,6 +15,7 @@ _FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch"}
 _ARRAY_TYPES = {"jax": ("Tracer", "jax"), "torch": ("Tensor",)}
 
 
+@cache
 def _load(framework: str) -> Backend:
     return import_module(f"{__name__}.{framework}").BACKEND
 

@@ -123,10 +123,13 @@ class Linearization:
     pull: Callable[[Sequence[Array]], Sequence[Array]] | None = None
     """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
 
-    def session(self, call: str) -> AbstractContextManager[Callable[[Array], Array]]:
+    def session(
+        self, call: str, vector: Sequence[Array] = ()
+    ) -> AbstractContextManager[Callable[[Array], Array]]:
         """Check that the point still stands, and set up the framework for a computation.
 
-        Gives the function that each result must pass through.
+        `vector` is what else the computation reads. Gives the function that each result must
+        pass through.
         """
         return nullcontext(lambda result: result)
 

@@ -62,6 +62,9 @@ class Builder:
         self.shapes.append(spec.shape)
         return Linear(len(self.shapes) - 1, *spec)
 
+    def zero(self, spec: Spec) -> Linear:
+        return replace(self._emit(Add, [], spec.shape), dtype=spec.dtype)
+
     def value(self, x: Linear) -> int:
         """The number of `x` in the program, with its pending scale applied."""
         if x.scale is None:

@@ -45,7 +45,9 @@ def lower(derivative: Derivative) -> Lowered | Reason:
             return Reason(not_linear, position)
         for value, spec, result in zip(node.outputs, specs, results, strict=True):
             makers[value] = position
-            if result is not None and is_inexact(spec.dtype):
+            if spec.size == 0:
+                known[value] = builder.zero(spec)
+            elif result is not None and is_inexact(spec.dtype):
                 assert result.shape == spec.shape, f"{node.describe()} was lowered wrongly"
                 known[value] = replace(result, dtype=spec.dtype)
 

@@ -73,8 +73,8 @@ class Jacobian:
     def __matmul__(self, vector: Any) -> Any:
         """The product with a vector shaped like x. It is shaped like f(x)."""
         request, xp = Request("J.T @ u" if self._transposed else "J @ v"), self._matrix.xp
-        with self._matrix.linearization.session(request.call) as finish:
-            leaves = self._columns.read(xp, vector, request.call)
+        leaves = self._columns.read(xp, vector, request.call)
+        with self._matrix.linearization.session(request.call, leaves) as finish:
             result = product(self._matrix, self._transposed, list(map(self._conj, leaves)), request)
             result = finish(self._conj(result))
         return self._rows.split(result, self._sides[0])

@@ -36,7 +36,7 @@ class Plan:
     def __repr__(self) -> str:
         *batch, m, n = self.shape
         each = f", for each of {counted(batch[0], 'sample')}" if batch else ""
-        tests = f"that {' and that '.join(self.tested)}; if not, {self.fallback} is used"
+        tests = f"that {' and that '.join(self.tested)}; if not, it falls back to {self.fallback}"
         fields = [
             ("route", [f"{self.route}: {self.method}"]),
             ("work", [format_flops(self.flops)]),
@@ -93,7 +93,9 @@ def explain(choice: Choice, shape: tuple[int, ...], graph: Graph | None) -> Plan
         choice.budget,
         chunks,
         [claim.explain(graph) for claim in recipe.claims],
-        choice.fallback.candidate.route if recipe.claims else None,
+        f"{choice.fallback.candidate.route} ({choice.fallback.candidate.method})"
+        if recipe.claims
+        else None,
         list(dict.fromkeys(notes)),
         [(", ".join(filter(None, r[:2])), r.reason.explain(graph)) for r in rejected],
     )

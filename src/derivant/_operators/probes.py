@@ -13,6 +13,7 @@ from derivant._graph.steps import Position
 
 Map = Callable[[Sequence[Array]], Sequence[Array]]
 _ROUNDINGS = 64
+_SCALES = (2.0**-20, 2.0**10)
 
 
 def epsilon(dtype: str) -> float:
@@ -68,14 +69,19 @@ def keeps_samples_apart(
 
 
 def acts_linearly(xp: Arrays, apply: Map, specs: Sequence[Spec]) -> Array:
-    """Whether `apply`, which takes stacked seeds, is additive, and homogeneous at large scale."""
-    large, seeds = 256, []
+    """Whether `apply`, which takes stacked seeds, is additive, and homogeneous over a wide range."""
+    seeds = []
     for seed, spec in enumerate(specs):
         u, v = xp.noise(Spec((2, *spec.shape), spec.dtype), seed)
-        seeds.append(xp.concatenate([u[None], v[None], (u + v)[None], (large * u)[None]], 0))
+        rows = [u, v, u + v, *(scale * u for scale in _SCALES)]
+        seeds.append(xp.concatenate([row[None] for row in rows], 0))
     verdicts = []
     for y in apply(seeds):
         if prod(y.shape):
-            gap = _peak(xp, y[0] + y[1] - y[2]) + _peak(xp, y[3] / large - y[0])
-            verdicts.append(gap <= _ROUNDINGS * epsilon(xp.spec(y).dtype) * _peak(xp, y[:3]))
+            gaps = [
+                y[0] + y[1] - y[2],
+                *(y[3 + i] / scale - y[0] for i, scale in enumerate(_SCALES)),
+            ]
+            tolerance = _ROUNDINGS * epsilon(xp.spec(y).dtype) * _peak(xp, y[:3])
+            verdicts += [_peak(xp, gap) <= tolerance for gap in gaps]
     return all_of(xp, verdicts)

@@ -41,9 +41,9 @@ class Structure:
     def lowered(self) -> Lowered | Reason:
         if self.obstacle is not None:
             return self.obstacle
+        if self.layout.is_empty:
+            return Reason("the Jacobian is empty")
         assert self.derivative is not None
-        if any(0 in spec.shape for spec in self.derivative.graph.specs):
-            return Reason("the derivative handles an empty array")
         return lower(self.derivative)
 
     @property

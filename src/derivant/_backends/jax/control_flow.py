@@ -52,15 +52,16 @@ def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
 
 
 def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) -> _Body:
-    """Inspect a loop body until the set of carried values that vary stops growing."""
+    """Inspect a loop body until it is settled which carried values vary, and which stay zero."""
     varying, zero = _classify(operands)
     carry = set(range(fixed, fixed + carried))
     while True:
-        body = _inspect(jaxpr, varying, zero - carry)
-        grown = {fixed + position for position in body.varying} & carry - varying
-        if not grown:
+        body = _inspect(jaxpr, varying, zero)
+        grown = ({fixed + position for position in body.varying} & carry) - varying
+        spoilt = (zero & carry) - {fixed + position for position in body.varying | body.zero}
+        if not grown and not spoilt:
             break
-        varying |= grown
+        varying, zero = varying | grown, zero - spoilt
     require_linear(operands, [varying])
     positions = {position - fixed for position in varying & carry}
     if not positions <= body.varying | body.zero:

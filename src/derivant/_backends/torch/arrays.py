@@ -13,7 +13,7 @@ from torch import Tensor
 from derivant._backends.protocol import Arrays, Device
 from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
-from derivant._backends.torch.record import spec_of
+from derivant._backends.torch.values import spec_of
 from derivant._graph.specs import Array, Shape, Spec
 
 

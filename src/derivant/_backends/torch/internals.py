@@ -143,6 +143,7 @@ def backward(
 
 @contextmanager
 def _recomputing(checkpoints: Sequence[Any]) -> Iterator[None]:
+    checkpoints = list(filter(is_reentrant_checkpoint, checkpoints))  # not those of an outer call
     for node in checkpoints:
         node._forward_cls = _Recompute
     try:

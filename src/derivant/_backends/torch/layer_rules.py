@@ -41,6 +41,17 @@ def _log_sigmoid(c: Call) -> Linear:
     return c.b.times(c.x, _pointwise(c.b, lambda x: torch.sigmoid(-x), c["self"]))
 
 
+@rule(Meaning.ELEMENTWISE, "hardsigmoid_backward")
+def _hard_sigmoid(c: Call) -> Linear:
+    """The kernel has no derivative, but its slope is piecewise constant."""
+
+    def masked(g: Tensor, x: Tensor) -> Tensor:
+        slope = aten.hardsigmoid_backward(torch.ones_like(x), x.detach())
+        return torch.where(slope != 0, g * slope, 0)
+
+    return c.b.elementwise(masked, c.inputs, c.shape, selects=True)
+
+
 @rule(Meaning.ELEMENTWISE, "_prelu_kernel_backward")
 def _prelu(c: Call) -> list[Linear]:
     slope = _pointwise(c.b, lambda x, w: torch.where(x > 0, 1, w), c["self"], c["weight"])

@@ -13,7 +13,8 @@ from derivant._backends.protocol import Linearization
 from derivant._backends.torch import internals, layer_rules  # noqa: F401  (registers its rules)
 from derivant._backends.torch.arrays import arrays_for, vmap
 from derivant._backends.torch.loops import full_precision
-from derivant._backends.torch.record import Recorder, spec_of
+from derivant._backends.torch.record import Recorder
+from derivant._backends.torch.values import spec_of
 from derivant._errors import BadStateError, BadValueError
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Node
@@ -53,8 +54,13 @@ class _TorchLinearization(Linearization):
     untrainable: str | None = None
     """Why results have no derivative, although `f` has trainable inputs."""
 
+    connected: bool = False
+    """Whether the slots lead back to tensors of the user's that require grad."""
+
     @contextmanager
-    def session(self, call: str) -> Iterator[Callable[[Array], Array]]:
+    def session(
+        self, call: str, vector: Sequence[Array] = ()
+    ) -> Iterator[Callable[[Array], Array]]:
         _refuse_transforms(call)
         for tensor, version in self.watched:
             if internals.version(tensor) != version:
@@ -73,7 +79,8 @@ class _TorchLinearization(Linearization):
             with torch.enable_grad():
                 return _Untrainable.apply(call, self.untrainable, result, *self.outputs)
 
-        with _grad_mode(enabled and self.untrainable is None), full_precision():
+        wanted = self.connected or any(v.requires_grad for v in vector)
+        with _grad_mode(enabled and wanted and self.untrainable is None), full_precision():
             yield finish
 
 
@@ -112,6 +119,7 @@ def linearize(
         with adopt, recorder.recording(backward=False):
             outputs, aux = function(copies)
 
+        read = list(recorder.values.outside.values())
         results = [*outputs, *(y for y in internals.flatten(aux)[0] if isinstance(y, Tensor))]
         nodes = list(internals.walk(results, first))
         tape = _Tape(anchors, outputs, list(filter(internals.is_reentrant_checkpoint, nodes)))
@@ -123,7 +131,7 @@ def linearize(
     _check_parameters_are_used(inputs, recording, call)
     connected = trainable and recording.untrainable is None
     slots = [x if connected else x.detach() for x in recording.slots]
-    watched = [*inputs, *recorder.outside.values(), *slots]
+    watched = [*inputs, *read, *slots]
     return _TorchLinearization(
         arrays_for(inputs),
         outputs,
@@ -135,6 +143,7 @@ def linearize(
         pull=lambda stacked: tape.pull(stacked, connected),
         watched=[(tensor, internals.version(tensor)) for tensor in watched],
         untrainable=recording.untrainable,
+        connected=connected,
     )
 
 
@@ -187,7 +196,7 @@ def _run_backward(
         return torch.linspace(1, -0.6, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
 
     cotangents = [probe(y) for y in tape.outputs]
-    inputs = [recorder.vary(u) for u in cotangents]
+    inputs = [recorder.values.define(u, varying=True, zero=False) for u in cotangents]
     with recorder.recording(backward=True):
         gradients = tape.backward(cotangents, create_graph)
     # A hook may have changed the cotangents in place.

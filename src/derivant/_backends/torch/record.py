@@ -2,10 +2,8 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, tensors_of
+from derivant._backends.torch.values import Values, is_plain, spec_of
 from derivant._graph.graph import Graph, Mark, Node, Operation
 from derivant._graph.specs import Spec
 from derivant._source import Line, calling_line, is_users
@@ -32,6 +31,7 @@ _FILL = {
     "full_like": "fill_value",
     "new_full": "fill_value",
 }
+_COPIES = {"clone", "copy", "_to_copy"}
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "__cuda_array_interface__"}
 _STOPS = {"detach", "detach_", "data"}
 _SCALINGS = {
@@ -39,44 +39,16 @@ _SCALINGS = {
     for packet in (aten.mul, aten.div)
     for overload in (packet.Tensor, packet.Scalar)
 }
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-@cache
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), dtype_name(tensor.dtype))
-
-
-@dataclass(slots=True)
-class _Memory:
-    """What is known about one storage."""
-
-    views: dict[Hashable, int] = field(default_factory=dict)
-    """The graph's value for each way of looking at it. A write forgets the others."""
-    varying: bool = False
-    zero: bool = False
-    span: tuple[Hashable, int] | None = None
-    """The extent and value of the last write, if it was contiguous."""
+_SCALAR = Spec((), "float64")
 
 
 class Recorder:
-    """Values are told apart by memory and layout, so the recorder keeps no activation alive."""
-
     def __init__(self) -> None:
-        self.specs: list[Spec] = []
+        self.values = Values(self._between_views)
         self.nodes: list[Node] = []
-        self.zeros: set[int] = set()
-        self.varying: set[int] = set()
-        """The values that depend on the cotangents."""
         self.held: dict[int, Any] = {}
-        """The other arrays that the backward pass combines with them."""
+        """The arrays that the backward pass combines with the cotangents."""
         self.versions: dict[int, int] = {}
-        self.outside: dict[Hashable, Tensor] = {}
-        """The tensors that the forward pass read, and did not make or change."""
         self.obstacles: list[tuple[str, Node]] = []
         """What makes the recording of the backward pass unfaithful."""
         self.ran_python = False
@@ -84,7 +56,7 @@ class Recorder:
         """A backward node whose result has been cut off from autograd."""
         self.second_rule: Node | None = None
         """A backward node whose own derivative is a custom rule."""
-        self._memory: dict[Hashable, _Memory] = {}
+        self._originals: dict[int, Tensor] = {}
         self._numbers: list[int] = []
         self._backward = False
         self._call = calling_line()
@@ -99,94 +71,61 @@ class Recorder:
         finally:
             self._base = None
 
-    def vary(self, cotangent: Tensor) -> int:
-        value = self.value(cotangent)
-        self.varying.add(value)
-        self._locate(cotangent)[0].varying = True
-        return value
-
     def graph(self, inputs: Sequence[int], outputs: Sequence[Tensor | None]) -> Graph:
-        values = tuple(None if y is None else self._operand(y, self.value(y)) for y in outputs)
-        return Graph(self.specs, self.nodes, tuple(inputs), values, frozenset(self.zeros))
+        values = self.values
+        results = tuple(None if y is None else self._operand(y, values.read(y)) for y in outputs)
+        if values.untracked:
+            self.obstacles.append(("{op} writes in place through a view", self._last_write))
+        return Graph(values.specs, self.nodes, tuple(inputs), results, frozenset(values.zeros))
 
-    def value(self, tensor: Tensor) -> int:
-        memory, layout = self._locate(tensor)
-        if layout not in memory.views:
-            value = memory.views[layout] = self._new(spec_of(tensor), memory.zero)
-            if memory.varying:
-                self._read_overwritten(tensor, memory, value)
-            elif not self._backward and len(memory.views) == 1:
-                self.outside[id(memory)] = tensor
-        return memory.views[layout]
+    @property
+    def _last_write(self) -> Node:
+        writes = (node for node in reversed(self.nodes) if Mark.EFFECT in node.marks)
+        return next(writes, self.nodes[-1])
 
-    def _locate(self, tensor: Tensor) -> tuple[_Memory, Hashable]:
-        layout: Hashable = None
-        if _is_plain(tensor):
-            key = internals.storage(tensor)
-            layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-            layout = layout, tensor.is_conj(), tensor.is_neg()
-        else:
-            key = tensor  # hashed by identity, and kept alive
-        if key not in self._memory:
-            self._memory[key] = _Memory()
-        return self._memory[key], layout
-
-    def _new(self, spec: Spec, zero: bool = False) -> int:
-        self.specs.append(spec)
-        if zero:
-            self.zeros.add(len(self.specs) - 1)
-        return len(self.specs) - 1
-
-    def _read_overwritten(self, tensor: Tensor, memory: _Memory, value: int) -> None:
-        """Read memory that was written through another view."""
-        if memory.span is None or memory.span[0] != _extent(tensor):
-            self.obstacles.append(("{op} writes to part of a tensor in place", self.nodes[-1]))
-            return
-        op = Operator(aten.reshape.default, (("self", Hole(0)), ("shape", tuple(tensor.shape))))
-        self.nodes.append(
-            self.nodes[-1]._replace(op=op, inputs=(memory.span[1],), outputs=(value,))
-        )
-        if memory.span[1] in self.varying:
-            self.varying.add(value)
+    def _between_views(self, op: Operation, inputs: Sequence[int], output: int) -> None:
+        self.nodes.append(self.nodes[-1]._replace(op=op, inputs=tuple(inputs), outputs=(output,)))
 
     def _operand(self, array: Any, value: int) -> int:
         """`value`, as an operand of the derivative."""
-        if value in self.varying or value in self.zeros:
+        if value in self.values.varying or value in self.values.zeros:
             return value
+        array = self._originals.get(value, array)
         # Views of the same memory can have different autograd histories, so each is kept.
         if self.held.setdefault(value, array) is not array:
-            value = self._new(self.specs[value])
+            value = self.values.new(self.values.specs[value])
             self.held[value] = array
         if isinstance(array, Tensor):
             self.versions.setdefault(value, internals.version(array))
         return value
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
-        schema = internals.schema(func)
+        values, schema = self.values, internals.schema(func)
+        if schema.name == "as_strided" and self._backward:
+            return func(*args, **kwargs)  # a view is placed in its storage when it is read
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
         op, arrays = _operator(func, schema, given, self._backward)
-        inputs = [self.value(x) if isinstance(x, Tensor) else self._new(_SCALAR) for x in arrays]
-        varies = not self.varying.isdisjoint(inputs)
-        if varies:
+        inputs = [values.read(x) if isinstance(x, Tensor) else values.new(_SCALAR) for x in arrays]
+        varying = not values.varying.isdisjoint(inputs)
+        if varying:
             inputs = list(map(self._operand, arrays, inputs))
-        covers = schema.name == "as_strided" and _extent(args[0])
 
         result = func(*args, **kwargs)
 
         written = [tensor for name in schema.written for tensor in tensors_of(given.get(name))]
-        results = written if written and result is None else tensors_of(result)
-        if isinstance(result, tuple | list) and len(results) < len(result):
-            op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
-        if covers and covers == _extent(result):
-            op = Operator(aten.reshape.default, (("self", Hole(0)), ("shape", tuple(result.shape))))
-        zero = self._backward and (
-            schema.name in _MAKE_ZEROS or given.get(_FILL.get(schema.name)) == 0
-        )
-        for tensor in written:
-            self._overwrite(tensor)
-        outputs = self._define(results, bool(written), varies, zero)
-        if results and not outputs:
+        results = written or tensors_of(result)
+        if not written and len(results) == 1 and values.is_known(results[0]):
             return result  # only an alias
+        if isinstance(result, tuple | list) and len(tensors_of(result)) < len(result):
+            op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
+        zero = self._backward and _makes_zeros(schema.name, given, inputs, values)
+        if written:
+            outputs = [values.new(spec_of(y), zero=zero, varying=varying) for y in written]
+        else:
+            outputs = [values.define(y, zero=zero, varying=varying) for y in results]
+        if schema.name == "clone" and (args[0].is_conj() or args[0].is_neg()):
+            # PyTorch resolves lazy conjugates below autograd, where the copy gets no history.
+            self._originals[outputs[0]] = args[0]
 
         marks = Mark.EFFECT if written or schema.random else Mark.NONE
         marks |= Mark.NONE if results or not arrays else Mark.ESCAPES
@@ -194,7 +133,9 @@ class Recorder:
         if self._backward and not built_in:
             op = op._replace(built_in=False)
         node = self._append(op, inputs, outputs, marks, caller, built_in)
-        if varies:
+        for tensor, value in zip(written, outputs, strict=False):
+            values.overwrite(tensor, value)
+        if varying:
             self._audit(node, schema, [*arrays, *results], caller)
         return result
 
@@ -203,32 +144,11 @@ class Recorder:
         if self._backward:
             self.ran_python = True
         mark = Mark.ESCAPES if name in _ESCAPES else Mark.STOPS_GRADIENT
-        node = self._append(HostCall(name), [self.value(tensor)], (), mark, caller, False)
-        if node.inputs[0] in self.varying:
+        node = self._append(HostCall(name), [self.values.read(tensor)], (), mark, caller, False)
+        if node.inputs[0] in self.values.varying:
             self._note_severed(node, caller)
             if mark is Mark.ESCAPES:
                 self.obstacles.append(("{op} takes the cotangent out of PyTorch", node))
-
-    def _overwrite(self, tensor: Tensor) -> None:
-        memory, _ = self._locate(tensor)
-        memory.views, memory.zero, memory.span = {}, False, None
-        self.outside.pop(id(memory), None)
-
-    def _define(self, results: list[Tensor], in_place: bool, varies: bool, zero: bool) -> list[int]:
-        located = [self._locate(tensor) for tensor in results]
-        if len(located) == 1 and located[0][1] in located[0][0].views:
-            return []
-        outputs = []
-        for tensor, (memory, layout) in zip(results, located, strict=True):
-            memory.zero |= zero and not in_place
-            memory.varying |= varies
-            value = memory.views[layout] = self._new(spec_of(tensor), zero or memory.zero)
-            if in_place and (extent := _extent(tensor)):
-                memory.span = extent, value
-            outputs.append(value)
-        if varies:
-            self.varying.update(outputs)
-        return outputs
 
     def _append(
         self,
@@ -283,7 +203,7 @@ class Recorder:
             problem = "{op} reads the cotangent's value"
         elif schema.functional is None or schema.random:
             problem = "{op} has side effects"
-        elif not all(map(_is_plain, tensors)):
+        elif not all(map(is_plain, tensors)):
             problem = "{op} takes a sparse tensor or a tensor subclass"
         elif len({x.device for x in tensors if x.ndim}) > 1:
             problem = "{op} spans devices"
@@ -299,17 +219,10 @@ class Recorder:
             self.severed = self.severed or node
 
 
-_SCALAR = Spec((), "float64")
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _extent(tensor: Tensor) -> Hashable:
-    """The stretch of memory that a contiguous tensor covers."""
-    contiguous = _is_plain(tensor) and tensor.is_contiguous()
-    return contiguous and (tensor.storage_offset(), tensor.numel(), tensor.dtype)
+def _makes_zeros(name: str, given: dict[str, Any], inputs: Sequence[int], values: Values) -> bool:
+    if name in _FILL:
+        return bool(given.get(_FILL[name]) == 0)
+    return name in _MAKE_ZEROS or (name in _COPIES and values.zeros.issuperset(inputs))
 
 
 def _operator(

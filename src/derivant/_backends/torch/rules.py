@@ -198,7 +198,7 @@ def _activation(c: Call) -> Linear:
 @rule(
     Meaning.ELEMENTWISE,
     "threshold_backward hardtanh_backward hardshrink_backward softshrink_backward "
-    "hardsigmoid_backward hardswish_backward",
+    "hardswish_backward",
 )
 def _mask(c: Call) -> Linear:
     if c.op.name == "masked_fill" and len(c.inputs) == 3:

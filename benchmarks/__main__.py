@@ -1,0 +1,50 @@
+"""Runs each benchmark in a process of its own, and prints Markdown tables."""
+
+import argparse
+import subprocess
+import sys
+
+from benchmarks.workloads import WORKLOADS
+
+FRAMEWORKS = ("torch", "jax")
+
+
+def row(*command: str) -> str:
+    arguments = [sys.executable, "-m", *command]
+    return subprocess.run(arguments, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def table(header: str, rows: list[str]) -> None:
+    if rows:
+        print(f"\n| {header} |\n|{'---|' * (header.count('|') + 1)}", *rows, sep="\n", flush=True)
+
+
+def main() -> None:
+    names = [workload.name for workload in WORKLOADS] + ["memory"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(names)}")
+    parser.add_argument("--framework", choices=FRAMEWORKS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    chosen = options.names or names
+    frameworks = [options.framework] if options.framework else FRAMEWORKS
+
+    rows = [
+        row("benchmarks.speed", workload.name, framework)
+        for workload in WORKLOADS
+        for framework in frameworks
+        if workload.name in chosen and framework in workload.floors
+    ]
+    table("Workload | Framework | Derivant | Best baseline | Speed-up (95% interval) | Floor", rows)
+    rows = [
+        row("benchmarks.memory", framework, route, str(batch), mode)
+        for framework in (frameworks if "memory" in chosen else ())
+        for route, batches in (("default", (64, 640)), ("stream", (1, 10)))
+        for mode in ("value", "gradient")
+        for batch in batches
+    ]
+    table("Framework | Route | Computes | Batch | Time | Working memory | Plan's bound", rows)
+
+
+main()

@@ -1,0 +1,78 @@
+"""The JAX candidates. Weights are arguments, so that nothing is folded at compile time."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import derivant as dv
+from benchmarks.workloads import Workload, chunk_sizes
+
+Candidates = dict[str, Callable[..., Any]]
+Weights = list[tuple[Array, Array]]
+
+
+def initialise(widths: tuple[int, ...]) -> Weights:
+    keys = jax.random.split(jax.random.key(0), len(widths) - 1)
+    return [
+        (jax.random.normal(key, (a, b)) / a**0.5, jnp.zeros(b))
+        for key, (a, b) in zip(keys, pairwise(widths), strict=True)
+    ]
+
+
+def mlp(weights: Weights, x: Array) -> Array:
+    for w, b in weights[:-1]:
+        x = jnp.tanh(x @ w + b)
+    return x @ weights[-1][0] + weights[-1][1]
+
+
+def by_samples(jacobian: Any, quantity: str, chunk: int, weights: Weights, x: Array) -> Array:
+    def one(sample: Array) -> Array:
+        matrix = jacobian(partial(mlp, weights))(sample)
+        return jnp.trace(matrix) if quantity == "trace" else jnp.sum(matrix**2)
+
+    return jax.vmap(one)(x) if chunk == len(x) else lax.map(one, x, batch_size=chunk)
+
+
+def by_directions(forward: bool, quantity: str, chunk: int, weights: Weights, x: Array) -> Array:
+    y, push = jax.linearize(partial(mlp, weights), x)
+    like = x if forward else y
+
+    def one(unit: Array) -> Array:
+        seed = jnp.broadcast_to(unit, like.shape)
+        line = push(seed) if forward else jax.linear_transpose(push, x)(seed)[0]
+        return line @ unit if quantity == "trace" else jnp.sum(line**2, 1)
+
+    units = jnp.eye(like.shape[1])
+    return (
+        jax.vmap(one)(units) if chunk == len(units) else lax.map(one, units, batch_size=chunk)
+    ).sum(0)
+
+
+def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
+    """Our candidates, the baselines, and their arguments."""
+    # On a GPU the default is TF32, which is not the same computation as ours.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    widths, quantity = workload.widths, workload.quantity
+    x = jax.random.normal(jax.random.key(1), (workload.batch, widths[0]))
+    baselines: Candidates = {}
+    for forward, mode, jacobian in (False, "reverse", jax.jacrev), (True, "forward", jax.jacfwd):
+        for chunk in chunk_sizes(workload.batch):
+            baselines[f"{mode}, {chunk} samples"] = partial(by_samples, jacobian, quantity, chunk)
+        for chunk in chunk_sizes(widths[0 if forward else -1]):
+            baselines[f"{mode}, {chunk} directions"] = partial(
+                by_directions, forward, quantity, chunk
+            )
+
+    def ours(weights: Weights, x: Array) -> Array:
+        return getattr(dv.jacobian(partial(mlp, weights), x, batched=True), quantity)()
+
+    return (
+        {"derivant": jax.jit(ours), "derivant, eager": ours},
+        {name: jax.jit(g) for name, g in baselines.items()},
+        (initialise(widths), x),
+    )

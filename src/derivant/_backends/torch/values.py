@@ -1,0 +1,130 @@
+"""Which value of the graph each tensor holds, through views and in-place writes."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from math import prod
+
+import torch
+from torch import Tensor
+
+from derivant._backends.torch import internals
+from derivant._backends.torch.views import Box, Layout, Read, Write, box_of
+from derivant._graph.graph import Operation
+from derivant._graph.specs import Spec
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+
+
+@dataclass(slots=True)
+class _Storage:
+    views: dict[Layout | None, int] = field(default_factory=dict)
+    """The value that each layout shows. A write forgets the others."""
+    base: Layout | None = None
+    """The layout in which it was first seen."""
+    varying: bool = False
+    zero: bool = False
+
+
+class Values:
+    """Tensors are told apart by storage and layout, so no activation is kept alive."""
+
+    def __init__(self, emit: Callable[[Operation, Sequence[int], int], None]) -> None:
+        self.specs: list[Spec] = []
+        self.zeros: set[int] = set()
+        self.varying: set[int] = set()
+        """The values that depend on the cotangents."""
+        self.untracked: set[int] = set()
+        """Values read from storage that depends on the cotangents in a way that was not followed."""
+        self.outside: dict[int, Tensor] = {}
+        """The tensors that came from elsewhere and have not been written to."""
+        self._storages: dict[Hashable, _Storage] = {}
+        self._emit = emit
+
+    def new(self, spec: Spec, *, zero: bool = False, varying: bool = False) -> int:
+        value = len(self.specs)
+        self.specs.append(spec)
+        if zero or varying:
+            (self.varying if varying else self.zeros).add(value)
+        return value
+
+    def read(self, tensor: Tensor) -> int:
+        storage, layout = self._locate(tensor)
+        if layout not in storage.views:
+            if not storage.views and layout == storage.base:
+                self.outside[id(storage)] = tensor
+            storage.views[layout] = self._view(storage, layout, spec_of(tensor))
+        return storage.views[layout]
+
+    def is_known(self, tensor: Tensor) -> bool:
+        storage, layout = self._locate(tensor)
+        return layout in storage.views
+
+    def define(self, tensor: Tensor, *, varying: bool, zero: bool) -> int:
+        """Number a new tensor, or a new view."""
+        storage, layout = self._locate(tensor)
+        storage.varying |= varying
+        storage.zero |= zero
+        value = storage.views[layout] = self.new(
+            spec_of(tensor), zero=storage.zero, varying=varying
+        )
+        return value
+
+    def overwrite(self, tensor: Tensor, value: int) -> None:
+        """Note that `value` has been written to `tensor`, and so to part of its storage."""
+        storage, layout = self._locate(tensor)
+        base, old = storage.base, storage.views.get(storage.base)
+        storage.views, storage.zero = {layout: value}, False
+        storage.varying |= value in self.varying
+        self.outside.pop(id(storage), None)
+        box = base and layout and box_of(layout, base)
+        if not storage.varying or layout == base or base is None or not box:
+            return
+        spec = Spec(tuple(base.shape), self.specs[value].dtype)
+        if prod(box.sizes) == spec.size:
+            storage.views[base] = self._derive(
+                Read(Box.whole(box.sizes), spec.shape), [value], spec
+            )
+        elif old is not None and {old, value} <= self.varying | self.zeros:
+            storage.views[base] = self._derive(Write(box), [old, value], spec)
+
+    def _view(self, storage: _Storage, layout: Layout | None, spec: Spec) -> int:
+        if not storage.varying:
+            return self.new(spec, zero=storage.zero)
+        box = storage.base and layout and box_of(layout, storage.base)
+        if box and storage.base in storage.views:
+            return self._derive(Read(box, spec.shape), [storage.views[storage.base]], spec)
+        value = self.new(spec)
+        self.untracked.add(value)
+        return value
+
+    def _derive(self, op: Operation, inputs: Sequence[int], spec: Spec) -> int:
+        varying = not self.varying.isdisjoint(inputs)
+        value = self.new(spec, zero=self.zeros.issuperset(inputs), varying=varying)
+        if varying:
+            self._emit(op, inputs, value)
+        elif value not in self.zeros:
+            self.untracked.add(value)
+        return value
+
+    def _locate(self, tensor: Tensor) -> tuple[_Storage, Layout | None]:
+        key: Hashable = tensor  # hashed by identity, and kept alive
+        layout = None
+        if is_plain(tensor):
+            key, layout = internals.storage(tensor), Layout.of(tensor)
+        if key not in self._storages:
+            self._storages[key] = _Storage(base=layout)
+        return self._storages[key], layout

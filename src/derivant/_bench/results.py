@@ -1,0 +1,116 @@
+"""The results of `dv.bench`, as a table and as a file."""
+
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from derivant._bench.statistics import Ratio, paired_ratio
+from derivant._errors import BadValueError
+from derivant._text import counted, format_seconds, printable
+
+FORMAT, VERSION = "derivant.bench", 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One candidate's times, in seconds."""
+
+    first_call: float
+    """Includes tracing and compiling."""
+    times: tuple[float, ...]
+    """The time of one call, in each round of the steady state."""
+    calls_per_round: int
+    recompiles: int
+    """Compiles during the steady state. If there are any, `times` includes them."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
+
+
+@dataclass(frozen=True, repr=False)
+class Results(Mapping[str, Timing]):
+    """A `Timing` for each name. Print it for a table."""
+
+    _timings: Mapping[str, Timing]
+    checked: bool
+    """Whether the candidates' results were compared, and so found to agree."""
+    environment: Mapping[str, Any]
+    """Versions, devices and thread counts."""
+
+    def __getitem__(self, name: str) -> Timing:
+        return self._timings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._timings)
+
+    def __len__(self) -> int:
+        return len(self._timings)
+
+    def ratio(self, name: str, other: str) -> Ratio:
+        """The time of `name` over that of `other`: `.value`, `.low`, `.high` and `.clear`."""
+        for key in name, other:
+            if key not in self:
+                fix = f"use one of {', '.join(map(repr, self))}."
+                raise BadValueError._at("r.ratio", f"no candidate is called {key!r}", fix)
+        return paired_ratio(self[name].times, self[other].times)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the results as JSON. If that fails, a file already at `path` is left as it was."""
+        record = {
+            "format": FORMAT,
+            "version": VERSION,
+            "environment": self.environment,
+            "checked": self.checked,
+            "candidates": {name: {"median": t.median, **asdict(t)} for name, t in self.items()},
+        }
+        target = Path(path)
+        if not target.parent.is_dir() or target.is_dir():
+            problem = f"cannot write a file at {str(target)!r}"
+            raise BadValueError._at("r.save", problem, "name a file in a folder that exists.")
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, "results.json")
+            draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+            draft.replace(target)
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        fastest = min(self, key=lambda name: self[name].median)
+        table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 1))
+        for title in "", "first call", "median", "against the fastest":
+            table.add_column(
+                title, justify="right" if title in ("first call", "median") else "left"
+            )
+        notes = []
+        for name, timing in self.items():
+            verdict = "fastest" if name == fastest else str(self.ratio(name, fastest))
+            cells = printable(name), *map(format_seconds, (timing.first_call, timing.median))
+            table.add_row(*map(Text, (*cells, verdict if len(self) > 1 else "")))
+            if timing.recompiles:
+                notes.append(
+                    f"{printable(name)} compiled again ({counted(timing.recompiles, 'time')}) "
+                    "after warming up, so its median includes compiling."
+                )
+        buffer = StringIO()
+        Console(file=buffer, width=200, color_system=None, force_jupyter=False).print(table)
+        rounds = counted(len(self[fastest].times), "round")
+        agreed = (
+            ""
+            if len(self) == 1
+            else "; results agree"
+            if self.checked
+            else "; results NOT compared"
+        )
+        summary = f"{rounds} on {', '.join(self.environment['devices'])}, {counted(self.environment['threads'], 'thread')}{agreed}"
+        return "\n".join(
+            [*(line.rstrip() for line in buffer.getvalue().splitlines()), summary, *notes]
+        )

@@ -1,0 +1,42 @@
+import os
+
+# The suite runs on one worker per core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from kits import KITS
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "allow")
+jax.config.update("jax_default_matmul_precision", "highest")
+# Most of the suite's time goes to compiling tiny programs.
+jax.config.update("jax_disable_most_optimizations", True)
+torch.backends.cudnn.allow_tf32 = False
+if torch.cuda.is_available():
+    torch.set_default_device("cuda")
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=KITS, ids=lambda kit: kit.name, scope="session")
+def kit(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _few_executables():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,115 @@
+"""What each member must give, from a dense matrix; and ways to run what the planner passed over."""
+
+import numpy as np
+
+from derivant._operators import routes
+from derivant._operators.engine.jobs import group
+from derivant._operators.engine.network import MismatchError
+from derivant._operators.matrix import Request
+from derivant._operators.quantities import Quantity
+from derivant._operators.recipe import Recipe
+from derivant._operators.tasks import Candidate, Kind, Task
+
+
+def close(actual, expected, tolerance=1e-10):
+    expected = np.asarray(expected)
+    assert np.shape(actual) == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale + 1e-300)
+
+
+def expected(kind, matrix):
+    squares = np.abs(matrix) ** 2
+    if kind is Kind.CENTRED_GRAM:
+        return expected(Kind.GRAM, matrix - matrix.mean(-2, keepdims=True))
+    return {
+        Kind.NORM: lambda: squares.sum((-2, -1)),
+        Kind.ROW_NORMS: lambda: squares.sum(-1),
+        Kind.COLUMN_NORMS: lambda: squares.sum(-2),
+        Kind.TRACE: lambda: np.trace(matrix, axis1=-2, axis2=-1),
+        Kind.DIAGONAL: lambda: np.diagonal(matrix, axis1=-2, axis2=-1),
+        Kind.GRAM: lambda: matrix @ matrix.conj().swapaxes(-2, -1),
+        Kind.DENSE: lambda: matrix,
+    }[kind]()
+
+
+MEMBERS = {
+    Kind.NORM: lambda J, **options: J.squared_norm(**options),
+    Kind.ROW_NORMS: lambda J, **options: J.squared_norm(per="output", **options),
+    Kind.COLUMN_NORMS: lambda J, **options: J.squared_norm(per="input", **options),
+    Kind.TRACE: lambda J, **options: J.trace(**options),
+    Kind.DIAGONAL: lambda J, **options: J.diagonal(**options),
+    Kind.GRAM: lambda J, **options: J.gram(**options),
+    Kind.CENTRED_GRAM: lambda J, **options: J.gram(center=True, **options),
+    Kind.DENSE: lambda J, **options: J.dense(**options),
+}
+TREES = (Kind.ROW_NORMS, Kind.COLUMN_NORMS, Kind.DIAGONAL)
+
+
+def kinds_of(J):
+    square = J.shape[-1] == J.shape[-2]
+    return [kind for kind in MEMBERS if square or kind not in (Kind.TRACE, Kind.DIAGONAL)]
+
+
+def check_members(kit, J, matrix, kinds=None, tolerance=1e-10, **options):
+    assert J.shape == matrix.shape
+    for kind in kinds or kinds_of(J):
+        result = MEMBERS[kind](J, **options)
+        result = kit.flat(result, matrix.ndim == 3) if kind in TREES else kit.numpy(result)
+        close(result, expected(kind, matrix), tolerance)
+
+
+def check_products(kit, J, matrix, x, tolerance=1e-10):
+    batched = matrix.ndim == 3
+    for operator, dense, like in ((J, matrix, x), (J.T, matrix.swapaxes(-2, -1), J.value)):
+        v = kit.map(lambda a: kit.random(*a.shape) if kit.is_floating(a) else a, like)
+        wanted = np.einsum("...ij,...j->...i", dense, kit.flat(v, batched))
+        close(kit.flat(operator @ v, batched), wanted, tolerance)
+
+
+def every_result(J, kind, chunked):
+    """The name and result of each candidate, in ragged chunks if `chunked`, with no fallback.
+
+    Candidates whose own assumptions fail their test are left out, as they would be in use.
+    """
+    matrix, task = J._matrix, Task(kind, J._transposed)
+    structure, linearization = matrix.structure, matrix.linearization
+    for candidate in routes.candidates(structure, task):
+        if not isinstance(candidate, Candidate):
+            continue
+        try:
+            summands = Quantity(structure, task, candidate.route == "contract").summands(
+                candidate.terms
+            )
+        except MismatchError:
+            continue
+        chunkings = []
+        for job in group(summands, structure.dtype, structure.xp.device):
+            labels = job._divisible()[:2] if chunked else []
+            chunkings.append(job.chunked({label: (label.size + 1) // 2 for label in labels}))
+        with linearization.session("test"):
+            extras = J._mean_row(Request("test")) if kind is Kind.CENTRED_GRAM else []
+            slots = [*linearization.slots, *extras]
+            if not all(check.test(slots, linearization.pull) for check in candidate.checks):
+                continue
+            result, _ = Recipe(structure, task, candidate, chunkings)(
+                slots, linearization.pull, None
+            )
+        yield f"{candidate.route}: {candidate.method}", J._unbatched(result)
+
+
+def check_candidates(kit, J, matrix, kind, chunked, tolerance=1e-9):
+    names = []
+    for name, result in every_result(J, kind, chunked):
+        try:
+            close(kit.numpy(result), expected(kind, matrix), tolerance)
+        except AssertionError as error:
+            raise AssertionError(f"{kind} by {name}: {error}") from None
+        names.append(name)
+    assert names
+    return names
+
+
+def differences(f, x, step=1e-6):
+    """The Jacobian of a function of a NumPy vector, by central differences."""
+    return np.stack([(f(x + step * e) - f(x - step * e)) / (2 * step) for e in np.eye(len(x))], -1)

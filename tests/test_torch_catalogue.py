@@ -1,0 +1,119 @@
+"""Every candidate of every route against plain reverse mode, on each PyTorch construct."""
+
+import pytest
+import torch
+
+import derivant as dv
+from derivant._operators.tasks import Kind
+from kits import TORCH
+from oracles import check_candidates, check_members, check_products, close, every_result, kinds_of
+from torch_catalogue import CATALOGUE, PRODUCTS, STREAMED, build
+
+pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+
+# Their weight gradients are undefined, or are not those of the values' own formula.
+NO_SECOND_DERIVATIVE = {"numpy backward", "once differentiable"}
+SURROGATES = {
+    "detach",
+    "no_grad region",
+    "custom function",
+    "linear hook",
+    "item and branch",
+    "numpy and tolist",
+}
+SURROGATES |= {"clipping backward", "affine backward", "normalising hook", "branching hook"}
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_per_sample_jacobians(name):
+    model, x = build(name)
+    matrix = TORCH.jacobian(model, x, batched=True)
+    with torch.no_grad():
+        J = dv.jacobian(model, x, batched=True)
+    check_members(TORCH, J, matrix)
+    check_products(TORCH, J, matrix, x)
+    for kind in kinds_of(J):
+        names = check_candidates(TORCH, J, matrix, kind, chunked=True)
+        if kind is Kind.NORM and name in PRODUCTS and name != "complex output":
+            assert "contract: every path as a tensor network" in names
+        if name in PRODUCTS or name in STREAMED:
+            assert any(found.startswith("stream") for found in names)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_whole_batch_jacobian(name):
+    model, x = build(name)
+    matrix = TORCH.jacobian(model, x)
+    J = dv.jacobian(model, x)
+    for kind in {Kind.DENSE, Kind.COLUMN_NORMS, Kind.DIAGONAL} & set(kinds_of(J)):
+        check_candidates(TORCH, J, matrix, kind, chunked=False)
+
+
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if name != "reentrant checkpoint"])
+def test_jacobian_in_the_parameters(name):
+    model, x = build(name)
+    parameters = dict(model.named_parameters())
+    f = lambda p: torch.func.functional_call(model, p, (x,)).flatten(1)[:, :2]
+    if "checkpoint" in name:  # recomputed after functional_call has put the parameters back
+        parameters = {key: p for key, p in parameters.items() if not key.startswith("1.")}
+    matrix = TORCH.jacobian(f, parameters)
+    J = dv.jacobian(f, parameters)
+    for kind in (Kind.ROW_NORMS, Kind.GRAM):
+        check_candidates(TORCH, J, matrix, kind, chunked=kind is Kind.GRAM)
+
+
+@pytest.mark.parametrize("name", sorted(CATALOGUE.keys() - NO_SECOND_DERIVATIVE - SURROGATES))
+def test_gradients_of_the_norm_match_differences(name):
+    model, x = build(name)
+    leaves = [x.requires_grad_(), *model.parameters()]
+    steps = [torch.randn_like(leaf) for leaf in leaves]
+
+    def moved(amount):
+        with torch.no_grad():
+            for leaf, step in zip(leaves, steps, strict=True):
+                leaf.add_(amount * step)
+        return (abs(TORCH.jacobian(model, x, batched=True)) ** 2).sum()
+
+    slope = (moved(1e-6) - moved(-2e-6)) / 2e-6
+    moved(1e-6)
+    count = len(list(every_result(dv.jacobian(model, x, batched=True), Kind.NORM, False)))
+    for position in range(count):
+        results = list(
+            every_result(dv.jacobian(model, x, batched=True), Kind.NORM, position % 2 == 0)
+        )
+        method, result = results[position]
+        if method.startswith("loop") and (
+            "attention" in name or name in ("transformer layer", "Hardsigmoid")
+        ):
+            continue  # PyTorch has no second derivative for these kernels, and says so
+        for leaf in leaves:
+            leaf.grad = None
+        result.sum().backward()
+        found = sum(
+            (a.grad * b).sum() for a, b in zip(leaves, steps, strict=True) if a.grad is not None
+        )
+        close(float(found), slope, 1e-5)
+
+
+@pytest.mark.parametrize("name", sorted(SURROGATES))
+def test_gradients_of_the_norm_match_double_backward(name):
+    model, x = build(name)
+    weights, x = list(model.parameters()), x[:1].requires_grad_()
+    y = model(x)
+    rows = [torch.autograd.grad(entry, x, create_graph=True)[0] for entry in y.flatten()]
+    wanted = torch.autograd.grad(
+        sum(row.square().sum() for row in rows), weights, materialize_grads=True
+    )
+    norm = dv.jacobian(model, x, batched=True).squared_norm()
+    found = torch.autograd.grad(norm.sum(), weights, materialize_grads=True)
+    close(TORCH.flat(found), TORCH.flat(wanted))
+
+
+@pytest.mark.parametrize("name", sorted(NO_SECOND_DERIVATIVE))
+def test_a_backward_without_a_derivative_raises_in_place_of_a_wrong_gradient(name):
+    model, x = build(name)
+    norm = dv.jacobian(model, x, batched=True).squared_norm()
+    with pytest.raises(
+        dv.DerivantError, match=r"cannot be differentiated.*torch_catalogue\.py:\d+"
+    ):
+        torch.autograd.grad(norm.sum(), model[0].weight)
