@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from collections.abc import Iterable
 
 from benchmarks.workloads import WORKLOADS
 
@@ -14,9 +15,11 @@ def row(*command: str) -> str:
     return subprocess.run(arguments, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
-def table(header: str, rows: list[str]) -> None:
-    if rows:
-        print(f"\n| {header} |\n|{'---|' * (header.count('|') + 1)}", *rows, sep="\n", flush=True)
+def table(header: str, rows: Iterable[str]) -> None:
+    for position, text in enumerate(rows):
+        if not position:
+            print(f"\n| {header} |\n|{'---|' * (header.count('|') + 1)}")
+        print(text, flush=True)
 
 
 def main() -> None:
@@ -30,21 +33,21 @@ def main() -> None:
     chosen = options.names or names
     frameworks = [options.framework] if options.framework else FRAMEWORKS
 
-    rows = [
+    rows = (
         row("benchmarks.speed", workload.name, framework)
         for workload in WORKLOADS
         for framework in frameworks
         if workload.name in chosen and framework in workload.floors
-    ]
+    )
     table("Workload | Framework | Derivant | Best baseline | Speed-up (95% interval) | Floor", rows)
-    rows = [
+    rows = (
         row("benchmarks.memory", framework, route, str(batch), mode)
         for framework in (frameworks if "memory" in chosen else ())
         for route, batches in (("default", (64, 640)), ("stream", (1, 10)))
         for mode in ("value", "gradient")
         for batch in batches
-    ]
-    table("Framework | Route | Computes | Batch | Time | Working memory | Plan's bound", rows)
+    )
+    table("Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference", rows)
 
 
 main()

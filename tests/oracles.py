@@ -11,11 +11,11 @@ from derivant._operators.recipe import Recipe
 from derivant._operators.tasks import Candidate, Kind, Task
 
 
-def close(actual, expected, tolerance=1e-10):
+def close(actual, expected, tolerance=1e-10, floor=1e-300):
     expected = np.asarray(expected)
     assert np.shape(actual) == expected.shape
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale + 1e-300)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale + floor)
 
 
 def expected(kind, matrix):
@@ -98,11 +98,11 @@ def every_result(J, kind, chunked):
         yield f"{candidate.route}: {candidate.method}", J._unbatched(result)
 
 
-def check_candidates(kit, J, matrix, kind, chunked, tolerance=1e-9):
+def check_candidates(kit, J, matrix, kind, chunked, floor=1e-300):
     names = []
     for name, result in every_result(J, kind, chunked):
         try:
-            close(kit.numpy(result), expected(kind, matrix), tolerance)
+            close(kit.numpy(result), expected(kind, matrix), 1e-9, floor)
         except AssertionError as error:
             raise AssertionError(f"{kind} by {name}: {error}") from None
         names.append(name)

@@ -203,7 +203,6 @@ PRODUCTS = {
     ),
     "in place": lambda: around(in_place),
     "assignment to a slice": lambda: around(assigns_a_slice),
-    "assignment to zeros": lambda: around(fills_zeros),
     "detach": lambda: around(lambda x: x * x.detach()),
     "no_grad region": lambda: around(no_grad_region),
     "one tensor twice": lambda: around(lambda x: torch.addcmul(x, x, x)),
@@ -267,6 +266,8 @@ STREAMED = {
     "one entry of each sample": lambda: around(
         lambda x: x.sin() * x[torch.arange(len(x)), [2, 0, 3]][:, None]
     ),
+    "assignment to zeros": lambda: around(fills_zeros),
+    "assignment with a stride": lambda: around(assigns_with_a_stride),
     "boolean mask": lambda: around(lambda x: x.masked_scatter(x > 0, x[x > 0].sin())),
     "fft": lambda: around(lambda x: torch.fft.irfft(torch.fft.rfft(x) ** 2)),
     "complex inside": lambda: around(lambda x: (torch.exp(1j * x).conj() * (1 + 2j) * x).imag),
@@ -294,7 +295,6 @@ STREAMED = {
 LOOPED = {
     "lstm": lambda: tokens(lambda x, f: f(x)[0], nn.LSTM(4, 4, batch_first=True)),
     "gru": lambda: tokens(lambda x, f: f(x)[0], nn.GRU(4, 4, batch_first=True)),
-    "assignment with a stride": lambda: around(assigns_with_a_stride),
     "numpy backward": lambda: around(with_backward(through_numpy)),
     "once differentiable": lambda: around(
         with_backward(once_differentiable(lambda ctx, g: g * ctx.saved_tensors[0].cos()))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from derivant._backends.sweep import Sweep
 from derivant._graph.derivative import Derivative, Reason
+from derivant._graph.graph import Graph
 from derivant._graph.specs import Array, Shape, Spec
 from derivant._graph.steps import Labels
 
@@ -156,6 +157,14 @@ class Backend(Protocol):
         call: str,
     ) -> Linearization:
         """Run `function`, from real arrays to real arrays and anything else, once."""
+
+    def record(
+        self, function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
+    ) -> Graph:
+        """The forward and backward passes together, by the recorder that `linearize` uses.
+
+        The graph maps inputs and then cotangents, to outputs and then gradients.
+        """
 
     def wait(self, leaves: Sequence[Array]) -> None:
         """Return once the work that was launched for `leaves` is done."""

@@ -56,6 +56,8 @@ def per_sample(program: Program, count: int) -> PerSample:
         reached = {i: fates[value] for i, value in enumerate(step.inputs) if value in fates}
         step, results = _follow(step, reached, shapes, count, not feeding.isdisjoint(step.outputs))
         fates.update(zip(step.outputs, results, strict=True))
+        if isinstance(step, Native) and step.assumed:  # inputs that are zero get a place too
+            fates.update(zip(step.inputs, step.assumed[0], strict=True))
         if not isinstance(results[0], Lost):
             steps.append(step)
 

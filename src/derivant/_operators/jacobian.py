@@ -115,10 +115,11 @@ def _call(backend: Backend, f: Callable[[Any], Any], x: Any, has_aux: bool) -> t
         problem = f"has_aux=True, but f returned a {type(result).__name__}, not a pair"
         raise BadTypeError._at(_CALL, problem, "return (value, aux) from f, or leave out has_aux.")
     value, aux = result if has_aux else (result, None)
-    for owner in _backends.owners(value):
+    owners = _backends.owners(value)
+    for owner in owners:
         if owner is not backend:
             raise _WrongFrameworkError(_backends.title(owner))
-    if any(map(is_host_array, backend.flatten(value)[0])) and not _backends.owners(value):
+    if not owners and any(map(is_host_array, backend.flatten(value)[0])):
         raise BadTypeError._at(
             _CALL,
             f"f returned a {type(value).__name__} that holds no {_backends.title(backend)} array",

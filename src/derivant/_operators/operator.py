@@ -193,8 +193,10 @@ class Jacobian:
     def _compute(self, kind: Kind, request: Request) -> Array:
         task = self._task(kind, request)
         with self._matrix.linearization.session(request.call) as finish:
-            self._matrix.choose(task, request)
-            extras = self._mean_row(request) if kind is Kind.CENTRED_GRAM else []
+            extras = []
+            if kind is Kind.CENTRED_GRAM:
+                self._matrix.choose(task, request)  # so that an error comes before any work
+                extras = self._mean_row(request)
             return finish(self._conj(self._matrix.compute(task, request, extras)))
 
     def _mean_row(self, request: Request) -> list[Array]:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _STRUCTURES_KEPT = 128
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Structure:
     xp: Arrays
     layout: Layout
@@ -119,11 +119,13 @@ def structure_of(linearization: Linearization, layout: Layout) -> Structure:
             linearization.linear,
             linearization.forward,
             linearization.pull is None,
-            derivative and derivative.without_sites(),
+            derivative,
         )
     )
 
 
 @lru_cache(maxsize=_STRUCTURES_KEPT)
 def _canonical(structure: Structure) -> Structure:
+    """The first structure that was equal to this one."""
+    structure.derivative = structure.derivative and structure.derivative.without_sites()
     return structure

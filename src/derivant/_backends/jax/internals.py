@@ -17,6 +17,10 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_literal(var: Any) -> bool:
+    return isinstance(var, core.Literal)
+
+
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Array]]:
     """A jaxpr and its constants, whether or not this version wraps it in a `ClosedJaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
@@ -46,6 +50,10 @@ def users_line(eqn: Any) -> Line | None:
     traceback = eqn.source_info.traceback
     frames = () if traceback is None else traceback.frames
     return first_users(Line(frame.file_name, frame.line_num) for frame in frames)
+
+
+def place(eqn: Any) -> Hashable:
+    return eqn.source_info.traceback
 
 
 def is_users_function(jaxpr: Any) -> bool:

@@ -12,7 +12,7 @@ from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.record import record
 from derivant._backends.protocol import Linearization
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
-from derivant._graph.graph import needed
+from derivant._graph.graph import Graph, needed
 from derivant._graph.specs import Array
 
 _NEEDS_VALUES = (
@@ -49,6 +49,17 @@ def linearize(
         if "while_loop" not in str(error):
             raise
     return Linearization(xp, outputs, aux, *_derivative(push, inputs), linear=True, forward=True)
+
+
+def record_both(
+    function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
+) -> Graph:
+    def both(inputs: Sequence[Array], cotangents: Sequence[Array]) -> Any:
+        outputs, pull = jax.vjp(lambda xs: list(function(xs)), inputs)
+        return outputs, pull(cotangents)
+
+    like = jax.eval_shape(lambda xs: list(function(xs)), list(inputs))
+    return record(jax.make_jaxpr(both)(list(inputs), like))[0]
 
 
 def _linearize(

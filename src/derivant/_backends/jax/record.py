@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from jax.extend import core
 
 from derivant._backends.jax import internals
 from derivant._backends.jax.rules import RULES
@@ -87,6 +86,7 @@ class _Recorder:
     nodes: list[Node] = field(default_factory=list)
     zeros: set[int] = field(default_factory=set)
     arrays: dict[int, Array] = field(default_factory=dict)
+    origins: dict[Hashable, int] = field(default_factory=dict)
 
     def value(self, var: Any) -> int:
         aval = var.aval
@@ -113,7 +113,7 @@ class _Recorder:
             values[var] = self.constant(var, array)
 
         def read(var: Any) -> int:
-            return self.literal(var) if isinstance(var, core.Literal) else values[var]
+            return self.literal(var) if internals.is_literal(var) else values[var]
 
         for eqn in jaxpr.eqns:
             operands = tuple(map(read, eqn.invars))
@@ -132,7 +132,12 @@ class _Recorder:
         marks |= Mark.EFFECT if eqn.effects else Mark.NONE
         marks |= Mark.BACKWARD if any(map(internals.is_backward, path)) else Mark.NONE
         op = Primitive(eqn.primitive, eqn.params)
-        self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
+        # A backward equation inherits the traceback of the forward one that it differentiates.
+        place = tuple(map(internals.place, path))
+        origin = self.origins.get(place) if Mark.BACKWARD in marks else None
+        if Mark.BACKWARD not in marks:
+            self.origins.setdefault(place, len(self.nodes))
+        self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks, origin))
         if name in _KEEP_ZEROS and inputs[0] in self.zeros:
             self.zeros.update(outputs)
         return outputs

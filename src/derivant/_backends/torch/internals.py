@@ -1,7 +1,7 @@
 """Everything that touches PyTorch's private interfaces."""
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,11 +13,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-flatten = _pytree.tree_flatten
 no_function_modes = torch._C.DisableTorchFunction
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
 
+_ONE_LEAF = _pytree.tree_structure(0)
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 FUNCTION_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
@@ -28,6 +29,10 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # Dynamo leaves code under a dispatch mode alone anyway, and importing it takes seconds.
         return False
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    return ([tree], _ONE_LEAF) if type(tree) is Tensor else _pytree.tree_flatten(tree)
 
 
 def map_tensors(function: Any, tree: Any) -> Any:
@@ -46,8 +51,8 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def storage(tensor: Tensor) -> Hashable:
-    """The identity of a tensor's memory. It does not keep the memory, and is never reused."""
+def claim_address(tensor: Tensor) -> object:
+    """While this lives, the address of the tensor's storage is not reused. Its data may be freed."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -77,6 +82,8 @@ class Schema(NamedTuple):
     functional: Any
     """The variant that overwrites nothing, if there is one."""
     random: bool
+    views: bool
+    """Whether a result may share memory with an argument that it does not overwrite."""
 
 
 @cache
@@ -88,13 +95,15 @@ def schema(func: Any) -> Schema:
     if written == ("self",) and name.endswith("_") and func.namespace == "aten":
         name = name[:-1]
         functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
+    overwritten = () if torch.Tag.inplace_view in func.tags else written
     return Schema(
         name,
         tuple(a.name for a in found.arguments),
         {a.name: a.default_value for a in found.arguments if a.has_default_value()},
-        () if torch.Tag.inplace_view in func.tags else written,
+        overwritten,
         functional,
         torch.Tag.nondeterministic_seeded in func.tags,
+        name == "_unsafe_view" or (not overwritten and any(y.alias_info for y in found.returns)),
     )
 
 

@@ -17,7 +17,7 @@ from derivant._backends.torch.record import Recorder
 from derivant._backends.torch.values import spec_of
 from derivant._errors import BadStateError, BadValueError
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
-from derivant._graph.graph import Node
+from derivant._graph.graph import Graph, Node
 from derivant._graph.specs import Array
 
 
@@ -109,7 +109,7 @@ def linearize(
     _refuse_transforms(call)
     enabled = torch.is_grad_enabled()
     adopting = torch.is_inference_mode_enabled() or any(x.is_inference() for x in inputs)
-    recorder = Recorder()
+    recorder = Recorder(everything=False)
     with _grad_mode(True):
         first = internals.next_sequence_number()
         anchors = [_anchor(x, enabled) for x in inputs]
@@ -119,32 +119,56 @@ def linearize(
         with adopt, recorder.recording(backward=False):
             outputs, aux = function(copies)
 
-        read = list(recorder.values.outside.values())
-        results = [*outputs, *(y for y in internals.flatten(aux)[0] if isinstance(y, Tensor))]
+        leaves, tree = internals.flatten(aux)
+        results = [*outputs, *(y for y in leaves if isinstance(y, Tensor))]
         nodes = list(internals.walk(results, first))
-        tape = _Tape(anchors, outputs, list(filter(internals.is_reentrant_checkpoint, nodes)))
+        custom = list(filter(internals.is_custom, nodes))
+        tape = _Tape(anchors, outputs, list(filter(internals.is_reentrant_checkpoint, custom)))
         trainable = enabled and _is_trainable(tape, results, nodes, first, inputs)
-        recorder.ran_python = any(map(internals.is_custom, nodes))
+        recorder.ran_python = bool(custom)
         with full_precision():
             recording = _record_backward(recorder, tape, trainable)
 
     _check_parameters_are_used(inputs, recording, call)
     connected = trainable and recording.untrainable is None
     slots = [x if connected else x.detach() for x in recording.slots]
-    watched = [*inputs, *read, *slots]
+    # What f itself writes to, such as running statistics, will change again at its next call.
+    read = [(tensor(), version) for tensor, version in recorder.read.values()]
+    watched = [(x, was) for x, was in read if x is not None and internals.version(x) == was]
+    watched += [(x, internals.version(x)) for x in (*inputs, *slots)]
     return _TorchLinearization(
         arrays_for(inputs),
         outputs,
-        aux if trainable else internals.map_tensors(Tensor.detach, aux),
+        aux
+        if trainable
+        else tree.unflatten([y.detach() if isinstance(y, Tensor) else y for y in leaves]),
         recording.derivative,
         slots,
         recording.obstacle,
         linear=not recorder.ran_python,
         pull=lambda stacked: tape.pull(stacked, connected),
-        watched=[(tensor, internals.version(tensor)) for tensor in watched],
+        watched=watched,
         untrainable=recording.untrainable,
         connected=connected,
     )
+
+
+def record_both(
+    function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Tensor]
+) -> Graph:
+    recorder = Recorder(everything=True)
+    with _grad_mode(True):
+        first = internals.next_sequence_number()
+        anchors = [_anchor(x, False) for x in inputs]
+        copies = [anchor.clone() for anchor in anchors]
+        points = list(map(recorder.values.read, copies))
+        with recorder.recording(backward=False):
+            outputs = function(copies)
+        checkpoints = list(
+            filter(internals.is_reentrant_checkpoint, internals.walk(outputs, first))
+        )
+        cotangents, gradients = _run_backward(recorder, _Tape(anchors, outputs, checkpoints), False)
+    return recorder.graph([*points, *cotangents], [*outputs, *gradients])
 
 
 @dataclass(frozen=True)
@@ -160,12 +184,12 @@ class _Recording:
 def _record_backward(recorder: Recorder, tape: _Tape, trainable: bool) -> _Recording:
     untrainable = None
     try:
-        probes, inputs, gradients = _run_backward(recorder, tape, trainable)
+        inputs, gradients = _run_backward(recorder, tape, trainable)
     except RuntimeError as error:
         if not trainable:
             raise
         untrainable = f"a backward fails under create_graph=True ({str(error).splitlines()[0]})"
-        probes, inputs, gradients = _run_backward(recorder, tape, False)
+        inputs, gradients = _run_backward(recorder, tape, False)
     if trainable and untrainable is None and recorder.severed is not None:
         untrainable = f"the backward leaves autograd at {recorder.severed.describe()}"
 
@@ -178,8 +202,11 @@ def _record_backward(recorder: Recorder, tape: _Tape, trainable: bool) -> _Recor
         obstacles.append(("{op} has a custom second derivative", recorder.second_rule))
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
         obstacles.append(("the backward pass overwrites a tensor that it has read", None))
-    if not obstacles and recorder.ran_python and not _replays(derivative, slots, probes, gradients):
-        obstacles.append(("a custom backward does work that PyTorch does not see", None))
+    if not obstacles and recorder.ran_python:
+        if recorder.skipped_work:
+            gradients = tape.backward(_probes(tape), False)
+        if not _replays(derivative, slots, _probes(tape), gradients):
+            obstacles.append(("a custom backward does work that PyTorch does not see", None))
     obstacle = None
     if obstacles:
         text, node = obstacles[0]
@@ -189,18 +216,21 @@ def _record_backward(recorder: Recorder, tape: _Tape, trainable: bool) -> _Recor
     )
 
 
+def _probes(tape: _Tape) -> list[Tensor]:
+    """Cotangents that are not constant, which would hide much: softmax maps ones to zero."""
+    return [
+        torch.linspace(1, -0.6, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
+        for y in tape.outputs
+    ]
+
+
 def _run_backward(
     recorder: Recorder, tape: _Tape, create_graph: bool
-) -> tuple[list[Tensor], list[int], Sequence[Tensor | None]]:
-    def probe(y: Tensor) -> Tensor:
-        return torch.linspace(1, -0.6, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
-
-    cotangents = [probe(y) for y in tape.outputs]
+) -> tuple[list[int], Sequence[Tensor | None]]:
+    cotangents = _probes(tape)
     inputs = [recorder.values.define(u, varying=True, zero=False) for u in cotangents]
     with recorder.recording(backward=True):
-        gradients = tape.backward(cotangents, create_graph)
-    # A hook may have changed the cotangents in place.
-    return list(map(probe, tape.outputs)) if recorder.ran_python else [], inputs, gradients
+        return inputs, tape.backward(cotangents, create_graph)
 
 
 def _replays(

@@ -1,11 +1,12 @@
 """The recorder: the forward and backward passes of PyTorch code, as they run, as one `Graph`."""
 
 import sys
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, tensors_of
-from derivant._backends.torch.values import Values, is_plain, spec_of
+from derivant._backends.torch.values import Values, is_plain, spec_of, tensors_in
 from derivant._graph.graph import Graph, Mark, Node, Operation
 from derivant._graph.specs import Spec
 from derivant._source import Line, calling_line, is_users
@@ -32,6 +33,7 @@ _FILL = {
     "new_full": "fill_value",
 }
 _COPIES = {"clone", "copy", "_to_copy"}
+_TRACKED = {*_MAKE_ZEROS, *_FILL, *_COPIES}
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "__cuda_array_interface__"}
 _STOPS = {"detach", "detach_", "data"}
 _SCALINGS = {
@@ -39,34 +41,48 @@ _SCALINGS = {
     for packet in (aten.mul, aten.div)
     for overload in (packet.Tensor, packet.Scalar)
 }
+_SKIPPED = {aten.mm.default, aten.bmm.default}
 _SCALAR = Spec((), "float64")
 
 
 class Recorder:
-    def __init__(self) -> None:
-        self.values = Values(self._between_views)
+    """Unless `everything` is wanted, only what depends on the cotangents gets a node.
+
+    The forward pass then leaves just its source lines, and the tensors that it read.
+    """
+
+    def __init__(self, *, everything: bool) -> None:
+        self.everything = everything
         self.nodes: list[Node] = []
+        self.values = Values(self.nodes)
+        self.read: dict[int, tuple[ref[Tensor], int]] = {}
+        """The tensors that the forward pass read, and their versions then."""
         self.held: dict[int, Any] = {}
         """The arrays that the backward pass combines with the cotangents."""
         self.versions: dict[int, int] = {}
         self.obstacles: list[tuple[str, Node]] = []
         """What makes the recording of the backward pass unfaithful."""
         self.ran_python = False
+        self.skipped_work = False
+        """Whether the gradients that the recorded pass gave are meaningless."""
         self.severed: Node | None = None
         """A backward node whose result has been cut off from autograd."""
         self.second_rule: Node | None = None
         """A backward node whose own derivative is a custom rule."""
         self._originals: dict[int, Tensor] = {}
         self._numbers: list[int] = []
-        self._backward = False
+        """For each step of the forward pass, the first autograd node that may be its own."""
+        self._origins: list[tuple[Site, int | None]] = []
+        self.backward = False
         self._call = calling_line()
         self._base: FrameType | None = None
 
     @contextmanager
     def recording(self, *, backward: bool) -> Iterator[None]:
-        self._backward, self._base = backward, sys._getframe(2)
+        self.backward, self._base = backward, sys._getframe(2)
+        operators = _Operators(self) if backward or self.everything else nullcontext()
         try:
-            with _Methods(self), _Operators(self):
+            with _Methods(self), operators:
                 yield
         finally:
             self._base = None
@@ -83,16 +99,13 @@ class Recorder:
         writes = (node for node in reversed(self.nodes) if Mark.EFFECT in node.marks)
         return next(writes, self.nodes[-1])
 
-    def _between_views(self, op: Operation, inputs: Sequence[int], output: int) -> None:
-        self.nodes.append(self.nodes[-1]._replace(op=op, inputs=tuple(inputs), outputs=(output,)))
-
     def _operand(self, array: Any, value: int) -> int:
         """`value`, as an operand of the derivative."""
         if value in self.values.varying or value in self.values.zeros:
             return value
         array = self._originals.get(value, array)
         # Views of the same memory can have different autograd histories, so each is kept.
-        if self.held.setdefault(value, array) is not array:
+        if self.held.setdefault(value, array) is not array and not self.everything:
             value = self.values.new(self.values.specs[value])
             self.held[value] = array
         if isinstance(array, Tensor):
@@ -101,24 +114,45 @@ class Recorder:
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         values, schema = self.values, internals.schema(func)
-        if schema.name == "as_strided" and self._backward:
+        if schema.name == "as_strided" and self.backward:
             return func(*args, **kwargs)  # a view is placed in its storage when it is read
+        built_in = caller is None or caller.f_code is internals.ENGINE_CODE
+        self.ran_python |= self.backward and not built_in
+        if not (
+            self.everything
+            or schema.written
+            or schema.name in _TRACKED
+            or values.may_vary(args, kwargs)
+        ):
+            return func(*args, **kwargs)
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-        op, arrays = _operator(func, schema, given, self._backward)
+        op, arrays = _operator(func, schema, given, self.backward)
         inputs = [values.read(x) if isinstance(x, Tensor) else values.new(_SCALAR) for x in arrays]
         varying = not values.varying.isdisjoint(inputs)
         if varying:
             inputs = list(map(self._operand, arrays, inputs))
 
-        result = func(*args, **kwargs)
+        if (
+            varying
+            and func in _SKIPPED
+            and not (self.everything or self.ran_python)
+            and all(map(is_plain, args))
+        ):
+            # Built-in formulas do not look at the cotangent's value, so its shape is enough.
+            result, self.skipped_work = (
+                args[0].new_zeros(*args[0].shape[:-1], args[1].shape[-1]),
+                True,
+            )
+        else:
+            result = func(*args, **kwargs)
 
         written = [tensor for name in schema.written for tensor in tensors_of(given.get(name))]
         results = written or tensors_of(result)
-        if not written and len(results) == 1 and values.is_known(results[0]):
+        if schema.views and len(results) == 1 and values.is_known(results[0]):
             return result  # only an alias
         if isinstance(result, tuple | list) and len(tensors_of(result)) < len(result):
             op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
-        zero = self._backward and _makes_zeros(schema.name, given, inputs, values)
+        zero = self.backward and _makes_zeros(schema.name, given, inputs, values)
         if written:
             outputs = [values.new(spec_of(y), zero=zero, varying=varying) for y in written]
         else:
@@ -129,8 +163,7 @@ class Recorder:
 
         marks = Mark.EFFECT if written or schema.random else Mark.NONE
         marks |= Mark.NONE if results or not arrays else Mark.ESCAPES
-        built_in = caller is None or caller.f_code is internals.ENGINE_CODE
-        if self._backward and not built_in:
+        if self.backward and not built_in:
             op = op._replace(built_in=False)
         node = self._append(op, inputs, outputs, marks, caller, built_in)
         for tensor, value in zip(written, outputs, strict=False):
@@ -139,10 +172,21 @@ class Recorder:
             self._audit(node, schema, [*arrays, *results], caller)
         return result
 
+    def function(self, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType) -> None:
+        """Note a call of the forward pass."""
+        if not self.everything:
+            self._numbers.append(internals.next_sequence_number())
+            self._origins.append((self._site(caller), None))
+        for tensor in tensors_in(args, kwargs):
+            seen = self.read.get(id(tensor))
+            if seen is None or seen[0]() is None:
+                self.read[id(tensor)] = ref(tensor), internals.version(tensor)
+
     def method(self, name: str, tensor: Tensor, caller: FrameType) -> None:
         """Note a call that leaves autograd or PyTorch."""
-        if self._backward:
-            self.ran_python = True
+        self.ran_python |= self.backward
+        if not (self.backward or self.everything):
+            return
         mark = Mark.ESCAPES if name in _ESCAPES else Mark.STOPS_GRADIENT
         node = self._append(HostCall(name), [self.values.read(tensor)], (), mark, caller, False)
         if node.inputs[0] in self.values.varying:
@@ -160,9 +204,12 @@ class Recorder:
         built_in: bool,
     ) -> Node:
         origin = None
-        if not self._backward:
+        if not self.backward:
             site = self._site(caller)
-            self._numbers.append(internals.next_sequence_number() - 1)
+            number = internals.next_sequence_number() - 1
+            if not self._numbers or number > self._numbers[-1]:
+                self._numbers.append(number)
+                self._origins.append((site, len(self.nodes)))
         else:
             running = internals.current_node()
             custom = running is not None and internals.is_custom(running)
@@ -171,9 +218,10 @@ class Recorder:
             marks |= Mark.CUSTOM_RULE if custom else Mark.NONE if built_in else Mark.HOOK
             site = Site(self._call)
             if running is not None and self._numbers:
-                found = bisect_left(self._numbers, internals.sequence_number(running))
-                origin = min(found, len(self._numbers) - 1)
-                site = self.nodes[origin].site  # type: ignore[assignment]
+                number = internals.sequence_number(running)
+                # A custom function's node is made before the calls of its forward.
+                found = bisect_right(self._numbers, number) - (self.everything or not custom)
+                site, origin = self._origins[min(max(found, 0), len(self._origins) - 1)]
             line = site.line if built_in else self._site(caller, site.line).line
             site = Site(line, site.modules, "" if running is None else running.name())
         self.nodes.append(Node(op, tuple(inputs), tuple(outputs), site, marks, origin))
@@ -268,12 +316,11 @@ class _Methods(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        name = (
-            func.__self__.__name__
-            if name == "__get__" and hasattr(func.__self__, "__name__")
-            else name
-        )
+        recorder, kwargs, name = self.recorder, kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", name)
+        elif not recorder.backward:
+            recorder.function(args, kwargs, sys._getframe(1))
         if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
-            self.recorder.method(name, args[0], sys._getframe(1))
-        return func(*args, **kwargs or {})
+            recorder.method(name, args[0], sys._getframe(1))
+        return func(*args, **kwargs)

@@ -1,16 +1,17 @@
 """Which value of the graph each tensor holds, through views and in-place writes."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.views import Box, Layout, Read, Write, box_of
-from derivant._graph.graph import Operation
+from derivant._graph.graph import Node, Operation
 from derivant._graph.specs import Spec
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -31,9 +32,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 @dataclass(slots=True)
 class _Storage:
-    views: dict[Layout | None, int] = field(default_factory=dict)
+    claim: object
+    """Keeps the address from being given to another storage."""
+    views: dict[Layout | None, int]
     """The value that each layout shows. A write forgets the others."""
-    base: Layout | None = None
+    base: Layout | None
     """The layout in which it was first seen."""
     varying: bool = False
     zero: bool = False
@@ -42,17 +45,16 @@ class _Storage:
 class Values:
     """Tensors are told apart by storage and layout, so no activation is kept alive."""
 
-    def __init__(self, emit: Callable[[Operation, Sequence[int], int], None]) -> None:
+    def __init__(self, nodes: list[Node]) -> None:
         self.specs: list[Spec] = []
         self.zeros: set[int] = set()
         self.varying: set[int] = set()
         """The values that depend on the cotangents."""
         self.untracked: set[int] = set()
         """Values read from storage that depends on the cotangents in a way that was not followed."""
-        self.outside: dict[int, Tensor] = {}
-        """The tensors that came from elsewhere and have not been written to."""
-        self._storages: dict[Hashable, _Storage] = {}
-        self._emit = emit
+        self._storages: dict[int, _Storage] = {}
+        self._nodes = nodes
+        """The recorder's nodes, to which those that link views are added."""
 
     def new(self, spec: Spec, *, zero: bool = False, varying: bool = False) -> int:
         value = len(self.specs)
@@ -64,10 +66,16 @@ class Values:
     def read(self, tensor: Tensor) -> int:
         storage, layout = self._locate(tensor)
         if layout not in storage.views:
-            if not storage.views and layout == storage.base:
-                self.outside[id(storage)] = tensor
             storage.views[layout] = self._view(storage, layout, spec_of(tensor))
         return storage.views[layout]
+
+    def may_vary(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether any of an operator's arguments lies in a storage that holds a cotangent."""
+        for tensor in tensors_in(args, kwargs):
+            storage = self._storages.get(_address(tensor))
+            if storage is not None and storage.varying:
+                return True
+        return False
 
     def is_known(self, tensor: Tensor) -> bool:
         storage, layout = self._locate(tensor)
@@ -89,7 +97,6 @@ class Values:
         base, old = storage.base, storage.views.get(storage.base)
         storage.views, storage.zero = {layout: value}, False
         storage.varying |= value in self.varying
-        self.outside.pop(id(storage), None)
         box = base and layout and box_of(layout, base)
         if not storage.varying or layout == base or base is None or not box:
             return
@@ -115,16 +122,29 @@ class Values:
         varying = not self.varying.isdisjoint(inputs)
         value = self.new(spec, zero=self.zeros.issuperset(inputs), varying=varying)
         if varying:
-            self._emit(op, inputs, value)
+            self._nodes.append(
+                self._nodes[-1]._replace(op=op, inputs=tuple(inputs), outputs=(value,))
+            )
         elif value not in self.zeros:
             self.untracked.add(value)
         return value
 
     def _locate(self, tensor: Tensor) -> tuple[_Storage, Layout | None]:
-        key: Hashable = tensor  # hashed by identity, and kept alive
-        layout = None
-        if is_plain(tensor):
-            key, layout = internals.storage(tensor), Layout.of(tensor)
-        if key not in self._storages:
-            self._storages[key] = _Storage(base=layout)
-        return self._storages[key], layout
+        address, layout = _address(tensor), Layout.of(tensor) if is_plain(tensor) else None
+        storage = self._storages.get(address)
+        if storage is None:
+            claim = tensor if layout is None else internals.claim_address(tensor)
+            storage = self._storages[address] = _Storage(claim, {}, layout)
+        return storage, layout
+
+
+def _address(tensor: Tensor) -> int:
+    return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
+
+
+def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for argument in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from (item for item in argument if isinstance(item, Tensor))

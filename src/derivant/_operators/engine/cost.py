@@ -23,7 +23,7 @@ class Speeds(NamedTuple):
 
 def speeds(device: Device) -> Speeds:
     if device.kind == "cpu":
-        return Speeds(1.2e11, 3e10, 6e9, 4e6, 3e-6 if device.fuses else 1.5e-5)
+        return Speeds(1.2e11, 3e10, 6e9, 2.5e6, 3e-6 if device.fuses else 1.5e-5)
     return Speeds(3e13, 2e12, 1.5e12, 2e7, 5e-6 if device.fuses else 2e-5)
 
 

@@ -1,7 +1,9 @@
 """The order in which the factors of a network are multiplied, and the layout of each product."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from opt_einsum import paths
@@ -51,8 +53,8 @@ def order(factors: Sequence[Index], result: Index) -> list[Product]:
 def _pairs(
     factors: tuple[frozenset[int], ...], kept: int, sizes: tuple[int, ...]
 ) -> list[tuple[int, ...]]:
-    if len(factors) <= 2:
-        return [tuple(range(len(factors)))]
+    if len(factors) == 1:
+        return [(0,)]
     pairs: list[tuple[int, ...]] = []
 
     def multiply(first: int, *others: int) -> int:
@@ -63,8 +65,13 @@ def _pairs(
 
     # Factors over the same labels are always best multiplied first, which shortens the search.
     alike: dict[frozenset[int], list[int]] = {}
+    uses = Counter(chain(range(kept), *factors))
     for position, labels in enumerate(factors):
-        alike.setdefault(labels, []).append(position)
+        shared = frozenset(label for label in labels if uses[label] > 1)
+        if shared != labels:  # a sum of its own can be hoisted out of a loop
+            pairs.append((position,))
+            position = len(factors) + len(pairs) - 1
+        alike.setdefault(shared, []).append(position)
     live = [multiply(*positions) for positions in alike.values()]
     if len(live) > 2:
         problem = (

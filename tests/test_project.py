@@ -1,0 +1,79 @@
+"""The shape of the package: its public names, and the direction of its imports."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import derivant as dv
+
+SOURCE = Path(dv.__file__).parent
+FILES = sorted(SOURCE.rglob("*.py"))
+LAYERS = {"_graph": 1, "_backends": 2, "_operators": 3, "_bench": 3, "__init__.py": 4}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in FILES:
+        parts = path.relative_to(SOURCE).parts
+        for name in imports(path):
+            package, part, inner, *_ = [*name.split("."), "", ""]
+            if package in ("jax", "jaxlib", "torch"):
+                assert parts[:2] == ("_backends", package.removesuffix("lib")), (path, name)
+            if package == "derivant" and part in LAYERS and part != parts[0]:
+                assert LAYERS[part] < LAYERS.get(parts[0], 0), (path, name)
+            if part == "_backends" and inner in ("jax", "torch"):
+                assert parts[:2] == ("_backends", inner), (path, name)
+
+
+def test_private_framework_interfaces_stay_in_one_file():
+    private = re.compile(r"\b(torch|jax)(\.\w+)*\._[A-Za-z]|jax\.extend|jax\.core")
+    users = {
+        str(path.relative_to(SOURCE))
+        for path in FILES
+        if private.search(path.read_text(encoding="utf-8"))
+    }
+    assert users == {"_backends/jax/internals.py", "_backends/torch/internals.py"}
+
+
+def test_public_names():
+    assert sorted(dv.__all__) == [
+        "CoupledBatchError",
+        "DerivantError",
+        "MemoryBudgetError",
+        "bench",
+        "jacobian",
+    ]
+    assert {name for name in dir(dv) if not name.startswith("_")} == set(dv.__all__)
+    assert (SOURCE / "py.typed").exists()
+
+
+def python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_importing_loads_no_framework():
+    assert python("import sys, derivant; print({'jax', 'torch'} & set(sys.modules))") == "set()\n"
+
+
+@pytest.mark.parametrize(("wanted", "missing"), [("jax.numpy", "torch"), ("torch", "jax")])
+def test_either_framework_alone_suffices(wanted, missing):
+    code = f"""
+import sys; sys.modules["{missing}"] = None
+import derivant as dv, {wanted} as xp
+print(float(dv.jacobian(xp.sin, xp.zeros(3)).trace()))
+"""
+    assert python(code) == "3.0\n"
