@@ -8,7 +8,6 @@ import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
 from kits import KITS
 
 jax.config.update("jax_enable_x64", True)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-
 from kits import JAX
 
 BATCH = 3

@@ -1,29 +1,26 @@
 """`batched=True` needs independent samples."""
 
-import inspect
-
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from kits import JAX, TORCH
+from oracles import check_members, close
 from torch import nn
+from torch_catalogue import hooked
 
 import derivant as dv
 from derivant._operators.tasks import Kind
-from kits import JAX, TORCH
-from oracles import check_members, close
-from torch_catalogue import hooked
 
 
 def test_training_batch_norm_is_named_with_its_module_and_line():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    line = inspect.currentframe().f_lineno + 2
-    with pytest.raises(
-        dv.CoupledBatchError, match=rf"batch_norm.* in Sequential\.1 at .*:{line} "
-    ) as caught:
-        dv.jacobian(lambda x: model(x), torch.randn(4, 3), batched=True)
+    f = lambda x: model(x)
+    where = rf"batch_norm.* in Sequential\.1 at .*test_batches\.py:{f.__code__.co_firstlineno}\n"
+    with pytest.raises(dv.CoupledBatchError, match=where) as caught:
+        dv.jacobian(f, torch.randn(4, 3), batched=True)
     assert isinstance(caught.value, ValueError)
     assert "evaluation mode" in str(caught.value)
 
@@ -92,8 +89,8 @@ def test_coupling_behind_a_nonlinear_backward():
 
 
 def test_a_wrong_guess_about_the_samples_falls_back():
-    x, order = TORCH.random(4, 3), torch.tensor([1, 0, 3, 2])
-    f, w = lambda w: torch.tanh(x @ w)[order], TORCH.random(3, 2)
+    x, order = TORCH.random(200, 90), torch.arange(200).flip(0)
+    f, w = lambda w: torch.tanh(x @ w)[order], TORCH.random(90, 2)
     J = dv.jacobian(f, w)
     assert "keeps the samples apart" in " ".join(J.plan("gram", route="contract").tested)
     with pytest.warns(RuntimeWarning, match="keeps the samples apart"):

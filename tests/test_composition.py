@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from kits import JAX, TORCH, random
+from oracles import close, differences
 from torch import nn
 
 import derivant as dv
-from kits import JAX, TORCH, random
-from oracles import close, differences
 
 QUANTITIES = {
     "norm": lambda J, route: J.squared_norm(route=route),

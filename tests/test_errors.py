@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from kits import JAX, TORCH
+from oracles import close
 from torch import nn
 
 import derivant as dv
 from derivant._operators.budget import parse_budget
-from kits import JAX, TORCH
-from oracles import close
 
 
 @contextmanager

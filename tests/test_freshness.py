@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 import torch
+from kits import JAX, TORCH, random
+from oracles import close
 from torch import nn
 
 import derivant as dv
 from derivant._backends import owners
-from kits import JAX, TORCH, random
-from oracles import close
 
 
 def test_closure_values_are_read_at_each_call(kit):
@@ -51,7 +51,7 @@ def test_module_modes_are_read_at_each_call():
 
 
 @pytest.mark.parametrize(
-    "changed", ["weight", "bias", "x", "value", "optimiser", "fused optimiser"]
+    "changed", ["weight", "bias", "x", "value", "optimiser", "fused optimiser", "data", "new data"]
 )
 def test_members_raise_after_an_in_place_change(changed):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
@@ -60,6 +60,10 @@ def test_members_raise_after_an_in_place_change(changed):
     if "optimiser" in changed:
         model(x).sum().backward()
         torch.optim.Adam(model.parameters(), fused="fused" in changed).step()
+    elif changed == "data":
+        model[0].weight.data.mul_(2)
+    elif changed == "new data":
+        model[0].weight.data = torch.randn(3, 3)
     else:
         with torch.no_grad():
             {"weight": model[0].weight, "bias": model[0].bias, "x": x, "value": J.value}[

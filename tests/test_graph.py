@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from kits import JAX
 from torch import nn
+from torch_catalogue import Cube, Model, hooked
 
 from derivant._backends import owners
 from derivant._graph.graph import Graph, Mark, Meaning
-from kits import JAX
-from torch_catalogue import Cube, Model, hooked
 
 
 def record(f, x):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-
-import derivant as dv
-from derivant._operators.tasks import Kind
 from jax_catalogue import CATALOGUE, LOOPED, PRODUCTS, STREAMED, build
 from kits import JAX
 from oracles import check_candidates, check_members, check_products, close, differences
+
+import derivant as dv
+from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
 

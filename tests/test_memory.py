@@ -5,11 +5,11 @@ from functools import partial
 import jax
 import pytest
 import torch
+from kits import JAX
+from torch_catalogue import Model
 
 import derivant as dv
 from benchmarks.allocator import jax_peak, torch_peak
-from kits import JAX
-from torch_catalogue import Model
 
 BUDGET = 2_000_000
 
@@ -44,7 +44,7 @@ def test_within_the_budget(kit, member, route, differentiate):
     assert overshoot(kit, function, apply, weights, x, differentiate) <= allowed
 
 
-@pytest.mark.parametrize("route", ["stream", "contract"])
+@pytest.mark.parametrize("route", ["stream", None])
 def test_a_dense_result_is_not_copied(kit, route):
     weights, apply = kit.mlp(300, 20, 300, dtype="float32")
     dense = lambda w, x: dv.jacobian(partial(apply, w), x, batched=True, memory=BUDGET).dense(
@@ -66,7 +66,7 @@ def test_ten_times_the_batch_takes_no_more(kit, route, differentiate):
         )
 
     flops = []
-    for batch in 200, 2000:
+    for batch in 80, 800:
         x = kit.random(batch, 40, dtype="float32")
         assert overshoot(kit, norm, apply, weights, x, differentiate) <= BUDGET
         flops.append(

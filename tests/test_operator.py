@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 import torch
+from kits import JAX, TORCH, random
+from oracles import check_candidates, check_members, check_products, close, differences
 
 import derivant as dv
 from derivant._operators.tasks import Kind
-from kits import JAX, TORCH, random
-from oracles import check_candidates, check_members, check_products, close, differences
 
 ROUTES = ["stream", "contract", "loop"]
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kits import JAX, TORCH
+from oracles import check_candidates, kinds_of
 
 import derivant as dv
 from derivant._operators.tasks import Kind
-from kits import JAX, TORCH
-from oracles import check_candidates, kinds_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
 

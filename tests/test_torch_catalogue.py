@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-
-import derivant as dv
-from derivant._operators.tasks import Kind
 from kits import TORCH
 from oracles import check_candidates, check_members, check_products, close, every_result, kinds_of
 from torch_catalogue import CATALOGUE, PRODUCTS, STREAMED, build
+
+import derivant as dv
+from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
 

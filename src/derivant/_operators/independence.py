@@ -36,11 +36,14 @@ def doubt(structure: Structure) -> Doubt | None:
         for fate, leading in zip(split.fates, split.leading, strict=True):
             if isinstance(fate, Lost | Pooled):
                 return Doubt(
-                    Reason("{op} mixes the samples", fate.origin), fate.plain and not split.assumed
+                    Reason("the samples are mixed by {op}", fate.origin),
+                    fate.plain and not split.assumed,
                 )
             if fate is not None and not leading:
                 return Doubt(Reason("the samples move from axis 0 to another axis"))
-        doubts += [Doubt(Reason("{op} mixes the samples", step.origin)) for step in split.assumed]
+        doubts += [
+            Doubt(Reason("the samples are mixed by {op}", step.origin)) for step in split.assumed
+        ]
     return next(iter(doubts), None)
 
 

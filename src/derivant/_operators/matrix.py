@@ -1,8 +1,9 @@
 """A linearised function as a matrix of flat arrays: plans, runs and guards each quantity."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from math import ceil, floor, log10
 
 from derivant._backends.protocol import Arrays, Linearization
@@ -11,6 +12,7 @@ from derivant._graph.derivative import Reason
 from derivant._graph.graph import Graph
 from derivant._graph.specs import Array, Spec
 from derivant._operators.budget import capacity
+from derivant._operators.engine.passes import Pull
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
@@ -32,13 +34,6 @@ class Request:
     route: str | None = None
     progress: bool | None = None
 
-    def __post_init__(self) -> None:
-        if self.route not in (None, *ROUTES):
-            names = ", ".join(map(repr, ROUTES))
-            raise BadValueError._at(
-                self.call, f"unknown route {self.route!r}", f"use one of {names}."
-            )
-
 
 @dataclass(frozen=True)
 class Matrix:
@@ -57,10 +52,10 @@ class Matrix:
         derivative = self.linearization.derivative
         return None if derivative is None else derivative.graph
 
-    def with_slots(self, slots: Sequence[Array]) -> "Matrix":
-        return replace(self, linearization=replace(self.linearization, slots=slots))
-
     def choose(self, task: Task, request: Request) -> Choice:
+        if request.route not in (None, *ROUTES):
+            fix = f"use one of {', '.join(map(repr, ROUTES))}."
+            raise BadValueError._at(request.call, f"unknown route {request.route!r}", fix)
         self._require_room(result_spec(self.structure.layout, task), task, request)
         choice = choose(self.structure, task, self.budget, request.route)
         if choice.recipe is None:
@@ -87,24 +82,21 @@ class Matrix:
 
     def compute(self, task: Task, request: Request, extras: Sequence[Array] = ()) -> Array:
         """Must be called inside a session of the linearization."""
-        choice, xp = self.choose(task, request), self.xp
+        choice, pull = self.choose(task, request), self.linearization.pull
         recipe, slots = choice.recipe, [*self.linearization.slots, *extras]
         assert recipe is not None
-        eager = xp.is_concrete(slots)
-
-        def run(recipe: Recipe, slots: Sequence[Array]) -> tuple[Array, Array]:
-            wanted = request.progress if eager else False
-            with progress_bar(wanted, request.call, recipe.trips, recipe.cost.seconds) as tick:
-                return recipe(slots, self.linearization.pull, tick)
-
-        def fall_back(slots: Sequence[Array]) -> Array:
-            if eager:
-                self._warn(recipe, choice.fallback, request)
-            return run(choice.fallback, slots)[0]
-
+        fast = runner(recipe, pull, request)
         if not recipe.claims:
-            return run(recipe, slots)[0]
-        return xp.guarded(lambda slots: run(recipe, slots), fall_back, slots)
+            return fast(slots)[0]
+        # A traced branch outlives this call, so it must not hold this call's arrays.
+        warn = partial(self._warn, recipe, request) if self.xp.is_concrete(slots) else None
+
+        def safe(slots: Sequence[Array]) -> Array:
+            if warn is not None:
+                warn(choice.fallback)
+            return runner(choice.fallback, pull, request)(slots)[0]
+
+        return self.xp.guarded(fast, safe, slots)
 
     def column_tasks(self, transposed: bool, request: Request) -> Iterator[tuple[int, Task]]:
         """The first column within its leaf, and the task, of each block of columns."""
@@ -133,7 +125,7 @@ class Matrix:
                 "block by block with J.columns().",
             )
 
-    def _warn(self, recipe: Recipe, fallback: Recipe, request: Request) -> None:
+    def _warn(self, recipe: Recipe, request: Request, fallback: Recipe) -> None:
         claims = " and that ".join(claim.explain(self.graph) for claim in recipe.claims)
         file, number = calling_line() or (__file__, 0)
         warnings.warn_explicit(
@@ -144,3 +136,16 @@ class Matrix:
             number,
             registry=self.structure.remember("warned", dict),
         )
+
+
+def runner(
+    recipe: Recipe, pull: Pull, request: Request
+) -> Callable[[Sequence[Array]], tuple[Array, Array]]:
+    """The recipe as a function of the slots, with a progress bar where one is due."""
+
+    def run(slots: Sequence[Array]) -> tuple[Array, Array]:
+        wanted = request.progress if recipe.structure.xp.is_concrete(slots) else False
+        with progress_bar(wanted, request.call, recipe.trips, recipe.cost.seconds) as tick:
+            return recipe(slots, pull, tick)
+
+    return run

@@ -17,6 +17,8 @@ from derivant._operators.tasks import Candidate, Rejection, Task
 from derivant._text import format_bytes, format_flops
 
 _GUARD_LAUNCHES = 8
+_SLOT_COPIES, _LEAST_SHARE = 3, 0.25
+"""An outer gradient sums a cotangent for each slot, and copies it. Chunks leave room for that."""
 _HANDICAPS = {"stream": 1.0, "loop": 1.0, "contract": 1.1}
 """Where the costs are close, the plainer route is the safer guess."""
 
@@ -88,7 +90,8 @@ def _choose(
             continue
         # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.
         share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
-        recipes.append(Recipe(structure, task, candidate, [job.fit(share) for job in jobs]))
+        modest = share * max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
+        recipes.append(Recipe(structure, task, candidate, [job.fit(modest, share) for job in jobs]))
 
     def badness(recipe: Recipe) -> tuple[float, float]:
         return budget if recipe.cost.peak_bytes <= budget else least_budget(recipe), seconds(recipe)

@@ -6,7 +6,8 @@ from derivant._graph.program import Program
 from derivant._graph.specs import Array, complex_dtype, is_complex, working_dtype
 from derivant._operators.engine.passes import Pull
 from derivant._operators.evaluate import compute_constants
-from derivant._operators.matrix import Matrix, Request
+from derivant._operators.matrix import Matrix, Request, runner
+from derivant._operators.planner import choose
 from derivant._operators.probes import all_of
 from derivant._operators.routes.loop import evaluated, linearity
 from derivant._operators.structure import Structure
@@ -37,7 +38,6 @@ def _real_product(
     matrix: Matrix, transposed: bool, vector: Sequence[Array], request: Request
 ) -> Array:
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull
-    count = structure.slot_count
     task = Task(Kind.PRODUCT, transposed)
     direct, guarded = structure.remember(task, lambda: _direct(structure, transposed))
     if direct is None:
@@ -46,9 +46,11 @@ def _real_product(
     if not guarded:
         return direct(arrays, pull)[0]
 
+    budget = matrix.budget
+
     def by_rows(arrays: Sequence[Array]) -> Array:
-        given = matrix.with_slots(arrays[:count])
-        return given.compute(task, Request(request.call, "loop", request.progress), arrays[count:])
+        recipe = choose(structure, task, budget, "loop").fallback
+        return runner(recipe, pull, request)(arrays)[0]
 
     return xp.guarded(lambda arrays: direct(arrays, pull), by_rows, arrays)
 

@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement, product
 
 from derivant._graph import constants
 from derivant._graph.constants import Constant
-from derivant._graph.specs import Spec
+from derivant._graph.specs import Spec, is_complex
 from derivant._operators.engine.network import (
     Factor,
     MismatchError,
@@ -54,7 +54,7 @@ class Quantity:
         kind = self.task.kind
         terms = [term.transposed() if self.task.transposed else term for term in terms]
         if kind is Kind.CENTRED_GRAM and not self.expanded:
-            terms = list(map(self._centred, terms))
+            terms = [centred for term in terms for centred in self._centred(term)]
         if kind in _NORM_AXES:
             found = self._norms(terms)
         elif kind in GRAMS:
@@ -144,11 +144,18 @@ class Quantity:
         kept = _NORM_AXES.get(self.task.kind, [_ROWS])
         return self._summand(network, kept, self._offsets(term), MAGNITUDE)
 
-    def _centred(self, term: Term) -> Term:
+    def _centred(self, term: Term) -> Iterator[Term]:
         """Subtract the mean row from a plain block, before it is multiplied and can cancel."""
-        (block,) = term.network.factors
-        mean = self._extra(2 * term.column + (term.network.scale == 1j), term)
-        return term._replace(network=replace(term.network, factors=(replace(block, minus=mean),)))
+        network, layout = term.network, self.structure.layout
+        (block,) = network.factors
+        mean = self._extra(2 * term.column + (network.scale == 1j), term)
+        yield term._replace(network=replace(network, factors=(replace(block, minus=mean),)))
+        real_rows = not self.task.transposed and not is_complex(
+            layout.outputs.specs[term.row].dtype
+        )
+        if real_rows and is_complex(layout.dtype):
+            imaginary = self._extra(2 * term.column + 1, term)
+            yield term._replace(network=Network(network.indices, (imaginary,), -1j))
 
 
 def _grouped(terms: Sequence[Term], key: Callable[[Term], Hashable]) -> list[list[Term]]:

@@ -22,15 +22,23 @@ _NEGLIGIBLE = {"float32": 1e-30, "float64": 1e-290}
 _CENTRING_COPIES = 4
 
 
+def _expands(candidate: Candidate) -> bool:
+    return candidate.route == "contract" and bool(candidate.terms)
+
+
+def _can_overflow(structure: Structure, candidate: Candidate) -> bool:
+    return _expands(candidate) or (structure.discards and candidate.route != "loop")
+
+
 class Recipe:
     def __init__(
         self, structure: Structure, task: Task, candidate: Candidate, chunkings: Sequence[Chunking]
     ) -> None:
         self.structure, self.task = structure, task
         self.candidate, self.chunkings = candidate, chunkings
-        self._expanded = candidate.route == "contract" and bool(candidate.terms)
+        self._expanded = _expands(candidate)
         self._can_cancel = self._expanded and task.kind in QUADRATIC
-        self._can_overflow = self._expanded or (structure.discards and candidate.route != "loop")
+        self._can_overflow = _can_overflow(structure, candidate)
         start = Cost(peak_bytes=reserved_bytes(structure, task, candidate))
         self.cost = reduce(Cost.plus, (chunking.cost for chunking in chunkings), start)
         self.pure = all(chunking.job.pure for chunking in chunkings)
@@ -88,5 +96,7 @@ class Recipe:
 
 def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> int:
     """The working memory that a candidate needs outside its jobs."""
-    centres = task.kind is Kind.CENTRED_GRAM and candidate.route == "contract"
-    return _CENTRING_COPIES * result_spec(structure.layout, task).nbytes * centres
+    copies = _CENTRING_COPIES * (task.kind is Kind.CENTRED_GRAM and _expands(candidate))
+    if structure.xp.device.fuses and (candidate.checks or _can_overflow(structure, candidate)):
+        copies += 1  # a compiled branch copies the result that it lets through
+    return copies * result_spec(structure.layout, task).nbytes

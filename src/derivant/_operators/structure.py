@@ -64,6 +64,11 @@ class Structure:
     def slot_count(self) -> int:
         return 0 if self.derivative is None else len(self.derivative.slots)
 
+    @property
+    def slot_bytes(self) -> int:
+        derivative = self.derivative
+        return sum(derivative.graph.specs[v].nbytes for v in derivative.slots) if derivative else 0
+
     def program(self, forward: bool) -> Program | Reason:
         """The derivative in forward or reverse mode, between the components of the layout."""
         if isinstance(self.lowered, Reason):

@@ -52,8 +52,10 @@ def users_line(eqn: Any) -> Line | None:
     return first_users(Line(frame.file_name, frame.line_num) for frame in frames)
 
 
-def place(eqn: Any) -> Hashable:
-    return eqn.source_info.traceback
+def in_custom_rule(eqn: Any) -> bool:
+    traceback = eqn.source_info.traceback
+    frames = () if traceback is None else traceback.frames
+    return any(frame.function_name.startswith(("custom_vjp.", "custom_jvp.")) for frame in frames)
 
 
 def is_users_function(jaxpr: Any) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from derivant._backends.jax import control_flow  # noqa: F401  (registers its rules)
 from derivant._backends.jax.arrays import arrays_for
-from derivant._backends.jax.record import record
+from derivant._backends.jax.record import annotated, record
 from derivant._backends.protocol import Linearization
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Graph, needed
@@ -59,7 +59,7 @@ def record_both(
         return outputs, pull(cotangents)
 
     like = jax.eval_shape(lambda xs: list(function(xs)), list(inputs))
-    return record(jax.make_jaxpr(both)(list(inputs), like))[0]
+    return annotated(record(jax.make_jaxpr(both)(list(inputs), like))[0])
 
 
 def _linearize(

@@ -14,7 +14,7 @@ from derivant._backends.torch import internals, layer_rules  # noqa: F401  (regi
 from derivant._backends.torch.arrays import arrays_for, vmap
 from derivant._backends.torch.loops import full_precision
 from derivant._backends.torch.record import Recorder
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.watch import Watch
 from derivant._errors import BadStateError, BadValueError
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Graph, Node
@@ -47,10 +47,9 @@ class _Tape:
         return [gradients.to(self.inputs[0].device) for gradients in rows]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _TorchLinearization(Linearization):
-    watched: Sequence[tuple[Tensor, int]] = ()
-    """The tensors that the operator stands on, with their versions."""
+    watch: Watch
     untrainable: str | None = None
     """Why results have no derivative, although `f` has trainable inputs."""
 
@@ -62,15 +61,7 @@ class _TorchLinearization(Linearization):
         self, call: str, vector: Sequence[Array] = ()
     ) -> Iterator[Callable[[Array], Array]]:
         _refuse_transforms(call)
-        for tensor, version in self.watched:
-            if internals.version(tensor) != version:
-                kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
-                raise BadStateError._at(
-                    call,
-                    f"a {spec_of(tensor)} {kind} that this operator uses has been changed in "
-                    "place since the operator was made, for example by an optimiser step",
-                    "call dv.jacobian again after the change.",
-                )
+        self.watch.check(call)
         enabled = torch.is_grad_enabled()
 
         def finish(result: Tensor) -> Tensor:
@@ -134,8 +125,7 @@ def linearize(
     slots = [x if connected else x.detach() for x in recording.slots]
     # What f itself writes to, such as running statistics, will change again at its next call.
     read = [(tensor(), version) for tensor, version in recorder.read.values()]
-    watched = [(x, was) for x, was in read if x is not None and internals.version(x) == was]
-    watched += [(x, internals.version(x)) for x in (*inputs, *slots)]
+    unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
     return _TorchLinearization(
         arrays_for(inputs),
         outputs,
@@ -147,7 +137,7 @@ def linearize(
         recording.obstacle,
         linear=not recorder.ran_python,
         pull=lambda stacked: tape.pull(stacked, connected),
-        watched=watched,
+        watch=Watch([*unchanged, *inputs, *slots]),
         untrainable=recording.untrainable,
         connected=connected,
     )

@@ -27,6 +27,22 @@ def tensors_of(result: Any) -> list[Tensor]:
     return [tensor for tensor in results if isinstance(tensor, Tensor)]
 
 
+def _fill(argument: Any, inputs: Sequence[Any]) -> Any:
+    if isinstance(argument, tuple):
+        return [_fill(item, inputs) for item in argument]
+    return inputs[argument.position] if isinstance(argument, Hole) else argument
+
+
+def template(argument: Any, arrays: list[Any]) -> Any:
+    """`argument` with holes for its tensors, which are added to `arrays`."""
+    if isinstance(argument, Tensor):
+        arrays.append(argument)
+        return Hole(len(arrays) - 1)
+    if isinstance(argument, list | tuple):
+        return tuple([template(item, arrays) for item in argument])
+    return argument
+
+
 class Operator(NamedTuple):
     func: Any
     arguments: tuple[tuple[str, Any], ...]
@@ -48,12 +64,7 @@ class Operator(NamedTuple):
         return self
 
     def bind(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        def fill(argument: Any) -> Any:
-            if isinstance(argument, tuple):
-                return [fill(item) for item in argument]
-            return inputs[argument.position] if isinstance(argument, Hole) else argument
-
-        return {name: fill(argument) for name, argument in self.arguments}
+        return {name: _fill(argument, inputs) for name, argument in self.arguments}
 
     def positions(self, name: str) -> list[int]:
         """Which of the node's inputs make up the argument `name`."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, tensors_of
+from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, template, tensors_of
 from derivant._backends.torch.values import Values, is_plain, spec_of, tensors_in
 from derivant._graph.graph import Graph, Mark, Node, Operation
 from derivant._graph.specs import Spec
@@ -278,16 +278,6 @@ def _operator(
 ) -> tuple[Operator, list[Any]]:
     """The operator that overwrites nothing, and the arrays whose values it reads."""
     arrays: list[Any] = []
-
-    def hole(array: Any) -> Hole:
-        arrays.append(array)
-        return Hole(len(arrays) - 1)
-
-    def template(argument: Any) -> Any:
-        if isinstance(argument, Tensor):
-            return hole(argument)
-        return tuple(map(template, argument)) if isinstance(argument, list | tuple) else argument
-
     func = schema.functional or func
     if schema.name in _READ_SHAPE_ONLY:
         return Operator(func, ()), []
@@ -295,9 +285,9 @@ def _operator(
         func, given = aten.expand.default, {"self": given["src"], "size": given["self"].shape}
     if backward and func in _SCALINGS and type(given["other"]) is float:
         # The factor is data, not structure: it may be a time or a step size that keeps changing.
-        arguments = ("self", template(given["self"])), ("other", hole(given["other"]))
-        return Operator(_SCALINGS[func], arguments), arrays
-    return Operator(func, tuple([(name, template(x)) for name, x in given.items()])), arrays
+        arguments = ("self", template(given["self"], arrays)), ("other", Hole(len(arrays)))
+        return Operator(_SCALINGS[func], arguments), [*arrays, given["other"]]
+    return Operator(func, tuple([(name, template(x, arrays)) for name, x in given.items()])), arrays
 
 
 class _Operators(internals.DispatchMode):

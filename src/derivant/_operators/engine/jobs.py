@@ -11,6 +11,8 @@ from derivant._operators.engine.ordering import order
 from derivant._operators.engine.schedule import Schedule
 
 _MOST_LABELS = 6
+_MOST_SLOWDOWN, _UNNOTICED_SECONDS = 100, 0.2
+"""Chunks of single entries would fit any budget, and never finish."""
 
 
 class Chunking(NamedTuple):
@@ -48,20 +50,29 @@ class Job:
         chunk = {label: size for label, size in chunk.items() if size < label.size}
         return Chunking(self, chunk, estimate(self.schedule(frozenset(chunk)), chunk, self.device))
 
-    def fit(self, budget: float) -> Chunking:
-        """The fastest chunks found within `budget`; failing that, the smallest."""
+    def fit(self, *budgets: float) -> Chunking:
+        """The fastest chunks found within the first budget that any fit; or else the smallest."""
+        for budget in budgets:
+            found = self._search(budget)
+            if found.cost.peak_bytes <= budget:
+                break
+        return found
+
+    def _search(self, budget: float) -> Chunking:
+        """Change the chunk size of one label at a time, for as long as that helps."""
 
         def badness(chunking: Chunking) -> tuple[float, float]:
             return max(chunking.cost.peak_bytes, budget), chunking.cost.seconds
 
         best, labels = self.chunked({}), self._divisible()
+        patience = _MOST_SLOWDOWN * best.cost.seconds + _UNNOTICED_SECONDS
         while True:
             moves = [
                 self.chunked({**best.chunk, label: size})
                 for label in labels
                 for size in _chunk_sizes(label.size)
             ]
-            found = min(moves, key=badness, default=best)
+            found = min((m for m in moves if m.cost.seconds <= patience), key=badness, default=best)
             if badness(found) >= badness(best):
                 return best
             best = found

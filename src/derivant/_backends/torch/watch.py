@@ -1,0 +1,59 @@
+"""Noticing that a tensor has changed since an operator was made."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from derivant._backends.torch import internals
+from derivant._backends.torch.values import is_plain, spec_of
+from derivant._errors import BadStateError
+
+_SAMPLED = 61
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    return internals.version(tensor), internals.storage_address(tensor) if is_plain(tensor) else 0
+
+
+def _samples(parameter: Tensor) -> Tensor:
+    """A view of a few entries, spread over a parameter."""
+    size = parameter.numel() if parameter.is_contiguous() else 1
+    count = min(size, _SAMPLED)
+    return parameter.detach().as_strided((count,), (size // count,))
+
+
+class Watch:
+    """Versions catch in-place operations, but fused optimisers and `.data` pass them by.
+
+    So some entries of each parameter are compared too.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        distinct = {id(tensor): tensor for tensor in tensors}.values()
+        self._stamps = [(tensor, _stamp(tensor)) for tensor in distinct]
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for x in distinct:
+            if type(x) is torch.nn.Parameter and is_plain(x) and x.numel():
+                groups.setdefault((x.device, x.dtype), []).append(_samples(x))
+        self._entries = [(views, _as_bytes(views)) for views in groups.values()]
+
+    def check(self, call: str) -> None:
+        changed = next(
+            (f"a {spec_of(x)} tensor" for x, was in self._stamps if _stamp(x) != was), None
+        )
+        if not changed and not all(
+            torch.equal(_as_bytes(views), was) for views, was in self._entries
+        ):
+            changed = "a parameter"
+        if changed:
+            raise BadStateError._at(
+                call,
+                f"{changed} that this operator uses has been changed in place since the "
+                "operator was made, for example by an optimiser step",
+                "call dv.jacobian again after the change.",
+            )
+
+
+def _as_bytes(views: list[Tensor]) -> Tensor:
+    return torch.cat(views).view(torch.uint8)  # so that NaN equals NaN

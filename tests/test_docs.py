@@ -1,0 +1,38 @@
+"""The manual's code blocks and the demo run."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
+}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+def test_code_blocks(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in BLOCKS[page]:
+        exec(compile(block, page, "exec"), names)
+    assert capsys.readouterr().out
+
+
+def test_links():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_demos_penalty_trains(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from by_hand import column_loop
+    from contractive_autoencoder import load_digits, train
+
+    images = torch.tensor(load_digits().data[:250] / 16, dtype=torch.float32)
+    plain, penalised = (column_loop(train(images, p, 30), images).mean() for p in (0, 1))
+    assert penalised < plain / 2
