@@ -1,5 +1,7 @@
 """Just enough of each framework, under common names, to write a test once for both."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,7 @@ class Kit:
         """Weights, and a function of weights and inputs."""
         weights = [
             (self.array(random(a, b, seed=i) / a**0.5, dtype), self.random(b, seed=i, dtype=dtype))
-            for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))
+            for i, (a, b) in enumerate(pairwise(widths))
         ]
 
         def apply(weights, x):

@@ -19,10 +19,8 @@ def overshoot(kit, function, apply, weights, x, differentiate):
     peak = jax_peak if kit is JAX else torch_peak
     ordinary = peak(lambda w, x: kit.grad(lambda p: (apply(*p) ** 2).sum(), (w, x)), weights, x)
     result = jax.eval_shape(function, weights, x) if kit is JAX else function(weights, x)
-    if differentiate:
-        work = lambda w, x: kit.grad(lambda w: function(w, x).sum(), w)
-    else:
-        work = function
+    gradient = lambda w, x: kit.grad(lambda w: function(w, x).sum(), w)
+    work = gradient if differentiate else function
     return peak(work, weights, x) - ordinary - 4 * int(torch.Size(result.shape).numel())
 
 

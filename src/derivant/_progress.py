@@ -24,7 +24,6 @@ def progress_bar(
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    options = {"redirect_stdout": False, "redirect_stderr": False}
-    with Progress(console=console, transient=console.is_terminal, **options) as bar:  # type: ignore[arg-type]
+    with Progress(console=console, transient=console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=steps)
         yield lambda: bar.advance(task)

@@ -124,6 +124,10 @@ class Linearization:
     pull: Callable[[Sequence[Array]], Sequence[Array]] | None = None
     """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
 
+    @property
+    def graph(self) -> Graph | None:
+        return None if self.derivative is None else self.derivative.graph
+
     def session(
         self, call: str, vector: Sequence[Array] = ()
     ) -> AbstractContextManager[Callable[[Array], Array]]:

@@ -69,5 +69,6 @@ def disagreement(first: list[Numbers], other: list[Numbers], tolerance: float | 
         gap, scale = np.abs(a - b).max(initial=0), np.abs([a, b]).max(initial=0)
         allowed = max(eps_a, eps_b) ** 0.5 if tolerance is None else tolerance
         if gap > allowed * scale:
-            return f"{which} differs by {gap / scale:.2g} of its largest entry, and {allowed:.2g} is allowed"
+            share = f"{gap / scale:.2g} of its largest entry"
+            return f"{which} differs by {share}, and {allowed:.2g} is allowed"
     return None

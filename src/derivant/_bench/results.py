@@ -110,7 +110,8 @@ class Results(Mapping[str, Timing]):
             if self.checked
             else "; results NOT compared"
         )
-        summary = f"{rounds} on {', '.join(self.environment['devices'])}, {counted(self.environment['threads'], 'thread')}{agreed}"
+        devices, threads = self.environment["devices"], self.environment["threads"]
+        summary = f"{rounds} on {', '.join(devices)}, {counted(threads, 'thread')}{agreed}"
         return "\n".join(
             [*(line.rstrip() for line in buffer.getvalue().splitlines()), summary, *notes]
         )

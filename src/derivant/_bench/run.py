@@ -184,7 +184,7 @@ def _validate(candidates: object, seconds: object, check: object) -> None:
         raise BadTypeError._at(_CALL, "the candidates are not a mapping with an entry", example)
     for name, function in candidates.items():
         if not isinstance(name, str) or not callable(function):
-            problem = f"candidate {name!r} is a {type(function).__name__}: names must be strings, and candidates functions"
+            problem = f"{name!r}: {type(function).__name__} is not a string and a function"
             raise BadTypeError._at(_CALL, problem, example)
     for option, value in ("seconds", seconds), ("check", check):
         if not isinstance(value, Real) or not 0 <= float(value) < inf:

@@ -27,7 +27,8 @@ class Ratio(NamedTuple):
             return "no clear difference"
         slower = self.value > 1
         value, low, high = self if slower else (1 / self.value, 1 / self.high, 1 / self.low)
-        return f"{_figure(value)}× {'slower' if slower else 'faster'} ({_figure(low)} to {_figure(high)})"
+        word = "slower" if slower else "faster"
+        return f"{_figure(value)}× {word} ({_figure(low)} to {_figure(high)})"
 
 
 def _figure(value: float) -> str:

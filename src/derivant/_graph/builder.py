@@ -237,11 +237,10 @@ class Builder:
             self._discarding(inputs)
         if selects or not self._singular.isdisjoint(inputs):
             self._singular.update(x.root for x in results)
-        labelled = axes and Axes(
-            tuple(axes[i] for i in varying),
-            tuple(axes[i] for i in fixed),
-            tuple(axes[len(operands) :]),
-        )
+        labelled = None
+        if axes is not None:
+            parts = [axes[i] for i in varying], [axes[i] for i in fixed], axes[len(operands) :]
+            labelled = Axes(*map(tuple, parts))
         self.steps.append(
             Native(
                 inputs,
@@ -251,7 +250,7 @@ class Builder:
                 tuple(Use(x) for x in operands if isinstance(x, Constant)),
                 tuple(operands[i].dtype for i in varying),
                 tuple(spec.dtype for spec in outputs),
-                labelled or None,
+                labelled,
                 **traits,
             )
         )
@@ -293,7 +292,7 @@ class Builder:
 
 
 def require_linear(operands: Sequence[Operand], groups: Iterable[Iterable[int]]) -> None:
-    """Check an operation that is linear in each of `groups` of its operands, the rest held fixed."""
+    """Check an operation that is linear in any one of `groups` of operands, the rest fixed."""
     varying = {i for i, x in enumerate(operands) if isinstance(x, Linear)}
     zero = {i for i, x in enumerate(operands) if isinstance(x, Constant) and x.zero}
     if not any(varying <= group <= varying | zero for group in map(set, groups)):

@@ -32,8 +32,9 @@ class Constant:
         self, xp: Any, slots: Sequence[Array], args: Sequence[Array], shape: Shape | None = None
     ) -> Array:
         """The array, given those of `args`. For slices of them, give the `shape` of the slice."""
-        if self.compute is None:
-            return xp.asarray(slots[self.slot])  # type: ignore[call-overload]
+        if self.slot is not None:
+            return xp.asarray(slots[self.slot])
+        assert self.compute is not None
         return xp.broadcast(self.compute(xp, *args), self.shape if shape is None else shape)
 
 

@@ -1,6 +1,6 @@
 """Making sure, for `batched=True`, that no sample's output depends on another's input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -51,19 +51,19 @@ def require_independence(structure: Structure, linearization: Linearization, cal
     found = structure.remember("doubt", lambda: doubt(structure))
     if found is None:
         return
-    xp, derivative = structure.xp, linearization.derivative
+    xp = structure.xp
     error = CoupledBatchError._at(
         call,
         "batched=True needs independent samples, but one sample's output depends on another's "
-        f"input: {found.reason.explain(derivative and derivative.graph)}",
+        f"input: {found.reason.explain(linearization.graph)}",
         "put batch normalisation in evaluation mode and avoid reductions over axis 0, or leave "
         "out batched=True to get the Jacobian of the whole batch.",
     )
     if found.plain and not xp.is_concrete(linearization.slots):
         raise error
-    test = partial(_test, structure, linearization.pull)
+    test: Callable[..., Array] = partial(_test, structure, linearization.pull)
     if structure.pure:
-        test = structure.remember("independence", lambda: xp.compile(test))  # type: ignore[assignment]
+        test = structure.remember("independence", partial(xp.compile, test))
     with linearization.session(call):
         xp.require(test(linearization.slots), error)
 

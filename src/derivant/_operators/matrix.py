@@ -9,7 +9,6 @@ from math import ceil, floor, log10
 from derivant._backends.protocol import Arrays, Linearization
 from derivant._errors import BadValueError, MemoryBudgetError
 from derivant._graph.derivative import Reason
-from derivant._graph.graph import Graph
 from derivant._graph.specs import Array, Spec
 from derivant._operators.budget import capacity
 from derivant._operators.engine.passes import Pull
@@ -47,11 +46,6 @@ class Matrix:
     def xp(self) -> Arrays:
         return self.structure.xp
 
-    @property
-    def graph(self) -> Graph | None:
-        derivative = self.linearization.derivative
-        return None if derivative is None else derivative.graph
-
     def choose(self, task: Task, request: Request) -> Choice:
         if request.route not in (None, *ROUTES):
             fix = f"use one of {', '.join(map(repr, ROUTES))}."
@@ -60,7 +54,9 @@ class Matrix:
         choice = choose(self.structure, task, self.budget, request.route)
         if choice.recipe is None:
             reasons = [
-                r.reason.explain(self.graph) for r in choice.rejections if r.route == request.route
+                r.reason.explain(self.linearization.graph)
+                for r in choice.rejections
+                if r.route == request.route
             ]
             why = "; ".join(dict.fromkeys(reasons)) or f"it does not give the {task.kind.value}"
             raise BadValueError._at(
@@ -126,7 +122,9 @@ class Matrix:
             )
 
     def _warn(self, recipe: Recipe, request: Request, fallback: Recipe) -> None:
-        claims = " and that ".join(claim.explain(self.graph) for claim in recipe.claims)
+        claims = " and that ".join(
+            claim.explain(self.linearization.graph) for claim in recipe.claims
+        )
         file, number = calling_line() or (__file__, 0)
         warnings.warn_explicit(
             f"derivant: {request.call} took the slower {fallback.candidate.route} route, because "

@@ -106,7 +106,7 @@ class Jacobian:
     def gram(
         self, *, center: bool = False, route: str | None = None, progress: bool | None = None
     ) -> Array:
-        """J Jᴴ, which for parameters is the tangent kernel. `center` first subtracts the mean row."""
+        """J Jᴴ: for parameters, the tangent kernel. `center` first subtracts the mean row."""
         kind = Kind.CENTRED_GRAM if center else Kind.GRAM
         return self._unbatched(self._compute(kind, Request("J.gram", route, progress)))
 
@@ -174,7 +174,9 @@ class Jacobian:
         task = self._task(kind, request)
         if kind is Kind.COLUMNS:
             _, task = next(self._matrix.column_tasks(self._transposed, request), (0, task))
-        return explain(self._matrix.choose(task, request), self.shape, self._matrix.graph)
+        return explain(
+            self._matrix.choose(task, request), self.shape, self._matrix.linearization.graph
+        )
 
     @property
     def _sides(self) -> tuple[Side, Side]:

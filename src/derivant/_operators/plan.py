@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from textwrap import fill
+from textwrap import TextWrapper
 
 from derivant._graph.graph import Graph
 from derivant._graph.steps import Native
@@ -11,7 +11,9 @@ from derivant._operators.planner import Choice
 from derivant._operators.routes import ROUTES
 from derivant._text import counted, format_bytes, format_flops
 
-_WIDTH = 100
+_wrapped = TextWrapper(
+    100, subsequent_indent=" " * 14, break_long_words=False, break_on_hyphens=False
+).fill
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +51,7 @@ class Plan:
         lines = [f"Plan for the {self.quantity} of a {m:,} × {n:,} Jacobian{each}"]
         for name, texts in fields:
             for position, text in enumerate(texts):
-                indent = f"  {'' if position else name:<10}"
-                options = {"break_long_words": False, "break_on_hyphens": False}
-                lines.append(
-                    fill(text, _WIDTH, initial_indent=indent, subsequent_indent=" " * 14, **options)
-                )  # type: ignore[arg-type]
+                lines.append(_wrapped(f"  {'' if position else name:<10}{text}"))
         return "\n".join(lines)
 
 

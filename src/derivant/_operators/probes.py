@@ -69,7 +69,7 @@ def keeps_samples_apart(
 
 
 def acts_linearly(xp: Arrays, apply: Map, specs: Sequence[Spec]) -> Array:
-    """Whether `apply`, which takes stacked seeds, is additive, and homogeneous over a wide range."""
+    """Whether `apply`, which takes stacked seeds, is additive and homogeneous."""
     seeds = []
     for seed, spec in enumerate(specs):
         u, v = xp.noise(Spec((2, *spec.shape), spec.dtype), seed)

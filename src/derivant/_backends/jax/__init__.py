@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 
 from derivant._backends.jax.arrays import arrays_for
@@ -36,7 +36,7 @@ class _Jax:
             leaf.block_until_ready()
 
     def to_numpy(self, array: Array) -> Any:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         return np.asarray(array.astype("float32") if array.dtype == "bfloat16" else array)
 
@@ -55,7 +55,7 @@ class _Jax:
             jax.monitoring.unregister_event_duration_listener(listen)
 
     def environment(self) -> dict[str, Any]:
-        return {"versions": {"jax": jax.__version__, "jaxlib": jaxlib.__version__}}
+        return {"versions": {"jax": jax.__version__, "jaxlib": version("jaxlib")}}
 
 
 BACKEND: Backend = _Jax()

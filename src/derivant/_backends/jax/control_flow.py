@@ -77,8 +77,8 @@ def _native(c: Call, body: _Body, trips: int) -> list[Linear | None]:
         return [results[position] for position in kept]
 
     specs = [c.outputs[position] for position in kept]
-    inputs = [x for x in c.inputs if isinstance(x, Linear)]
-    touched = max(1, sum(prod(x.shape) for x in [*inputs, *specs]))
+    shapes = [x.shape for x in c.inputs if isinstance(x, Linear)] + [y.shape for y in specs]
+    touched = max(1, sum(map(prod, shapes)))
     results = c.b.native(
         *(function, c.inputs, specs),
         transposable=body.transposable,

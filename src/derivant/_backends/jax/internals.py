@@ -98,14 +98,15 @@ def structure(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return type(value), value
+    typed: Any = type(value), value
+    return typed
 
 
 def _jaxpr_structure(jaxpr: Any, consts: Sequence[Array]) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def atom(var: Any) -> Hashable:
-        if not isinstance(var, core.Literal):
+        if not is_literal(var):
             return numbers.setdefault(var, len(numbers)), var.aval
         scalar = var.aval.shape == () and not is_tracer(var.val)
         return (np.asarray(var.val).tobytes() if scalar else _Identity(var.val)), var.aval

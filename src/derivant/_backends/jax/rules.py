@@ -311,13 +311,12 @@ def _gather(c: Call) -> list[Linear]:
 def _scatter(c: Call) -> list[Linear]:
     d = c["dimension_numbers"]
     batching = list(zip(d.operand_batching_dims, d.scatter_indices_batching_dims, strict=True))
-    axes = _indexing_axes(
-        *(c.shape, c.inputs[1].shape, c.inputs[2].shape),
-        *(d.update_window_dims, d.inserted_window_dims, d.scatter_dims_to_operand_dims, batching),
-    )
+    shapes = c.shape, c.inputs[1].shape, c.inputs[2].shape
+    windows, dropped = d.update_window_dims, d.inserted_window_dims
+    axes = list(_indexing_axes(*shapes, windows, dropped, d.scatter_dims_to_operand_dims, batching))
     if c.op.name == "scatter":
         # Writes overwrite each other, so the result is no sum over the indices.
-        axes = (axes[0], *(tuple(a if a in axes[0] else None for a in some) for some in axes[1:]))  # type: ignore[assignment]
+        axes[1:] = (tuple(a if a in axes[0] else None for a in some) for some in axes[1:])
     return c.native([*axes, axes[0]])
 
 

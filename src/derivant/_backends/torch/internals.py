@@ -52,7 +52,7 @@ def sequence_number(node: Any) -> int:
 
 
 def claim_address(tensor: Tensor) -> object:
-    """While this lives, the address of the tensor's storage is not reused. Its data may be freed."""
+    """While this lives, the storage's address is not reused, although its data may be freed."""
     return StorageWeakRef(tensor.untyped_storage())
 
 

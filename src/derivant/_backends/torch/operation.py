@@ -113,7 +113,7 @@ class Site(NamedTuple):
     def scope(self) -> str:
         path, parent = "", None
         for module in reversed(self.modules):
-            children = () if parent is None else parent.named_modules()
+            children: Any = () if parent is None else parent.named_modules()
             name = next((name for name, child in children if child is module), None)
             path += f".{name}" if name else f"{'/' * bool(path)}{type(module).__name__}"
             parent = module

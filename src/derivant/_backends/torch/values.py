@@ -51,7 +51,7 @@ class Values:
         self.varying: set[int] = set()
         """The values that depend on the cotangents."""
         self.untracked: set[int] = set()
-        """Values read from storage that depends on the cotangents in a way that was not followed."""
+        """Values that depend on the cotangents through a write that could not be followed."""
         self._storages: dict[int, _Storage] = {}
         self._nodes = nodes
         """The recorder's nodes, to which those that link views are added."""

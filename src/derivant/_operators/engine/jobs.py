@@ -98,7 +98,7 @@ class Job:
 
 
 def _chunk_sizes(size: int) -> list[int]:
-    """Halvings of `size`, moved to a divisor where one is near: an odd last chunk costs a compile."""
+    """Halvings of `size`, moved to a near divisor if any: an odd last chunk costs a compile."""
     sizes, target = [size], size
     while target > 1:
         target = -(-target // 2)

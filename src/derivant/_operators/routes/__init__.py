@@ -17,6 +17,7 @@ ROUTES = ("stream", "contract", "loop")
 _WORTH_TRYING = 4
 """A mode with this many times the directions of the other is not planned."""
 _MOST_SOURCES = 16
+_MISMATCH = Reason("two paths split an axis in different ways")
 
 
 def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
@@ -74,22 +75,19 @@ def _from_strands(
     yield Candidate("stream", mode, [term for terms in streams for term in terms], checks, notes)
     if not strands or strands[0].ends.task.kind is Kind.COLUMNS:
         return
+    folded = any(strand.folded is not None for strand in strands)
     # Only the method that streams from the sources depends on the mode.
     for name, method in contract.METHODS.items():
         if not first and method is not contract.last_products:
             continue
-        title = (
-            f"{name} ({mode})"
-            if method is contract.last_products or notes or strands[0].folded is not None
-            else name
-        )
+        title = f"{name} ({mode})" if method is contract.last_products or folded else name
         terms: list[Term] = []
         failures = []
         for strand, streamed in zip(strands, streams, strict=True):
             try:
                 terms += method(strand)
             except (NoExpansionError, MismatchError) as error:
-                failures.append(getattr(error, "reason", Reason("axes are split in two ways")))
+                failures.append(error.reason if isinstance(error, NoExpansionError) else _MISMATCH)
                 terms += streamed
         if len(failures) == len(strands):
             yield Rejection("contract", title, failures[0])

@@ -98,7 +98,8 @@ def _cut(program: Program) -> tuple[Program, Program, Index]:
 def _waists(program: Program) -> Iterator[int]:
     """The real values that every path from the source passes through."""
     live, complex_values = set(program.sources), program.complex_values()
-    read = set(program.sinks).union(*(step.inputs for step in program.steps))
+    read = {value for step in program.steps for value in step.inputs}
+    read.update(sink for sink in program.sinks if sink is not None)
     for step, dead in zip(program.steps, last_uses(program.steps, program.sinks), strict=True):
         live = (live - dead) | (read & set(step.outputs))
         if len(live) == 1 and not live & complex_values:
@@ -120,16 +121,17 @@ def _frontier(program: Program) -> list[int]:
     for sink in program.sinks:
         if sink is None:
             continue
-        starts, stack, useful = [], [sink], False
+        starts: list[int] = []
+        stack, useful = [sink], False
         while stack and len(starts) + len(stack) <= MOST_TERMS // 2:
             value = stack.pop()
-            step = makers.get(value)
-            if step is None or isinstance(step, Native) or len(feeds[value]) > 1:
+            maker = makers.get(value)
+            if maker is None or isinstance(maker, Native) or len(feeds[value]) > 1:
                 starts.append(value)
-            elif multiplies_matrices(step, program.shapes):
-                starts, useful = [*starts, *step.inputs], True
+            elif multiplies_matrices(maker, program.shapes):
+                starts, useful = [*starts, *maker.inputs], True
             else:
-                stack += step.inputs
+                stack += maker.inputs
         frontier.update(dict.fromkeys(starts if useful and not stack else [sink]))
     return list(frontier)
 
