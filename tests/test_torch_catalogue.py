@@ -12,7 +12,12 @@ from derivant._operators.tasks import Kind
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
 
 # Their weight gradients are undefined, or are not those of the values' own formula.
-NO_SECOND_DERIVATIVE = {"numpy backward", "once differentiable"}
+NO_SECOND_DERIVATIVE = {
+    "numpy backward",
+    "once differentiable",
+    "detaching hook",
+    "backward through .data",
+}
 SURROGATES = {
     "detach",
     "no_grad region",
@@ -21,7 +26,13 @@ SURROGATES = {
     "item and branch",
     "numpy and tolist",
 }
-SURROGATES |= {"clipping backward", "affine backward", "normalising hook", "branching hook"}
+SURROGATES |= {
+    "custom second derivative",
+    "clipping backward",
+    "affine backward",
+    "normalising hook",
+    "branching hook",
+}
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

@@ -54,6 +54,18 @@ class Cube(torch.autograd.Function):
         return g * 2.5 * ctx.saved_tensors[0] ** 2
 
 
+class Doubling(torch.autograd.Function):
+    """Linear, but with a derivative of its own that says otherwise."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g
+
+
 def with_backward(backward):
     class Custom(torch.autograd.Function):
         @staticmethod
@@ -208,6 +220,9 @@ PRODUCTS = {
     "one tensor twice": lambda: around(lambda x: torch.addcmul(x, x, x)),
     "custom function": lambda: around(Cube.apply),
     "custom op": lambda: around(square),
+    "logging hook": lambda: around(hooked(lambda g: [].append(g.detach().norm()))),
+    "detaching hook": lambda: around(hooked(lambda g: g.detach().view_as(g))),
+    "backward through .data": lambda: around(with_backward(lambda ctx, g: 2 * g.data)),
     "linear hook": lambda: around(hooked(lambda g: -2 * g)),
     "checkpoint": lambda: around(
         Model(
@@ -295,6 +310,7 @@ STREAMED = {
 LOOPED = {
     "lstm": lambda: tokens(lambda x, f: f(x)[0], nn.LSTM(4, 4, batch_first=True)),
     "gru": lambda: tokens(lambda x, f: f(x)[0], nn.GRU(4, 4, batch_first=True)),
+    "custom second derivative": lambda: around(with_backward(lambda ctx, g: Doubling.apply(g))),
     "numpy backward": lambda: around(with_backward(through_numpy)),
     "once differentiable": lambda: around(
         with_backward(once_differentiable(lambda ctx, g: g * ctx.saved_tensors[0].cos()))

@@ -1,8 +1,9 @@
 """Everything that touches PyTorch's private interfaces."""
 
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -60,6 +61,33 @@ def active_transform() -> str | None:
     if torch._C._functorch.peek_interpreter_stack() is not None:
         return "a torch.func transform"
     return "forward-mode AD" if torch.autograd.forward_ad._current_level >= 0 else None
+
+
+class _Uncompiled:
+    """Runs `torch.compile`d code eagerly: compiled, its backward pass is opaque and first-order.
+
+    The stance is global, so it is restored by the last thread that leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users and "torch._dynamo" in sys.modules:
+                self._restore.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._restore.close()
+
+
+uncompiled = _Uncompiled()
 
 
 def compile_count() -> int:

@@ -107,7 +107,7 @@ def linearize(
         # Copies, because f may change its argument in place.
         copies = [anchor.clone() for anchor in anchors]
         adopt: AbstractContextManager[Any] = _AdoptInferenceTensors() if adopting else nullcontext()
-        with adopt, recorder.recording(backward=False):
+        with internals.uncompiled(), recorder.recording(backward=False), adopt:
             outputs, aux = function(copies)
 
         leaves, tree = internals.flatten(aux)
@@ -180,10 +180,11 @@ def _record_backward(recorder: Recorder, tape: _Tape, trainable: bool) -> _Recor
             raise
         untrainable = f"a backward fails under create_graph=True ({str(error).splitlines()[0]})"
         inputs, gradients = _run_backward(recorder, tape, False)
-    if trainable and untrainable is None and recorder.severed is not None:
-        untrainable = f"the backward leaves autograd at {recorder.severed.describe()}"
+    graph = recorder.graph(inputs, gradients)
+    if trainable and untrainable is None and (severed := recorder.severed(graph, gradients)):
+        untrainable = f"the backward leaves autograd at {severed.describe()}"
 
-    derivative, filled = extract_derivative(recorder.graph(inputs, gradients))
+    derivative, filled = extract_derivative(graph)
     xp = arrays_for(tape.inputs)
     held = [recorder.held[value] for value in filled]
     slots = [xp.asarray(x) if isinstance(x, Tensor) else xp.full((), x, "float64") for x in held]

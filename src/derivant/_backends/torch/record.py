@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.torch import internals
 from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, template, tensors_of
 from derivant._backends.torch.values import Values, is_plain, spec_of, tensors_in
-from derivant._graph.graph import Graph, Mark, Node, Operation
+from derivant._graph.graph import Graph, Mark, Node, Operation, needed
 from derivant._graph.specs import Spec
 from derivant._source import Line, calling_line, is_users
 
@@ -65,8 +65,9 @@ class Recorder:
         self.ran_python = False
         self.skipped_work = False
         """Whether the gradients that the recorded pass gave are meaningless."""
-        self.severed: Node | None = None
-        """A backward node whose result has been cut off from autograd."""
+        self._severed: dict[int | None, Node] = {}
+        """Backward values that are cut off from autograd, and by what. `None` is any value."""
+        self._detached: dict[int, tuple[Tensor, Node]] = {}
         self.second_rule: Node | None = None
         """A backward node whose own derivative is a custom rule."""
         self._originals: dict[int, Tensor] = {}
@@ -93,6 +94,17 @@ class Recorder:
         if values.untracked:
             self.obstacles.append(("{op} writes in place through a view", self._last_write))
         return Graph(values.specs, self.nodes, tuple(inputs), results, frozenset(values.zeros))
+
+    def severed(self, graph: Graph, gradients: Sequence[Tensor | None]) -> Node | None:
+        """The node, if any, at which the backward pass leaves autograd on its way to `gradients`."""
+        if not self._severed and not self._detached:
+            return None
+        used = (v for i in needed(graph.nodes, graph.outputs) for v in graph.nodes[i].outputs)
+        found = (self._severed.get(value) for value in (None, *used))
+        return next(filter(None, found), None) or self._detacher(gradients)
+
+    def _detacher(self, arrays: Sequence[Any]) -> Node | None:
+        return next((self._detached[id(x)][1] for x in arrays if id(x) in self._detached), None)
 
     @property
     def _last_write(self) -> Node:
@@ -149,6 +161,8 @@ class Recorder:
         written = [tensor for name in schema.written for tensor in tensors_of(given.get(name))]
         results = written or tensors_of(result)
         if schema.views and len(results) == 1 and values.is_known(results[0]):
+            if culprit := self._detacher(arrays):
+                self._detached[id(results[0])] = results[0], culprit
             return result  # only an alias
         if isinstance(result, tuple | list) and len(tensors_of(result)) < len(result):
             op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
@@ -182,17 +196,20 @@ class Recorder:
             if seen is None or seen[0]() is None:
                 self.read[id(tensor)] = ref(tensor), internals.version(tensor)
 
-    def method(self, name: str, tensor: Tensor, caller: FrameType) -> None:
+    def method(self, name: str, tensor: Tensor, result: Any, caller: FrameType) -> None:
         """Note a call that leaves autograd or PyTorch."""
         self.ran_python |= self.backward
         if not (self.backward or self.everything):
             return
         mark = Mark.ESCAPES if name in _ESCAPES else Mark.STOPS_GRADIENT
         node = self._append(HostCall(name), [self.values.read(tensor)], (), mark, caller, False)
-        if node.inputs[0] in self.values.varying:
-            self._note_severed(node, caller)
-            if mark is Mark.ESCAPES:
-                self.obstacles.append(("{op} takes the cotangent out of PyTorch", node))
+        if node.inputs[0] not in self.values.varying:
+            return
+        if mark is Mark.ESCAPES:
+            self.obstacles.append(("{op} takes the cotangent out of PyTorch", node))
+            self._sever([None], node, caller)
+        else:
+            self._detached[id(result)] = result, node
 
     def _append(
         self,
@@ -257,14 +274,15 @@ class Recorder:
             problem = "{op} spans devices"
         if problem:
             self.obstacles.append((problem, node))
-        if not torch.is_grad_enabled() and self.ran_python:
-            self._note_severed(node, caller)
+        culprit = self._detacher(arrays) if torch.is_grad_enabled() else node
+        if culprit and self.ran_python:
+            self._sever(node.outputs, culprit, caller)
 
-    def _note_severed(self, node: Node, caller: FrameType | None) -> None:
+    def _sever(self, values: Sequence[int | None], culprit: Node, caller: FrameType | None) -> None:
         if any(frame.f_code is internals.FUNCTION_APPLY_CODE for frame in self._frames(caller)):
-            self.second_rule = self.second_rule or node
+            self.second_rule = self.second_rule or culprit
         else:
-            self.severed = self.severed or node
+            self._severed.update(dict.fromkeys(values, culprit))
 
 
 def _makes_zeros(name: str, given: dict[str, Any], inputs: Sequence[int], values: Values) -> bool:
@@ -311,6 +329,7 @@ class _Methods(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", name)
         elif not recorder.backward:
             recorder.function(args, kwargs, sys._getframe(1))
+        result = func(*args, **kwargs)
         if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
-            recorder.method(name, args[0], sys._getframe(1))
-        return func(*args, **kwargs)
+            recorder.method(name, args[0], result, sys._getframe(1))
+        return result
