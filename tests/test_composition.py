@@ -170,3 +170,12 @@ def test_a_compiled_module(model):
     close(TORCH.numpy(J.dense()), TORCH.jacobian(model, x, True), 1e-5)
     J.squared_norm().sum().backward()
     assert model[0].weight.grad.abs().sum() > 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_inside_torch_compile(model):
+    x, norm = torch.randn(3, 6), lambda x: dv.jacobian(model, x, batched=True).squared_norm()
+    with pytest.raises(dv.DerivantError, match=r"torch\.compiler\.disable"):
+        torch.compile(norm, backend="eager")(x)
+    outside = torch.compiler.disable(norm)
+    assert torch.allclose(torch.compile(lambda x: 2 * outside(x), backend="eager")(x), 2 * norm(x))

@@ -64,7 +64,7 @@ def test_ten_times_the_batch_takes_no_more(kit, route, differentiate):
         )
 
     flops = []
-    for batch in 80, 800:
+    for batch in 50, 500:
         x = kit.random(batch, 40, dtype="float32")
         assert overshoot(kit, norm, apply, weights, x, differentiate) <= BUDGET
         flops.append(

@@ -14,6 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from derivant._errors import BadStateError
+
 no_function_modes = torch._C.DisableTorchFunction
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_node = torch._C._current_autograd_node
@@ -73,10 +75,17 @@ class _Uncompiled:
         self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
 
     @contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self, call: str) -> Iterator[None]:
         with self._lock:
             if not self._users and "torch._dynamo" in sys.modules:
-                self._restore.enter_context(torch.compiler.set_stance("force_eager"))
+                try:
+                    self._restore.enter_context(torch.compiler.set_stance("force_eager"))
+                except RuntimeError:
+                    raise BadStateError._at(
+                        call,
+                        "PyTorch operators cannot be made inside torch.compile",
+                        "decorate the function that calls Derivant with @torch.compiler.disable.",
+                    ) from None
             self._users += 1
         try:
             yield

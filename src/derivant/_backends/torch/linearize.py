@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from derivant._backends.protocol import Linearization
 from derivant._backends.torch import internals, layer_rules  # noqa: F401  (registers its rules)
 from derivant._backends.torch.arrays import arrays_for, vmap
+from derivant._backends.torch.inference import AdoptInferenceTensors
 from derivant._backends.torch.loops import full_precision
 from derivant._backends.torch.record import Recorder
 from derivant._backends.torch.watch import Watch
@@ -106,8 +106,8 @@ def linearize(
         anchors = [_anchor(x, enabled) for x in inputs]
         # Copies, because f may change its argument in place.
         copies = [anchor.clone() for anchor in anchors]
-        adopt: AbstractContextManager[Any] = _AdoptInferenceTensors() if adopting else nullcontext()
-        with internals.uncompiled(), recorder.recording(backward=False), adopt:
+        adopt: AbstractContextManager[Any] = AdoptInferenceTensors() if adopting else nullcontext()
+        with internals.uncompiled(call), recorder.recording(backward=False), adopt:
             outputs, aux = function(copies)
 
         leaves, tree = internals.flatten(aux)
@@ -301,22 +301,3 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(enabled))
         yield
-
-
-class _AdoptInferenceTensors(TorchFunctionMode):
-    """Copies tensors made under `inference_mode`, which autograd refuses to save."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def adopt(tensor: Tensor) -> Tensor:
-            return tensor.clone() if tensor.is_inference() else tensor
-
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            return func(*args, **kwargs or {})
-        writes = name in ("__setitem__", "__set__") or name.startswith("__i")
-        kept = int(writes or (name.endswith("_") and not name.endswith("__")))
-        rest, kwargs = internals.map_tensors(adopt, (args[kept:], kwargs or {}))
-        if kept and isinstance(args[0], Tensor) and args[0].is_inference():
-            with torch.inference_mode():
-                return func(args[0], *rest, **kwargs)
-        return func(*args[:kept], *rest, **kwargs)

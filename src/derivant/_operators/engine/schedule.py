@@ -11,7 +11,7 @@ from derivant._graph.specs import Array, Shape, itemsize, with_size
 from derivant._graph.steps import Use
 from derivant._operators.engine.network import Block, Factor, Index, Label, Summand, new_index
 from derivant._operators.engine.ordering import Product
-from derivant._operators.engine.passes import PassWork, Pull
+from derivant._operators.engine.passes import Pass, PassWork, Pull
 
 Dims = tuple[Label | None, ...]
 """A label for each axis of an array; `None` for an axis of size 1."""
@@ -153,23 +153,25 @@ class Schedule:
         instruction = Instruction(samples_first, (value,), tuple(dims), entries=int(moved))
         return self._emit(("use", position), instruction)
 
-    def _block(self, block: Block, axes: Sequence[Index]) -> int:
-        samples, directions, _ = axes
-        inputs = [self._constant(block.of.directions, [directions])]
-        inputs += [self._use(use, samples) for use in block.of.uses]
+    def _pass(self, of: Pass, samples: Index, directions: Index) -> int:
+        inputs = [self._constant(of.directions, [directions])]
+        inputs += [self._use(use, samples) for use in of.uses]
 
         def run(frame: Frame, which: Array, *constants: Array) -> Sequence[Array]:
-            return block.of.run(
-                frame.pull, prod(frame.shape(samples)), which.reshape(-1), constants
-            )
+            return of.run(frame.pull, prod(frame.shape(samples)), which.reshape(-1), constants)
 
-        work = block.of.work
-        instruction = Instruction(run, tuple(inputs), samples + directions, work.entries, work=work)
-        value = self._emit(block.of, instruction)
+        dims = samples + directions
+        return self._emit(of, Instruction(run, tuple(inputs), dims, of.work.entries, work=of.work))
+
+    def _block(self, block: Block, axes: Sequence[Index]) -> int:
+        key, dtype = (block.of, axes[0], axes[1]), self.dtype
+        if key not in self._known:
+            self._known[key] = self._pass(*key)
+        value = self._known[key]
         dims = tuple(label for index in axes for label in index)
 
         def pick(frame: Frame, results: Sequence[Array]) -> Array:
-            return frame.xp.cast(results[block.result], self.dtype).reshape(frame.shape(dims))
+            return frame.xp.cast(results[block.result], dtype).reshape(frame.shape(dims))
 
         return self._emit(block, Instruction(pick, (value,), dims, entries=0))
 
