@@ -26,7 +26,7 @@ def train(images: Tensor, penalty: float, epochs: int) -> nn.Module:
     return model
 
 
-def main(epochs: int = 40) -> None:
+def main(epochs: int = 25) -> None:
     images = torch.tensor(load_digits().data / 16, dtype=torch.float32)
     seen, unseen = images[:1500], images[1500:]
     noisy = unseen + 0.3 * torch.randn(unseen.shape, generator=torch.Generator().manual_seed(0))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from derivant._backends.jax import internals
+from derivant._backends.jax.convolution import channels_last
 from derivant._backends.jax.rules import RULES
 from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
 from derivant._graph.graph import Graph, Mark, Meaning, Node
@@ -49,6 +50,12 @@ class Primitive:
         return self.primitive, internals.structure(self.params)
 
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
+        if self.name == "conv_general_dilated" and not changes:
+            image, kernel = inputs
+            numbers = self.params["dimension_numbers"]
+            return channels_last(
+                lambda x, w, n: self(x, w, dimension_numbers=n), image, kernel, numbers
+            )
         return internals.bind(self.primitive, self.params | changes, inputs)
 
     def lower(

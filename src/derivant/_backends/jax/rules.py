@@ -344,21 +344,7 @@ def _convolution(c: Call) -> list[Linear]:
     ]
     touched = prod(c.x.shape) + prod(c.shape)
     products = prod(c.shape) * prod(c.inputs[1].shape) / max(1, c.shape[out[1]])
-    op, rank = c.op, len(out)
-
-    def canonical(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-        """Channels last: inside a loop, XLA has a fast CPU kernel for no other layout."""
-        x = jnp.transpose(arrays[0], (left[0], *left[2:], left[1]))
-        w = jnp.transpose(arrays[1], (*right[2:], right[1], right[0]))
-        image, kernel = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-        # The barriers keep XLA from folding the transposes back in.
-        numbers = lax.ConvDimensionNumbers(image, kernel, image)
-        (y,) = op(*map(lax.optimization_barrier, (x, w)), dimension_numbers=numbers)
-        y = lax.optimization_barrier(y)
-        return [jnp.transpose(y, [image[out.index(axis)] for axis in range(rank)])]
-
-    work = 2 * products / max(1, touched)
-    return c.b.native(canonical, c.inputs, c.outputs, axes, selects=False, work=work, scratch=3)
+    return c.native(axes, selects=False, work=2 * products / max(1, touched), scratch=3)
 
 
 @rule(Meaning.WINDOW, "reduce_window_sum select_and_scatter_add select_and_gather_add")
