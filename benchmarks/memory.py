@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import derivant as dv
@@ -24,7 +25,7 @@ def run(framework: str, route: str, batch: int, mode: str) -> str:
         from benchmarks.torch_side import DEVICE, mlp
 
         f, x = mlp(WIDTHS).to(DEVICE), torch.randn(batch, WIDTHS[0], device=DEVICE)
-        args, peak = (x,), torch_peak
+        args, peak, leaves = (x,), torch_peak, torch.utils._pytree.tree_leaves
 
         def gradient(x: Any) -> Any:
             x = x.detach().requires_grad_()
@@ -42,7 +43,7 @@ def run(framework: str, route: str, batch: int, mode: str) -> str:
         from benchmarks.jax_side import initialise, mlp
 
         weights, x = initialise(WIDTHS), jax.random.normal(jax.random.key(0), (batch, WIDTHS[0]))
-        f, args, peak = partial(mlp, weights), (weights, x), jax_peak
+        f, args, peak, leaves = partial(mlp, weights), (weights, x), jax_peak, jax.tree.leaves
         gradient = jax.grad(lambda weights, x: (mlp(weights, x) ** 2).sum(), (0, 1))
 
         def value(weights: Any, x: Any) -> Any:
@@ -50,11 +51,17 @@ def run(framework: str, route: str, batch: int, mode: str) -> str:
 
         work = jax.jit(jax.grad(value) if mode == "gradient" else value)
 
-    timing = dv.bench({"ours": work}, *args, seconds=0)["ours"]
+    if forced is None:
+        seconds = dv.bench({"ours": work}, *args, seconds=1)["ours"].median
+    else:  # one run takes seconds, so it is timed once, after compiling
+        call = work.lower(*args).compile() if framework == "jax" else work
+        start = perf_counter()
+        float(leaves(call(*args))[0].sum())
+        seconds = perf_counter() - start
     plan = dv.jacobian(f, x, batched=True, memory=BUDGET).plan(route=forced)
     total, ordinary = peak(work, *args) / 1e6, peak(gradient, *args) / 1e6
     cells = [framework, plan.route + " (forced)" * bool(forced), mode, f"{batch:,}"]
-    cells += [f"{timing.median:.3g} s", f"{total:.0f} MB", f"{ordinary:.0f} MB"]
+    cells += [f"{seconds:.3g} s", f"{total:.0f} MB", f"{ordinary:.0f} MB"]
     return f"| {' | '.join(cells)} | {total - ordinary:.0f} MB |"
 
 
