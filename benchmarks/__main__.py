@@ -46,6 +46,7 @@ def main() -> None:
         for route, batches in (("default", (64, 640)), ("stream", (1, 10)))
         for mode in ("value", "gradient")
         for batch in batches
+        if (route, mode, batch) != ("stream", "gradient", 10)  # minutes under the profiler
     )
     table("Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference", rows)
 
