@@ -96,7 +96,7 @@ class Recorder:
         return Graph(values.specs, self.nodes, tuple(inputs), results, frozenset(values.zeros))
 
     def severed(self, graph: Graph, gradients: Sequence[Tensor | None]) -> Node | None:
-        """The node, if any, at which the backward pass leaves autograd on its way to `gradients`."""
+        """The node, if any, at which the way to `gradients` leaves autograd."""
         if not self._severed and not self._detached:
             return None
         used = (v for i in needed(graph.nodes, graph.outputs) for v in graph.nodes[i].outputs)
