@@ -27,6 +27,9 @@ def imported() -> list[Backend]:
 def owners(tree: Any) -> list[Backend]:
     """The back ends that have arrays in `tree`."""
     backends = imported()
+    for backend in backends:
+        if backend.owns(tree):
+            return [backend]
     leaves = [leaf for backend in backends for leaf in backend.flatten(tree)[0]]
     return [backend for backend in backends if any(map(backend.owns, leaves))]
 

@@ -91,8 +91,6 @@ def _choose(
         # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.
         share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
         modest = share * max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
-        if structure.xp.device.fuses:
-            modest /= 2  # a compiled program also sets memory aside for its fallback
         recipes.append(Recipe(structure, task, candidate, [job.fit(modest, share) for job in jobs]))
 
     def badness(recipe: Recipe) -> tuple[float, float]:
