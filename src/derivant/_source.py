@@ -42,3 +42,10 @@ def calling_line() -> Line | None:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def definition(function: object) -> Line | None:
+    """Where a function was written."""
+    function = getattr(function, "func", function)
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    return None if code is None else Line(code.co_filename, code.co_firstlineno)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from traceback import walk_tb
 from typing import Any
 
+from derivant._backends.calculus import Calculus
 from derivant._backends.protocol import Backend
 from derivant._errors import BadTypeError
 from derivant._source import in_package
@@ -18,6 +19,10 @@ _ARRAY_TYPES = {"jax": ("Tracer", "jax"), "torch": ("Tensor",)}
 @cache
 def _load(framework: str) -> Backend:
     return import_module(f"{__name__}.{framework}").BACKEND
+
+
+def calculus(framework: str) -> Calculus:
+    return import_module(f"{__name__}.{framework}.calculus").CALCULUS
 
 
 def imported() -> list[Backend]:

@@ -48,6 +48,32 @@ def working_dtype(*dtypes: str) -> str:
     return "float64" if "float64" in dtypes or "complex128" in dtypes else "float32"
 
 
+def wide_dtype(dtype: str) -> str:
+    return "complex128" if is_complex(dtype) else "float64"
+
+
+_FORMATS = {
+    "float64": (52, -1022),
+    "complex128": (52, -1022),
+    "float32": (23, -126),
+    "complex64": (23, -126),
+    "float16": (10, -24),
+    "complex32": (10, -24),
+    "bfloat16": (7, -126),
+}
+"""Bits of fraction, and the exponent below which values may be flushed to zero."""
+_EIGHT_BITS = (2, -6)
+
+
+def epsilon(*dtypes: str) -> float:
+    """The spacing of numbers just above 1, in the coarsest of `dtypes`."""
+    return 2.0 ** -min(_FORMATS.get(dtype, _EIGHT_BITS)[0] for dtype in ("float64", *dtypes))
+
+
+def tiniest(*dtypes: str) -> float:
+    return 2.0 ** max(_FORMATS.get(dtype, _EIGHT_BITS)[1] for dtype in ("float64", *dtypes))
+
+
 def complex_dtype(real: str) -> str:
     return "complex128" if real == "float64" else "complex64"
 

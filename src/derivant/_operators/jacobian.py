@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from derivant import _backends
+from derivant._backends.host import is_host_array
 from derivant._backends.protocol import Backend
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array, is_complex
@@ -13,7 +14,7 @@ from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix
 from derivant._operators.operator import Jacobian
 from derivant._operators.structure import structure_of
-from derivant._operators.trees import Leaves, is_host_array, take_apart
+from derivant._operators.trees import Leaves, take_apart
 
 _CALL = "dv.jacobian"
 

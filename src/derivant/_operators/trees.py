@@ -7,19 +7,11 @@ from typing import Any
 import numpy as np
 
 from derivant import _backends
+from derivant._backends.host import is_host_array
 from derivant._backends.protocol import Arrays, Backend, Tree
 from derivant._errors import BadTypeError, BadValueError
 from derivant._graph.specs import Array, Spec, is_inexact
 from derivant._operators.layout import Side
-
-_HOST_NUMBERS = (float, complex, np.inexact)
-
-
-def is_host_array(leaf: Any) -> bool:
-    """Whether `leaf` is a floating NumPy array or Python number."""
-    return isinstance(leaf, _HOST_NUMBERS) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fc"
-    )
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """Everything that reads JAX's unstable or version-dependent structures."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, linear_util
 
+from derivant._backends.patch import Patch
 from derivant._graph.specs import Array
 from derivant._source import Line, first_users, is_users
 
@@ -27,15 +30,46 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Array]]:
 
 
 def called(eqn: Any) -> Any | None:
-    """The body of an equation that only calls it. Never that of a custom derivative rule."""
-    if eqn.primitive.name not in _CALLS:
-        return None
-    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
+    return body_of(eqn.primitive.name, eqn.params)
+
+
+def body_of(name: str, params: dict[str, Any]) -> Any | None:
+    """The body of a primitive that only calls it. Never that of a custom derivative rule."""
+    return params.get("jaxpr", params.get("call_jaxpr")) if name in _CALLS else None
+
+
+def bodies(params: dict[str, Any]) -> list[Any]:
+    return list(core.jaxprs_in_params(params))
 
 
 def bind(primitive: Any, params: dict[str, Any], inputs: Sequence[Array]) -> Sequence[Array]:
     results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
+
+
+def bind_equation(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
+    with eqn.ctx.manager:
+        return bind(eqn.primitive, eqn.params, inputs)
+
+
+def solve_linear(
+    params: dict[str, Any], operands: Sequence[Array], run: Callable[..., Sequence[Array]]
+) -> Sequence[Array]:
+    """The value of a `custom_linear_solve`, whose solver's body is given to `run`."""
+    lengths = params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    consts = operands[start : start + lengths.solve]
+    return run(params["jaxprs"].solve, [*consts, *operands[sum(lengths) :]])
+
+
+def retyped_scatter(params: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    """A scatter's parameters, for operands of `dtype`, if it combines them by one primitive."""
+    combine = params.get("update_jaxpr")
+    if combine is None or len(combine.eqns) != 1 or combine.invars[0].aval.dtype == dtype:
+        return params
+    eqn, scalar = combine.eqns[0], jax.ShapeDtypeStruct((), dtype)
+    retraced = jax.make_jaxpr(lambda a, b: bind_equation(eqn, (a, b)[: len(eqn.invars)]))
+    return params | {"update_jaxpr": opened(retraced(scalar, scalar))[0]}
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -58,10 +92,90 @@ def in_custom_rule(eqn: Any) -> bool:
     return any(frame.function_name.startswith(("custom_vjp.", "custom_jvp.")) for frame in frames)
 
 
+def file_of(jaxpr: Any) -> str | None:
+    return opened(jaxpr)[0].debug_info.func_filename
+
+
+def is_jitted(jaxpr: Any) -> bool:
+    return opened(jaxpr)[0].debug_info.traced_for == "jit"
+
+
 def is_users_function(jaxpr: Any) -> bool:
     """Whether the user wrote it. A library's cached jaxpr remembers its first caller's lines."""
-    file = opened(jaxpr)[0].debug_info.func_filename
+    file = file_of(jaxpr)
     return file is not None and is_users(file)
+
+
+def custom_rule(params: dict[str, Any]) -> tuple[str, Line | None] | None:
+    """The name of a function with a custom rule, and where the rule was written."""
+    if len(functions := params.get("subfuns", ())) < 2:
+        return None
+    name = functions[0].debug_info.func_name
+    for info in (functions[-1].debug_info, functions[0].debug_info):
+        if info.func_filename and info.func_lineno:
+            return name, Line(info.func_filename, info.func_lineno)
+    return name, None
+
+
+def _reusable(function: Any) -> Any:
+    """A custom rule's functions can be called only once, unless their stores are emptied."""
+
+    def call(*args: Any) -> Any:
+        for store in function.stores:
+            if store is not None:
+                store.reset()
+        return function.call_wrapped(*args)
+
+    return linear_util.wrap_init(call, debug_info=function.debug_info)
+
+
+class Listening(jax.core.Trace):
+    """A trace without tracers, which gives each primitive that is bound to `listener`."""
+
+    def __init__(self, listener: Callable[[Any, Sequence[Array], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._listener = listener
+        self._parent: Any = core.find_top_trace(())
+        self.requires_low = self._parent.requires_low
+
+    def installed(self) -> AbstractContextManager[Any]:
+        return core.set_current_trace(self)
+
+    def suspended(self) -> AbstractContextManager[Any]:
+        return core.set_current_trace(self._parent)
+
+    def is_current(self) -> bool:
+        return core.find_top_trace(()) is self
+
+    def stage_value(self, val: Any) -> Any:
+        return self._parent.stage_value(val)
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        with self.installed():
+            return self._listener(primitive, args, params)
+
+    def process_call(self, primitive: Any, f: Any, args: Any, params: Any, /) -> Any:
+        with self.installed():
+            return f.call_wrapped(*args)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
+    ) -> Any:
+        functions = _reusable(fun), _reusable(jvp)
+        return self.process_primitive(primitive, args, params | {"subfuns": functions})
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        functions = _reusable(fun), _reusable(fwd), bwd
+        return self.process_primitive(primitive, args, params | {"subfuns": functions})
+
+
+@cache
+def item_patches() -> list[Patch]:
+    with jax.ensure_compile_time_eval():
+        concrete = type(jax.device_put(np.zeros(())))
+    return [Patch(concrete, "item"), Patch(jax.core.Tracer, "item")]
 
 
 def scopes(eqn: Any) -> list[str]:

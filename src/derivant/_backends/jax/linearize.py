@@ -15,7 +15,7 @@ from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Graph, needed
 from derivant._graph.specs import Array
 
-_NEEDS_VALUES = (
+NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -37,7 +37,7 @@ def linearize(
 
     try:
         return Linearization(xp, outputs, aux, *_derivative(pull, outputs))
-    except _NEEDS_VALUES:
+    except NEEDS_VALUES:
 
         def rows(stacked: Sequence[Array]) -> Sequence[Array]:
             gradients = [pull(cotangents) for cotangents in zip(*stacked, strict=True)]

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from derivant._backends.patch import Patch
 from derivant._errors import BadStateError
 
 no_function_modes = torch._C.DisableTorchFunction
@@ -25,6 +26,10 @@ _ONE_LEAF = _pytree.tree_structure(0)
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 FUNCTION_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+function_applications = Patch(torch.autograd.function._SingleLevelFunction, "apply", of_class=True)
+"""No mode sees `Function.apply`. It calls this base class, even through an alias made earlier."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -59,8 +64,12 @@ def claim_address(tensor: Tensor) -> object:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def in_functorch() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def active_transform() -> str | None:
-    if torch._C._functorch.peek_interpreter_stack() is not None:
+    if in_functorch():
         return "a torch.func transform"
     return "forward-mode AD" if torch.autograd.forward_ad._current_level >= 0 else None
 
@@ -142,6 +151,64 @@ def schema(func: Any) -> Schema:
         torch.Tag.nondeterministic_seeded in func.tags,
         name == "_unsafe_view" or (not overwritten and any(y.alias_info for y in found.returns)),
     )
+
+
+def undefine(tensor: Tensor) -> Tensor:
+    return torch._C._functions.UndefinedGrad()(tensor)  # type: ignore[attr-defined]
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def state_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries that hold a module's attributes."""
+    held = (vars(module), module._buffers, module._parameters)
+    return [state for state in held if isinstance(state, dict)]
+
+
+def operator_namespace(func: Any) -> str | None:
+    """For an operator called through `torch.ops`, the library that defines it."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return func._qualified_op_name.partition("::")[0]
+    return func.namespace if isinstance(func, torch._ops.OpOverload) else None
+
+
+def gradcheck_error() -> type[Exception]:
+    return sys.modules["torch.autograd.gradcheck"].GradcheckError
+
+
+def differentiate(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], nested: bool
+) -> Sequence[Tensor | None]:
+    """Gradients as `backward` gives them, with what a custom backward adds to `.grad` itself.
+
+    A reentrant checkpoint reaches the parameters inside it only in a pass that accumulates.
+    """
+    checkpoints = list(filter(is_reentrant_checkpoint, walk(outputs, 0)))
+    if nested or not all(x.is_leaf for x in inputs):
+        return backward(outputs, cotangents, inputs, checkpoints, nested)
+    gradients: Sequence[Tensor | None] = [None] * len(inputs)
+    if checkpoints:
+        pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.graph._engine_run_backward(
+                *zip(*pairs, strict=True), True, False, (), True, accumulate_grad=True
+            )
+    else:
+        gradients = backward(outputs, cotangents, inputs, (), False)
+    totals = []
+    for x, gradient in zip(inputs, gradients, strict=True):
+        added, x.grad = x.grad, None
+        totals.append(
+            added if gradient is None else gradient if added is None else gradient + added
+        )
+    return totals
 
 
 def is_custom(node: Any) -> bool:

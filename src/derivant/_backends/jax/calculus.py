@@ -1,0 +1,123 @@
+"""JAX's own derivatives, for the checker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from derivant._backends.calculus import HEALED, Calculus, Function
+from derivant._backends.jax import BACKEND, internals
+from derivant._backends.jax.intercept import intercept
+from derivant._backends.jax.linearize import NEEDS_VALUES
+from derivant._backends.jax.setting import JaxSetting
+from derivant._graph.specs import Array, Spec
+
+_UNSUPPORTED = (
+    "forward-mode autodiff (jvp) to a custom_vjp",
+    "Reverse-mode differentiation does not work",
+    "do not support JVP",
+    "do not support transpose",
+    "cannot be differentiated",
+)
+
+
+@jax.custom_vjp
+def _heal_gradient(array: Array) -> Array:
+    return array
+
+
+_heal_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(g), g, 0),))
+
+
+class _Jax:
+    name = "jax"
+    conjugates = differentiates_scalars = True
+    has_strides = False
+    failure: type[Exception] = AssertionError
+    owns, flatten, paths = BACKEND.owns, BACKEND.flatten, BACKEND.paths
+    intercept = staticmethod(intercept)
+
+    def spec(self, array: Array) -> Spec:
+        return Spec(tuple(array.shape), str(array.dtype))
+
+    def device(self, array: Array) -> None:
+        return None  # JAX moves a gradient to where it is needed
+
+    def to_host(self, array: Array) -> Any:
+        return np.asarray(array)
+
+    def from_host(self, values: Any, dtype: str | None = None, like: Array = None) -> Array:
+        if dtype is None:
+            return jnp.asarray(values)
+        placed = like is not None and like.committed and like.shape == np.shape(values)
+        with jax.enable_x64(True):
+            array = np.asarray(values).astype(jnp.dtype(dtype))
+            return jax.device_put(array, like.sharding if placed else None)
+
+    def split(self, leaf: Array, *, masked: bool = True) -> tuple[Array, Callable[[Array], Any]]:
+        if internals.is_tracer(leaf):
+            raise RuntimeError("it is traced by a JAX transform, and has no value yet")
+        return leaf, lambda array: array
+
+    def keep(self, leaf: Any) -> Callable[[], Any]:
+        return lambda: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    def dense(self, array: Array) -> Array:
+        return array
+
+    def like(self, values: Array, array: Array) -> Array:
+        return jnp.asarray(values, array.dtype)
+
+    def zeros_like(self, array: Array) -> Array:
+        return jnp.zeros_like(array)
+
+    def setting(self, reachable: Mapping[str, Any]) -> JaxSetting:
+        return JaxSetting()
+
+    def vjp(
+        self, function: Function, inputs: Sequence[Array], *, nested: bool
+    ) -> tuple[Sequence[Array], Function]:
+        outputs, pull = jax.vjp(lambda xs: list(function(xs)), list(inputs))
+
+        def pullback(cotangents: Sequence[Array]) -> Sequence[Array]:
+            return pull(list(map(self.like, cotangents, outputs)))[0]
+
+        return outputs, pullback
+
+    def jvp(
+        self,
+        function: Function,
+        inputs: Sequence[Array],
+        tangents: Sequence[Array],
+        *,
+        over_forward: bool,
+    ) -> Sequence[Array]:
+        return jax.jvp(lambda xs: list(function(xs)), [list(inputs)], [list(tangents)])[1]
+
+    def vmap(self, function: Function) -> Function:
+        return jax.vmap(function)
+
+    def undefine(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def scatter(self, array: Array) -> Array:
+        return array
+
+    def heal(self, array: Array) -> Array:
+        return jnp.where(jnp.isfinite(array), array, HEALED)
+
+    def heal_gradient(self, array: Array) -> Array:
+        return _heal_gradient(array)
+
+    def is_unsupported(self, error: Exception, *, forward: bool) -> bool:
+        return isinstance(error, NotImplementedError) or any(
+            words in str(error) for words in _UNSUPPORTED
+        )
+
+    def is_escape(self, error: Exception) -> bool:
+        return isinstance(error, NEEDS_VALUES)
+
+
+CALCULUS: Calculus = _Jax()

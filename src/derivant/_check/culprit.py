@@ -1,0 +1,51 @@
+"""An operation at fault, and attaching it to a finding."""
+
+from dataclasses import replace
+from traceback import walk_tb
+from typing import NamedTuple
+
+from derivant._backends.calculus import Call, Role
+from derivant._check.findings import Fault
+from derivant._source import Line, is_users
+
+_ROLES = {
+    Role.BUILT_IN: "built-in operation",
+    Role.CUSTOM: "custom rule",
+    Role.HOOK: "gradient hook",
+    Role.CUT: "gradient cut by",
+}
+
+
+class Culprit(NamedTuple):
+    name: str
+    role: Role
+    line: Line | None
+    defined: Line | None = None
+    hint: str | None = None
+
+    @classmethod
+    def of(cls, call: Call, hint: str | None = None) -> "Culprit":
+        defined = None if call.role is Role.BUILT_IN or call.defined == call.line else call.defined
+        return cls(call.name, call.role, call.line, defined, hint)
+
+
+def blamed(fault: Fault, culprit: Culprit) -> Fault:
+    name, role, line, defined, hint = culprit
+    finding = replace(
+        fault.finding,
+        kind=role.value if fault.finding.kind == "mismatch" else fault.finding.kind,
+        op=name,
+        file=line and line.file,
+        line=line and line.number,
+        hint=hint or fault.finding.hint,
+    )
+    text = f"{_ROLES[role]} `{name}`" + (f" at {line}" if line else "")
+    text += f", defined at {defined}" if defined else ""
+    return replace(fault, finding=finding, culprit=text)
+
+
+def raised_at(error: BaseException) -> tuple[str, Line] | None:
+    """The user's innermost function in a traceback, and the line in it."""
+    frames = [(frame.f_code, number) for frame, number in walk_tb(error.__traceback__)]
+    found = [(c.co_qualname, Line(c.co_filename, n)) for c, n in frames if is_users(c.co_filename)]
+    return found[-1] if found else None

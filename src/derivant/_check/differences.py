@@ -1,0 +1,224 @@
+"""Slopes with error bars, for any function from a number to a real vector.
+
+The function is sampled on both sides of 0, down a ladder of steps. Each four neighbouring steps
+give two extrapolations to step 0. Their disagreement, in the odd and in the even part, is the
+error bar: at long steps it measures truncation, and at short ones noise. Every entry keeps the
+estimate with the smallest bar, so every entry gets its own step.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Vector: TypeAlias = Any
+
+CLEARLY = 6.0
+"""A gap counts once it is this many error bars wide."""
+
+_WINDOW = 4
+_MOST_STEPS = 64
+_MANTISSAS = (127, 101, 113, 97, 119, 107, 109)
+"""Short, so that adding a step is exact; and irregular, so that rounding errors do not line up."""
+_RESOLVED = 1e-3
+_ROUNDING = 1e-5
+"""Noise up to this fraction of a value may be float32 rounding."""
+
+
+class Estimate(NamedTuple):
+    value: Vector
+    error: Vector
+
+
+@dataclass(frozen=True)
+class Difference:
+    slope: Estimate
+    """What the shortest usable steps show."""
+    trend: Estimate
+    """The same, except where rounding makes the function a staircase: there, its overall slope."""
+    sides: tuple[Estimate, Estimate] | None = None
+    """The slopes on the left and on the right. Only a thorough run gives these and `jumps`."""
+    jumps: Vector = False
+
+    @property
+    def kinks(self) -> Vector:
+        if self.sides is None:
+            return np.zeros(len(self.slope.value), bool)
+        left, right = self.sides
+        gap = np.abs(left.value - right.value)
+        # A true kink also keeps central differences from converging.
+        blurred = self.slope.error > gap / 16
+        return (gap > 4 * CLEARLY * (left.error + right.error)) & blurred | self.jumps
+
+
+class Precision(NamedTuple):
+    epsilon: float
+    tiniest: float
+
+
+def rms(vector: Vector) -> float:
+    """Of the finite entries, and safe from overflow."""
+    finite = np.abs(vector[np.isfinite(vector)])
+    largest = finite.max(initial=0.0)
+    return float(largest * np.sqrt(np.mean((finite / largest) ** 2))) if largest else 0.0
+
+
+def differentiate(
+    function: Callable[[float], Vector],
+    base: Vector,
+    precision: Precision,
+    span: tuple[float, float] | None = None,
+) -> Difference:
+    """The slope at 0, where the value is `base`. A step of 1 should be the input's own scale.
+
+    `function` gives NaN outside its domain. Without a `span`, the ladder stops as soon as every
+    entry has settled. With one, it is thorough: it covers all scales from the first to the second.
+    """
+    ladder = _Ladder(base, precision, thorough=span is not None)
+    for step in _steps(precision.epsilon, span):
+        ladder.add(step, function(step), function(-step))
+        if span is None and ladder.is_settled():
+            break
+    return ladder.result()
+
+
+def _steps(epsilon: float, span: tuple[float, float] | None) -> Iterator[float]:
+    ratio, first = (4, 2.0**-8) if epsilon < 1e-10 else (2, 2.0**-3 if epsilon < 1e-5 else 0.25)
+    last = 16 * epsilon
+    if span is not None:
+        first, last = max(first, 2.0**-3) * span[0], last * span[1]
+        while first > last * ratio**_MOST_STEPS:
+            ratio *= 2
+    for k in count():
+        if k >= _WINDOW and first / ratio**k < last:
+            return
+        yield first / ratio**k * _MANTISSAS[k % len(_MANTISSAS)] / 128
+
+
+def _extrapolations(nodes: Vector) -> tuple[Vector, Vector]:
+    """Weights for the value at 0 from all but the last node, and for its change on moving on."""
+
+    def lagrange(xs: Vector) -> list[float]:
+        return [np.prod([other / (other - x) for other in xs if other != x]) for x in xs]
+
+    coarse, fine = np.array([*lagrange(nodes[:-1]), 0]), np.array([0, *lagrange(nodes[1:])])
+    return coarse, coarse - fine
+
+
+@lru_cache(maxsize=256)
+def _weights(relative: tuple[float, ...]) -> tuple[Vector, Vector, Vector]:
+    """For the odd part, the even part and one side, with steps relative to the last."""
+    steps = np.array(relative)
+    central = np.stack(_extrapolations(steps**2))
+    return (
+        central / (2 * steps),
+        central[1] / (2 * steps**2),
+        np.stack(_extrapolations(steps)) / steps,
+    )
+
+
+class _Best:
+    """For each entry, the best estimate so far, as estimates arrive from ever shorter steps."""
+
+    def __init__(self, base: Vector) -> None:
+        self._rounding = _ROUNDING * np.abs(base)
+        self.value, self.error = np.full_like(base, np.nan), np.full_like(base, np.inf)
+        self._step = np.ones_like(base)
+        self.noisy = np.zeros(len(base), bool)
+        """Where shorter steps have only made things worse."""
+        self._trend = Estimate(self.value.copy(), self.error.copy())
+
+    def offer(self, value: Vector, residual: Vector, floor: Vector, step: float) -> None:
+        error = residual + floor
+        valid = np.isfinite(error)
+        # Noise that shows at a short step was there at the longer one too.
+        np.fmax(self.error, residual * step / self._step, out=self.error, where=valid)
+        noise = self.error * self._step
+        # Finer structure has appeared, such as the slope of a fast wave.
+        finer = (np.abs(value - self.value) > CLEARLY * (error + self.error)) & (
+            residual * step < _RESOLVED * noise
+        )
+        taken = valid & ((2 * error < self.error) | finer)
+        stairs = taken & self.noisy
+        if stairs.any():
+            stairs &= (self.error < _RESOLVED * np.abs(self.value)) | (noise < self._rounding)
+            stairs &= self.error < self._trend.error
+            self._trend.value[stairs], self._trend.error[stairs] = (
+                self.value[stairs],
+                self.error[stairs],
+            )
+        self.noisy = ~taken & (self.noisy | (valid & (error > 8 * self.error)))
+        np.copyto(self.value, value, where=taken)
+        np.copyto(self.error, error, where=taken)
+        np.copyto(self._step, step, where=taken)
+
+    def slope(self) -> Estimate:
+        return Estimate(self.value, self.error)
+
+    def trend(self) -> Estimate:
+        found = np.isfinite(self._trend.error)
+        return (
+            Estimate(*np.where(found, self._trend, self.slope())) if found.any() else self.slope()
+        )
+
+
+class _Ladder:
+    def __init__(self, base: Vector, precision: Precision, *, thorough: bool) -> None:
+        self._base, self._precision = base, precision
+        self._steps: deque[float] = deque(maxlen=_WINDOW)
+        self._changes = np.zeros((2, _WINDOW, len(base)))
+        """From `base`, on the left and on the right, at each step of the window."""
+        self._central = _Best(base)
+        self._sides = (_Best(base), _Best(base)) if thorough else None
+        self._settled = False
+
+    def add(self, step: float, right: Vector, left: Vector) -> None:
+        self._steps.append(step)
+        for position in range(_WINDOW - 1):
+            self._changes[:, position] = self._changes[:, position + 1]
+        self._changes[0, -1], self._changes[1, -1] = left - self._base, right - self._base
+        if len(self._steps) == _WINDOW:
+            self._extrapolate(step)
+
+    def _extrapolate(self, step: float) -> None:
+        odd, even, sided = (w / step for w in _weights(tuple(s / step for s in self._steps)))
+        (down, up), (epsilon, tiniest) = self._changes, self._precision
+        value, residual = odd @ (up - down)
+        residual = np.abs(residual) + np.abs(even @ (up + down))
+        floor = (epsilon * np.abs(self._base) + tiniest) / self._steps[-2]
+        outside = ~np.isfinite(self._changes[:, -1])
+        if self._sides or outside.any():
+            for side, sign in enumerate((-1, 1)):
+                slope, change = sign * sided @ self._changes[side]
+                if self._sides:
+                    self._sides[side].offer(
+                        slope, np.abs(change), 2 * floor + epsilon * abs(slope), step
+                    )
+                # At the edge of the domain, one side has to do.
+                value = np.where(outside[1 - side], slope, value)
+                residual = np.where(outside[1 - side], np.abs(change), residual)
+        floor += epsilon * np.abs(value)
+        best = self._central
+        best.offer(value, residual, floor, step)
+        if not self._sides:
+            size = np.abs(best.value) + rms(best.value)
+            settled = (best.error <= epsilon**0.6 * size) | (residual <= 4 * floor)
+            self._settled = bool((settled | best.noisy & (best.error < _RESOLVED * size)).all())
+
+    def is_settled(self) -> bool:
+        return self._settled
+
+    def result(self) -> Difference:
+        slope, trend = self._central.slope(), self._central.trend()
+        if not self._sides:
+            return Difference(slope, trend)
+        # A jump keeps its height however short the step.
+        height = np.abs(self._changes[:, -1])
+        level = np.ptp(self._changes, axis=1) < height / 64
+        noise = 64 * (self._precision.epsilon * np.abs(self._base) + self._precision.tiniest)
+        jumps = (level & (height > noise)).any(0)
+        return Difference(slope, trend, (self._sides[0].slope(), self._sides[1].slope()), jumps)

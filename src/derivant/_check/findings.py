@@ -1,0 +1,122 @@
+"""What a check can find."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from derivant._check.coordinates import Place
+from derivant._check.differences import Vector
+
+VERDICTS = ("wrong", "nonfinite", "nonsmooth", "undecided")
+"""Those other than "correct", the gravest first."""
+
+MISMATCHES = ("rule", "built-in", "hook", "cut", "mismatch")
+"""A wrong derivative, by its cause. The last is for when no single operation is at fault."""
+PROPERTIES = ("determinism", "linearity", "undefined", "vmap", "strides", "modes")
+KINDS = {
+    **dict.fromkeys((*MISMATCHES, *PROPERTIES), "wrong"),
+    **dict.fromkeys(("size", "shape", "dtype", "device", "raises", "value"), "wrong"),
+    "nonfinite": "nonfinite",
+    "kink": "nonsmooth",
+    "jump": "nonsmooth",
+    "constraint": "undecided",
+    "undecided": "undecided",
+}
+
+
+class Mode(Enum):
+    REVERSE = "reverse"
+    FORWARD = "forward"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is amiss. A field that does not apply is `None`.
+
+    Attributes:
+        kind: What sort of thing, as listed in the manual and accepted by `allow=`.
+        message: The same in words.
+        mode: The derivative concerned, such as "reverse mode" or "forward over reverse".
+        op, file, line: The operation at fault, and where it was called.
+        input, index: The input, and the entry of it.
+        output, output_index: The output, and the entry of it.
+        analytic, numeric, error: The derivative of that output entry in that input entry by the
+            rule, the same by differences or by the reference, and the error bar of the second.
+            Without an index, they are the same along a random direction.
+        slopes: At a kink, the slopes on the left and on the right.
+        hint: The likely slip, or what to do.
+    """
+
+    kind: str
+    message: str
+    mode: str | None = None
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+    input: str | None = None
+    index: tuple[int, ...] | None = None
+    output: str | None = None
+    output_index: tuple[int, ...] | None = None
+    analytic: complex | None = None
+    numeric: complex | None = None
+    error: float | None = None
+    slopes: tuple[float, float] | None = None
+    hint: str | None = None
+
+
+class Excerpt(NamedTuple):
+    """A part of the Jacobian, both ways."""
+
+    rows: list[Place]
+    columns: list[Place]
+    analytic: Vector
+    numeric: Vector
+    wrong: Vector
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A finding, with what it takes to look for its cause."""
+
+    finding: Finding
+    mode: Mode | None = None
+    leaf: int | None = None
+    cotangent: Vector = None
+    direction: dict[int, Vector] | None = None
+    excerpt: Excerpt | None = None
+    cause: Exception | None = None
+    culprit: str | None = None
+    """The operation at fault and its place, in words."""
+
+
+@dataclass
+class Outcome:
+    faults: list[Fault] = field(default_factory=list)
+    sensitivity: float = 0.0
+    doubts: list[str] = field(default_factory=list)
+    """Why the derivative cannot be called correct, even leaving the faults aside."""
+    tested: list[str] = field(default_factory=list)
+    skipped: dict[str, Exception] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def absorb(self, other: "Outcome") -> None:
+        self.faults += other.faults
+        self.sensitivity = max(self.sensitivity, other.sensitivity)
+        self.doubts += other.doubts
+        self.tested += other.tested
+        self.skipped = other.skipped | self.skipped
+        self.notes += other.notes
+
+    def has(self, *kinds: str) -> bool:
+        return any(fault.finding.kind in kinds for fault in self.faults)
+
+
+def entry(place: Place) -> str:
+    text = place.name + (str(list(place.index)) if place.index else "")
+    return text if place.imaginary is None else f"{'Im' if place.imaginary else 'Re'} {text}"
+
+
+def first_line(error: BaseException, width: int = 200) -> str:
+    lines = str(error).strip().splitlines()
+    text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -1,0 +1,91 @@
+"""What a function can reach in Python, and replaying the random state among it."""
+
+import inspect
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from derivant._backends.calculus import Function
+from derivant._graph.specs import Array
+from derivant._source import is_users
+
+_DEPTH = 3
+
+
+def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """By name: the roots, the variables that functions among them read, and their attributes."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+    for _ in range(_DEPTH + 1):
+        fresh = {name: x for name, x in roots.items() if id(x) not in seen and name not in found}
+        found |= fresh
+        seen.update(map(id, fresh.values()))
+        roots = {name: x for pair in fresh.items() for name, x in _neighbours(*pair).items()}
+    return found
+
+
+def _neighbours(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, partial):
+        return {f"{name}.func": value.func, **value.keywords} | {
+            f"{name}.args[{i}]": item for i, item in enumerate(value.args)
+        }
+    if inspect.ismethod(value):
+        return {f"{name}.__func__": value.__func__, "self": value.__self__}
+    if inspect.isfunction(value):
+        code = value.__code__
+        if not is_users(code.co_filename):
+            return {f"{name}.__wrapped__": getattr(value, "__wrapped__", None)}
+        variables = {n: value.__globals__[n] for n in _names(code) if n in value.__globals__}
+        for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                variables[variable] = cell.cell_contents
+        return variables
+    if isinstance(value, type | ModuleType):
+        return {}
+    return {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return [*code.co_names, *(name for const in inner for name in _names(const))]
+
+
+class Randomness:
+    """Python's and NumPy's global generators, and those among `objects`."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self._accessors: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+            (random.getstate, random.setstate),
+            (np.random.get_state, np.random.set_state),
+        ]
+        for x in objects:
+            if isinstance(x, np.random.Generator):
+                bits = x.bit_generator
+                self._accessors.append(
+                    (partial(getattr, bits, "state"), partial(setattr, bits, "state"))
+                )
+            elif isinstance(x, np.random.RandomState):
+                self._accessors.append((x.get_state, x.set_state))
+            elif type(x) is random.Random:
+                self._accessors.append((x.getstate, x.setstate))
+        self._states = [read() for read, _ in self._accessors]
+
+    def _rewind(self) -> None:
+        for (_, write), state in zip(self._accessors, self._states, strict=True):
+            write(state)
+
+    def replaying(self, function: Function) -> Function:
+        self._rewind()  # tracing may have drawn numbers
+
+        def run(arrays: Sequence[Array]) -> Sequence[Array]:
+            try:
+                return function(arrays)
+            finally:
+                self._rewind()
+
+        return run
