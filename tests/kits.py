@@ -13,6 +13,10 @@ def random(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape)
 
 
+def line_of(function, offset=0):
+    return function.__code__.co_firstlineno + offset
+
+
 class Kit:
     def random(self, *shape, seed=0, dtype="float64"):
         return self.array(random(*shape, seed=seed), dtype)
@@ -80,6 +84,17 @@ class Jax(Kit):
     def grad(self, f, x):
         return jax.grad(f)(x)
 
+    def custom(self, forward, backward, name="Planted"):
+        """`backward(*inputs, cotangent)` gives a tuple of gradients."""
+
+        def function(*inputs):
+            return forward(*inputs)
+
+        function.__name__ = function.__qualname__ = name
+        rule = jax.custom_vjp(function)
+        rule.defvjp(lambda *xs: (forward(*xs), xs), lambda xs, u: backward(*xs, u))
+        return rule
+
     def pullback(self, f, x):
         leaves, tree = jax.tree.flatten(x)
 
@@ -127,6 +142,17 @@ class Torch(Kit):
 
     def tracked(self, tree):
         return self.map(lambda a: a.detach().requires_grad_() if self.is_floating(a) else a, tree)
+
+    def custom(self, forward, backward, name="Planted"):
+        def save(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return forward(*inputs)
+
+        def pull(ctx, cotangent):
+            return backward(*ctx.saved_tensors, cotangent)
+
+        members = {"forward": staticmethod(save), "backward": staticmethod(pull)}
+        return type(name, (torch.autograd.Function,), members).apply
 
     def grad(self, f, x):
         x = self.tracked(x)

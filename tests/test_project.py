@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import derivant as dv
+from derivant import testing
 
 SOURCE = Path(dv.__file__).parent
 FILES = sorted(SOURCE.rglob("*.py"))
-LAYERS = {"_graph": 1, "_backends": 2, "_operators": 3, "_bench": 3, "__init__.py": 4}
+LAYERS = {"_graph": 1, "_backends": 2, "_operators": 3, "_bench": 3, "_check": 3}
+LAYERS |= {"__init__.py": 4, "testing.py": 4}
 
 
 def imports(path):
@@ -53,9 +55,12 @@ def test_public_names():
         "DerivantError",
         "MemoryBudgetError",
         "bench",
+        "check",
         "jacobian",
     ]
-    assert {name for name in dir(dv) if not name.startswith("_")} == set(dv.__all__)
+    assert {name for name in dir(dv) if not name.startswith("_")} == {*dv.__all__, "testing"}
+    assert testing.__all__ == ["assert_gradients", "check_grads", "gradcheck", "gradgradcheck"]
+    assert [name for name in dir(testing) if not name.startswith("_")] == testing.__all__
     assert (SOURCE / "py.typed").exists()
 
 
@@ -74,6 +79,16 @@ def test_either_framework_alone_suffices(wanted, missing):
     code = f"""
 import sys; sys.modules["{missing}"] = None
 import derivant as dv, {wanted} as xp
-print(float(dv.jacobian(xp.sin, xp.zeros(3)).trace()))
+print(float(dv.jacobian(xp.sin, xp.zeros(3)).trace()), dv.check(xp.sin, xp.zeros(3)).verdict)
 """
-    assert python(code) == "3.0\n"
+    assert python(code) == "3.0 correct\n"
+
+
+def test_numpy_is_checked_with_no_framework():
+    code = """
+import sys; sys.modules["jax"] = sys.modules["torch"] = None
+import numpy as np
+from derivant.testing import assert_gradients
+print(assert_gradients(np.exp, np.ones(2), vjp=lambda xs, u: u * np.exp(xs[0])).verdict)
+"""
+    assert python(code) == "correct\n"

@@ -89,6 +89,8 @@ class Setting(Protocol):
 
 class Calculus(Protocol):
     name: str
+    transforms: bool
+    """Whether it can differentiate, map and intercept a function. NumPy cannot."""
     conjugates: bool
     """Whether a complex gradient is ∂/∂x − i ∂/∂y, and not ∂/∂x + i ∂/∂y."""
     failure: type[Exception]

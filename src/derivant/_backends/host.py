@@ -95,7 +95,7 @@ class PureSetting:
 class _NumPy:
     name = "numpy"
     conjugates = differentiates_scalars = True
-    has_strides = False
+    transforms = has_strides = False
     failure: type[Exception] = AssertionError
 
     def owns(self, leaf: Any) -> bool:

@@ -28,7 +28,7 @@ class Patch:
         return classmethod(method) if self._of_class else method
 
     def _inherited(self, first: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(self._owner, first), self._name)(*args, **kwargs)  # type: ignore[arg-type]
+        return getattr(super(self._owner, first), self._name)(*args, **kwargs)
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:

@@ -62,20 +62,17 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
     seed = whole_number(call, "seed", given.get("seed", 0), least=0)
     functions = {name: given.get(name) for name in ("vjp", "jvp", "reference")}
     require_callable(call, {"f": f} | {k: v for k, v in functions.items() if v is not None})
-    request = Request(
-        f,
-        tuple(args),
-        Options(call, seed, range(1, order + 1)),
-        *_wrt(call, given.get("wrt"), len(args)),
-        project=_projections(call, given.get("project"), len(args)),
-        **functions,
+    options = Options(call, seed, range(1, order + 1))
+    positions, targets = _wrt(call, given.get("wrt"), len(args))
+    project = _projections(call, given.get("project"), len(args))
+    return answer(
+        Request(f, tuple(args), options, positions, targets, project=project, **functions)
     )
-    return answer(request)
 
 
 def answer(request: Request) -> Report:
     subject, notes = subject_of(request)
-    if subject.calculus.name == "numpy" and request.options.orders.stop > 2:
+    if not subject.calculus.transforms and request.options.orders.stop > 2:
         raise BadValueError._at(
             request.options.call,
             "a NumPy function has no derivative of higher order to check",

@@ -27,7 +27,7 @@ from derivant._graph.specs import Array
 
 _MOST_REPEATS = {Role.BUILT_IN: 8, Role.CUSTOM: 512, Role.HOOK: 8}
 """How many calls at one site are checked."""
-_CUT = "The derivative through it is lost. If that is intended, pass allow={'cut'} to assert_gradients."
+_CUT = "The derivative through it is lost. If you mean that, give assert_gradients allow={'cut'}."
 _KINKS = ("kink", "jump")
 
 
@@ -75,7 +75,7 @@ class Blame:
             return [
                 Culprit(name, Role.CUSTOM, line, hint=_slip(problem, fault, fault.finding.input))
             ]
-        if subject.calculus.name == "numpy":
+        if not subject.calculus.transforms:
             return []
         if kind == "nonfinite" and not subject.nesting and fault.mode is not Mode.FORWARD:
             return list(filter(None, [birthplace(problem, fault.mode)]))

@@ -1,4 +1,4 @@
-"""Between a framework's arrays and flat float64 vectors, in which a complex entry is two numbers."""
+"""Between arrays and flat float64 vectors, in which a complex entry is two numbers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Place(NamedTuple):
     """One real coordinate."""
 
     name: str
-    index: Shape
+    indices: Shape
     imaginary: bool | None
     """`None` in a real array."""
 

@@ -7,7 +7,7 @@ estimate with the smallest bar, so every entry gets its own step.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
@@ -22,6 +22,8 @@ CLEARLY = 6.0
 
 _WINDOW = 4
 _MOST_STEPS = 64
+_BLOCK = 8192
+"""Entries are extrapolated this many at a time, which keeps them in the cache."""
 _MANTISSAS = (127, 101, 113, 97, 119, 107, 109)
 """Short, so that adding a step is exact; and irregular, so that rounding errors do not line up."""
 _RESOLVED = 1e-3
@@ -78,12 +80,31 @@ def differentiate(
     `function` gives NaN outside its domain. Without a `span`, the ladder stops as soon as every
     entry has settled. With one, it is thorough: it covers all scales from the first to the second.
     """
-    ladder = _Ladder(base, precision, thorough=span is not None)
+    ladders = {
+        start: _Ladder(base[start : start + _BLOCK], precision, thorough=span is not None)
+        for start in range(0, max(len(base), 1), _BLOCK)
+    }
     for step in _steps(precision.epsilon, span):
-        ladder.add(step, function(step), function(-step))
-        if span is None and ladder.is_settled():
+        unsettled = {start: ladder for start, ladder in ladders.items() if not ladder.settled}
+        if not unsettled:
             break
-    return ladder.result()
+        right, left = function(step), function(-step)
+        for start, ladder in unsettled.items():
+            ladder.add(step, right[start : start + _BLOCK], left[start : start + _BLOCK])
+    return _joined([ladder.result() for ladder in ladders.values()])
+
+
+def _joined(parts: Sequence[Difference]) -> Difference:
+    def join(estimates: Iterable[Estimate]) -> Estimate:
+        return Estimate(*map(np.concatenate, zip(*estimates, strict=True)))
+
+    if len(parts) == 1:
+        return parts[0]
+    slope, trend = join(part.slope for part in parts), join(part.trend for part in parts)
+    if not (sides := [part.sides for part in parts if part.sides]):
+        return Difference(slope, trend)
+    left, right = map(join, zip(*sides, strict=True))
+    return Difference(slope, trend, (left, right), np.concatenate([part.jumps for part in parts]))
 
 
 def _steps(epsilon: float, span: tuple[float, float] | None) -> Iterator[float]:
@@ -174,7 +195,7 @@ class _Ladder:
         """From `base`, on the left and on the right, at each step of the window."""
         self._central = _Best(base)
         self._sides = (_Best(base), _Best(base)) if thorough else None
-        self._settled = False
+        self.settled = False
 
     def add(self, step: float, right: Vector, left: Vector) -> None:
         self._steps.append(step)
@@ -207,10 +228,7 @@ class _Ladder:
         if not self._sides:
             size = np.abs(best.value) + rms(best.value)
             settled = (best.error <= epsilon**0.6 * size) | (residual <= 4 * floor)
-            self._settled = bool((settled | best.noisy & (best.error < _RESOLVED * size)).all())
-
-    def is_settled(self) -> bool:
-        return self._settled
+            self.settled = bool((settled | best.noisy & (best.error < _RESOLVED * size)).all())
 
     def result(self) -> Difference:
         slope, trend = self._central.slope(), self._central.trend()

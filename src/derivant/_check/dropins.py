@@ -90,8 +90,10 @@ def gradgradcheck(
         "gradgradcheck",
         {
             "check_fwd_over_rev or check_rev_over_rev": check_fwd_over_rev or check_rev_over_rev,
-            "check_rev_over_rev, for check_undefined_grad and check_batched_grad": check_rev_over_rev
-            or not (check_undefined_grad or check_batched_grad),
+            "check_rev_over_rev, for check_undefined_grad": check_rev_over_rev
+            or not check_undefined_grad,
+            "check_rev_over_rev, for check_batched_grad": check_rev_over_rev
+            or not check_batched_grad,
         },
     )
     flags = {"undefined": check_undefined_grad, "vmap": check_batched_grad}

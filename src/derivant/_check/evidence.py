@@ -27,7 +27,9 @@ def at_entry(problem: Problem, kind: str, leaf: int, position: int, row: int) ->
     """A finding whose message so far only names the derivative."""
     x, y = problem.inputs.place(leaf, position), problem.outputs.place_of(row)
     message = f"∂{entry(y)}/∂{entry(x)}"
-    return Finding(kind, message, input=x.name, index=x.index, output=y.name, output_index=y.index)
+    return Finding(
+        kind, message, input=x.name, index=x.indices, output=y.name, output_index=y.indices
+    )
 
 
 def with_numbers(
@@ -47,7 +49,8 @@ def wrong_entry(
     direction, length = gauge.column(leaf, position)
     cotangent = unit(rules.outputs.size, row)
     finding = at_entry(rules, "mismatch", leaf, position, row)
-    analytic, numeric, error = (part / length for part in reading[:3])
+    analytic: complex = reading.analytic / length
+    numeric: complex = reading.numeric / length
     place = rules.inputs.place(leaf, position)
     if place.imaginary is not None:
         # Both parts together, as the framework's own gradient has them.
@@ -62,7 +65,7 @@ def wrong_entry(
         analytic, numeric = (complex(a, sign * b) for a, b in zip(real, imaginary, strict=True))
         output, x = entry(rules.outputs.place_of(row)), entry(place._replace(imaginary=None))
         finding = replace(finding, message=f"the gradient of {output} in {x}")
-    finding = with_numbers(finding, analytic, numeric, error, "differences give")
+    finding = with_numbers(finding, analytic, numeric, reading.error / length, "differences give")
     finding = replace(finding, mode=rules.subject.title(mode))
     return Fault(finding, mode, leaf, cotangent, direction)
 

@@ -11,9 +11,10 @@ from derivant._check.gauge import ShapeChangedError
 from derivant._check.options import Options
 from derivant._check.precision import at_best_precision
 from derivant._check.problem import Problem
-from derivant._check.properties import Properties
+from derivant._check.properties import holds
 from derivant._check.reference import against_reference
 from derivant._check.rows import MalformedError
+from derivant._check.trials import Control
 from derivant._graph.specs import Array
 
 _REPEATABLE = 1e-3
@@ -27,10 +28,10 @@ def examine(problem: Problem, options: Options) -> Outcome:
     modes = [mode for mode in modes if _runs(problem, mode, rng, outcome)]
     if not modes:
         return outcome
-    properties = Properties(problem, options, rng)
-    outcome.absorb(properties.test("determinism", modes))
+    control = Control(problem, options, rng)
+    outcome.absorb(holds("determinism", control, modes))
     if not outcome.has("determinism"):
-        outcome.absorb(properties.test("linearity", modes))
+        outcome.absorb(holds("linearity", control, modes))
     numerics = _numerics(problem, modes, options, rng)
     outcome.absorb(numerics)
     outcome.tested[:0] = map(problem.subject.title, modes)
@@ -39,7 +40,7 @@ def examine(problem: Problem, options: Options) -> Outcome:
     # At a kink, each way to compute a derivative may choose another side.
     rest = ["undefined"] if numerics.has("kink", "jump") else ["undefined", "strides", "vmap"]
     for name in rest if numerics.faults else [*rest, "forward vmap", "modes"]:
-        outcome.absorb(properties.test(name, modes))
+        outcome.absorb(holds(name, control, modes))
     return outcome
 
 
@@ -47,7 +48,7 @@ def _values(problem: Problem) -> Outcome:
     if (row := _first_nonfinite(problem.y)) is not None:
         place = problem.outputs.place_of(row)
         message = f"{entry(place)} is {problem.y[row]}"
-        finding = Finding("nonfinite", message, output=place.name, output_index=place.index)
+        finding = Finding("nonfinite", message, output=place.name, output_index=place.indices)
         return Outcome([Fault(finding)], doubts=["the value of f is not finite"])
     change = rms(np.nan_to_num(problem.value() - problem.y, nan=np.inf)) / (rms(problem.y) or 1.0)
     if change > max(_REPEATABLE, 4 * problem.user_epsilon):
@@ -83,6 +84,8 @@ def _runs(problem: Problem, mode: Mode, rng: np.random.Generator, outcome: Outco
     else:
         if finding is None:
             return True
+        if outcome.has("nonfinite"):
+            return False  # the other mode has said it
         fault = Fault(finding, mode)
     outcome.faults.append(fault)
     outcome.doubts.append(f"{title} gives nothing to compare")
@@ -113,13 +116,13 @@ def _nonfinite_derivative(problem: Problem, mode: Mode, rng: np.random.Generator
         place = problem.outputs.place_of(row)
         message = f"the tangent of {entry(place)} is {tangent[row]}"
         finding = Finding("nonfinite", message, title, analytic=float(tangent[row]))
-        return replace(finding, output=place.name, output_index=place.index)
+        return replace(finding, output=place.name, output_index=place.indices)
     for leaf, gradient in enumerate(problem.pull(problem.random_cotangent(rng))):
         if (position := _first_nonfinite(gradient)) is not None:
             place, value = problem.inputs.place(leaf, position), float(gradient[position])
             message = f"the gradient of {entry(place)} is {abs(value)}"
             finding = Finding("nonfinite", message, title, analytic=value)
-            return replace(finding, input=place.name, index=place.index)
+            return replace(finding, input=place.name, index=place.indices)
     return None
 
 

@@ -112,7 +112,7 @@ class Outcome:
 
 
 def entry(place: Place) -> str:
-    text = place.name + (str(list(place.index)) if place.index else "")
+    text = place.name + (str(list(place.indices)) if place.indices else "")
     return text if place.imaginary is None else f"{'Im' if place.imaginary else 'Re'} {text}"
 
 

@@ -63,8 +63,7 @@ class Full:
                     faults[mode] = found
                 else:
                     bounds[j] = max(bounds[j], found / lengths[j])
-        for mode in faults.keys() & set(self._modes):
-            assert mode is not None
+        for mode in filter(faults.__contains__, self._modes):
             rows = range(self._size)
             picture = evidence.excerpt(gauge, leaf, rows, positions, analytic[mode], differences)
             faults[mode] = replace(faults[mode], excerpt=picture)

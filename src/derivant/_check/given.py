@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from derivant._backends.calculus import Calculus, Function
+from derivant._backends.host import is_host_array
 from derivant._check.arguments import Arguments, Results
 from derivant._check.findings import Mode, first_line
 from derivant._check.rows import MalformedError
@@ -25,14 +26,16 @@ def rules(
 ) -> dict[Mode, Given]:
     count, names = len(arguments.variables), arguments.names
 
+    def array(value: Any) -> Array:
+        if calculus.owns(value):
+            return calculus.dense(value)
+        if not is_host_array(value):
+            raise MalformedError("dtype", f"the rule gave a {type(value).__name__} for an array")
+        return calculus.from_host(value)
+
     def filled(found: Sequence[Any], like: Callable[[int], Array]) -> list[Array]:
         return [
-            calculus.zeros_like(like(i))
-            if x is None
-            else calculus.dense(x)
-            if calculus.owns(x)
-            else x
-            for i, x in enumerate(found)
+            calculus.zeros_like(like(i)) if x is None else array(x) for i, x in enumerate(found)
         ]
 
     def reverse(arrays: Sequence[Array]) -> Sequence[Array]:

@@ -39,7 +39,8 @@ def _pictures(excerpt: Excerpt) -> str:
         _panel("Gap beyond the error bar", gaps, gaps.max(), _WRONG, rows, columns),
     )
     return (
-        f'<div style="display:flex;flex-wrap:wrap;gap:16px;font:12px sans-serif">{"".join(panels)}</div>'
+        '<div style="display:flex;flex-wrap:wrap;gap:16px;font:12px sans-serif">'
+        f"{''.join(panels)}</div>"
         f'<p style="font:12px sans-serif">Rows: {rows[0]} to {rows[-1]}. '
         f"Columns: {columns[0]} to {columns[-1]}. Blue is positive and orange negative, up to "
         f"{size:.3g}. The largest gap is {gaps.max():.3g}. Point at a cell for its value.</p>"

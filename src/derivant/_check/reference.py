@@ -71,7 +71,7 @@ def _other_value(problem: Problem, trusted: Problem) -> Fault | None:
         f"{entry(place)} is {evidence.number(ours, theirs)}, "
         f"but the reference gives {evidence.number(theirs, ours)}"
     )
-    return Fault(Finding("value", message, output=place.name, output_index=place.index))
+    return Fault(Finding("value", message, output=place.name, output_index=place.indices))
 
 
 def _fault(problem: Problem, trusted: Problem, mode: Mode, compared: Compared) -> Fault:
@@ -88,7 +88,8 @@ def _fault(problem: Problem, trusted: Problem, mode: Mode, compared: Compared) -
         return [side.pair(mode, cotangent, direction) for side in (problem, trusted)]
 
     def gap(part: Vector) -> float:
-        return abs(np.subtract(*both(part)))
+        ours, theirs = both(part)
+        return abs(ours - theirs)
 
     other = locate.bisect(seed, lambda first, second: gap(first) >= gap(second))
     row, position = (other, found) if mode is Mode.REVERSE else (found, other)

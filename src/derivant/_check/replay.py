@@ -21,11 +21,15 @@ def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
     """By name: the roots, the variables that functions among them read, and their attributes."""
     found: dict[str, Any] = {}
     seen: set[int] = set()
-    for _ in range(_DEPTH + 1):
-        fresh = {name: x for name, x in roots.items() if id(x) not in seen and name not in found}
-        found |= fresh
-        seen.update(map(id, fresh.values()))
-        roots = {name: x for pair in fresh.items() for name, x in _neighbours(*pair).items()}
+    level = list(roots.items())
+    for depth in range(_DEPTH + 1):
+        deeper: list[tuple[str, Any]] = []
+        for name, value in level:
+            if id(value) not in seen:
+                seen.add(id(value))
+                found[f"{name} ({len(found)})" if name in found else name] = value
+                deeper += _neighbours(name, value).items() if depth < _DEPTH else ()
+        level = deeper
     return found
 
 

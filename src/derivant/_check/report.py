@@ -72,7 +72,8 @@ class Report:
             yield f"{verdict}: {_HEADLINES[verdict]}"
             yield from _described(faults)
         else:
-            yield f"correct: a relative error of {self.sensitivity:.2g} in any one entry would have been seen"
+            least = f"a relative error of {self.sensitivity:.2g}"
+            yield f"correct: {least} in any one entry would have been seen"
             yield f"  inputs: {_listed(self._inputs)}"
             yield f"  tested: {', '.join(self._tested)}"
             reasons: dict[str, list[str]] = {}

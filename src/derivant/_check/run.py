@@ -78,7 +78,7 @@ def _nothing_ran(order: int, total: Outcome) -> str:
 
 
 def _examined(problem: Problem, options: Options, *, cuts: bool = True) -> tuple[Problem, Outcome]:
-    """Also gives the problem to go on with, which is one with the cuts held, if any are at fault."""
+    """Also gives the problem to go on with, in which the cuts are held if any is at fault."""
     outcome, blame = examine(problem, options), Blame(problem, options)
     first, rest = outcome.faults[:_EXPLAINED], outcome.faults[_EXPLAINED:]
     faults = [found for fault in first for found in blame.explain(fault, cuts=cuts)]

@@ -21,45 +21,45 @@ _TRIALS = 4
 def slip(problem: Problem, mode: Mode, leaf: int, which: str) -> str | None:
     """In words. `which` names the input."""
     rng, gauge = np.random.default_rng(0), Gauge(problem, widest(problem.subject), Options())
-    trials = []
+    trials, estimates = [], []
     for _ in range(_TRIALS):
         u = problem.random_cotangent(rng)
         v = problem.typical[leaf] * signed(rng, len(problem.x[leaf]), problem.user_epsilon)
         v = problem.projected({leaf: v})[leaf]
-        trials.append((u, v, *weighted(u, gauge.along({leaf: v}, thorough=True).trend)))
-    numeric, error = (np.array([trial[i] for trial in trials]) for i in (2, 3))
+        estimate = weighted(u, gauge.along({leaf: v}).trend)
+        if not estimate.error < gauge.sharp * abs(estimate.value):
+            estimate = weighted(u, gauge.along({leaf: v}, thorough=True).trend)
+        trials.append((u, v))
+        estimates.append(estimate)
+    numeric, error = np.array(estimates).T
     size = np.abs(numeric).max()
     tolerance = CLEARLY * error + 16 * problem.user_epsilon * size + 1e-12 * size
 
     def rule(rewrite: _Rewrite) -> Vector:
-        return np.array([problem.pair(mode, *rewrite(u, v)) for u, v, _, _ in trials])
+        return np.array([problem.pair(mode, *rewrite(u, v)) for u, v in trials])
 
     def fits(values: Vector) -> bool:
         return bool((np.abs(values - numeric) <= tolerance).all())
 
     noun = "gradient" if mode is Mode.REVERSE else "tangent"
-    analytic = rule(lambda u, v: (u, {leaf: v}))
+    subject, analytic = f"The {noun} of {which}", rule(lambda u, v: (u, {leaf: v}))
     if not numeric.any() and analytic.any():
         return f"It is flat in {which} here, so its {noun} is a surrogate."
     if not (tolerance < size / 4).all():
         return None
-    for text, rewrite in _rewrites(problem, leaf, f"The {noun} of {which}"):
+    for text, rewrite in _rewrites(problem, leaf, subject):
         if fits(rule(rewrite)):
             return text
     if not analytic.any():
-        return f"The {noun} of {which} is missing: it is zero or None."
+        return f"{subject} is missing: it is zero or None."
     if fits(-analytic):
-        return f"The {noun} of {which} has the wrong sign."
+        return f"{subject} has the wrong sign."
     scaled, weights = analytic / size, numeric / size
     factor = scaled @ weights / (weights @ weights)
-    if (
-        not fits(analytic)
-        and (
-            np.abs(analytic / factor - numeric)
-            <= tolerance * min(1, abs(factor - 1) * size / tolerance.max() / 8)
-        ).all()
-    ):
-        return f"The {noun} of {which} is off by a constant factor: it is {number(factor, 1)} times the true one."
+    # A factor near 1 has to explain most of the gap, and not merely fit within the error bars.
+    tolerance *= min(1, abs(factor - 1) * size / tolerance.max() / 8)
+    if tolerance.all() and fits(analytic / factor):
+        return f"{subject} is off by a constant factor: {number(factor, 1)} times the true one."
     return None
 
 

@@ -101,7 +101,7 @@ class Subject:
         )
 
     def constrained(self) -> list[range]:
-        """The runs of inputs to which `project` applies: those of `function`, and their tangents."""
+        """The runs of inputs that `project` governs: those of `function`, and their tangents."""
         runs = [range(self.counts[0] if self.counts else len(self.inputs))]
         for mode, count in zip(self.nesting, self.counts, strict=True):
             if mode is Mode.FORWARD:

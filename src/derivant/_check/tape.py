@@ -1,4 +1,4 @@
-"""The operations of one run at the values that they saw, and runs in which some are tampered with."""
+"""The operations of one run at the values that they saw, and runs that tamper with some."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

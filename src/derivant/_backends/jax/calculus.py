@@ -33,7 +33,7 @@ _heal_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(
 
 class _Jax:
     name = "jax"
-    conjugates = differentiates_scalars = True
+    transforms = conjugates = differentiates_scalars = True
     has_strides = False
     failure: type[Exception] = AssertionError
     owns, flatten, paths = BACKEND.owns, BACKEND.flatten, BACKEND.paths

@@ -1,5 +1,6 @@
 """PyTorch's own derivatives, for the checker."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from traceback import walk_tb
 from typing import Any
@@ -22,7 +23,7 @@ _UNSUPPORTED = ("not implemented", "not supported", "does not support", "differe
 class _Torch:
     name = "torch"
     conjugates = differentiates_scalars = False
-    has_strides = True
+    transforms = has_strides = True
     failure = internals.gradcheck_error()
     owns, flatten, paths = BACKEND.owns, BACKEND.flatten, BACKEND.paths
     to_host = BACKEND.to_numpy
@@ -115,7 +116,12 @@ class _Torch:
             return [torch.zeros_like(y) if v is None else v.clone() for y, v in found]
 
     def vmap(self, function: Function) -> Function:
-        return torch.func.vmap(function)
+        def mapped(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                return torch.func.vmap(function)(arrays)
+
+        return mapped
 
     def heal(self, array: Tensor) -> Tensor:
         return torch.where(array.isfinite(), array, HEALED)

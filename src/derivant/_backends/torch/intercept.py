@@ -61,7 +61,7 @@ class _Interceptor(TorchFunctionMode):
         kwargs: Any,
         defined: Line | None = None,
     ) -> Any:
-        results = []
+        results: list[Any] = []
 
         def run(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
             positional, named = _filled((args, kwargs), arrays)
@@ -74,7 +74,8 @@ class _Interceptor(TorchFunctionMode):
         try:
             inputs = _floating((args, kwargs))
             active = [x.requires_grad for x in inputs]
-            if any(active) and role is not Role.CUT and not torch.is_grad_enabled():
+            tracked = any(active) or internals.in_functorch()
+            if tracked and role is not Role.CUT and not torch.is_grad_enabled():
                 name, role = "no_grad", Role.CUT
             outputs = self._handler(Call(name, role, calling_line(), inputs, active, run, defined))
             return _filled(results[0], outputs)

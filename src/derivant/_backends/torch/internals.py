@@ -154,7 +154,7 @@ def schema(func: Any) -> Schema:
 
 
 def undefine(tensor: Tensor) -> Tensor:
-    return torch._C._functions.UndefinedGrad()(tensor)  # type: ignore[attr-defined]
+    return torch._C._functions.UndefinedGrad()(tensor)  # type: ignore[return-value]
 
 
 def copy_hooks(source: Tensor, target: Tensor) -> None:

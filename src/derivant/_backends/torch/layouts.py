@@ -26,9 +26,10 @@ def shaped_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def scatter(tensor: Tensor) -> Tensor:
-    """The same values with their axes in reverse order in memory, and gaps between them."""
+    """A leaf of the same values, with its axes in reverse order in memory and gaps between them."""
     axes = list(reversed(range(tensor.ndim)))
-    return torch.stack([tensor.permute(axes)] * 2, -1)[..., 0].permute(axes)
+    spread = torch.stack([tensor.detach().permute(axes)] * 2, -1)[..., 0].permute(axes)
+    return spread.detach().requires_grad_(tensor.requires_grad)
 
 
 def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -37,7 +38,8 @@ def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Ten
     with torch.inference_mode(False), torch.no_grad():
         tensor = tensor.detach()
         if tensor.layout is torch.strided:
-            return copy(tensor) if tensor.is_inference() else tensor, copy
+            usable = tensor.is_contiguous() and not tensor.is_inference()
+            return tensor if usable else copy(tensor), copy
         if tensor.is_mkldnn:
             return tensor.to_dense(), lambda values: values.to_mkldnn()
         if not masked:

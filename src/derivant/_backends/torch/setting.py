@@ -51,7 +51,7 @@ class TorchSetting:
 
     def resolve(self, target: Any) -> Sequence[tuple[str, Tensor]] | None:
         if isinstance(target, Module):
-            tensors = [x for x in target.parameters() if x.requires_grad]
+            tensors: list[Tensor] = [x for x in target.parameters() if x.requires_grad]
         elif isinstance(target, Tensor):
             tensors = [target] if target.is_floating_point() or target.is_complex() else []
         else:

@@ -18,10 +18,8 @@ _NARROW = {
     torch.complex32: torch.complex128,
 }
 _NARROWINGS = {
-    Tensor.float: torch.float64,
-    Tensor.half: torch.float64,
-    Tensor.bfloat16: torch.float64,
-    Tensor.cfloat: torch.complex128,
+    getattr(Tensor, name): _NARROW[getattr(torch, name)]
+    for name in ("float", "half", "bfloat16", "cfloat")
 }
 _AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}

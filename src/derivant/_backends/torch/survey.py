@@ -30,8 +30,8 @@ class ModuleState:
             if len(state) != len(before):
                 state.clear()
             state.update(before)
-        for buffer, before in self._buffers:
-            buffer.data.copy_(before)
+        for buffer, values in self._buffers:
+            buffer.data.copy_(values)
 
 
 class Survey(Substitution):
