@@ -15,6 +15,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/contractive_autoencoder.py
 
 bench: $(VENV)/.installed
+	$(BIN)/pip install -q -e ".[dev,bench]"
 	$(BIN)/python -m benchmarks $(NAMES)
 
 $(VENV)/.installed: pyproject.toml

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
+from benchmarks.check import HEADERS
 from benchmarks.workloads import WORKLOADS
 
 FRAMEWORKS = ("torch", "jax")
@@ -23,7 +24,7 @@ def table(header: str, rows: Iterable[str]) -> None:
 
 
 def main() -> None:
-    names = [workload.name for workload in WORKLOADS] + ["memory"]
+    names = [workload.name for workload in WORKLOADS] + ["memory", "check", "planted", "operators"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(names)}")
     parser.add_argument("--framework", choices=FRAMEWORKS)
@@ -49,6 +50,10 @@ def main() -> None:
         if (route, mode, batch) != ("stream", "gradient", 10)  # minutes under the profiler
     )
     table("Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference", rows)
+    checks = {"check": frameworks, "planted": frameworks, "operators": ("float64", "float32")}
+    for name in filter(chosen.__contains__, checks):
+        module = f"benchmarks.check.{'speed' if name == 'check' else name}"
+        table(HEADERS[name], (row(module, argument) for argument in checks[name]))
 
 
 main()

@@ -50,7 +50,7 @@ def test_half_precision(kit, dtype):
 
 @pytest.mark.parametrize(("name", "x"), [("square", 1e12), ("reciprocal", 3e-6), ("log", 5e-7)])
 def test_extreme_points(kit, name, x):
-    assert_correct(dv.check(getattr(kit.xp, name), kit.array([x], "float64")), 1e-7)
+    assert_correct(dv.check(getattr(kit.xp, name), kit.array([x], "float64")), 1e-6)
 
 
 def test_entries_of_many_scales_in_a_large_input(kit):
@@ -64,11 +64,11 @@ def test_the_edge_of_a_domain(kit):
 
 def test_dropout():
     x = TORCH.random(20)
-    assert_correct(dv.check(lambda x: torch.dropout(x.sin(), 0.5, True), x), 1e-8)
+    assert_correct(dv.check(lambda x: torch.dropout(x.sin(), 0.5, True), x), 1e-6)
 
 
 def test_numpy_draws_inside_jax():
-    assert_correct(dv.check(lambda x: x * np.random.randn(3), JAX.random(3)), 1e-8)
+    assert_correct(dv.check(lambda x: x * np.random.randn(3), JAX.random(3)), 1e-6)
 
 
 def test_last_bit_jitter_is_reported():
@@ -131,7 +131,7 @@ def test_cholesky_holds_on_symmetric_directions():
     finding = only(dv.check(torch.linalg.cholesky, a), "undecided")
     assert finding.kind == "constraint" and "symmetric" in finding.message
     assert "project=" in finding.hint
-    assert_correct(dv.check(torch.linalg.cholesky, a, project=lambda v: (v + v.T) / 2), 1e-7)
+    assert_correct(dv.check(torch.linalg.cholesky, a, project=lambda v: (v + v.T) / 2), 1e-6)
 
 
 def test_a_constraint_hides_no_bug(kit):
@@ -281,3 +281,35 @@ def test_a_function_that_ignores_its_input_does_not_pass(kit):
     assert (
         "nothing to check" in only(dv.check(lambda x: constant, constant + 1), "undecided").message
     )
+
+
+def test_a_derivative_that_is_rightly_zero(kit):
+    report = dv.check(lambda x: 0 * x, kit.random(2))
+    assert report.ok and "zero in: x" in str(report)
+
+
+def test_a_derivative_that_is_all_rounding_error():
+    for seed in range(8):
+        assert_correct(dv.check(lambda x: x / (x * x).sqrt(), TORCH.random(1, seed=seed)))
+
+
+@pytest.mark.parametrize("width", [4, 24])
+def test_rules_with_rounded_constants_or_series(width):
+    weights, apply = TORCH.mlp(width, width, width, 1, activation=torch.nn.functional.hardsigmoid)
+    assert_correct(dv.check(apply, weights, TORCH.random(width)), 1e-4)
+    assert_correct(dv.check(torch.digamma, TORCH.random(width).exp()), 1e-4)
+
+
+def test_a_tail_that_f_rounds_away():
+    assert_correct(dv.check(torch.special.ndtr, TORCH.array([-7.6, -7.9, -8.2, -9, 0.5])))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [3, 3000])
+def test_an_error_just_above_the_sensitivity_is_seen(dtype, size):
+    def check(error):
+        bump = TORCH.array(error * (np.arange(size) == 2), dtype)
+        f = TORCH.custom(torch.sin, lambda x, u: (u * (x.cos() + bump),))
+        return dv.check(f, TORCH.random(size, dtype=dtype))
+
+    assert check(2 * check(0).sensitivity).findings[0].index == (2,)

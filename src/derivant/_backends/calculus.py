@@ -59,6 +59,10 @@ class Setting(Protocol):
         """The outputs that the framework holds to be constants, for whatever reason."""
 
     @property
+    def connected(self) -> bool:
+        """Whether some output is known to be computed from an input, if only as `0 * x`."""
+
+    @property
     def notes(self) -> Sequence[str]: ...
 
     @property

@@ -67,6 +67,7 @@ class PureSetting:
 
     parameters: Sequence[tuple[str, Array]] = ()
     notes: Sequence[str] = ()
+    connected = False
     widenings = 1
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ estimate with the smallest bar, so every entry gets its own step.
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,7 +28,7 @@ _MANTISSAS = (127, 101, 113, 97, 119, 107, 109)
 """Short, so that adding a step is exact; and irregular, so that rounding errors do not line up."""
 _RESOLVED = 1e-3
 _ROUNDING = 1e-5
-"""Noise up to this fraction of a value may be float32 rounding."""
+"""Noise up to this fraction of a value may be float32 rounding. So may that of a sum with 1."""
 
 
 class Estimate(NamedTuple):
@@ -145,8 +145,8 @@ def _weights(relative: tuple[float, ...]) -> tuple[Vector, Vector, Vector]:
 class _Best:
     """For each entry, the best estimate so far, as estimates arrive from ever shorter steps."""
 
-    def __init__(self, base: Vector) -> None:
-        self._rounding = _ROUNDING * np.abs(base)
+    def __init__(self, base: Vector, epsilon: float) -> None:
+        self._rounding = _ROUNDING * np.abs(base) + 16 * epsilon
         self.value, self.error = np.full_like(base, np.nan), np.full_like(base, np.inf)
         self._step = np.ones_like(base)
         self.noisy = np.zeros(len(base), bool)
@@ -193,8 +193,9 @@ class _Ladder:
         self._steps: deque[float] = deque(maxlen=_WINDOW)
         self._changes = np.zeros((2, _WINDOW, len(base)))
         """From `base`, on the left and on the right, at each step of the window."""
-        self._central = _Best(base)
-        self._sides = (_Best(base), _Best(base)) if thorough else None
+        best = partial(_Best, base, precision.epsilon)
+        self._central = best()
+        self._sides = (best(), best()) if thorough else None
         self.settled = False
 
     def add(self, step: float, right: Vector, left: Vector) -> None:

@@ -16,13 +16,17 @@ from derivant._check.differences import (
 )
 from derivant._check.findings import Mode
 from derivant._check.options import Options
-from derivant._check.problem import Direction, Problem, power_of_two
+from derivant._check.problem import Direction, Problem, power_of_two, signed
 from derivant._check.rows import unit
 from derivant._errors import BadValueError
 from derivant._graph.specs import epsilon
 
 DECIDED = 0.2
 """The worst sensitivity that still counts as a check: it sees a lost term, a sign or a factor."""
+
+
+_CANCELLED = 1e-3
+"""An entry this close to right may be small only because its terms cancel."""
 
 
 class ShapeChangedError(BadValueError):
@@ -99,6 +103,25 @@ class Gauge:
         length = float(power_of_two(max(size, self.values.typical[leaf])))
         return self.values.projected({leaf: unit(len(x), position, length)}), length
 
+    @property
+    def leeway(self) -> float:
+        """The relative error that any rule may have.
+
+        Sound rules hold float32 constants and truncated series, whatever dtype they are given.
+        """
+        return 4 * max(self.rules.user_epsilon, epsilon("float32"))
+
+    @property
+    def _wobble(self) -> float:
+        """The relative rounding error of the inputs of a rule's operations."""
+        rules = self.rules
+        return 4 * max(min(rules.user_epsilon, epsilon("float32")), rules.precision.epsilon)
+
+    @property
+    def least_sensitivity(self) -> float:
+        """What `confirm` excuses in a well-conditioned rule."""
+        return self.leeway + CLEARLY * min(self._wobble, 4 * epsilon("float32"))
+
     def rounding(self, size: Vector) -> Vector:
         """The error bar of a rule's result, before its noise has been measured."""
         return self.rules.precision.epsilon * size + self.rules.precision.tiniest
@@ -115,16 +138,7 @@ class Gauge:
 
     def jitter(self, analytic: Vector, at: Callable[[Direction], Vector]) -> Vector:
         """How far a rule's result moves when the inputs move by their own rounding error."""
-        size = 4 * max(
-            min(self.rules.user_epsilon, epsilon("float32")), self.rules.precision.epsilon
-        )
-        moves = []
-        for seed in range(6):
-            try:
-                moved = at(self.rules.nearby(size * (-1) ** seed, seed // 2))
-            except Exception:  # outside the domain
-                moved = analytic
-            moves.append(np.nan_to_num(np.abs(moved - analytic), posinf=0))
+        moves = list(self.rules.moves(analytic, at, self._wobble, 6))
         return np.sort(moves, axis=0)[-2]  # one kink in the way does not count
 
     def confirm(
@@ -135,23 +149,34 @@ class Gauge:
         weights, rules = cotangent[rows], self.rules
         analytic = rules.pair(mode, cotangent, direction)
         slope, trend = (weighted(weights, e) for e in (difference.slope, difference.trend))
-        # A rule written for low precision may hold constants of that precision.
         terms = norm(weights * difference.slope.value)
-        allowed = 4 * rules.user_epsilon * max(abs(analytic), terms) + rules.precision.tiniest
+        allowed = self.leeway * max(abs(analytic), terms) + rules.precision.tiniest
         nearest = min(slope, trend, key=lambda e: abs(analytic - e.value) - CLEARLY * e.error)
         numeric, error = nearest
         gap = abs(analytic - numeric)
         if gap <= CLEARLY * error + allowed:
-            return Reading(analytic, numeric, error, False, gap + CLEARLY * error)
+            return Reading(analytic, numeric, error, False, 2 * gap + CLEARLY * error)
         length = max(np.abs(vector).max() for vector in direction.values())
         if gap <= self.options.atol * length + self.options.rtol * abs(numeric):
             return Reading(analytic, numeric, error, False, CLEARLY * error, tolerated=True)
         noise = self.jitter(analytic, lambda shift: rules.pair(mode, cotangent, direction, shift))
         noise += self._hidden_rounding(weights, rows, difference, length)
+        if gap < _CANCELLED * abs(numeric):
+            allowed += self.leeway * self._neighbours(mode, cotangent, direction)
         wrong = gap > CLEARLY * (error + noise) + allowed
         if wrong:
             numeric, error = slope if slope.value or not trend.value else trend
-        return Reading(analytic, numeric, error, wrong, gap + CLEARLY * error)
+        return Reading(analytic, numeric, error, wrong, 2 * gap + CLEARLY * error)
+
+    def _neighbours(self, mode: Mode, cotangent: Vector, direction: Direction) -> float:
+        """The typical size of an entry in the same row and input, at that direction's length."""
+        rules, rng = self.rules, np.random.default_rng(0)
+        lengths = {leaf: np.abs(v).max() / len(v) ** 0.5 for leaf, v in direction.items()}
+        others = (
+            {leaf: size * signed(rng, len(rules.x[leaf]), 0.25) for leaf, size in lengths.items()}
+            for _ in range(4)
+        )
+        return rms(np.array([rules.pair(mode, cotangent, rules.projected(v)) for v in others]))
 
     def _hidden_rounding(
         self, weights: Vector, rows: Vector, difference: Difference, length: float
@@ -162,7 +187,9 @@ class Gauge:
         # A value that never moved, and that float32 can hold, may have been computed in float32.
         still = (difference.trend.value == 0) & (precise == precise.astype(np.float32))
         rounding += np.where(still, epsilon("float32") * np.abs(y), 0)
-        return 4 * norm(weights * rounding) * min(length, 1.0)
+        # Or it may be what is left of a sum with 1, as in the tail of 1 + erf(x).
+        lost = (difference.slope.value == 0) * min(1024 * self.values.precision.epsilon, 1e-6)
+        return 4 * norm(weights * rounding) * min(length, 1.0) + norm(weights * lost)
 
 
 def norm(vector: Vector) -> float:

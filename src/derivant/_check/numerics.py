@@ -23,7 +23,7 @@ def is_small(problem: Problem) -> bool:
 
 
 def against_differences(gauge: Gauge, modes: Sequence[Mode], rng: np.random.Generator) -> Outcome:
-    rules, outcome = gauge.rules, Outcome()
+    rules, outcome = gauge.rules, Outcome(sensitivity=gauge.least_sensitivity)
     checker = Full(gauge, modes) if is_small(rules) else Probes(gauge, modes, rng)
     start = perf_counter()
     gauge.values.value()
@@ -44,7 +44,8 @@ def against_differences(gauge: Gauge, modes: Sequence[Mode], rng: np.random.Gene
                 tick()
     if zeros and not rules.subject.nesting:
         outcome.notes.append(f"the derivative is zero in: {', '.join(zeros)}")
-        if len(zeros) == len(rules.leaves) and gauge.options.explain and _is_constant(gauge.values):
+        unused = len(zeros) == len(rules.leaves) and not rules.subject.setting.connected
+        if unused and gauge.options.explain and _is_constant(gauge.values):
             outcome.doubts.append(
                 "the result of f does not depend on the inputs, so there is nothing to check"
             )

@@ -1,6 +1,6 @@
 """A subject in real coordinates, at its own precision or in float64."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -172,6 +172,17 @@ class Problem:
                 for leaf, x in enumerate(self.x)
             }
         )
+
+    def moves(
+        self, result: Vector, at: Callable[[Direction], Vector], size: float, count: int
+    ) -> Iterator[Vector]:
+        """How far `result` is from the same thing `at` each of some nearby points."""
+        for seed in range(count):
+            try:
+                moved = at(self.nearby(size * (-1) ** seed, seed // 2))
+            except Exception:  # outside the domain
+                moved = result
+            yield np.nan_to_num(np.abs(moved - result), posinf=0)
 
 
 def widened(subject: Subject) -> Iterator[Problem]:

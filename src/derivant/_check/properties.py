@@ -1,6 +1,7 @@
 """What a derivative has to satisfy besides matching differences. Each compares it with itself."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +12,9 @@ from derivant._check.differences import rms
 from derivant._check.evidence import number
 from derivant._check.findings import Fault, Finding, Mode, Outcome, first_line
 from derivant._check.gauge import norm
-from derivant._check.problem import dot
+from derivant._check.problem import dot, widened
 from derivant._check.trials import Control, Trial
-from derivant._graph.specs import Array
+from derivant._graph.specs import Array, epsilon
 
 _UNDEFINED_IN_TURN = 4
 
@@ -36,7 +37,7 @@ def holds(name: str, control: Control, modes: Sequence[Mode]) -> Outcome:
 
 def _determinism(control: Control) -> Outcome:
     problem, count = control.problem, len(control.problem.x)
-    epsilon, typical = problem.user_epsilon, problem.typical
+    rounding, typical = problem.user_epsilon, problem.typical
 
     def twice(inputs: Sequence[Array], cotangents: Sequence[Array]) -> Sequence[Array]:
         pull = problem.subject.pullback(inputs)
@@ -55,8 +56,8 @@ def _determinism(control: Control) -> Outcome:
     jitter = 0.0
     for leaf in problem.leaves:
         gap = np.nan_to_num(np.abs(second[leaf] - first[leaf]), nan=np.inf)
-        own = max(np.abs(first[leaf]).max(), size / typical[leaf] * epsilon ** (1 / 3))
-        if gap.max() > epsilon ** (2 / 3) * own + control.options.jitter:
+        own = max(np.abs(first[leaf]).max(), size / typical[leaf] * rounding ** (1 / 3))
+        if gap.max() > rounding ** (2 / 3) * own + control.options.jitter:
             trial = Trial("on a second backward pass", second, first)
             hint = "The backward pass changes what it saved, keeps state, or draws random numbers."
             fault = control.fault("determinism", trial, leaf, int(gap.argmax()), hint)
@@ -68,6 +69,19 @@ def _determinism(control: Control) -> Outcome:
 
 
 def _linearity(control: Control) -> Outcome:
+    outcome = _linearity_as_given(control)
+    if outcome.faults and control.problem.precision.epsilon > epsilon():
+        # Rounding can depend on the cotangent alone, as where a rule takes its logarithm.
+        with suppress(Exception):
+            wide = next(widened(control.problem.subject))
+            if not (
+                second := _linearity_as_given(Control(wide, control.options, control.rng))
+            ).faults:
+                return second
+    return outcome
+
+
+def _linearity_as_given(control: Control) -> Outcome:
     problem, u, gradients = control.problem, control.cotangent, control.gradients
     least = min((size for size in map(rms, gradients) if size), default=1.0)
 
@@ -143,7 +157,7 @@ def _modes_agree(control: Control) -> Outcome:
         forward, reverse = float(u @ tangent), dot(control.gradients, direction)
         terms = norm(u * tangent) + norm(control.gradients[leaf] * direction[leaf])
         excess = abs(forward - reverse) - (problem.user_epsilon**0.5 + control.options.rtol) * terms
-        if excess <= 0:
+        if excess <= 256 * problem.user_epsilon * norm(u * problem.y):
             continue
         margin = control.margin(forward, partial(problem.pair, Mode.FORWARD, u, direction))
         if excess > margin + norm(control.margins[leaf] * direction[leaf]):

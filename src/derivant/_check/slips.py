@@ -45,7 +45,7 @@ def slip(problem: Problem, mode: Mode, leaf: int, which: str) -> str | None:
     subject, analytic = f"The {noun} of {which}", rule(lambda u, v: (u, {leaf: v}))
     if not numeric.any() and analytic.any():
         return f"It is flat in {which} here, so its {noun} is a surrogate."
-    if not (tolerance < size / 4).all():
+    if not (tolerance < size / 4).all() or fits(analytic):
         return None
     for text, rewrite in _rewrites(problem, leaf, subject):
         if fits(rule(rewrite)):

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from derivant._check.differences import CLEARLY, Vector, rms
+from derivant._check.differences import Vector, rms
 from derivant._check.evidence import number
 from derivant._check.findings import Fault, Finding, Mode, Outcome, entry
-from derivant._check.gauge import Gauge
 from derivant._check.options import Options
 from derivant._check.problem import Direction, Problem
 from derivant._graph.specs import Array
@@ -35,7 +34,10 @@ class Control:
 
     def margin(self, result: Vector, at: Callable[[Direction], Vector]) -> Vector:
         """How much of a gap in `result` its rounding error could explain."""
-        return 4 * CLEARLY * Gauge(self.problem, self.problem, self.options).jitter(result, at)
+        epsilon = self.problem.user_epsilon
+        size = min(64 * epsilon, max(4 * epsilon, 1e-5))
+        # So many, because a result that is all rounding error is often exactly zero.
+        return 8 * reduce(np.fmax, self.problem.moves(result, at, size, 24))
 
     @cached_property
     def margins(self) -> list[Vector]:

@@ -25,7 +25,7 @@ class JaxSetting(PureSetting):
         if jaxpr is None:
             with _quiet():
                 return function(inputs)
-        self.dtypes = set(narrowings(jaxpr))
+        self.dtypes, self.connected = set(narrowings(jaxpr)), _is_connected(jaxpr)
         # The caller compares the shapes of two surveys, and computes values when it needs them.
         return [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
 
@@ -63,6 +63,15 @@ class JaxSetting(PureSetting):
                 return jax.block_until_ready(step(list(consts), list(arrays)))
 
         return run
+
+
+def _is_connected(closed: Any) -> bool:
+    def step(eqn: Any, operands: Sequence[Any]) -> list[bool]:
+        moves = eqn.primitive.name != "stop_gradient" and any(x is True for x in operands)
+        return [moves] * len(eqn.outvars)
+
+    body, consts = internals.opened(closed)
+    return any(y is True for y in evaluate(body, consts, [True] * len(body.invars), step))
 
 
 @contextmanager

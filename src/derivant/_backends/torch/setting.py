@@ -18,6 +18,7 @@ from derivant._text import counted
 
 
 class TorchSetting:
+    connected = False
     widenings = 1
 
     def __init__(self, reachable: Mapping[str, Any]) -> None:
@@ -72,6 +73,7 @@ class TorchSetting:
         self._modules, self._generators = survey.modules, survey.generators
         self.dtypes = survey.dtypes
         self.untracked = {i for i, y in enumerate(outputs) if not y.requires_grad}
+        self.connected = len(self.untracked) < len(outputs)
         self.undifferentiable = {
             i for i in self.untracked if id(outputs[i]) in survey.undifferentiable
         }
