@@ -313,3 +313,18 @@ def test_an_error_just_above_the_sensitivity_is_seen(dtype, size):
         return dv.check(f, TORCH.random(size, dtype=dtype))
 
     assert check(2 * check(0).sensitivity).findings[0].index == (2,)
+
+
+def test_a_complex_output_after_a_real_one():
+    z = TORCH.array(random(5, 5) + 1j * random(5, 5, seed=1))
+    assert_correct(dv.check(lambda z: torch.var_mean(z, 0), z))
+
+
+def test_tails_beside_ordinary_entries():
+    assert_correct(dv.check(jax.nn.gelu, JAX.array([-7.0, -6.9, -7.1, -6.5, 1.0])))
+
+
+def test_a_small_entry_is_held_to_its_own_size():
+    weights = TORCH.array([1e6, 1e-6])
+    f = TORCH.custom(lambda x: weights * x, lambda x, u: (u * weights * TORCH.array([1, -1]),))
+    assert only(dv.check(f, TORCH.random(2)), "wrong").index == (1,)

@@ -53,13 +53,15 @@ class Difference:
         left, right = self.sides
         gap = np.abs(left.value - right.value)
         # A true kink also keeps central differences from converging.
-        blurred = self.slope.error > gap / 16
+        blurred = np.fmin(self.slope.error, self.trend.error) > gap / 16
         return (gap > 4 * CLEARLY * (left.error + right.error)) & blurred | self.jumps
 
 
 class Precision(NamedTuple):
     epsilon: float
     tiniest: float
+    largest: float = 0.0
+    """A value whose rounding error may show in any of the others."""
 
 
 def rms(vector: Vector) -> float:
@@ -208,7 +210,7 @@ class _Ladder:
 
     def _extrapolate(self, step: float) -> None:
         odd, even, sided = (w / step for w in _weights(tuple(s / step for s in self._steps)))
-        (down, up), (epsilon, tiniest) = self._changes, self._precision
+        (down, up), (epsilon, tiniest, _) = self._changes, self._precision
         value, residual = odd @ (up - down)
         residual = np.abs(residual) + np.abs(even @ (up + down))
         floor = (epsilon * np.abs(self._base) + tiniest) / self._steps[-2]
@@ -238,6 +240,7 @@ class _Ladder:
         # A jump keeps its height however short the step.
         height = np.abs(self._changes[:, -1])
         level = np.ptp(self._changes, axis=1) < height / 64
-        noise = 64 * (self._precision.epsilon * np.abs(self._base) + self._precision.tiniest)
+        epsilon, tiniest, largest = self._precision
+        noise = 64 * (epsilon * np.fmax(np.abs(self._base), largest) + tiniest)
         jumps = (level & (height > noise)).any(0)
         return Difference(slope, trend, (self._sides[0].slope(), self._sides[1].slope()), jumps)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,17 +17,13 @@ from derivant._check.differences import (
 )
 from derivant._check.findings import Mode
 from derivant._check.options import Options
-from derivant._check.problem import Direction, Problem, power_of_two, signed
+from derivant._check.problem import Direction, Problem, power_of_two
 from derivant._check.rows import unit
 from derivant._errors import BadValueError
 from derivant._graph.specs import epsilon
 
 DECIDED = 0.2
 """The worst sensitivity that still counts as a check: it sees a lost term, a sign or a factor."""
-
-
-_CANCELLED = 1e-3
-"""An entry this close to right may be small only because its terms cancel."""
 
 
 class ShapeChangedError(BadValueError):
@@ -60,6 +57,10 @@ class Gauge:
         """A sensitivity that is not worth improving."""
         return self.values.precision.epsilon**0.25
 
+    @cached_property
+    def _largest(self) -> float:
+        return float(np.abs(self.values.y).max())
+
     def along(
         self, direction: Direction, *, thorough: bool = False, rows: Vector = slice(None)
     ) -> Difference:
@@ -77,7 +78,8 @@ class Gauge:
             return result
 
         span = self._span(direction) if thorough else None
-        difference = differentiate(function, base, values.precision, span)
+        precision = values.precision._replace(largest=self._largest)
+        difference = differentiate(function, base, precision, span)
         for failure in failures[-2:]:
             if isinstance(failure, ShapeChangedError):
                 if thorough:
@@ -161,19 +163,21 @@ class Gauge:
             return Reading(analytic, numeric, error, False, CLEARLY * error, tolerated=True)
         noise = self.jitter(analytic, lambda shift: rules.pair(mode, cotangent, direction, shift))
         noise += self._hidden_rounding(weights, rows, difference, length)
-        if gap < _CANCELLED * abs(numeric):
-            allowed += self.leeway * self._neighbours(mode, cotangent, direction)
+        allowed += self.leeway * self._neighbours(mode, cotangent, direction)
         wrong = gap > CLEARLY * (error + noise) + allowed
         if wrong:
             numeric, error = slope if slope.value or not trend.value else trend
         return Reading(analytic, numeric, error, wrong, 2 * gap + CLEARLY * error)
 
     def _neighbours(self, mode: Mode, cotangent: Vector, direction: Direction) -> float:
-        """The typical size of an entry in the same row and input, at that direction's length."""
+        """The typical entry in the same row and input. A small one may be what is left of those."""
         rules, rng = self.rules, np.random.default_rng(0)
-        lengths = {leaf: np.abs(v).max() / len(v) ** 0.5 for leaf, v in direction.items()}
+        lengths = {
+            leaf: np.fmin(np.abs(rules.x[leaf]), np.abs(vector).max()) / len(vector) ** 0.5
+            for leaf, vector in direction.items()
+        }
         others = (
-            {leaf: size * signed(rng, len(rules.x[leaf]), 0.25) for leaf, size in lengths.items()}
+            {leaf: sizes * rng.choice([-1, 1], len(sizes)) for leaf, sizes in lengths.items()}
             for _ in range(4)
         )
         return rms(np.array([rules.pair(mode, cotangent, rules.projected(v)) for v in others]))
@@ -187,8 +191,9 @@ class Gauge:
         # A value that never moved, and that float32 can hold, may have been computed in float32.
         still = (difference.trend.value == 0) & (precise == precise.astype(np.float32))
         rounding += np.where(still, epsilon("float32") * np.abs(y), 0)
-        # Or it may be what is left of a sum with 1, as in the tail of 1 + erf(x).
-        lost = (difference.slope.value == 0) * min(1024 * self.values.precision.epsilon, 1e-6)
+        # Either may be what is left of a sum with 1, as in the tail of 1 + erf(x).
+        one = np.where(difference.slope.value == 0, 1, min(self._largest, 1))
+        lost = one * min(1024 * self.rules.precision.epsilon, 1e-6)
         return 4 * norm(weights * rounding) * min(length, 1.0) + norm(weights * lost)
 
 

@@ -89,7 +89,7 @@ def alone(subject: Subject, step: Step) -> Subject:
         output_specs=list(map(calculus.spec, step.outputs)),
         project=None,
         reference=None,
-        compiled=False,
+        compiled=call.defined is not None,  # a rule may hold loops, which compile on each call
     )
 
 

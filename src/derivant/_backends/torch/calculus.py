@@ -39,7 +39,8 @@ class _Torch:
     def from_host(self, values: Any, dtype: str | None = None, like: Any = None) -> Tensor:
         with torch.inference_mode(False):
             values = np.asarray(values)
-            shared = dtype is not None and values.flags.writeable
+            aligned = not values.ctypes.data % 16  # or complex kernels crash
+            shared = dtype is not None and values.flags.writeable and aligned
             tensor = torch.from_numpy(values if shared else values.copy())
             wanted = tensor.dtype if dtype is None else getattr(torch, dtype)
             if like is None:
