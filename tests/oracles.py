@@ -1,13 +1,20 @@
 """What each member must give, from a dense matrix; and ways to run what the planner passed over."""
 
+from unittest import mock
+
 import numpy as np
 
 from derivant._operators import routes
 from derivant._operators.engine.jobs import group
 from derivant._operators.engine.network import MismatchError
-from derivant._operators.matrix import Request
-from derivant._operators.quantities import Quantity
+from derivant._operators.matrix import Matrix, Request
+from derivant._operators.pattern import indices_of
+from derivant._operators.planner import Choice
+from derivant._operators.quantities import summands_of
 from derivant._operators.recipe import Recipe
+from derivant._operators.routes import colour
+from derivant._operators.second.forward import Forward
+from derivant._operators.subject import with_subject
 from derivant._operators.tasks import Candidate, Kind, Task
 
 
@@ -67,6 +74,14 @@ def check_products(kit, J, matrix, x, tolerance=1e-10):
         close(kit.flat(operator @ v, batched), wanted, tolerance)
 
 
+def recipe_of(structure, task, candidate, chunked):
+    chunkings = []
+    for job in group(summands_of(structure, task, candidate), structure.dtype, structure.xp.device):
+        labels = job._divisible()[:2] if chunked else []
+        chunkings.append(job.chunked({label: (label.size + 1) // 2 for label in labels}))
+    return Recipe(structure, task, candidate, chunkings)
+
+
 def every_result(J, kind, chunked):
     """The name and result of each candidate, in ragged chunks if `chunked`, with no fallback.
 
@@ -74,27 +89,21 @@ def every_result(J, kind, chunked):
     """
     matrix, task = J._matrix, Task(kind, J._transposed)
     structure, linearization = matrix.structure, matrix.linearization
-    for candidate in routes.candidates(structure, task):
+    task = task._replace(indices=indices_of(structure, linearization.slots, needed=True))
+    coloured = colour.candidates(structure, task, None)
+    for candidate in [*routes.candidates(structure, task), *coloured]:
         if not isinstance(candidate, Candidate):
             continue
         try:
-            summands = Quantity(structure, task, candidate.route == "contract").summands(
-                candidate.terms
-            )
+            recipe = recipe_of(structure, task, candidate, chunked)
         except MismatchError:
             continue
-        chunkings = []
-        for job in group(summands, structure.dtype, structure.xp.device):
-            labels = job._divisible()[:2] if chunked else []
-            chunkings.append(job.chunked({label: (label.size + 1) // 2 for label in labels}))
         with linearization.session("test"):
             extras = J._mean_row(Request("test")) if kind is Kind.CENTRED_GRAM else []
             slots = [*linearization.slots, *extras]
             if not all(check.test(slots, linearization.pull) for check in candidate.checks):
                 continue
-            result, _ = Recipe(structure, task, candidate, chunkings)(
-                slots, linearization.pull, None
-            )
+            result, _ = recipe(slots, linearization.pull, None)
         yield f"{candidate.route}: {candidate.method}", J._unbatched(result)
 
 
@@ -113,3 +122,47 @@ def check_candidates(kit, J, matrix, kind, chunked, floor=1e-300):
 def differences(f, x, step=1e-6):
     """The Jacobian of a function of a NumPy vector, by central differences."""
     return np.stack([(f(x + step * e) - f(x - step * e)) / (2 * step) for e in np.eye(len(x))], -1)
+
+
+def second_differences(kit, f, x, weights=None, step=1e-3):
+    """The Laplacian of each sample of a batched function of one array, to fourth order."""
+    x, total = kit.numpy(x), 0
+    for position, unit in enumerate(np.eye(x[0].size)):
+        values = [
+            kit.numpy(f(kit.array(x + k * step * unit.reshape(x[0].shape)))) for k in range(-2, 3)
+        ]
+        weight = 1 if weights is None else np.ravel(weights)[position]
+        total += weight * np.tensordot([-1, 16, -30, 16, -1], values, 1) / (12 * step**2)
+    return total
+
+
+def every_laplacian(f, x, batched=True, weights=None, chunked=True):
+    """The name, Laplacian and gradient of each candidate of the forward route, as flat arrays."""
+    found = []
+
+    def run(subject):
+        trace = subject.backend.trace(subject, subject.point, "test")
+        assert trace.forward is not None, trace.obstacle
+        layout = subject.layout(subject.outputs)
+        forward = Forward.of(trace.forward, layout, subject.point, subject.budget)
+        task, structure = (
+            forward.task(gradient=True, weighted=weights is not None),
+            forward.structure,
+        )
+        for candidate in routes.candidates(structure, task):
+            recipe = recipe_of(structure, task, candidate, chunked)
+            choice = Choice(structure, task, subject.budget, recipe, [])
+            with (
+                mock.patch.object(Matrix, "choose", return_value=choice),
+                trace.forward.session("test"),
+            ):
+                given = [
+                    *trace.forward.slots,
+                    *subject.point,
+                    *([] if weights is None else [weights.reshape(-1)]),
+                ]
+                rows = forward._run(task, Request("test"), given, weights is not None)
+            found.append((candidate.method, rows[:, 0], rows[:, 1:].swapaxes(1, 2)))
+
+    with_subject(run, "test", f, x, batched, None, False)
+    return found

@@ -4,35 +4,12 @@ import pytest
 import torch
 from kits import TORCH
 from oracles import check_candidates, check_members, check_products, close, every_result, kinds_of
-from torch_catalogue import CATALOGUE, PRODUCTS, STREAMED, build
+from torch_catalogue import CATALOGUE, NO_SECOND_DERIVATIVE, PRODUCTS, STREAMED, SURROGATES, build
 
 import derivant as dv
 from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
-
-# Their weight gradients are undefined, or are not those of the values' own formula.
-NO_SECOND_DERIVATIVE = {
-    "numpy backward",
-    "once differentiable",
-    "detaching hook",
-    "backward through .data",
-}
-SURROGATES = {
-    "detach",
-    "no_grad region",
-    "custom function",
-    "linear hook",
-    "item and branch",
-    "numpy and tolist",
-}
-SURROGATES |= {
-    "custom second derivative",
-    "clipping backward",
-    "affine backward",
-    "normalising hook",
-    "branching hook",
-}
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

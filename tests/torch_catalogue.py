@@ -327,6 +327,28 @@ LOOPED = {
 CATALOGUE = PRODUCTS | STREAMED | LOOPED
 
 
+# Their weight gradients are undefined, or are not those of the values' own formula.
+NO_SECOND_DERIVATIVE = {
+    "numpy backward",
+    "once differentiable",
+    "detaching hook",
+    "backward through .data",
+}
+SURROGATES = {
+    "detach",
+    "no_grad region",
+    "custom function",
+    "linear hook",
+    "item and branch",
+    "numpy and tolist",
+    "custom second derivative",
+    "clipping backward",
+    "affine backward",
+    "normalising hook",
+    "branching hook",
+}
+
+
 def build(name):
     model, shape = CATALOGUE[name]()
     with torch.no_grad():

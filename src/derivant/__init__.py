@@ -4,6 +4,17 @@ from derivant._bench.run import bench
 from derivant._check.api import check
 from derivant._errors import CoupledBatchError, DerivantError, MemoryBudgetError
 from derivant._operators.jacobian import jacobian
+from derivant._operators.second.hessian import hessian
+from derivant._operators.second.laplacian import laplacian
 
-__all__ = ["CoupledBatchError", "DerivantError", "MemoryBudgetError", "bench", "check", "jacobian"]
+__all__ = [
+    "CoupledBatchError",
+    "DerivantError",
+    "MemoryBudgetError",
+    "bench",
+    "check",
+    "hessian",
+    "jacobian",
+    "laplacian",
+]
 __version__ = "0.1.0"

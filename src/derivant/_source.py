@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from functools import cache
+from traceback import walk_tb
 from types import FrameType
 from typing import NamedTuple
 
@@ -42,6 +43,12 @@ def calling_line() -> Line | None:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def raised_at(error: BaseException) -> Line | None:
+    """The innermost line of the user's that `error` passed through."""
+    frames = reversed(list(walk_tb(error.__traceback__)))
+    return first_users(Line(frame.f_code.co_filename, number) for frame, number in frames)
 
 
 def definition(function: object) -> Line | None:

@@ -12,6 +12,8 @@ from derivant._graph.specs import Array, Shape, Spec
 from derivant._graph.steps import Labels
 
 Tick = Callable[[], None]
+Traced = Callable[[Sequence[Array]], tuple[Sequence[Array], Any]]
+"""From real arrays to real arrays and anything else."""
 
 
 class Device(NamedTuple):
@@ -49,6 +51,12 @@ class Arrays(Protocol):
     def noise(self, spec: Spec, seed: int) -> Array:
         """Standard normal values, drawn without touching the framework's random state."""
 
+    def seed(self, seed: Any) -> Array | None:
+        """The state of `signs`, from an integer or the framework's own source; or else `None`."""
+
+    def signs(self, seed: Array, stream: int, draws: Array, spec: Spec) -> Array:
+        """For each number in `draws`, an array of random ±1 that depends on nothing else."""
+
     def cast(self, array: Array, dtype: str) -> Array: ...
 
     def permute(self, array: Array, order: Sequence[int]) -> Array: ...
@@ -64,6 +72,22 @@ class Arrays(Protocol):
 
     def add_at(self, total: Array, starts: Sequence[Any], piece: Array) -> Array:
         """`total` with `piece` added at `starts`. May reuse the memory of `total`."""
+
+    def take(self, array: Array, index: Any, axis: int) -> Array:
+        """Entries along an axis, at the positions in a NumPy vector."""
+
+    def put(self, array: Array, index: Any, axis: int, size: int) -> Array:
+        """The transpose of `take`: entries added up at `index`, along an axis of length `size`."""
+
+    def sparse(self, values: Array, rows: Any, columns: Any, shape: Shape) -> Any:
+        """A sparse matrix, or a batch of them with one pattern, which is sorted and in NumPy."""
+
+    def orthonormal(self, matrices: Array) -> Array:
+        """Orthonormal columns that span those of each tall matrix."""
+
+    def inverse(self, matrices: Array) -> Array: ...
+
+    def exp(self, array: Array) -> Array: ...
 
     def stop_gradient(self, array: Array) -> Array: ...
 
@@ -83,6 +107,17 @@ class Arrays(Protocol):
     ) -> Sequence[Array]:
         """Apply the transpose of a linear function, whose arguments look like `zeros`."""
 
+    def push(
+        self,
+        function: Callable[..., Sequence[Array]],
+        point: Sequence[Array],
+        tangents: Sequence[Array],
+    ) -> Sequence[Array]:
+        """The derivative of a function of the framework's own operations, along `tangents`."""
+
+    def slope(self, function: Callable[..., Array], args: Sequence[Array], position: int) -> Array:
+        """The derivative of an elementwise function in one of its arguments, all of one shape."""
+
     def sweep(
         self, sweep: Sweep, operands: Sequence[Array], totals: Sequence[Array], tick: Tick | None
     ) -> list[Array]:
@@ -92,6 +127,12 @@ class Arrays(Protocol):
 
     def is_concrete(self, arrays: Sequence[Array]) -> bool:
         """Whether the values are known now, as they are not inside `jax.jit`."""
+
+    def known(self, array: Array) -> Any | None:
+        """The values in NumPy, unless they depend on an argument of a compiled function."""
+
+    def at_once(self) -> AbstractContextManager[Any]:
+        """Inside it, operations on known values give known values."""
 
     def guarded(
         self,
@@ -139,6 +180,25 @@ class Linearization:
         return nullcontext(lambda result: result)
 
 
+class Trace(NamedTuple):
+    """One run of a function, from which second derivatives can be had in two ways."""
+
+    again: Callable[[Sequence[Array], Sequence[Array]], tuple[Sequence[Array], Any]]
+    """`again(inputs, closure)` stands in for the function, at the same point."""
+    linearize: Callable[[Traced, Sequence[Array]], Linearization]
+    """For functions that call `again`, or this."""
+    closure: Sequence[Array] = ()
+    """The arrays that a traced function closes over."""
+    forward: Linearization | None = None
+    """Its `derivative` is the forward graph of all that depends on the inputs."""
+    obstacle: str = ""
+    """Why there is no forward graph that determines the derivatives."""
+    symmetric: bool = False
+    """Whether it stops no gradient and has no custom rule, so that its Hessian is symmetric."""
+    ran: bool = True
+    """Whether the function has run to its end."""
+
+
 class Backend(Protocol):
     """A framework."""
 
@@ -154,13 +214,10 @@ class Backend(Protocol):
     def arrays(self, leaves: Sequence[Any]) -> Arrays:
         """Operations on the device of `leaves`."""
 
-    def linearize(
-        self,
-        function: Callable[[Sequence[Array]], tuple[Sequence[Array], Any]],
-        inputs: Sequence[Array],
-        call: str,
-    ) -> Linearization:
-        """Run `function`, from real arrays to real arrays and anything else, once."""
+    def linearize(self, function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
+        """Run `function` once, and record its derivative."""
+
+    def trace(self, function: Traced, inputs: Sequence[Array], call: str) -> Trace: ...
 
     def record(
         self, function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]

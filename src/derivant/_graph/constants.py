@@ -86,6 +86,12 @@ def counting(size: int, start: int = 0) -> Constant:
     return computed(lambda xp: xp.arange(start, start + size), Spec((size,), "int64"))
 
 
+def fixed(array: Any) -> Constant:
+    """A NumPy array that is part of the structure, such as a colouring."""
+    array = array if array.dtype == bool else array.astype("int32")
+    return computed(lambda xp: xp.asarray(array), Spec(array.shape, str(array.dtype)))
+
+
 def shifted_identity(rows: int, columns: int, shift: int, dtype: str) -> Constant:
     """Ones where `column == row + shift`. It is pointwise, so it is never held whole in a loop."""
     down = reshaped(counting(rows, shift), (rows, 1))

@@ -13,6 +13,8 @@ from derivant._text import printable
 
 if TYPE_CHECKING:
     from derivant._graph.builder import Builder, Linear, Operand
+    from derivant._graph.constants import Constant
+    from derivant._graph.second.jets import Jet, Jets, Term
 
 
 class Meaning(Enum):
@@ -54,6 +56,11 @@ class Operation(Protocol):
         self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]
     ) -> Sequence[Linear | None]:
         """Spell the operation as linear steps, or raise `NotLinearError`."""
+
+    def expand(
+        self, jets: Jets, inputs: Sequence[Term], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        """Spell its first and second derivatives. `None` is a result that is constant."""
 
 
 class Site(Protocol):

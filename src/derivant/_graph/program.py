@@ -8,7 +8,7 @@ from math import prod
 from derivant._graph.derivative import Reason
 from derivant._graph.graph import needed
 from derivant._graph.specs import Shape, is_complex
-from derivant._graph.steps import Add, Join, Native, Step
+from derivant._graph.steps import Add, Join, Native, Pair, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,8 @@ class Program:
         reached = set(sources)
         steps = []
         for step in self.steps:
+            if isinstance(step, Pair) and not reached.issuperset(step.inputs):
+                continue
             if not reached.isdisjoint(step.inputs) and reached.isdisjoint(step.outputs):
                 steps.append(_without_zeros(step, reached))
                 reached.update(step.outputs)

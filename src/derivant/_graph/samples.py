@@ -7,7 +7,19 @@ from typing import NamedTuple, TypeAlias
 
 from derivant._graph.program import Program
 from derivant._graph.specs import Shape, with_size
-from derivant._graph.steps import Einsum, Join, Labels, Native, Position, Reshape, Slice, Step, Use
+from derivant._graph.steps import (
+    Curve,
+    Einsum,
+    Join,
+    Labels,
+    Native,
+    Pair,
+    Position,
+    Reshape,
+    Slice,
+    Step,
+    Use,
+)
 
 
 class Pooled(NamedTuple):
@@ -84,7 +96,10 @@ def _follow(
 
     mixed = [fate for fate in fates.values() if not isinstance(fate, Position)]
     if mixed:
-        pooled = len(mixed) == len(fates) and all(isinstance(fate, Pooled) for fate in mixed)
+        linear = not isinstance(step, Pair | Curve)
+        pooled = (
+            linear and len(mixed) == len(fates) and all(isinstance(fate, Pooled) for fate in mixed)
+        )
         return everywhere(mixed[0] if pooled else Lost(*mixed[0]))
 
     positions = {i: fate for i, fate in fates.items() if isinstance(fate, Position)}
@@ -101,6 +116,10 @@ def _follow(
         weight = step.weight and _split(step.weight, step.labels, label, position)
         after = _find(step.after, label, position) or Pooled(step.origin, step.weight is None)
         return replace(step, weight=weight), [after]
+    if isinstance(step, Pair):
+        label, other = step.left[position.axis], positions[1]
+        apart = (step.right[other.axis], other.inner) == (label, position.inner)
+        return everywhere((apart and _find(step.after, label, position)) or Lost(step.origin))
     if isinstance(step, Reshape):
         stride = _stride(shapes[step.inputs[0]], position)
         return everywhere(_locate(shapes[step.outputs[0]], stride, count) or Lost(step.origin))

@@ -80,3 +80,14 @@ def complex_dtype(real: str) -> str:
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def squeezed(array: Any, first: int = 0) -> Any:
+    """A NumPy array, with size 1 for each axis, from `first` on, along which it is constant."""
+    for axis in range(first, array.ndim):
+        if array.shape[axis] > 1:
+            start = array[(slice(None),) * axis + (slice(1),)]
+            last = array[(slice(None),) * axis + (slice(-1, None),)]
+            if not array.strides[axis] or ((start == last).all() and (start == array).all()):
+                array = start
+    return array

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from derivant._graph.constants import Constant
+from derivant._graph.reach import Reach
 from derivant._graph.specs import Array, Shape
 
 Labels: TypeAlias = tuple[Hashable, ...]
@@ -126,6 +127,8 @@ class Native(Step):
     """Temporary entries per entry of the inputs and outputs together."""
     assumed: tuple[tuple[Position, ...], tuple[Position, ...]] | None = None
     """Where samples are guessed to lie in inputs and outputs. Must be tested before it is used."""
+    reach: Reach | None = None
+    """What it reads along the axes that it mixes. By default, everything."""
 
     @property
     def uses(self) -> tuple[Use, ...]:
@@ -149,5 +152,30 @@ class Native(Step):
             input_dtypes=self.output_dtypes,
             output_dtypes=dtypes,
             axes=axes,
+            reach=None,
             assumed=self.assumed and self.assumed[::-1],
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Pair(Step):
+    """An einsum of two values. On slopes, it is also summed over the directions, to give a bend."""
+
+    left: Labels
+    right: Labels
+    after: Labels
+
+
+@dataclass(frozen=True, eq=False)
+class Curve(Native):
+    """A second derivative that only the framework can run: from two sets of slopes to bends."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Step):
+    """Rows of `tail` entries, each added from one of `sources` to one of `targets`."""
+
+    sources: Any
+    targets: Any
+    rows: int
+    tail: int

@@ -5,7 +5,7 @@ from math import prod
 
 from derivant._graph.program import Program
 from derivant._graph.specs import Shape
-from derivant._graph.steps import Einsum, Native, Reshape, Slice, Step
+from derivant._graph.steps import Einsum, Native, Pair, Rearrange, Reshape, Slice, Step
 
 
 def is_view(step: Step) -> bool:
@@ -24,6 +24,10 @@ def flops(step: Step, shapes: Sequence[Shape]) -> float:
     touched = [shapes[value] for value in step.inputs + step.outputs]
     if isinstance(step, Native):
         return step.work * sum(map(prod, touched))
+    if isinstance(step, Pair):
+        return 2 * prod(
+            dict(zip(step.left + step.right, touched[0] + touched[1], strict=True)).values()
+        )
     if isinstance(step, Einsum):
         sizes = dict(zip(step.before + step.after, touched[0] + touched[1], strict=True))
         return prod(sizes.values()) * (1 + multiplies_matrices(step, shapes))
@@ -37,6 +41,8 @@ def entries(step: Step, shapes: Sequence[Shape]) -> float:
         complex_values = any("complex" in dtype for dtype in step.output_dtypes)
         read = sum(prod(shapes[value]) for value in step.inputs)
         return (written + step.scratch * (read + written)) * (1 + complex_values)
+    if isinstance(step, Pair | Rearrange):
+        return written + max(prod(shapes[value]) for value in step.inputs)
     return 0 if is_view(step) else written
 
 

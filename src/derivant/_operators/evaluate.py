@@ -4,16 +4,31 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from derivant._backends.protocol import Arrays
 from derivant._graph import work
 from derivant._graph.constants import Constant, ancestry
 from derivant._graph.graph import last_uses
 from derivant._graph.program import Program
 from derivant._graph.specs import Array, Shape, is_complex, with_size
-from derivant._graph.steps import Add, Einsum, Join, Native, Position, Reshape, Slice, Step, Use
+from derivant._graph.steps import (
+    Add,
+    Einsum,
+    Join,
+    Native,
+    Pair,
+    Position,
+    Rearrange,
+    Reshape,
+    Slice,
+    Step,
+    Use,
+)
 from derivant._operators.engine.passes import PassWork
 
 _SAMPLE, _DIRECTION = object(), object()
+_FEW_FILLED = 4
 
 
 class Units(NamedTuple):
@@ -96,6 +111,10 @@ class Evaluator:
                 return [xs[0][(slice(None),) * (axis + 2) + (slice(start, start + shape[axis]),)]]
             case Join():
                 return [self._join(step, xs, shape)]
+            case Pair():
+                return [self._pair(step, *xs)]
+            case Rearrange():
+                return [self._rearranged(step, xs[0]).reshape((*xs[0].shape[:2], *shape))]
         assert isinstance(step, Native)
         return self._native(step, xs, constants, samples)
 
@@ -123,7 +142,36 @@ class Evaluator:
             operands.append((constants[0], (_SAMPLE, *step.labels)))
         return self._finish(step, operands)
 
-    def _finish(self, step: Einsum, operands: Sequence[tuple[Array, tuple[Any, ...]]]) -> Array:
+    def _pair(self, step: Pair, a: Array, b: Array) -> Array:
+        dtypes = [self.xp.spec(x).dtype for x in (a, b)]
+        dtype, count = next(filter(is_complex, dtypes), dtypes[0]), max(len(a), len(b))
+        operands = [
+            (x, (_SAMPLE, _DIRECTION, *labels))
+            if len(x) == count
+            else (x[0], (_DIRECTION, *labels))
+            for x, labels in (
+                (self.xp.cast(a, dtype), step.left),
+                (self.xp.cast(b, dtype), step.right),
+            )
+        ]
+        return self._finish(step, operands)
+
+    def _rearranged(self, step: Rearrange, x: Array) -> Array:
+        xp, x = self.xp, x.reshape((*x.shape[:2], -1, step.tail))
+        origins = np.full(step.rows, -1)
+        origins[step.targets] = step.sources
+        filled = int((origins >= 0).sum())
+        if filled < len(step.targets) or _FEW_FILLED * filled < step.rows:
+            whole = np.array_equal(step.sources, np.arange(x.shape[2]))
+            return xp.put(x if whole else xp.take(x, step.sources, 2), step.targets, 2, step.rows)
+        taken = xp.take(x, np.maximum(origins, 0), 2)
+        return (
+            taken if filled == step.rows else xp.where(xp.asarray(origins[:, None] >= 0), taken, 0)
+        )
+
+    def _finish(
+        self, step: Einsum | Pair, operands: Sequence[tuple[Array, tuple[Any, ...]]]
+    ) -> Array:
         """Multiply `operands` into the output of `step`, broadcast over the labels they lack."""
         shape = self.program.shapes[step.outputs[0]]
         present = {label for _, labels in operands for label in labels}

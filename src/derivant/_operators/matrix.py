@@ -12,6 +12,7 @@ from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array, Spec
 from derivant._operators.budget import capacity
 from derivant._operators.engine.passes import Pull
+from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
@@ -52,6 +53,11 @@ class Matrix:
             raise BadValueError._at(request.call, f"unknown route {request.route!r}", fix)
         self._require_room(result_spec(self.structure.layout, task), task, request)
         choice = choose(self.structure, task, self.budget, request.route)
+        if task.indices is None and request.route in (None, "colour"):
+            needed = request.route == "colour"
+            if indices := indices_of(self.structure, self.linearization.slots, needed=needed):
+                task = task._replace(indices=indices)
+                choice = choose(self.structure, task, self.budget, request.route)
         if choice.recipe is None:
             reasons = [
                 r.reason.explain(self.linearization.graph)
@@ -65,14 +71,8 @@ class Matrix:
                 "leave out route=, and the planner will pick one that does.",
             )
         if not choice.fits:
-            least = least_budget(choice.recipe)
-            step = 10 ** max(0, floor(log10(least)) - 2)
-            amount = format_bytes(ceil(least / step) * step)
-            raise MemoryBudgetError._at(
-                request.call,
-                f"the {task.kind.value} cannot be computed in {format_bytes(self.budget)} of "
-                f"working memory; the least that would do is {amount}",
-                f'pass memory="{amount}" or more to dv.jacobian.',
+            raise over_budget(
+                request.call, task.kind.value, self.budget, least_budget(choice.recipe)
             )
         return choice
 
@@ -125,15 +125,33 @@ class Matrix:
         claims = " and that ".join(
             claim.explain(self.linearization.graph) for claim in recipe.claims
         )
-        file, number = calling_line() or (__file__, 0)
-        warnings.warn_explicit(
-            f"derivant: {request.call} took the slower {fallback.candidate.route} route, because "
-            f"the {recipe.candidate.route} route could not show that {claims}.",
-            RuntimeWarning,
-            file,
-            number,
-            registry=self.structure.remember("warned", dict),
-        )
+        slow, fast = fallback.candidate.route, recipe.candidate.route
+        warn_of_fallback(self.structure, request, slow, fast, claims)
+
+
+def warn_of_fallback(
+    structure: Structure, request: Request, slow: str, fast: str, claim: str
+) -> None:
+    file, number = calling_line() or (__file__, 0)
+    warnings.warn_explicit(
+        f"derivant: {request.call} took the slower {slow} route, because the {fast} route could "
+        f"not show that {claim}.",
+        RuntimeWarning,
+        file,
+        number,
+        registry=structure.remember("warned", dict),
+    )
+
+
+def over_budget(call: str, what: str, budget: int, least: float) -> MemoryBudgetError:
+    step = 10 ** max(0, floor(log10(least)) - 2)
+    amount = format_bytes(ceil(least / step) * step)
+    return MemoryBudgetError._at(
+        call,
+        f"the {what} cannot be computed in {format_bytes(budget)} of working memory; the least "
+        f"that would do is {amount}",
+        f'pass memory="{amount}" or more.',
+    )
 
 
 def runner(

@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from derivant._errors import BadValueError
+from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array, complex_dtype, is_complex
+from derivant._operators import exports
+from derivant._operators.estimate import Estimate
 from derivant._operators.layout import Side
 from derivant._operators.matrix import Matrix, Request
 from derivant._operators.plan import Plan, explain
 from derivant._operators.products import product
 from derivant._operators.tasks import Kind, Task
-from derivant._operators.trees import Leaves
+from derivant._operators.trees import Leaves, nested
 from derivant._progress import progress_bar
 
 T = TypeVar("T")
@@ -26,15 +29,17 @@ _QUANTITIES = {
     "dense": Kind.DENSE,
     "blocks": Kind.DENSE,
     "columns": Kind.COLUMNS,
+    "sparse": Kind.SPARSE,
 }
+_ESTIMATED = {name: _QUANTITIES[name] for name in ("squared_norm", "trace", "diagonal")}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Jacobian:
     """An m × n matrix over the flattened leaves of f(x) and x, or a batch of such matrices.
 
-    Every quantity takes `route=`, to force "stream", "contract" or "loop", and `progress=`, to
-    show or hide a progress bar. For `J.T` and `J.H`, read "f(x)" for "x" and the reverse.
+    Every quantity takes `route=`, to force a route, and `progress=`, to show or hide a progress
+    bar. For `J.T` and `J.H`, read "f(x)" for "x" and the reverse.
     """
 
     _matrix: Matrix
@@ -117,19 +122,38 @@ class Jacobian:
     def blocks(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The matrix in the nested layout of `jax.jacobian` and `torch.func.jacrev`."""
         dense = self._compute(Kind.DENSE, Request("J.blocks", route, progress))
-        (rows, columns), batch = self._sides, self.shape[:-2]
+        return nested(dense, self._rows, self._columns, *self._sides)
 
-        def block(i: int, j: int) -> Array:
-            return dense[:, rows.window(i), columns.window(j)].reshape(
-                batch + rows.shapes[i] + columns.shapes[j]
-            )
+    def sparse(self, *, route: str | None = None, progress: bool | None = None) -> Any:
+        """The matrix as a JAX BCOO array or a PyTorch COO tensor. It may store some zeros."""
+        request, matrix = Request("J.sparse", route, progress), self._matrix
+        with matrix.linearization.session(request.call) as finish:
+            values, entries = exports.sparse_entries(matrix, self._transposed, request)
+            values = finish(self._conj(values))
+        return matrix.xp.sparse(self._unbatched(values), *entries, self.shape)
 
-        return self._rows.build(
-            [
-                self._columns.build([block(i, j) for j in range(len(columns.specs))])
-                for i in range(len(rows.specs))
-            ]
-        )
+    def estimate(
+        self, quantity: str, *, probes: int = 32, seed: Any, progress: bool | None = None
+    ) -> Estimate:
+        """An unbiased estimate of "squared_norm", "trace" or "diagonal", with its standard error.
+
+        Args:
+            probes: How many random vectors are averaged. With one, the standard error is NaN.
+            seed: An integer, a JAX key or a `torch.Generator`.
+        """
+        request, matrix = Request("J.estimate", None, progress), self._matrix
+        kind = self._task(_look_up(_ESTIMATED, quantity, "quantity", request), request).kind
+        with matrix.linearization.session(request.call) as finish:
+            value, stderr = exports.estimate(matrix, kind, probes, seed, request)
+            found = finish(self._conj(value)), stderr
+        if kind is Kind.DIAGONAL:
+            return Estimate(*(self._columns.split(part, self._sides[1]) for part in found))
+        return Estimate(*(self._unbatched(part[:, 0]) for part in found))
+
+    def as_linear_operator(self) -> Any:
+        """A SciPy `LinearOperator` on flat NumPy vectors. A batch is block diagonal."""
+        call = "J.as_linear_operator"
+        return exports.linear_operator(self._matrix, self._transposed, self._conjugated, call)
 
     def columns(
         self, *, route: str | None = None, progress: bool | None = None
@@ -174,9 +198,13 @@ class Jacobian:
         task = self._task(kind, request)
         if kind is Kind.COLUMNS:
             _, task = next(self._matrix.column_tasks(self._transposed, request), (0, task))
-        return explain(
-            self._matrix.choose(task, request), self.shape, self._matrix.linearization.graph
-        )
+        notes = []
+        if kind is Kind.SPARSE:
+            task, pattern = exports.sparse_task(self._matrix, request)
+            lost = pattern if isinstance(pattern, Reason) else pattern.lost
+            notes = [lost] if lost and task.kind is Kind.DENSE and route is None else []
+        choice = self._matrix.choose(task, request)
+        return explain(choice, self.shape, self._matrix.linearization.graph, notes)
 
     @property
     def _sides(self) -> tuple[Side, Side]:

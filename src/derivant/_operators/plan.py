@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from textwrap import TextWrapper
 
+from derivant._graph.derivative import Reason
 from derivant._graph.graph import Graph
 from derivant._graph.steps import Native
 from derivant._operators.planner import Choice
@@ -60,7 +61,9 @@ def _describe(loop: Mapping[str, tuple[int, int]]) -> str:
     return f"{parts} at a time ({counted(prod(-(-n // c) for c, n in loop.values()), 'chunk')})"
 
 
-def explain(choice: Choice, shape: tuple[int, ...], graph: Graph | None) -> Plan:
+def explain(
+    choice: Choice, shape: tuple[int, ...], graph: Graph | None, remarks: Sequence[Reason] = ()
+) -> Plan:
     recipe = choice.recipe
     assert recipe is not None
     chunks = []
@@ -72,9 +75,9 @@ def explain(choice: Choice, shape: tuple[int, ...], graph: Graph | None) -> Plan
                 role = f"other {role}"
             loop[role] = size, label.size
         chunks += [loop] if loop else []
-    notes = [note.explain(graph) for note in recipe.candidate.notes]
+    notes = [note.explain(graph) for note in (*remarks, *recipe.candidate.notes)]
     program = choice.structure.program(choice.structure.forward)
-    if graph is not None and recipe.candidate.route != "loop":
+    if graph is not None and recipe.candidate.route in ("stream", "contract"):
         origins = {s.origin for s in getattr(program, "steps", ()) if isinstance(s, Native)}
         general = [node for i, node in enumerate(graph.nodes) if i in origins]
         if general:

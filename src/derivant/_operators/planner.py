@@ -1,7 +1,7 @@
 """Choosing, by cost, among the candidates that the routes offer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
@@ -10,16 +10,17 @@ from derivant._operators import routes
 from derivant._operators.engine.cost import speeds
 from derivant._operators.engine.jobs import Job, group
 from derivant._operators.engine.network import MismatchError
-from derivant._operators.quantities import Quantity
+from derivant._operators.quantities import summands_of
 from derivant._operators.recipe import Recipe, reserved_bytes
+from derivant._operators.routes import ROUTES, colour
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Candidate, Rejection, Task
+from derivant._operators.tasks import Candidate, Kind, Rejection, Task
 from derivant._text import format_bytes, format_flops
 
 _GUARD_LAUNCHES = 8
 _SLOT_COPIES, _LEAST_SHARE = 3, 0.25
 """An outer gradient sums a cotangent for each slot, and copies it. Chunks leave room for that."""
-_HANDICAPS = {"stream": 1.0, "loop": 1.05, "contract": 1.1}
+_HANDICAPS = {"stream": 1.0, "loop": 1.05, "contract": 1.1, "colour": 1.2, "laplacian": 1.0}
 """Where the costs are close, the route whose cost is best known is the safer guess."""
 
 
@@ -40,73 +41,89 @@ class Choice:
     def fallback(self) -> Recipe:
         """The best recipe that takes nothing for granted."""
         safe = {"loop"} if self.structure.discards else {"loop", "stream"}
-        choice = _choose(
-            self.structure, self.task, self.budget, lambda c: c.route in safe and not c.checks
-        )
+        choice = _choose(self.structure, self.task, self.budget, safe, sure=True)
         assert choice.recipe is not None
         return choice.recipe
 
 
 def choose(structure: Structure, task: Task, budget: int, route: str | None) -> Choice:
-    return structure.remember(
+    return (task.indices or structure).remember(
         (task, budget, route),
-        lambda: _choose(structure, task, budget, lambda c: route in (None, c.route)),
+        lambda: _choose(structure, task, budget, ROUTES if route is None else [route]),
     )
 
 
 def _choose(
-    structure: Structure, task: Task, budget: int, allowed: Callable[[Candidate], bool]
+    structure: Structure, task: Task, budget: int, allowed: Collection[str], *, sure: bool = False
 ) -> Choice:
-    speed = speeds(structure.xp.device)
-    rejections: list[Rejection] = []
+    """Among the routes `allowed`; and if `sure`, among candidates that assume nothing."""
+    contest = _Contest(
+        structure, task, budget, lambda c: c.route in allowed and not (sure and c.checks)
+    )
+    contest.enter(routes.candidates(structure, task))
+    if "colour" in allowed or task.kind is Kind.SPARSE:
+        rival = min(map(contest.seconds, contest.recipes), default=None)
+        contest.enter(colour.candidates(structure, task, rival))
+    return contest.choice()
 
-    def reject(candidate: Candidate, text: str) -> None:
-        rejections.append(Rejection(candidate.route, candidate.method, Reason(text)))
 
-    drafts: list[tuple[float, Candidate, list[Job]]] = []
-    for candidate in routes.candidates(structure, task):
-        if isinstance(candidate, Rejection):
-            rejections.append(candidate)
-        elif allowed(candidate):
-            quantity = Quantity(structure, task, candidate.route == "contract")
-            try:
-                jobs = group(
-                    quantity.summands(candidate.terms), structure.dtype, structure.xp.device
-                )
-            except MismatchError:
-                reject(candidate, "two paths split an axis in different ways")
-            else:
-                drafts.append((sum(job.chunked({}).cost.flops for job in jobs), candidate, jobs))
+@dataclass
+class _Contest:
+    structure: Structure
+    task: Task
+    budget: int
+    allowed: Callable[[Candidate], bool]
+    recipes: list[Recipe] = field(default_factory=list)
+    rejections: list[Rejection] = field(default_factory=list)
 
-    def seconds(recipe: Recipe) -> float:
-        guards = _GUARD_LAUNCHES * len(recipe.claims) * speed.launch
+    def seconds(self, recipe: Recipe) -> float:
+        guards = _GUARD_LAUNCHES * len(recipe.claims) * speeds(self.structure.xp.device).launch
         return (recipe.cost.seconds + guards) * _HANDICAPS[recipe.candidate.route]
 
-    recipes: list[Recipe] = []
-    for flops, candidate, jobs in sorted(drafts, key=lambda draft: draft[0]):
-        fitting = (seconds(recipe) for recipe in recipes if recipe.cost.peak_bytes <= budget)
-        if flops / speed.flops > min(fitting, default=inf):
-            reject(candidate, f"slower, with at least {format_flops(flops)}")
-            continue
-        # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.
-        share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
-        modest = share * max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
-        recipes.append(Recipe(structure, task, candidate, [job.fit(modest, share) for job in jobs]))
+    def _reject(self, candidate: Candidate, text: str) -> None:
+        self.rejections.append(Rejection(candidate.route, candidate.method, Reason(text)))
 
-    def badness(recipe: Recipe) -> tuple[float, float]:
-        return budget if recipe.cost.peak_bytes <= budget else least_budget(recipe), seconds(recipe)
+    def enter(self, offers: Iterable[Candidate | Rejection]) -> None:
+        structure, task, budget = self.structure, self.task, self.budget
+        drafts: list[tuple[float, Candidate, list[Job]]] = []
+        for offer in offers:
+            if isinstance(offer, Rejection):
+                self.rejections.append(offer)
+            elif self.allowed(offer):
+                try:
+                    summands = summands_of(structure, task, offer)
+                    jobs = group(summands, structure.dtype, structure.xp.device)
+                except MismatchError:
+                    self._reject(offer, "two paths split an axis in different ways")
+                else:
+                    drafts.append((sum(job.chunked({}).cost.flops for job in jobs), offer, jobs))
 
-    recipes.sort(key=badness)
-    for other in recipes[1:]:
-        if other.cost.peak_bytes > budget:
-            reject(other.candidate, f"needs {format_bytes(least_budget(other))}")
-        else:
-            ratio = seconds(other) / max(seconds(recipes[0]), speed.launch)
-            reject(
-                other.candidate,
-                f"about {ratio:.1f}× the time, with {format_flops(other.cost.flops)}",
-            )
-    return Choice(structure, task, budget, next(iter(recipes), None), rejections)
+        for flops, candidate, jobs in sorted(drafts, key=lambda draft: draft[0]):
+            fitting = (self.seconds(r) for r in self.recipes if r.cost.peak_bytes <= budget)
+            if flops / speeds(structure.xp.device).flops > min(fitting, default=inf):
+                self._reject(candidate, f"slower, with at least {format_flops(flops)}")
+                continue
+            # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.
+            share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
+            room = max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
+            chunkings = [job.fit(share * room, share) for job in jobs]
+            self.recipes.append(Recipe(structure, task, candidate, chunkings))
+
+    def choice(self) -> Choice:
+        budget, launch = self.budget, speeds(self.structure.xp.device).launch
+
+        def badness(recipe: Recipe) -> tuple[float, float]:
+            fits = recipe.cost.peak_bytes <= budget
+            return budget if fits else least_budget(recipe), self.seconds(recipe)
+
+        recipes = sorted(self.recipes, key=badness)
+        for other in recipes[1:]:
+            ratio = self.seconds(other) / max(self.seconds(recipes[0]), launch)
+            text = f"about {ratio:.1f}× the time, with {format_flops(other.cost.flops)}"
+            if other.cost.peak_bytes > budget:
+                text = f"needs {format_bytes(least_budget(other))}"
+            self._reject(other.candidate, text)
+        return Choice(self.structure, self.task, budget, next(iter(recipes), None), self.rejections)
 
 
 def least_budget(recipe: Recipe) -> float:

@@ -16,8 +16,18 @@ from derivant._operators.tasks import Kind, Task
 _Product = Callable[[Sequence[Array], Pull], tuple[Array, Array]]
 
 
-def product(matrix: Matrix, transposed: bool, leaves: Sequence[Array], request: Request) -> Array:
-    """J or Jᵀ times the vector that has these leaves, as samples × entries."""
+def product(
+    matrix: Matrix,
+    transposed: bool,
+    leaves: Sequence[Array],
+    request: Request,
+    *,
+    differentiated: bool = False,
+) -> Array:
+    """J or Jᵀ times the vector that has these leaves, as samples × entries.
+
+    One that is to be `differentiated` at once avoids a guard, which would be a branch in its graph.
+    """
     xp, structure = matrix.xp, matrix.structure
     sizes = structure.layout.sides(transposed)[1].sizes
     dtypes = [xp.spec(leaf).dtype for leaf in leaves]
@@ -25,7 +35,11 @@ def product(matrix: Matrix, transposed: bool, leaves: Sequence[Array], request: 
 
     def of(parts: Sequence[Array]) -> Array:
         return _real_product(
-            matrix, transposed, [xp.cast(v, structure.dtype) for v in parts], request
+            matrix,
+            transposed,
+            [xp.cast(v, structure.dtype) for v in parts],
+            request,
+            differentiated,
         )
 
     if not any(map(is_complex, dtypes)):
@@ -35,11 +49,18 @@ def product(matrix: Matrix, transposed: bool, leaves: Sequence[Array], request: 
 
 
 def _real_product(
-    matrix: Matrix, transposed: bool, vector: Sequence[Array], request: Request
+    matrix: Matrix,
+    transposed: bool,
+    vector: Sequence[Array],
+    request: Request,
+    differentiated: bool,
 ) -> Array:
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull
     task = Task(Kind.PRODUCT, transposed)
-    direct, guarded = structure.remember(task, lambda: _direct(structure, transposed))
+    native = differentiated and structure.discards and transposed != structure.forward
+    direct, guarded = structure.remember(
+        (task, native), lambda: _direct(structure, transposed, native)
+    )
     if direct is None:
         return matrix.compute(task, request, vector)
     arrays = [*matrix.linearization.slots, *vector]
@@ -55,7 +76,7 @@ def _real_product(
     return xp.guarded(lambda arrays: direct(arrays, pull), by_rows, arrays)
 
 
-def _direct(structure: Structure, transposed: bool) -> tuple[_Product | None, bool]:
+def _direct(structure: Structure, transposed: bool, native: bool) -> tuple[_Product | None, bool]:
     """The product in one pass, if there is one, and whether its result has to be tested."""
     if structure.layout.is_empty:
         return None, False
@@ -65,7 +86,8 @@ def _direct(structure: Structure, transposed: bool) -> tuple[_Product | None, bo
         not transposed,
         structure.slot_count,
     )
-    program = structure.program(forward)
+    program = None if native else structure.program(forward)
+    discards = structure.discards and not native
     ours = evaluated(structure, program, forward) if isinstance(program, Program) else None
     if ours is None and forward != structure.forward:
         return None, False
@@ -100,8 +122,8 @@ def _direct(structure: Structure, transposed: bool) -> tuple[_Product | None, bo
                 leaves[leaf] = leaves[leaf] + flat * (unit * wanted)
         result = xp.concatenate(leaves, 1)
         passed = [] if structure.linear else [linearity(structure).test(slots, pull)]
-        passed += [abs(xp.stop_gradient(result).sum()) < float("inf")] * structure.discards
+        passed += [abs(xp.stop_gradient(result).sum()) < float("inf")] * discards
         return result, all_of(xp, passed)
 
     compiled = xp.compile(run) if structure.pure else run
-    return compiled, structure.discards or not structure.linear
+    return compiled, discards or not structure.linear

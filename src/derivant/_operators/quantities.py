@@ -17,7 +17,7 @@ from derivant._operators.engine.network import (
 )
 from derivant._operators.layout import Layout
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Kind, Task, Term
+from derivant._operators.tasks import Candidate, Kind, Task, Term
 
 RESULT, MAGNITUDE = 0, 1
 """The totals: the quantity, and what its entries would be if no two paths cancelled."""
@@ -38,9 +38,17 @@ def result_spec(layout: Layout, task: Task) -> Spec:
         **dict.fromkeys(GRAMS, (m, m)),
         Kind.DENSE: (m, n),
         Kind.COLUMNS: (m, task.width),
+        Kind.SPARSE: (task.width,),
+        Kind.LAPLACIAN: (1 + task.width, m),
     }
     dtype = layout.real_dtype if task.kind in _NORM_AXES else layout.dtype
     return Spec((layout.samples, *shapes[task.kind]), dtype)
+
+
+def summands_of(structure: Structure, task: Task, candidate: Candidate) -> Sequence[Summand]:
+    if candidate.assembly is not None:
+        return candidate.assembly.summands
+    return Quantity(structure, task, candidate.route == "contract").summands(candidate.terms)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from math import inf
 
 from derivant._backends.protocol import Tick
 from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array, complex_dtype, is_complex
+from derivant._graph.specs import Array, Spec, complex_dtype, is_complex
 from derivant._operators.engine.cost import Cost
 from derivant._operators.engine.execute import Executable
 from derivant._operators.engine.jobs import Chunking
@@ -14,7 +14,7 @@ from derivant._operators.engine.passes import Pull
 from derivant._operators.probes import all_of, epsilon
 from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Candidate, Kind, Task
+from derivant._operators.tasks import Assembly, Candidate, Kind, Task
 
 _DIGITS_KEPT = 0.6
 """The share of its digits that a Gram form must keep, for its result to be accepted."""
@@ -71,12 +71,14 @@ class Recipe:
     def _run(self, slots: Sequence[Array], pull: Pull, tick: Tick | None) -> tuple[Array, Array]:
         xp, real, kind = self.structure.xp, self.structure.dtype, self.task.kind
         shape, dtype = result_spec(self.structure.layout, self.task)
-        totals = [xp.full(shape, 0, complex_dtype(real) if is_complex(dtype) else real)]
+        assembly = self.candidate.assembly or Assembly(())
+        total = assembly.total or Spec(shape, complex_dtype(real) if is_complex(dtype) else real)
+        totals = [xp.full(total.shape, 0, total.dtype)]
         if self._can_cancel:
             totals.append(xp.full(shape[:2], 0, real))
         for executable in self._executables:
             totals = executable(slots, pull, totals, tick)
-        result = totals[RESULT]
+        result = assembly.finish(totals[RESULT])
         if kind is Kind.CENTRED_GRAM and self._expanded:
             result = result - result.mean(1)[:, None]
             result = result - result.mean(2)[:, :, None]
@@ -99,4 +101,6 @@ def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> in
     copies = _CENTRING_COPIES * (task.kind is Kind.CENTRED_GRAM and _expands(candidate))
     if structure.xp.device.fuses and (candidate.checks or _can_overflow(structure, candidate)):
         copies += 1  # a compiled branch copies the result that it lets through
-    return copies * result_spec(structure.layout, task).nbytes
+    assembly = candidate.assembly or Assembly(())
+    stored = 0 if assembly.total is None else 2 * assembly.total.nbytes + assembly.scratch
+    return stored + copies * result_spec(structure.layout, task).nbytes

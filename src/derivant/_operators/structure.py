@@ -6,10 +6,12 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from derivant._backends.protocol import Arrays, Linearization
+from derivant._graph.constants import ancestry
 from derivant._graph.derivative import Derivative, Reason
 from derivant._graph.lowering import Lowered, lower
 from derivant._graph.program import Program
 from derivant._graph.samples import PerSample, per_sample
+from derivant._graph.second.expansion import expand
 from derivant._graph.specs import Array, working_dtype
 from derivant._operators.engine.passes import Pull
 from derivant._operators.layout import Layout
@@ -18,8 +20,28 @@ T = TypeVar("T")
 _STRUCTURES_KEPT = 128
 
 
+@dataclass(eq=False)
+class _Memo:
+    _memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, kw_only=True)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self._memo
+
+
+@dataclass(eq=False)
+class Indices(_Memo):
+    """The values of the slots that index maps read, and what follows from them."""
+
+    arrays: dict[int, Any]
+
+
 @dataclass(unsafe_hash=True)
-class Structure:
+class Structure(_Memo):
     xp: Arrays
     layout: Layout
     key: Hashable
@@ -30,12 +52,8 @@ class Structure:
     pure: bool
     """Whether the recording stands in for the framework's backward pass."""
     derivative: Derivative | None = field(compare=False)
-    _memo: dict[Hashable, Any] = field(default_factory=dict, compare=False)
-
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._memo:
-            self._memo[key] = make()
-        return self._memo[key]
+    symmetric: bool = False
+    """Whether the matrix is known to be symmetric."""
 
     @cached_property
     def lowered(self) -> Lowered | Reason:
@@ -113,10 +131,44 @@ class Structure:
         return xp.vmap(once, [True] * len(stacked))(*stacked)
 
 
-def structure_of(linearization: Linearization, layout: Layout) -> Structure:
+class Expansion(Structure):
+    """A forward graph. Its program gives slopes and bends, and a slot is a value of the graph."""
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        assert self.derivative is not None
+        return expand(self.derivative)
+
+    @property
+    def discards(self) -> bool:
+        return False  # its fallback is no plan of this structure
+
+    @cached_property
+    def read(self) -> list[int]:
+        """The slots that the program reads."""
+        uses = (use.constant for step in self.lowered.program.steps for use in step.uses)
+        return sorted({constant.slot for constant in ancestry(uses) if constant.slot is not None})
+
+    @property
+    def slot_count(self) -> int:
+        assert self.derivative is not None
+        return len(self.derivative.graph.specs)
+
+    @property
+    def slot_bytes(self) -> int:
+        assert self.derivative is not None
+        return sum(self.derivative.graph.specs[value].nbytes for value in self.read)
+
+
+def structure_of(
+    linearization: Linearization,
+    layout: Layout,
+    symmetric: bool = False,
+    kind: type[Structure] = Structure,
+) -> Structure:
     derivative = linearization.derivative
     return _canonical(
-        Structure(
+        kind(
             linearization.arrays,
             layout,
             derivative and derivative.key,
@@ -125,6 +177,7 @@ def structure_of(linearization: Linearization, layout: Layout) -> Structure:
             linearization.forward,
             linearization.pull is None,
             derivative,
+            symmetric,
         )
     )
 

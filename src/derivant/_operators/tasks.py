@@ -6,9 +6,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array
-from derivant._operators.engine.network import Network
+from derivant._graph.specs import Array, Spec
+from derivant._operators.engine.network import Network, Summand
 from derivant._operators.engine.passes import Pull
+from derivant._operators.structure import Indices
 
 
 class Kind(Enum):
@@ -25,6 +26,10 @@ class Kind(Enum):
     """Takes the columns' positions in their leaf as an extra slot."""
     PRODUCT = "product with a vector"
     """Takes the leaves of a real vector as extra slots."""
+    SPARSE = "sparse matrix"
+    """Its entries, in the order of the pattern."""
+    LAPLACIAN = "Laplacian"
+    """Of a forward graph. A row for it, then one for each direction of the gradient, if wanted."""
 
 
 class Task(NamedTuple):
@@ -32,7 +37,13 @@ class Task(NamedTuple):
     transposed: bool = False
     leaf: int = 0
     width: int = 0
-    """For `COLUMNS`: how many, all from the leaf `leaf`."""
+    """For `COLUMNS`: how many, all from the leaf `leaf`. For `SPARSE`: how many entries.
+
+    For `LAPLACIAN`: the rows for the gradient, with padding.
+    """
+    indices: Indices | None = None
+    weighted: bool = False
+    """For `LAPLACIAN`: whether it takes a weight for each direction as an extra slot."""
 
 
 class Term(NamedTuple):
@@ -54,6 +65,17 @@ class Check(NamedTuple):
     test: Callable[[Sequence[Array], Pull], Array]
 
 
+class Assembly(NamedTuple):
+    """The quantity itself, from a route that does not write the Jacobian as terms."""
+
+    summands: Sequence[Summand]
+    total: Spec | None = None
+    """What the summands add up to, if not to the result. `finish` then gives the result."""
+    finish: Callable[[Array], Array] = lambda total: total
+    scratch: int = 0
+    """The bytes that `finish` needs."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     route: str
@@ -61,6 +83,7 @@ class Candidate:
     terms: Sequence[Term]
     checks: Sequence[Check] = ()
     notes: Sequence[Reason] = ()
+    assembly: Assembly | None = None
 
 
 class Rejection(NamedTuple):

@@ -41,17 +41,19 @@ class Leaves:
         specs = enumerate(self.specs)
         return self.build([flat[:, side.window(leaf)].reshape(spec.shape) for leaf, spec in specs])
 
-    def read(self, xp: Arrays, vector: Any, call: str) -> list[Array]:
+    def read(
+        self, xp: Arrays, vector: Any, call: str, title: str = "the vector", part: str = ""
+    ) -> list[Array]:
         """The floating leaves of `vector`, which has to be shaped like this tree."""
-        fix = f"give a vector shaped like {self.name}."
+        fix = f"make {title} shaped like {part}{self.name}."
         if any(owner is not self.backend for owner in _backends.owners(vector)):
             raise _backends.mixed(
-                call, f"the operator is in {_backends.title(self.backend)}, and the vector is not"
+                call, f"x is in {_backends.title(self.backend)}, and {title} is not"
             )
         try:
             given = self.tree.flatten_up_to(vector)
         except (ValueError, TypeError, KeyError) as error:
-            problem = f"the vector is not the same tree as {self.name} ({error})"
+            problem = f"{title} is not the same tree as {self.name} ({error})"
             raise BadValueError._at(call, problem, fix) from None
         leaves = []
         for leaf, (position, spec) in enumerate(zip(self.positions, self.specs, strict=True)):
@@ -60,18 +62,31 @@ class Leaves:
                 self.backend.owns(array)
                 or isinstance(array, int | np.ndarray | np.number | float | complex)
             ):
-                problem = (
-                    f"the vector has a {type(array).__name__} where {self.path(leaf)} is an array"
-                )
+                place = part + self.path(leaf)
+                problem = f"{title} has a {type(array).__name__} where {place} is an array"
                 raise BadTypeError._at(call, problem, fix)
             leaves.append(xp.asarray(array))
             if tuple(leaves[-1].shape) != spec.shape:
-                found = tuple(leaves[-1].shape)
-                problem = (
-                    f"the vector has shape {found} where {self.path(leaf)} has shape {spec.shape}"
-                )
+                found, place = tuple(leaves[-1].shape), part + self.path(leaf)
+                problem = f"{title} has shape {found} where {place} has shape {spec.shape}"
                 raise BadValueError._at(call, problem, fix)
         return leaves
+
+
+def nested(dense: Array, outer: Leaves, inner: Leaves, rows: Side, columns: Side) -> Any:
+    """A matrix for each sample, in the layout of `jax.jacobian` and `torch.func.jacrev`."""
+    batch = tuple(dense.shape[: rows.batched])
+
+    def block(i: int, j: int) -> Array:
+        shape = batch + rows.shapes[i] + columns.shapes[j]
+        return dense[:, rows.window(i), columns.window(j)].reshape(shape)
+
+    return outer.build(
+        [
+            inner.build([block(i, j) for j in range(len(columns.specs))])
+            for i in range(len(rows.specs))
+        ]
+    )
 
 
 def take_apart(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -11,10 +12,12 @@ import numpy as np
 from jax import lax
 
 from derivant._backends.jax import guard, loops
-from derivant._backends.jax.internals import is_tracer
+from derivant._backends.jax.internals import folded, is_tracer
 from derivant._backends.protocol import Arrays, Device
-from derivant._graph.specs import Array, Shape, Spec
+from derivant._graph.specs import Array, Shape, Spec, with_size
 from derivant._graph.steps import Labels
+
+_IN_BOUNDS = "promise_in_bounds"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,9 @@ class _Arrays:
     sweep = staticmethod(loops.sweep)
     guarded = staticmethod(guard.guarded)
     require = staticmethod(guard.require)
+    at_once = staticmethod(jax.ensure_compile_time_eval)
+    inverse = staticmethod(jnp.linalg.inv)
+    exp = staticmethod(jnp.exp)
 
     def spec(self, array: Array) -> Spec:
         return Spec(tuple(array.shape), str(array.dtype))
@@ -42,6 +48,29 @@ class _Arrays:
 
     def noise(self, spec: Spec, seed: int) -> Array:
         return jax.random.normal(jax.random.key(seed), spec.shape, spec.dtype)
+
+    def seed(self, seed: Any) -> Array | None:
+        if isinstance(seed, Integral):
+            words = np.random.SeedSequence(int(seed)).generate_state(2)
+            return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+        if not isinstance(seed, jax.Array):
+            return None
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            return seed if not seed.shape else None
+        if not seed.shape and jnp.issubdtype(seed.dtype, jnp.integer):
+            return jax.random.key(seed)
+        return (
+            jax.random.wrap_key_data(seed)
+            if self.spec(seed).dtype == "uint32" and seed.ndim == 1
+            else None
+        )
+
+    def signs(self, seed: Array, stream: int, draws: Array, spec: Spec) -> Array:
+        def draw(number: Array) -> Array:
+            key = jax.random.fold_in(jax.random.fold_in(seed, stream), number)
+            return jax.random.rademacher(key, spec.shape, spec.dtype)
+
+        return jax.vmap(draw)(draws)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(dtype)
@@ -64,6 +93,29 @@ class _Arrays:
         for array, labels in operands:
             args += array, [numbers.setdefault(label, len(numbers)) for label in labels]
         return jnp.einsum(*args, [numbers[label] for label in result], precision="highest")
+
+    def take(self, array: Array, index: Any, axis: int) -> Array:
+        rest = tuple(other for other in range(array.ndim) if other != axis)
+        numbers = lax.GatherDimensionNumbers(rest, (axis,), (axis,))
+        sizes = with_size(array.shape, axis, 1)
+        return lax.gather(array, index[:, None].astype("int32"), numbers, sizes, mode=_IN_BOUNDS)
+
+    def put(self, array: Array, index: Any, axis: int, size: int) -> Array:
+        rest = tuple(other for other in range(array.ndim) if other != axis)
+        numbers = lax.ScatterDimensionNumbers(rest, (axis,), (axis,))
+        zeros = jnp.zeros(with_size(array.shape, axis, size), array.dtype)
+        where = index[:, None].astype("int32")
+        return lax.scatter_add(zeros, where, array, numbers, mode=_IN_BOUNDS)
+
+    def sparse(self, values: Array, rows: Any, columns: Any, shape: Shape) -> Any:
+        from jax.experimental.sparse import BCOO  # slow to import
+
+        places = jnp.asarray(np.stack([rows, columns], 1).astype("int32"))
+        places = self.broadcast(places, (*values.shape, 2))
+        return BCOO((values, places), shape=shape, indices_sorted=True, unique_indices=True)
+
+    def orthonormal(self, matrices: Array) -> Array:
+        return jnp.linalg.qr(matrices)[0]
 
     def stop_gradient(self, array: Array) -> Array:
         return lax.stop_gradient(array)
@@ -92,6 +144,25 @@ class _Arrays:
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
         return jax.vjp(lambda *args: list(function(*args)), *zeros)[1](list(cotangents))
+
+    def push(
+        self,
+        function: Callable[..., Sequence[Array]],
+        point: Sequence[Array],
+        tangents: Sequence[Array],
+    ) -> Sequence[Array]:
+        return jax.jvp(lambda *args: list(function(*args)), list(point), list(tangents))[1]
+
+    def slope(self, function: Callable[..., Array], args: Sequence[Array], position: int) -> Array:
+        def of_one(x: Array) -> Array:
+            return function(*args[:position], x, *args[position + 1 :])
+
+        return jax.jvp(of_one, [args[position]], [jnp.ones_like(args[position])])[1]
+
+    def known(self, array: Array) -> Any | None:
+        with self.at_once():
+            found = folded(array)
+        return None if found is None else np.asarray(found)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)

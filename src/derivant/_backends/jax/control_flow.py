@@ -13,6 +13,7 @@ from derivant._graph.constants import Constant
 from derivant._graph.derivative import Reason, extract_derivative
 from derivant._graph.graph import Meaning
 from derivant._graph.lowering import lower
+from derivant._graph.reach import Body, Nested
 from derivant._graph.specs import Array, Shape
 from derivant._graph.work import totals
 
@@ -26,6 +27,7 @@ class _Body(NamedTuple):
     flops: float
     entries: float
     transposable: bool
+    lowered: Body
 
 
 def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _Body:
@@ -41,7 +43,8 @@ def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _Body:
         raise NotLinearError
     zeros = {position for position, value in enumerate(graph.outputs) if value in graph.zeros}
     transposable = lowered.program.obstacle_to_transposing() is None
-    return _Body(set(outputs), zeros, *totals(lowered.program), transposable)
+    body = Body(lowered.program, tuple(sorted(varying)), tuple(outputs))
+    return _Body(set(outputs), zeros, *totals(lowered.program), transposable, body)
 
 
 def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
@@ -69,8 +72,14 @@ def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) 
     return body._replace(varying=body.varying | positions)
 
 
-def _native(c: Call, body: _Body, trips: int) -> list[Linear | None]:
+def _native(
+    c: Call, body: _Body, bodies: Sequence[_Body], skipped: int, **shape: Any
+) -> list[Linear | None]:
+    """The bodies do not take the first `skipped` operands. `shape` is the rest of `Nested`."""
     op, kept = c.op, sorted(body.varying)
+    given = tuple(position - skipped for position in sorted(_classify(c.inputs)[0]))
+    reach = Nested(tuple(each.lowered for each in bodies), given, tuple(kept), **shape)
+    trips = _GUESSED_TRIPS if reach.trips is None else reach.trips
 
     def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
         results = op(*arrays)
@@ -84,6 +93,7 @@ def _native(c: Call, body: _Body, trips: int) -> list[Linear | None]:
         transposable=body.transposable,
         work=trips * body.flops / touched,
         scratch=trips * body.entries / touched,
+        reach=reach if trips else None,
     )
     found = dict(zip(kept, results, strict=True))
     return [found.get(position) for position in range(len(c.outputs))]
@@ -91,8 +101,10 @@ def _native(c: Call, body: _Body, trips: int) -> list[Linear | None]:
 
 @rule(Meaning.NESTED, "scan", None)
 def _scan(c: Call) -> list[Linear | None]:
-    body = _iterate(c["jaxpr"], c.inputs, *internals.scan_counts(c.op.params))
-    return _native(c, body, c["length"])
+    fixed, carried = internals.scan_counts(c.op.params)
+    body = _iterate(c["jaxpr"], c.inputs, fixed, carried)
+    shape = {"fixed": fixed, "carried": carried, "trips": c["length"], "reverse": c["reverse"]}
+    return _native(c, body, [body], 0, **shape)
 
 
 @rule(Meaning.NESTED, "while", None)
@@ -102,7 +114,8 @@ def _while(c: Call) -> list[Linear | None]:
     read = _classify(c.inputs[:tested])[0] | {tested + position for position in body.varying}
     if _inspect(c["cond_jaxpr"], read, set()).varying:
         raise NotLinearError
-    return _native(c, body._replace(transposable=False), _GUESSED_TRIPS)
+    shape = {"fixed": c["body_nconsts"], "carried": len(c.outputs), "trips": None}
+    return _native(c, body._replace(transposable=False), [body], tested, **shape)
 
 
 @rule(Meaning.NESTED, "cond", None)
@@ -113,4 +126,5 @@ def _cond(c: Call) -> list[Linear | None]:
         raise NotLinearError
     costliest = max(bodies, key=lambda body: body.flops)
     transposable = all(body.transposable for body in bodies)
-    return _native(c, costliest._replace(varying=varying, transposable=transposable), 1)
+    either = costliest._replace(varying=varying, transposable=transposable)
+    return _native(c, either, bodies, 1, fixed=len(c.inputs) - 1)

@@ -52,6 +52,44 @@ def bind_equation(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
         return bind(eqn.primitive, eqn.params, inputs)
 
 
+def folded(array: Array) -> Array | None:
+    """The value of a tracer that `jit` computes from constants alone, such as a fixed index."""
+    values: dict[int, Array | None] = {}
+
+    def fold(x: Array) -> Array | None:
+        if not is_tracer(x):
+            return x
+        if id(x) not in values:
+            values[id(x)] = None
+            if hasattr(x, "get_const") and (constant := x.get_const()) is not None:
+                values[id(x)] = fold(constant)
+            elif (eqn := getattr(x, "parent", None)) and hasattr(eqn, "in_tracers"):
+                results = _partly(eqn, list(map(fold, eqn.in_tracers)))
+                values[id(x)] = results[eqn.outvars.index(x.val)]
+        return values[id(x)]
+
+    try:
+        return fold(array)
+    except RecursionError:
+        return None
+
+
+def _partly(eqn: Any, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
+    """Those results of an equation that follow from the inputs that are not `None`."""
+    if (body := called(eqn)) is None:
+        unknown = eqn.effects or any(x is None or is_tracer(x) for x in inputs)
+        return [None] * len(eqn.outvars) if unknown else bind_equation(eqn, inputs)
+    jaxpr, consts = opened(body)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def read(var: Any) -> Array | None:
+        return var.val if is_literal(var) else values[var]
+
+    for inner in jaxpr.eqns:
+        values.update(zip(inner.outvars, _partly(inner, [*map(read, inner.invars)]), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
 def solve_linear(
     params: dict[str, Any], operands: Sequence[Array], run: Callable[..., Sequence[Array]]
 ) -> Sequence[Array]:
@@ -115,6 +153,43 @@ def custom_rule(params: dict[str, Any]) -> tuple[str, Line | None] | None:
         if info.func_filename and info.func_lineno:
             return name, Line(info.func_filename, info.func_lineno)
     return name, None
+
+
+def rule_file(params: dict[str, Any]) -> str | None:
+    return params["jvp_jaxpr_fun"].debug_info.func_filename
+
+
+def rule_of(eqn: Any, moving: Sequence[int]) -> Any:
+    """A `custom_jvp_call` as a jaxpr from its operands and some tangents, to results and theirs."""
+
+    def rule(operands: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        def function(*moved: Array) -> Sequence[Array]:
+            given = dict(zip(moving, moved, strict=True))
+            return bind_equation(eqn, [given.get(i, x) for i, x in enumerate(operands)])
+
+        return jax.jvp(function, [operands[i] for i in moving], list(tangents))
+
+    avals = [var.aval for var in eqn.invars]
+    like = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    return jax.make_jaxpr(rule)(like, [like[i] for i in moving])
+
+
+def repeats(rule: Any, eqn: Any) -> bool:
+    """Whether a jaxpr from `rule_of` gets its value by calling the function, rule and all."""
+    jaxpr, count = opened(rule)[0], len(eqn.outvars)
+    info = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
+    return any(
+        inner.primitive is eqn.primitive
+        and list(inner.outvars) == list(jaxpr.outvars[:count])
+        and list(inner.invars) == list(jaxpr.invars[: len(eqn.invars)])
+        and inner.params["jvp_jaxpr_fun"].debug_info.func_src_info == info
+        for inner in jaxpr.eqns
+    )
+
+
+def evaluate(jaxpr: Any, consts: Sequence[Array], inputs: Sequence[Array]) -> Sequence[Array]:
+    """Run a jaxpr, so that its operations keep their source lines."""
+    return jax.core.eval_jaxpr(jaxpr, consts, *inputs)
 
 
 def _reusable(function: Any) -> Any:
@@ -200,8 +275,13 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def structure(value: Any) -> Hashable:
-    """A key that is equal for parameters that mean the same, such as two traces of one body."""
+def structure(value: Any, *, bodies_only: bool = False) -> Hashable:
+    """A key that is equal for parameters that mean the same, such as two traces of one body.
+
+    With `bodies_only`, the custom rule that they hold is left out, and so are those inside.
+    """
+    if bodies_only:
+        return _jaxpr_structure(*opened(value["call_jaxpr"]), bodies_only=True)
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return _jaxpr_structure(*opened(value))
     if isinstance(value, dict):
@@ -216,7 +296,7 @@ def structure(value: Any) -> Hashable:
     return typed
 
 
-def _jaxpr_structure(jaxpr: Any, consts: Sequence[Array]) -> Hashable:
+def _jaxpr_structure(jaxpr: Any, consts: Sequence[Array], *, bodies_only: bool = False) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def atom(var: Any) -> Hashable:
@@ -228,9 +308,14 @@ def _jaxpr_structure(jaxpr: Any, consts: Sequence[Array]) -> Hashable:
     def atoms(variables: Sequence[Any]) -> Hashable:
         return tuple(map(atom, variables))
 
+    def params(eqn: Any) -> Hashable:
+        body = called(eqn) or (eqn.params.get("call_jaxpr") if bodies_only else None)
+        if body is None or not bodies_only:
+            return structure(eqn.params)
+        return _jaxpr_structure(*opened(body), bodies_only=True)
+
     inputs = atoms([*jaxpr.constvars, *jaxpr.invars])
     eqns = tuple(
-        (eqn.primitive, structure(eqn.params), atoms(eqn.invars), atoms(eqn.outvars))
-        for eqn in jaxpr.eqns
+        (eqn.primitive, params(eqn), atoms(eqn.invars), atoms(eqn.outvars)) for eqn in jaxpr.eqns
     )
     return inputs, eqns, atoms(jaxpr.outvars), tuple(map(_Identity, consts))

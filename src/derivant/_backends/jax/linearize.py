@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from derivant._backends.jax import control_flow  # noqa: F401  (registers its rules)
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.record import annotated, record
-from derivant._backends.protocol import Linearization
+from derivant._backends.protocol import Linearization, Traced
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Graph, needed
 from derivant._graph.specs import Array
@@ -23,13 +23,10 @@ NEEDS_VALUES = (
 )
 
 
-def linearize(
-    function: Callable[[Sequence[Array]], tuple[Sequence[Array], Any]],
-    inputs: Sequence[Array],
-    call: str,
-) -> Linearization:
-    xp = arrays_for(inputs)
-    outputs, push, aux = _linearize(function, inputs)
+def linearize(function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
+    xp, arrays_only = arrays_for(inputs), ArraysOnly(function)
+    outputs, push, arrays = jax.linearize(arrays_only, list(inputs), has_aux=True)
+    aux = arrays_only.restored(arrays)
     transposed = jax.linear_transpose(push, list(inputs))
 
     def pull(cotangents: Sequence[Array]) -> Sequence[Array]:
@@ -62,29 +59,33 @@ def record_both(
     return annotated(record(jax.make_jaxpr(both)(list(inputs), like))[0])
 
 
-def _linearize(
-    function: Callable[[Sequence[Array]], tuple[Sequence[Array], Any]], inputs: Sequence[Array]
-) -> tuple[list[Array], Callable[..., Any], Any]:
-    """`jax.linearize`, with an auxiliary result that may hold anything."""
-    seen: list[Any] = []
+class ArraysOnly:
+    """A function whose auxiliary result may hold anything, in a form that JAX can transform."""
 
-    def arrays_only(leaves: Sequence[Array]) -> tuple[list[Array], dict[int, Array]]:
-        outputs, aux = function(leaves)
-        found, tree = jax.tree.flatten(aux)
-        arrays = {i: leaf for i, leaf in enumerate(found) if isinstance(leaf, jax.Array)}
-        seen[:] = [None if i in arrays else leaf for i, leaf in enumerate(found)], tree
+    def __init__(self, function: Traced) -> None:
+        self._function = function
+        self._tree: Any = None
+
+    def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[int, Array]]:
+        outputs, aux = self._function(inputs)
+        leaves, self._tree = jax.tree.flatten(aux)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+        self._others = [None if i in arrays else leaf for i, leaf in enumerate(leaves)]
         return list(outputs), arrays
 
-    outputs, push, arrays = jax.linearize(arrays_only, list(inputs), has_aux=True)
-    others, tree = seen
-    return outputs, push, tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(others))
+    def restored(self, arrays: dict[int, Array]) -> Any:
+        return self._tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(self._others))
 
 
 def _derivative(
     linear: Callable[[Sequence[Array]], Sequence[Array]], like: Sequence[Array]
 ) -> tuple[Derivative, list[Array]]:
     # A new function each time, because make_jaxpr caches on the function's identity.
-    graph, known = record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like))
+    return derivative_of(*record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)))
+
+
+def derivative_of(graph: Graph, known: dict[int, Array]) -> tuple[Derivative, list[Array]]:
+    """The part of `graph` that depends on its inputs, and the arrays that fill its slots."""
     derivative, filled = extract_derivative(graph)
     nodes = [graph.nodes[position] for position in needed(graph.nodes, filled)]
     return derivative, replace(graph, nodes=nodes, outputs=tuple(filled)).run(known)

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from derivant._backends.jax import internals
+from derivant._backends.jax import expansions, internals
 from derivant._backends.jax.convolution import channels_last
 from derivant._backends.jax.rules import RULES
 from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
+from derivant._graph.constants import Constant
 from derivant._graph.graph import Graph, Mark, Meaning, Node
+from derivant._graph.second.jets import Jet, Jets, Term
 from derivant._graph.specs import Array, Spec
 from derivant._source import Line
 
@@ -36,6 +38,8 @@ _MARKS = {
 class Primitive:
     primitive: Any
     params: dict[str, Any]
+    opened: bool = False
+    """For a function with a custom rule: whether the graph holds that rule too."""
 
     @property
     def name(self) -> str:
@@ -47,7 +51,7 @@ class Primitive:
 
     @property
     def key(self) -> Hashable:
-        return self.primitive, internals.structure(self.params)
+        return self.primitive, internals.structure(self.params, bodies_only=self.opened)
 
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
         if self.name == "conv_general_dilated" and not changes:
@@ -64,6 +68,11 @@ class Primitive:
         if self.name not in RULES:
             raise NotLinearError
         return RULES[self.name].apply(builder, self, inputs, outputs)
+
+    def expand(
+        self, jets: Jets, inputs: Sequence[Term], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        return expansions.expand(self, jets, inputs, outputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +97,7 @@ class _Site:
 
 
 @dataclass
-class _Recorder:
+class Recorder:
     specs: list[Spec] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     zeros: set[int] = field(default_factory=set)
@@ -146,7 +155,7 @@ class _Recorder:
 
 def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int, Array]]:
     """The graph of a jaxpr, with plain calls inlined, and the arrays that it closes over."""
-    recorder = _Recorder()
+    recorder = Recorder()
     inputs = tuple(map(recorder.value, internals.opened(jaxpr)[0].invars))
     recorder.zeros.update(inputs[position] for position in zero_inputs)
     outputs = tuple(recorder.inline(jaxpr, inputs, ()))

@@ -21,6 +21,7 @@ from derivant._graph.builder import (
 )
 from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
+from derivant._graph.reach import Backward, Bins, Moves, Separable, Span, Window
 from derivant._graph.specs import Array, Shape, Spec, is_complex, is_inexact
 from derivant._graph.steps import Labels
 
@@ -60,6 +61,8 @@ class Call:
         def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
             return op(*arrays, **resized(arrays, shapes[0]))
 
+        if op.meaning is Meaning.INDEX and op.name != "scatter-sub":
+            traits["reach"] = Moves()
         return self.b.native(function, self.inputs, self.outputs, axes, **traits)
 
     def along(self, bound: Iterable[int], **options: Any) -> list[Linear]:
@@ -320,17 +323,25 @@ def _scatter(c: Call) -> list[Linear]:
     return c.native([*axes, axes[0]])
 
 
-@rule(Meaning.CONTRACTION, "dot_general", _either, real_only=True)
-def _dot(c: Call) -> Linear:
-    summed, batch = c["dimension_numbers"]
+def product_labels(
+    params: dict[str, Any], shapes: Sequence[Shape]
+) -> tuple[Labels, Labels, Labels]:
+    """Of the two operands of a `dot_general`, and of its result."""
+    summed, batch = params["dimension_numbers"]
     shared = {pair: position for position, pair in enumerate(zip(*batch, strict=True))}
     shared |= {pair: ~position for position, pair in enumerate(zip(*summed, strict=True))}
     labels = []
-    for side, x in enumerate(c.inputs):
+    for side, shape in enumerate(shapes):
         named = {pair[side]: label for pair, label in shared.items()}
-        labels.append(tuple(named.get(axis, (side, axis)) for axis in range(len(x.shape))))
+        labels.append(tuple(named.get(axis, (side, axis)) for axis in range(len(shape))))
     free = [label for some in labels for label in some if isinstance(label, tuple)]
-    return c.b.product(c.inputs, labels, (*range(len(batch[0])), *free))
+    return labels[0], labels[1], (*range(len(batch[0])), *free)
+
+
+@rule(Meaning.CONTRACTION, "dot_general", _either, real_only=True)
+def _dot(c: Call) -> Linear:
+    *labels, after = product_labels(c.op.params, [x.shape for x in c.inputs])
+    return c.b.product(c.inputs, labels, after)
 
 
 @rule(Meaning.WINDOW, "conv_general_dilated", _either)
@@ -344,7 +355,19 @@ def _convolution(c: Call) -> list[Linear]:
     ]
     touched = prod(c.x.shape) + prod(c.shape)
     products = prod(c.shape) * prod(c.inputs[1].shape) / max(1, c.shape[out[1]])
-    return c.native(axes, selects=False, work=2 * products / max(1, touched), scratch=3)
+    reach = None
+    if batch and isinstance(c.inputs[0], Linear):
+        sizes = [c.inputs[1].shape[axis] for axis in right[2:]]
+        windows = _windows(c, sizes, c["rhs_dilation"], c["lhs_dilation"])
+        spans = zip(left, [None, Bins(c["feature_group_count"]), *windows], strict=True)
+        reach = Separable(tuple(span for _, span in sorted(zip(out, spans, strict=True))))
+    work = 2 * products / max(1, touched)
+    return c.native(axes, selects=False, work=work, scratch=3, reach=reach)
+
+
+def _windows(c: Call, sizes: Sequence[int], dilations: Any, spreads: Any) -> list[Window]:
+    ones, lows = (1,) * len(sizes), [low for low, _ in c["padding"]]
+    return list(map(Window, sizes, c["window_strides"], lows, dilations or ones, spreads or ones))
 
 
 @rule(Meaning.WINDOW, "reduce_window_sum select_and_scatter_add select_and_gather_add")
@@ -356,7 +379,13 @@ def _window(c: Call) -> list[Linear]:
     bound = [axis for axis, (*steps, pad) in enumerate(geometry) if max(steps) > 1 or any(pad)]
     # JAX transposes max pooling by packing two values in a word, which rounds float64.
     exact = c.op.name == "reduce_window_sum"
-    return c.along(bound, transposable=exact, work=prod(c["window_dimensions"]))
+    windows = _windows(c, c["window_dimensions"], c.op.params.get("window_dilation"), dilations)
+    spans: list[Span] = [
+        None if axis not in bound else Backward(window) if "scatter" in c.op.name else window
+        for axis, window in enumerate(windows)
+    ]
+    reach = Separable.trailing(len(spans), spans)
+    return c.along(bound, transposable=exact, work=prod(c["window_dimensions"]), reach=reach)
 
 
 @rule(Meaning.REDUCTION, "reduce_sum")

@@ -10,6 +10,7 @@ from derivant._backends.protocol import Backend, Tree
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for
 from derivant._backends.torch.linearize import linearize, record_both
+from derivant._backends.torch.trace import trace
 from derivant._graph.specs import Array
 
 
@@ -17,6 +18,7 @@ class _Torch:
     name = "torch"
     arrays = staticmethod(arrays_for)
     linearize = staticmethod(linearize)
+    trace = staticmethod(trace)
     record = staticmethod(record_both)
 
     def owns(self, leaf: Any) -> bool:

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from derivant._backends.protocol import Arrays, Device
 from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
 from derivant._backends.torch.values import spec_of
-from derivant._graph.specs import Array, Shape, Spec
+from derivant._graph.specs import Array, Shape, Spec, with_size
 
 
 def vmap(
@@ -50,6 +52,7 @@ class _Arrays:
     spec = staticmethod(spec_of)
     einsum = staticmethod(einsum)
     vmap = staticmethod(vmap)
+    exp = staticmethod(torch.exp)
     add_at = staticmethod(loops.add_at)
     sweep = staticmethod(loops.sweep)
 
@@ -71,6 +74,22 @@ class _Arrays:
         dtype = getattr(torch, spec.dtype)
         return torch.randn(spec.shape, generator=generator, dtype=dtype, device=self.place)
 
+    def seed(self, seed: Any) -> Array | None:
+        if isinstance(seed, torch.Generator):
+            seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
+        if not isinstance(seed, Integral):
+            return None
+        words = np.random.SeedSequence(int(seed)).generate_state(4)
+        return torch.tensor(words.tolist(), device="cpu")
+
+    def signs(self, seed: Array, stream: int, draws: Array, spec: Spec) -> Array:
+        # PyTorch's own generator keeps 32 bits of a seed, too few for a stream for each draw.
+        words, size = seed.tolist(), -(-spec.size // 8)
+        drawn = [np.random.default_rng([*words, stream, i]).bytes(size) for i in draws.tolist()]
+        packed = self.asarray(np.frombuffer(b"".join(drawn), np.uint8)).view(len(drawn), size, 1)
+        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=self.place) & 1).flatten(1)
+        return self.cast(bits[:, : spec.size], spec.dtype).reshape(len(drawn), *spec.shape) * 2 - 1
+
     def cast(self, array: Array, dtype: str) -> Array:
         wanted = getattr(torch, dtype)
         return (array.real if array.is_complex() and not wanted.is_complex else array).to(wanted)
@@ -87,6 +106,27 @@ class _Arrays:
     def where(self, condition: Array, yes: Array, no: Array) -> Array:
         return torch.where(condition, yes, no)
 
+    def take(self, array: Array, index: Any, axis: int) -> Array:
+        return array.index_select(axis, torch.as_tensor(index, device=self.place))
+
+    def put(self, array: Array, index: Any, axis: int, size: int) -> Array:
+        zeros = array.new_zeros(with_size(tuple(array.shape), axis, size))
+        return zeros.index_add_(axis, torch.as_tensor(index, device=self.place), array)
+
+    def sparse(self, values: Array, rows: Any, columns: Any, shape: Shape) -> Any:
+        places = np.stack([rows, columns]).astype("int64")
+        if len(shape) == 3:
+            places = np.vstack([np.arange(shape[0]).repeat(len(rows)), np.tile(places, shape[0])])
+        return torch.sparse_coo_tensor(
+            self.asarray(places), values.flatten(), shape, is_coalesced=True, check_invariants=False
+        )
+
+    def orthonormal(self, matrices: Array) -> Array:
+        return torch.linalg.qr(matrices)[0]
+
+    def inverse(self, matrices: Array) -> Array:
+        return torch.linalg.inv_ex(matrices)[0]
+
     def stop_gradient(self, array: Array) -> Array:
         return array.detach()
 
@@ -101,6 +141,35 @@ class _Arrays:
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
         return torch.func.vjp(lambda *args: list(function(*args)), *zeros)[1](list(cotangents))
+
+    def push(
+        self,
+        function: Callable[..., Sequence[Array]],
+        point: Sequence[Array],
+        tangents: Sequence[Array],
+    ) -> Sequence[Array]:
+        # Reverse mode twice: derivatives of forward mode are wrong for several operators.
+        outputs, pull = torch.func.vjp(lambda *args: list(function(*args)), *point)[:2]
+        zeros = [torch.zeros_like(y) for y in outputs]
+        return torch.func.vjp(lambda u: list(pull(u)), zeros)[1](list(tangents))[0]
+
+    def slope(self, function: Callable[..., Array], args: Sequence[Array], position: int) -> Array:
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in args)
+        args = args if tracked else [x.detach() for x in args]
+        with torch.enable_grad():
+            x = args[position]
+            x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+            y = function(*args[:position], x, *args[position + 1 :])
+            if not y.requires_grad:
+                return torch.zeros_like(x)
+            ones = y.new_ones(()).expand_as(y)
+            return torch.autograd.grad(y, x, ones, True, tracked, materialize_grads=True)[0]
+
+    def known(self, array: Array) -> Any | None:
+        return None if array.is_meta else array.numpy(force=True)
+
+    def at_once(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from derivant._graph import constants
 from derivant._graph.builder import Builder, Linear, other_axes
 from derivant._graph.constants import Constant, reshaped
 from derivant._graph.graph import Meaning
+from derivant._graph.reach import Backward, Bins, Moves, Reach, Separable, Window
 from derivant._graph.specs import Array, Shape, Spec, with_size
 
 aten = torch.ops.aten
@@ -206,8 +208,11 @@ def _convolution(c: Call) -> list[Linear]:
         work = flops / max(1, prod(g.shape) + prod(result.shape))
         return {"selects": False, "work": work, "scratch": 3}
 
+    windows = map(Window, weight.shape[2:], stride, padding, dilation)
+    spans = [Bins(groups), *(window if transposed else Backward(window) for window in windows)]
+    reach = Separable.trailing(len(x.shape), spans)
     return [
-        *b.native(to_input, [g, weight], [x.spec], [batch, none, batch], **traits(x)),
+        *b.native(to_input, [g, weight], [x.spec], [batch, none, batch], reach=reach, **traits(x)),
         *b.native(
             to_weight, [g, x, weight], [weight.spec], [batch, batch, none, none], **traits(weight)
         ),
@@ -217,6 +222,18 @@ def _convolution(c: Call) -> list[Linear]:
 
 def _spatial_axes(c: Call) -> range:
     return range(-int(c.op.name[c.op.name.index("d_") - 1]), 0)
+
+
+def _backward_reach(c: Call) -> Reach | None:
+    """Of the backward pass of a pooling, an upsampling or a padding."""
+    count = len(_spatial_axes(c))
+    if "pool" not in c.op.name:
+        return None if "linear" in c.op.name or "cubic" in c.op.name else Moves()
+    if "adaptive" in c.op.name:
+        return Separable.trailing(len(c.shape), [Backward(Bins())] * count)
+    options = c["kernel_size"], c["stride"] or c["kernel_size"], c["padding"], c["dilation"] or 1
+    geometry = (np.broadcast_to(option, count).tolist() for option in options)
+    return Separable.trailing(len(c.shape), list(map(Backward, map(Window, *geometry))))
 
 
 @rule(
@@ -233,7 +250,9 @@ def _max_pool(c: Call) -> list[Linear]:
         return [zeros.scatter_add(-1, indices, g).view(shapes[0])]
 
     labels = other_axes(len(c.shape), _spatial_axes(c))
-    return c.b.native(scatter, [c.x, c["indices"]], c.outputs, [labels] * 3)
+    return c.b.native(
+        scatter, [c.x, c["indices"]], c.outputs, [labels] * 3, reach=_backward_reach(c)
+    )
 
 
 @rule(
@@ -245,7 +264,7 @@ def _max_pool(c: Call) -> list[Linear]:
     "reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward",
 )
 def _resample(c: Call) -> list[Linear]:
-    return c.along(_spatial_axes(c), selects=False, work=4)
+    return c.along(_spatial_axes(c), selects=False, work=4, reach=_backward_reach(c))
 
 
 @rule(

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from derivant._backends.protocol import Linearization
+from derivant._backends.protocol import Arrays, Linearization, Traced
 from derivant._backends.torch import internals, layer_rules  # noqa: F401  (registers its rules)
 from derivant._backends.torch.arrays import arrays_for, vmap
 from derivant._backends.torch.inference import AdoptInferenceTensors
@@ -71,7 +72,7 @@ class _TorchLinearization(Linearization):
                 return _Untrainable.apply(call, self.untrainable, result, *self.outputs)
 
         wanted = self.connected or any(v.requires_grad for v in vector)
-        with _grad_mode(enabled and wanted and self.untrainable is None), full_precision():
+        with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
             yield finish
 
 
@@ -92,62 +93,130 @@ class _Untrainable(torch.autograd.Function):
         )
 
 
-def linearize(
-    function: Callable[[Sequence[Array]], tuple[Sequence[Array], Any]],
-    inputs: Sequence[Tensor],
-    call: str,
-) -> Linearization:
-    _refuse_transforms(call)
-    enabled = torch.is_grad_enabled()
-    adopting = torch.is_inference_mode_enabled() or any(x.is_inference() for x in inputs)
-    recorder = Recorder(everything=False)
-    with _grad_mode(True):
-        first = internals.next_sequence_number()
-        anchors = [_anchor(x, enabled) for x in inputs]
-        # Copies, because f may change its argument in place.
-        copies = [anchor.clone() for anchor in anchors]
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One forward pass, with its autograd graph."""
+
+    call: str
+    inputs: Sequence[Tensor]
+    anchors: Sequence[Tensor]
+    first: int
+    """The number of its first autograd node."""
+    enabled: bool
+    """The grad mode of the call."""
+    recorder: Recorder
+    outputs: Sequence[Tensor]
+    aux: Any
+
+    @staticmethod
+    def start(
+        function: Traced,
+        inputs: Sequence[Tensor],
+        call: str,
+        recorder_for: Callable[[Sequence[Tensor]], Recorder],
+    ) -> "Run":
+        _refuse_transforms(call)
+        enabled = torch.is_grad_enabled()
+        adopting = torch.is_inference_mode_enabled() or any(x.is_inference() for x in inputs)
         adopt: AbstractContextManager[Any] = AdoptInferenceTensors() if adopting else nullcontext()
-        with internals.uncompiled(call), recorder.recording(backward=False), adopt:
-            outputs, aux = function(copies)
+        with grad_mode(True):
+            first = internals.next_sequence_number()
+            anchors = [_anchor(x, enabled) for x in inputs]
+            # Copies, because f may change its argument in place.
+            copies = [anchor.clone() for anchor in anchors]
+            recorder = recorder_for(copies)
+            with internals.uncompiled(call), recorder.recording(backward=False), adopt:
+                outputs, aux = function(copies)
+        return Run(call, inputs, anchors, first, enabled, recorder, outputs, aux)
 
-        leaves, tree = internals.flatten(aux)
-        results = [*outputs, *(y for y in leaves if isinstance(y, Tensor))]
-        nodes = list(internals.walk(results, first))
-        custom = list(filter(internals.is_custom, nodes))
-        tape = _Tape(anchors, outputs, list(filter(internals.is_reentrant_checkpoint, custom)))
-        trainable = enabled and _is_trainable(tape, results, nodes, first, inputs)
-        recorder.ran_python = bool(custom)
-        with full_precision():
-            recording = _record_backward(recorder, tape, trainable)
+    def continued(self, function: Traced, inputs: Sequence[Tensor]) -> "Run":
+        """The run of a function that goes on from this one's results, in the same graph."""
+        enabled, recorder = torch.is_grad_enabled(), self.recorder.successor()
+        with grad_mode(True), recorder.recording(backward=False):
+            outputs, aux = function(self.anchors)
+        return Run(self.call, inputs, self.anchors, self.first, enabled, recorder, outputs, aux)
 
-    _check_parameters_are_used(inputs, recording, call)
-    connected = trainable and recording.untrainable is None
-    slots = [x if connected else x.detach() for x in recording.slots]
-    # What f itself writes to, such as running statistics, will change again at its next call.
-    read = [(tensor(), version) for tensor, version in recorder.read.values()]
-    unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
-    return _TorchLinearization(
-        arrays_for(inputs),
-        outputs,
-        aux
-        if trainable
-        else tree.unflatten([y.detach() if isinstance(y, Tensor) else y for y in leaves]),
-        recording.derivative,
-        slots,
-        recording.obstacle,
-        linear=not recorder.ran_python,
-        pull=lambda stacked: tape.pull(stacked, connected),
-        watch=Watch([*unchanged, *inputs, *slots]),
-        untrainable=recording.untrainable,
-        connected=connected,
-    )
+    @cached_property
+    def _results(self) -> list[Tensor]:
+        return [
+            *self.outputs,
+            *(y for y in internals.flatten(self.aux)[0] if isinstance(y, Tensor)),
+        ]
+
+    @cached_property
+    def nodes(self) -> list[Any]:
+        return list(internals.walk(self._results, self.first))
+
+    @cached_property
+    def custom(self) -> list[Any]:
+        return list(filter(internals.is_custom, self.nodes))
+
+    @cached_property
+    def tape(self) -> _Tape:
+        checkpoints = list(filter(internals.is_reentrant_checkpoint, self.custom))
+        return _Tape(self.anchors, self.outputs, checkpoints)
+
+    @cached_property
+    def trainable(self) -> bool:
+        """Whether anything of the user's that requires grad lies behind the results."""
+        ours = set(map(id, self.anchors))
+        leaves = (node.variable for node in self.nodes if hasattr(node, "variable"))
+        return self.enabled and (
+            bool(self.tape.checkpoints)
+            or any(x.requires_grad for x in self.inputs)
+            or any(y.requires_grad and y.is_leaf for y in self._results)
+            or any(internals.sequence_number(node) < self.first for node in self.nodes)
+            or any(id(leaf) not in ours for leaf in leaves)
+        )
+
+    @property
+    def given_aux(self) -> Any:
+        """`aux` as the user gets it: with a graph only if that leads to something of theirs."""
+        return self.aux if self.trainable else internals.map_tensors(Tensor.detach, self.aux)
+
+    def linearization(self, *, uses_inputs: bool = False) -> Linearization:
+        self.recorder.ran_python = bool(self.custom)
+        with grad_mode(True), full_precision():
+            recording = _record_backward(self.recorder, self.tape, self.trainable)
+        check_parameters_are_used(self.inputs, recording.reached or not uses_inputs, self.call)
+        tape, connected = self.tape, self.trainable and recording.untrainable is None
+        return self.linearization_of(
+            recording.derivative,
+            recording.slots,
+            obstacle=recording.obstacle,
+            linear=not self.recorder.ran_python,
+            pull=lambda stacked: tape.pull(stacked, connected),
+            untrainable=recording.untrainable,
+        )
+
+    def linearization_of(
+        self, derivative: Derivative, held: Sequence[Any], **fields: Any
+    ) -> Linearization:
+        xp, connected = arrays_for(self.inputs), self.trainable and not fields.get("untrainable")
+        slots = [x if connected else x.detach() for x in _as_arrays(xp, held)]
+        # What f itself writes to, such as running statistics, will change again at its next call.
+        read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
+        unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
+        watch = Watch([*unchanged, *self.inputs, *slots])
+        given = xp, self.outputs, self.given_aux, derivative, slots
+        return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
+
+
+def _as_arrays(xp: Arrays, held: Sequence[Any]) -> list[Tensor]:
+    with grad_mode(True):
+        return [xp.asarray(x) if isinstance(x, Tensor) else xp.full((), x, "float64") for x in held]
+
+
+def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Linearization:
+    run = Run.start(function, inputs, call, lambda copies: Recorder(everything=False))
+    return run.linearization(uses_inputs=True)
 
 
 def record_both(
     function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Tensor]
 ) -> Graph:
     recorder = Recorder(everything=True)
-    with _grad_mode(True):
+    with grad_mode(True):
         first = internals.next_sequence_number()
         anchors = [_anchor(x, False) for x in inputs]
         copies = [anchor.clone() for anchor in anchors]
@@ -185,9 +254,7 @@ def _record_backward(recorder: Recorder, tape: _Tape, trainable: bool) -> _Recor
         untrainable = f"the backward leaves autograd at {severed.describe()}"
 
     derivative, filled = extract_derivative(graph)
-    xp = arrays_for(tape.inputs)
-    held = [recorder.held[value] for value in filled]
-    slots = [xp.asarray(x) if isinstance(x, Tensor) else xp.full((), x, "float64") for x in held]
+    slots = _as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
     obstacles: list[tuple[str, Node | None]] = list(recorder.obstacles)
     if trainable and untrainable is None and recorder.second_rule is not None:
         obstacles.append(("{op} has a custom second derivative", recorder.second_rule))
@@ -254,26 +321,8 @@ def _anchor(x: Tensor, enabled: bool) -> Tensor:
     return (x.clone() if x.is_inference() else x).detach().requires_grad_()
 
 
-def _is_trainable(
-    tape: _Tape,
-    results: Sequence[Tensor],
-    nodes: Sequence[Any],
-    first: int,
-    inputs: Sequence[Tensor],
-) -> bool:
-    """Whether anything of the user's that requires grad lies behind the results."""
-    ours = set(map(id, tape.inputs))
-    return (
-        bool(tape.checkpoints)
-        or any(x.requires_grad for x in inputs)
-        or any(y.requires_grad and y.is_leaf for y in results)
-        or any(internals.sequence_number(node) < first for node in nodes)
-        or any(id(node.variable) not in ours for node in nodes if hasattr(node, "variable"))
-    )
-
-
-def _check_parameters_are_used(inputs: Sequence[Tensor], recording: _Recording, call: str) -> None:
-    if not recording.reached and any(isinstance(x, torch.nn.Parameter) for x in inputs):
+def check_parameters_are_used(inputs: Sequence[Tensor], used: bool, call: str) -> None:
+    if not used and any(isinstance(x, torch.nn.Parameter) for x in inputs):
         raise BadValueError._at(
             call,
             "x holds parameters, but f does not use its argument (what f closes over is constant)",
@@ -295,7 +344,7 @@ def _refuse_transforms(call: str) -> None:
 
 
 @contextmanager
-def _grad_mode(enabled: bool) -> Iterator[None]:
+def grad_mode(enabled: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))

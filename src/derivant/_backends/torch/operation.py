@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from derivant._backends.torch import internals
+from derivant._backends.torch import expansions, internals
 from derivant._backends.torch.rules import RULES, apply_rule
 from derivant._graph.builder import Builder, Linear, Operand
+from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
+from derivant._graph.second.jets import Jet, Jets, Term
 from derivant._graph.specs import Array, Spec
 from derivant._source import Line
 
@@ -83,6 +85,11 @@ class Operator(NamedTuple):
     ) -> Sequence[Linear | None]:
         return apply_rule(builder, self, inputs, outputs)
 
+    def expand(
+        self, jets: Jets, inputs: Sequence[Term], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        return expansions.expand(self, jets, inputs, outputs)
+
 
 class HostCall(NamedTuple):
     """A tensor method that the dispatcher does not see, such as `.numpy()`."""
@@ -100,6 +107,11 @@ class HostCall(NamedTuple):
     def lower(
         self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]
     ) -> Sequence[Linear | None]:
+        return []
+
+    def expand(
+        self, jets: Jets, inputs: Sequence[Term], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
         return []
 
 

@@ -21,7 +21,7 @@ from derivant._source import Line, calling_line, is_users
 
 aten = torch.ops.aten
 
-_READ_SHAPE_ONLY = {
+READ_SHAPE_ONLY = {
     *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "zero"),
     *("new_zeros", "new_ones", "new_empty", "new_empty_strided", "new_full", "is_same_size"),
 }
@@ -51,8 +51,8 @@ class Recorder:
     The forward pass then leaves just its source lines, and the tensors that it read.
     """
 
-    def __init__(self, *, everything: bool) -> None:
-        self.everything = everything
+    def __init__(self, *, everything: bool, forward: bool = False) -> None:
+        self.everything, self._sees_forward = everything, everything or forward
         self.nodes: list[Node] = []
         self.values = Values(self.nodes)
         self.read: dict[int, tuple[ref[Tensor], int]] = {}
@@ -81,12 +81,27 @@ class Recorder:
     @contextmanager
     def recording(self, *, backward: bool) -> Iterator[None]:
         self.backward, self._base = backward, sys._getframe(2)
-        operators = _Operators(self) if backward or self.everything else nullcontext()
+        operators = _Operators(self) if backward or self._sees_forward else nullcontext()
         try:
             with _Methods(self), operators:
                 yield
         finally:
             self._base = None
+
+    def successor(self) -> "Recorder":
+        """A fresh recorder, which knows the lines of this forward pass and what it read."""
+        recorder = Recorder(everything=False)
+        recorder._numbers, recorder._origins = list(self._numbers), list(self._origins)
+        recorder.read = dict(self.read)
+        return recorder
+
+    def line_of(self, custom: Any) -> Line | None:
+        """Where the custom function with this autograd node was applied."""
+        found = bisect_right(self._numbers, internals.sequence_number(custom))
+        return self._origins[min(found, len(self._origins) - 1)][0].line if self._origins else None
+
+    def attribute(self, name: str, caller: FrameType) -> None:
+        """Note the name of any function, method or property that is used."""
 
     def graph(self, inputs: Sequence[int], outputs: Sequence[Tensor | None]) -> Graph:
         values = self.values
@@ -190,7 +205,7 @@ class Recorder:
         """Note a call of the forward pass."""
         if not self.everything:
             self._numbers.append(internals.next_sequence_number())
-            self._origins.append((self._site(caller), None))
+            self._origins.append((self.site(caller), None))
         for tensor in tensors_in(args, kwargs):
             seen = self.read.get(id(tensor))
             if seen is None or seen[0]() is None:
@@ -222,7 +237,7 @@ class Recorder:
     ) -> Node:
         origin = None
         if not self.backward:
-            site = self._site(caller)
+            site = self.site(caller)
             number = internals.next_sequence_number() - 1
             if not self._numbers or number > self._numbers[-1]:
                 self._numbers.append(number)
@@ -239,7 +254,7 @@ class Recorder:
                 # A custom function's node is made before the calls of its forward.
                 found = bisect_right(self._numbers, number) - (self.everything or not custom)
                 site, origin = self._origins[min(max(found, 0), len(self._origins) - 1)]
-            line = site.line if built_in else self._site(caller, site.line).line
+            line = site.line if built_in else self.site(caller, site.line).line
             site = Site(line, site.modules, "" if running is None else running.name())
         self.nodes.append(Node(op, tuple(inputs), tuple(outputs), site, marks, origin))
         return self.nodes[-1]
@@ -249,7 +264,7 @@ class Recorder:
             yield frame
             frame = frame.f_back
 
-    def _site(self, caller: FrameType | None, default: Line | None = None) -> Site:
+    def site(self, caller: FrameType | None, default: Line | None = None) -> Site:
         line, modules = None, []
         for frame in self._frames(caller):
             if frame.f_code is internals.MODULE_CALL_CODE:
@@ -297,7 +312,7 @@ def _operator(
     """The operator that overwrites nothing, and the arrays whose values it reads."""
     arrays: list[Any] = []
     func = schema.functional or func
-    if schema.name in _READ_SHAPE_ONLY:
+    if schema.name in READ_SHAPE_ONLY:
         return Operator(func, ()), []
     if schema.name == "copy":
         func, given = aten.expand.default, {"self": given["src"], "size": given["self"].shape}
@@ -329,6 +344,7 @@ class _Methods(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", name)
         elif not recorder.backward:
             recorder.function(args, kwargs, sys._getframe(1))
+        recorder.attribute(name, sys._getframe(1))
         result = func(*args, **kwargs)
         if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
             recorder.method(name, args[0], result, sys._getframe(1))

@@ -20,6 +20,7 @@ from derivant._graph.builder import (
     require_linear,
 )
 from derivant._graph.graph import Meaning
+from derivant._graph.reach import Moves
 from derivant._graph.specs import Array, Shape, Spec, is_complex, is_inexact
 from derivant._graph.steps import Labels
 
@@ -62,6 +63,8 @@ class Call:
         def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
             return op(*arrays, **dict.fromkeys(sized, shapes[0]))
 
+        if op.meaning is Meaning.INDEX and self["alpha"] in (None, 1):
+            traits["reach"] = Moves()
         return self.b.native(function, self.inputs, self.outputs, axes, **traits)
 
     def along(self, bound: Iterable[int], **traits: Any) -> list[Linear]:
@@ -362,12 +365,12 @@ def _any_index_map(c: Call) -> list[Linear]:
     return c.native()
 
 
-_PRODUCTS = {"mm": "ij jk ik", "bmm": "bij bjk bik", "mv": "ij j i", "dot": "i i "}
+PRODUCTS = {"mm": "ij jk ik", "bmm": "bij bjk bik", "mv": "ij j i", "dot": "i i "}
 
 
-@rule(Meaning.CONTRACTION, " ".join(_PRODUCTS), "self | mat2 vec tensor", real_only=True)
+@rule(Meaning.CONTRACTION, " ".join(PRODUCTS), "self | mat2 vec tensor", real_only=True)
 def _product(c: Call) -> Linear:
-    *labels, after = map(tuple, _PRODUCTS[c.op.name].split(" "))
+    *labels, after = map(tuple, PRODUCTS[c.op.name].split(" "))
     return c.b.product(c.inputs, labels, after)
 
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from derivant._graph.builder import Builder, Linear, Operand, require_linear
+from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
+from derivant._graph.second.jets import Jet, Jets, Term
 from derivant._graph.specs import Array, Shape, Spec, with_size
 
 
@@ -113,6 +115,11 @@ class Read(NamedTuple):
             x = builder.slice(x, axis, start, size)
         return [builder.reshape(x, outputs[0].shape)]
 
+    def expand(
+        self, jets: Jets, inputs: Sequence[Term], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        return jets.linear(lambda xs: self.lower(jets, xs, [outputs[0].spec]), inputs, [0], outputs)
+
 
 class Write(NamedTuple):
     """A storage's whole tensor, after its second input has been written to part of it."""
@@ -158,3 +165,10 @@ class Write(NamedTuple):
                 x = builder.pad(x, axis, start, shape[axis] - start - x.shape[axis])
             placed.append(x)
         return [builder.reshape(builder.add(*placed), outputs[0].shape)]
+
+    def expand(
+        self, jets: Jets, inputs: Sequence[Term], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        jets.masks = True
+        specs = [outputs[0].spec]
+        return jets.linear(lambda xs: self.lower(jets, xs, specs), inputs, [0, 1], outputs)

@@ -51,7 +51,7 @@ class Watch:
                 call,
                 f"{changed} that this operator uses has been changed in place since the "
                 "operator was made, for example by an optimiser step",
-                "call dv.jacobian again after the change.",
+                "make the operator again after the change.",
             )
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from derivant._graph.constants import Constant
+from derivant._graph.program import Program
 from derivant._graph.specs import Array
-from derivant._graph.steps import Use
+from derivant._graph.steps import Native, Use
+from derivant._graph.work import totals
 
 Pull: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]] | None
 """The framework's backward pass for the current call, if the back end gives one."""
@@ -22,6 +24,14 @@ class PassWork(NamedTuple):
     """The operations launched, whatever the chunk's size."""
     free_entries: float = 0
     """Entries of a whole chunk that an ordinary gradient needs too, and the budget leaves out."""
+
+
+def work_of(program: Program) -> PassWork:
+    """For one dense seed."""
+    values = [*program.sources, *(value for step in program.steps for value in step.outputs)]
+    flops, entries = totals(program)
+    calls = len(program.steps) + 8 * sum(isinstance(step, Native) for step in program.steps)
+    return PassWork(flops, entries, max(map(program.size, values), default=1), calls)
 
 
 @dataclass(frozen=True, eq=False)

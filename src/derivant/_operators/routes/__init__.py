@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from derivant._graph.derivative import Reason
 from derivant._graph.program import Program
 from derivant._operators.engine.network import MismatchError
-from derivant._operators.routes import contract, loop
+from derivant._operators.routes import contract, laplacian, loop
 from derivant._operators.routes.expand import NoExpansionError
 from derivant._operators.routes.strands import Strand, folded_strands, plain_strands
 from derivant._operators.routes.stream import stream_terms
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Candidate, Kind, Rejection, Task, Term
 
-ROUTES = ("stream", "contract", "loop")
+ROUTES = ("stream", "contract", "colour", "laplacian", "loop")
 
 _WORTH_TRYING = 4
 """A mode with this many times the directions of the other is not planned."""
@@ -21,6 +21,12 @@ _MISMATCH = Reason("two paths split an axis in different ways")
 
 
 def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
+    """Those of every route but colour, which the planner asks only if it could pay."""
+    if task.kind is Kind.SPARSE:
+        return
+    if task.kind is Kind.LAPLACIAN:
+        yield from laplacian.candidates(structure, task)
+        return
     if structure.layout.is_empty:
         yield from (Candidate(route, "nothing to compute", []) for route in ROUTES)
         return

@@ -12,7 +12,7 @@ from derivant._graph.specs import Array, is_real
 from derivant._graph.steps import Use
 from derivant._graph.work import totals
 from derivant._operators.engine.network import Block, Factor, Network
-from derivant._operators.engine.passes import Pass, PassWork, Pull
+from derivant._operators.engine.passes import Pass, PassWork, Pull, work_of
 from derivant._operators.evaluate import Evaluator
 from derivant._operators.probes import acts_linearly
 from derivant._operators.routes.strands import Ends, all_ends
@@ -34,15 +34,15 @@ class WholeBatch(NamedTuple):
 
 
 def loop_candidates(structure: Structure, task: Task) -> Iterator[Candidate]:
-    native, forward = _native(structure), structure.forward
+    derivative, forward = native(structure), structure.forward
     method = f"the framework's own {'forward mode' if forward else 'backward pass'}"
-    shared = list(whole_batch_terms(structure, task, forward, native))
+    shared = list(whole_batch_terms(structure, task, forward, derivative))
     if structure.linear or structure.layout.samples == 1:
         yield Candidate("loop", method, shared)
         return
     # One seed can serve every sample only if the samples' seeds add up.
     yield Candidate("loop", method, shared, [linearity(structure)])
-    alone = list(whole_batch_terms(structure, task, forward, native, alone=True))
+    alone = list(whole_batch_terms(structure, task, forward, derivative, alone=True))
     yield Candidate("loop", f"{method}, one sample at a time", alone)
 
 
@@ -68,11 +68,7 @@ def evaluated(structure: Structure, program: Program, forward: bool) -> WholeBat
             for y, spec in zip(results, specs, strict=True)
         ]
 
-    flops, entries = totals(program)
-    largest = max(map(prod, program.shapes))
-    return WholeBatch(
-        apply, evaluator.uses, PassWork(flops, entries, largest, len(program.steps)), True
-    )
+    return WholeBatch(apply, evaluator.uses, work_of(program), True)
 
 
 def whole_batch_terms(
@@ -137,7 +133,7 @@ def _pass(ends: Ends, which: Constant, derivative: WholeBatch, alone: bool) -> P
     return Pass(run, which, derivative.uses + extra, work, False, derivative.pure)
 
 
-def _native(structure: Structure) -> WholeBatch:
+def native(structure: Structure) -> WholeBatch:
     layout, derivative = structure.layout, structure.derivative
     sizes = [spec.size for spec in layout.inputs.specs + layout.outputs.specs]
     flops, calls, uses = 0.0, 20, []

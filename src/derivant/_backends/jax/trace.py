@@ -1,0 +1,128 @@
+"""Tracing a JAX function once, as a forward graph in which custom rules are opened."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from derivant._backends.jax import internals
+from derivant._backends.jax.arrays import arrays_for
+from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, derivative_of, linearize
+from derivant._backends.jax.record import Primitive, Recorder
+from derivant._backends.protocol import Linearization, Trace, Traced
+from derivant._graph.graph import Graph, Mark, Meaning
+from derivant._graph.second.expansion import RESULT, TANGENT
+from derivant._graph.specs import Array, is_inexact
+from derivant._source import in_package, raised_at
+
+_RULE_DEPTH = 2
+"""A rule that calls its own function is opened once more, for the slope of that call."""
+
+
+class _UnfaithfulError(Exception):
+    """Forward mode, taken twice, might not give what reverse mode does."""
+
+
+@dataclass
+class _Forward(Recorder):
+    varying: set[int] = field(default_factory=set)
+    depth: int = 0
+
+    def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
+        outputs = super().node(eqn, inputs, path)
+        node, name = self.nodes[-1], eqn.primitive.name
+        if name == "custom_jvp_call":
+            self.nodes[-1] = node._replace(op=Primitive(eqn.primitive, eqn.params, opened=True))
+        if self.varying.isdisjoint(inputs) or name == "stop_gradient":
+            return outputs
+        self.varying.update(value for value in outputs if is_inexact(self.specs[value].dtype))
+        if name == "custom_jvp_call" and self.depth < _RULE_DEPTH:
+            return self._opened(eqn, inputs, outputs, path)
+        if not self.depth and not all(map(_is_faithful, _equations(eqn))):
+            raise _UnfaithfulError(f"{node.describe()} has a custom rule or leaves JAX")
+        return outputs
+
+    def _opened(
+        self, eqn: Any, inputs: tuple[int, ...], outputs: list[int], path: tuple[Any, ...]
+    ) -> list[int]:
+        node, moving = (
+            self.nodes[-1],
+            [i for i, value in enumerate(inputs) if value in self.varying],
+        )
+        rule = internals.rule_of(eqn, moving)
+        if not self.depth and not (_is_jaxs(eqn) or internals.repeats(rule, eqn)):
+            raise _UnfaithfulError(f"the rule of {node.describe()} computes its own value")
+        # The value is the function's own. Its derivatives come from the rule alone.
+
+        def marker(op: Any, var: Any, *operands: int) -> int:
+            self.nodes.append(node._replace(op=op, inputs=operands, outputs=(self.value(var),)))
+            self.varying.add(len(self.specs) - 1)
+            return len(self.specs) - 1
+
+        tangents = [marker(TANGENT, eqn.invars[i], inputs[i]) for i in moving]
+        self.depth += 1
+        slopes = self.inline(rule, [*inputs, *tangents], path)[len(outputs) :]
+        self.depth -= 1
+        return [
+            marker(RESULT, var, y, slope) if y in self.varying else y
+            for var, y, slope in zip(eqn.outvars, outputs, slopes, strict=True)
+        ]
+
+
+def _equations(eqn: Any) -> Iterator[Any]:
+    stack = [eqn]
+    while stack:
+        yield (eqn := stack.pop())
+        if not eqn.primitive.name.startswith("custom_"):
+            stack += [inner for body in internals.bodies(eqn.params) for inner in body.eqns]
+
+
+def _is_jaxs(eqn: Any) -> bool:
+    """Whether JAX wrote the rule, or computes its value by calling the function itself."""
+    return in_package(internals.rule_file(eqn.params) or "", "jax")
+
+
+def _is_faithful(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name == "custom_jvp_call":
+        return _is_jaxs(eqn)
+    return not name.startswith(("custom_vjp", "custom_vmap", "pure_callback", "io_", "ffi_"))
+
+
+def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
+    def linearized(function: Traced, inputs: Sequence[Array]) -> Linearization:
+        return linearize(function, inputs, call)
+
+    arrays = ArraysOnly(function)
+    try:
+        # A new function each time, because make_jaxpr caches on the function's identity.
+        closed, like = jax.make_jaxpr(lambda *xs: arrays(xs), return_shape=True)(*inputs)
+    except NEEDS_VALUES as error:
+        line = raised_at(error)
+        reason = "f needs concrete values" + (f" at {line}" if line else "")
+        return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason, ran=False)
+    jaxpr, consts = internals.opened(closed)
+    tree: Any = jax.tree.structure(like)
+
+    def again(inputs: Sequence[Array], closure: Sequence[Array]) -> tuple[Sequence[Array], Any]:
+        outputs, aux = tree.unflatten(internals.evaluate(jaxpr, closure, inputs))
+        return outputs, arrays.restored(aux)
+
+    recorder = _Forward()
+    sources = tuple(map(recorder.value, jaxpr.invars))
+    recorder.varying.update(sources)
+    try:
+        results = tuple(recorder.inline(closed, sources, ())[: len(like[0])])
+    except (_UnfaithfulError, *NEEDS_VALUES) as error:
+        reason = str(error) if isinstance(error, _UnfaithfulError) else "a rule needs values"
+        return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason)
+    outputs = tuple(value if value in recorder.varying else None for value in results)
+    graph = Graph(recorder.specs, recorder.nodes, sources, outputs, frozenset(recorder.zeros))
+    forward, slots = derivative_of(graph, recorder.arrays)
+    found = Linearization(arrays_for(inputs), (), None, forward, slots, forward=True)
+    symmetric = not any(
+        node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.meaning is Meaning.NESTED
+        for node in forward.graph.nodes
+    )
+    return Trace(again, linearized, consts, found, symmetric=symmetric)

@@ -1,0 +1,113 @@
+"""Running fused layers as elementary operations, whose derivatives are right at every order.
+
+The normalisation kernels save statistics that are cut off from autograd, which spoils their third
+derivatives. Fused attention and recurrent kernels have no second.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool = True) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = x - x.mean(tuple(axes), True) if centred else x
+    return x * torch.rsqrt((x * x).mean(tuple(axes), True) + eps)
+
+
+def _affine(x: Tensor, like: Tensor, weight: Any, bias: Any, spatial: int = 0) -> Tensor:
+    if weight is not None:
+        x = x * weight[(..., *(None,) * spatial)]
+    return (x if bias is None else x + bias[(..., *(None,) * spatial)]).to(like.dtype)
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Tensor:
+    return _affine(_standardised(input, range(-len(normalized_shape), 0), eps), input, weight, bias)
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
+    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
+    axes = range(-len(normalized_shape), 0)
+    return _affine(_standardised(input, axes, eps, centred=False), input, weight, None)
+
+
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
+    grouped = _standardised(input.unflatten(1, (num_groups, -1)), range(2, input.ndim + 1), eps)
+    return _affine(grouped.flatten(1, 2), input, weight, bias, input.ndim - 2)
+
+
+def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
+    def normalise(
+        input: Tensor,
+        running_mean: Any = None,
+        running_var: Any = None,
+        weight: Any = None,
+        bias: Any = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        use_input_stats: bool = False,
+    ) -> Tensor:
+        spatial = input.ndim - 2
+        if training or use_input_stats:
+            x = _standardised(input, [*[0] * over_batch, *range(2, input.ndim)], eps)
+        else:
+            x = _affine(input, running_mean, None, -running_mean, spatial)
+            x = _affine(x, x, torch.rsqrt(running_var + eps), None, spatial)
+        return _affine(x, input, weight, bias, spatial)
+
+    return normalise
+
+
+_NORMS: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
+    **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
+    **dict.fromkeys([functional.group_norm, torch.group_norm], _group_norm),
+    functional.batch_norm: _by_channel(True),
+    functional.instance_norm: _by_channel(False),
+}
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    before = [library.enabled for library in libraries]
+    try:
+        for library in libraries:
+            library.enabled = False
+        yield
+    finally:
+        for library, enabled in zip(libraries, before, strict=True):
+            library.enabled = enabled
+
+
+class Elementary(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name.endswith("_norm") and func in _NORMS:
+            # The layer itself checks its arguments, and updates its running statistics.
+            with torch.no_grad():
+                dtype = func(*args, **kwargs).dtype
+            return _NORMS[func](*args, **kwargs).to(dtype)
+        if name in _ATTENTION or name in _RECURRENT:
+            with sdpa_kernel(SDPBackend.MATH) if name in _ATTENTION else _unfused():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""Running a PyTorch function once, for both its forward graph and its nested backward passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from derivant._backends.protocol import Linearization, Trace, Traced
+from derivant._backends.torch import internals
+from derivant._backends.torch.elementary import Elementary
+from derivant._backends.torch.forward import ForwardRecorder
+from derivant._backends.torch.linearize import Run, check_parameters_are_used, grad_mode
+from derivant._graph.derivative import extract_derivative
+from derivant._graph.graph import Graph
+
+
+def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
+    def elementary(copies: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+        with Elementary():
+            return function(copies)
+
+    run = Run.start(elementary, inputs, call, ForwardRecorder)
+    recorder = run.recorder
+    assert isinstance(recorder, ForwardRecorder)
+    reached = {id(getattr(node, "variable", node)) for node in run.nodes}
+    used = any(id(x.grad_fn or x) in reached for x in run.anchors)
+    check_parameters_are_used(inputs, used, call)
+
+    def again(given: Sequence[Tensor], closure: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+        return run.outputs, run.aux if given is run.anchors else run.given_aux
+
+    def linearize(function: Traced, inputs: Sequence[Tensor]) -> Linearization:
+        return run.continued(function, inputs).linearization()
+
+    with grad_mode(True):
+        outputs = [recorder.values.read(y) if recorder.is_active(y) else None for y in run.outputs]
+    if obstacle := _obstacle(run, recorder):
+        return Trace(again, linearize, obstacle=obstacle)
+    graph = Graph(recorder.values.specs, recorder.nodes, tuple(recorder.inputs), tuple(outputs))
+    forward, filled = extract_derivative(graph)
+    found = run.linearization_of(forward, [recorder.held[value] for value in filled], forward=True)
+    return Trace(again, linearize, (), found, symmetric=not recorder.stops)
+
+
+def _obstacle(run: Run, recorder: ForwardRecorder) -> str | None:
+    if run.custom:
+        name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
+        return f"`{name}` at {line} has a custom backward"
+    for text, node in recorder.obstacles:
+        return text.replace("{op}", node.describe())
+    if recorder.values.untracked:
+        return "a write in place through a view cannot be followed"
+    if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
+        return "f overwrites a constant that it has read"
+    return None

@@ -1,0 +1,1 @@
+"""Second derivatives in forward mode: from a forward graph to the program of a Laplacian."""

@@ -1,0 +1,256 @@
+"""Unbiased estimates from random signs, with standard errors.
+
+Each quantity is the sum, over any orthonormal basis v, of a reduction of v and its product Mv.
+A sketch finds a few directions that M stretches most. These are summed exactly, and the probes
+cover the rest. Given the sketch, the probes are independent, so their spread is an honest error.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+from typing import Any, NamedTuple
+
+from derivant._backends.protocol import Tick
+from derivant._backends.sweep import Loop, Sweep, Write
+from derivant._graph.program import Program
+from derivant._graph.specs import Array, Spec, complex_dtype, epsilon, is_complex, itemsize
+from derivant._operators.engine.cost import speeds
+from derivant._operators.engine.passes import Pull
+from derivant._operators.evaluate import compute_constants
+from derivant._operators.routes import loop
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Kind
+
+_SKETCH, _PROBES = range(2)
+"""Streams of random signs."""
+_LEAST_RANK, _MOST_RANK, _MOST_SKETCHED = 2, 16, 2**24
+_WORTH_DEFLATING = 0.5
+_COPIES, _SKETCH_COPIES = 2, 3
+
+
+class Estimate(NamedTuple):
+    value: Any
+    stderr: Any
+    """The standard error of `value`, shaped like it. It is a constant to an outer gradient."""
+
+
+Body = Callable[[Array, Sequence[Array]], Sequence[Array]]
+"""From a chunk of the first operand, and the other operands, to pieces."""
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """Vectors are arrays of vectors × samples × entries. M is the derivative as recorded."""
+
+    structure: Structure
+    kind: Kind
+    probes: int
+    budget: int
+
+    @cached_property
+    def _derivative(self) -> loop.WholeBatch:
+        structure = self.structure
+        program = structure.program(structure.forward)
+        if isinstance(program, Program) and not structure.discards:
+            return loop.evaluated(structure, program, structure.forward)
+        return loop.native(structure)
+
+    @property
+    def pure(self) -> bool:
+        return self._derivative.pure
+
+    @cached_property
+    def rank(self) -> int:
+        """It does not depend on the budget, so that results do not."""
+        structure = self.structure
+        sources, sinks = structure.layout.sides(structure.forward)
+        room = _MOST_SKETCHED // (structure.layout.samples * max(sources.size, sinks.size))
+        rank = min(self.probes // 4, _MOST_RANK, sources.size // 2, room)
+        both_modes = isinstance(structure.program(not structure.forward), Program)
+        return rank if rank >= _LEAST_RANK and both_modes and not structure.discards else 0
+
+    def _bytes(self, chunk: int) -> float:
+        """One product is left out: it is an ordinary gradient."""
+        layout = self.structure.layout
+        vector = layout.samples * (layout.outputs.size + layout.inputs.size)
+        entries = _COPIES * ((chunk - 1) * self._derivative.work.entries + chunk * vector)
+        entries += _SKETCH_COPIES * self.rank * layout.samples * self._width
+        return entries * itemsize(complex_dtype(self.structure.dtype)) / (2 - self._complex)
+
+    @property
+    def least_bytes(self) -> float:
+        return self._bytes(1)
+
+    @cached_property
+    def chunk(self) -> int:
+        cache = speeds(self.structure.xp.device).cache / itemsize(self.structure.dtype)
+        chunk = max(1, min(self.probes, int(cache // self._derivative.work.largest)))
+        while chunk > 1 and self._bytes(chunk) > self.budget:
+            chunk //= 2
+        return chunk
+
+    @property
+    def trips(self) -> int:
+        return -(-self.probes // self.chunk)
+
+    @property
+    def seconds(self) -> float:
+        return self.probes * self._derivative.work.flops / speeds(self.structure.xp.device).flops
+
+    @property
+    def _complex(self) -> bool:
+        return is_complex(self.structure.layout.dtype)
+
+    @property
+    def _width(self) -> int:
+        return self.structure.layout.sides(self.structure.forward)[0].size
+
+    @property
+    def _result(self) -> Spec:
+        """Of one vector's term."""
+        real = self.structure.dtype
+        dtype = complex_dtype(real) if self._complex and self.kind is not Kind.NORM else real
+        length = self._width if self.kind is Kind.DIAGONAL else 1
+        return Spec((self.structure.layout.samples, length), dtype)
+
+    def __call__(
+        self, slots: Sequence[Array], seed: Array, pull: Pull, tick: Tick | None
+    ) -> tuple[Array, Array]:
+        """The value and its standard error, as samples × entries."""
+        xp, real = self.structure.xp, self.structure.dtype
+        constants = compute_constants(xp, self._derivative.uses, slots)
+        exact, bases = 0, []
+        if self.rank:
+            exact, basis = self._deflation(slots, constants, seed, pull)
+            bases = [basis]
+
+        def terms(draws: Array, operands: Sequence[Array]) -> Array:
+            seed, *rest = operands
+            v = probe = self._signs(seed, _PROBES, draws, self._width)
+            for basis in rest[len(constants) :]:
+                along = xp.einsum([(v, tuple("kbn")), (basis, tuple("rbn"))], tuple("kbr"))
+                probe = v - xp.einsum([(along, tuple("kbr")), (basis, tuple("rbn"))], tuple("kbn"))
+            return self._term(v, self._product(rest[: len(constants)], pull, probe))
+
+        def sums(draws: Array, operands: Sequence[Array]) -> list[Array]:
+            found = terms(draws, operands[1:]) - operands[0]
+            return [found.sum(0), (abs(xp.stop_gradient(found)) ** 2).sum(0)]
+
+        # Squares are taken about the first probe's term, so that they do not cancel.
+        operands = [seed, *constants, *bases]
+        first = xp.stop_gradient(terms(xp.arange(0, 1), list(map(xp.stop_gradient, operands)))[0])
+        first = xp.where(abs(first) < inf, first, 0)
+        specs = [self._result, self._result._replace(dtype=real)]
+        total, squares = self._sweep(
+            sums, xp.arange(0, self.probes), [first, *operands], specs, tick
+        )
+        value = exact + first + total / self.probes
+        if self.probes == 1:
+            return value, xp.full(self._result.shape, float("nan"), real)
+        spread = abs(squares - abs(xp.stop_gradient(total)) ** 2 / self.probes) / (self.probes - 1)
+        rounding = epsilon(real) * abs(xp.stop_gradient(value))
+        return value, (spread / self.probes) ** 0.5 + rounding
+
+    def _deflation(
+        self, slots: Sequence[Array], constants: Sequence[Array], seed: Array, pull: Pull
+    ) -> tuple[Array, Array]:
+        """The exact part, and its basis. Both are zero for a sample that gains nothing by it."""
+        structure, xp, real = self.structure, self.structure.xp, self.structure.dtype
+        samples, forward = structure.layout.samples, not structure.forward
+        program = structure.program(forward)
+        assert isinstance(program, Program)
+        other = loop.evaluated(structure, program, forward)
+        height = structure.layout.sides(forward)[0].size
+
+        def sketched(draws: Array, operands: Sequence[Array]) -> list[Array]:
+            u = self._signs(operands[0], _SKETCH, draws, height)
+            y = _product(structure, other, forward, operands[1:], None, u)
+            return [y.real + y.imag if self._complex else y, self._term(u, y)]
+
+        fixed = compute_constants(xp, other.uses, list(map(xp.stop_gradient, slots)))
+        specs = [Spec((self.rank, samples, self._width), real)]
+        specs.append(Spec((self.rank, *self._result.shape), self._result.dtype))
+        sketch, pilots = self._sweep(sketched, xp.arange(0, self.rank), [seed, *fixed], specs, None)
+        sketch = xp.where(abs(sketch) < inf, sketch, 0)
+        basis = xp.permute(xp.orthonormal(xp.permute(sketch, (1, 2, 0))), (2, 0, 1))
+
+        def along(vectors: Array, operands: Sequence[Array]) -> list[Array]:
+            y = self._product(operands, pull, vectors)
+            mass = (abs(xp.stop_gradient(y)) ** 2).sum(2)
+            return [
+                self._term(vectors, y).sum(0),
+                (mass**2 if self.kind is Kind.NORM else mass).sum(0),
+            ]
+
+        specs = [self._result, Spec((samples,), real)]
+        exact, mass = self._sweep(along, basis, constants, specs, None)
+        # Signs see a diagonal without noise, and projecting them would give that up.
+        noise = (abs(pilots - pilots.mean(0)) ** 2).sum(0).sum(1) / (self.rank - 1)
+        helps = (noise > _WORTH_DEFLATING / self.rank * mass)[:, None]
+        return xp.where(helps, exact, 0), xp.where(helps, basis, 0)
+
+    def _signs(self, seed: Array, stream: int, draws: Array, size: int) -> Array:
+        spec = Spec((self.structure.layout.samples, size), self.structure.dtype)
+        return self.structure.xp.signs(seed, stream, draws, spec)
+
+    def _product(self, constants: Sequence[Array], pull: Pull, v: Array) -> Array:
+        return _product(
+            self.structure, self._derivative, self.structure.forward, constants, pull, v
+        )
+
+    def _term(self, v: Array, y: Array) -> Array:
+        if self.kind is Kind.NORM:
+            return (y.real**2 + y.imag**2 if self._complex else y * y).sum(2)[:, :, None]
+        return v * y if self.kind is Kind.DIAGONAL else (v * y).sum(2)[:, :, None]
+
+    def _sweep(
+        self,
+        body: Body,
+        looped: Array,
+        operands: Sequence[Array],
+        specs: Sequence[Spec],
+        tick: Tick | None,
+    ) -> list[Array]:
+        """Totals of rank 3 get a row for each of `looped`, and the others are sums."""
+        xp, count = self.structure.xp, len(looped)
+        writes = [
+            Write(i, (0,) * len(shape), (0, None, None), (1, 0, 0))
+            if len(shape) == 3
+            else Write(i, (0,) * len(shape), (None,) * len(shape), (0,) * len(shape))
+            for i, (shape, _) in enumerate(specs)
+        ]
+        sweep = Sweep(
+            (Loop(count, min(count, self.chunk)),),
+            (((0, 0),), *((),) * len(operands)),
+            tuple(writes),
+            lambda sizes, given: body(given[0], given[1:]),
+            self.pure,
+        )
+        totals = [xp.full(shape, 0, dtype) for shape, dtype in specs]
+        return xp.sweep(sweep, [looped, *operands], totals, tick)
+
+
+def _product(
+    structure: Structure,
+    derivative: loop.WholeBatch,
+    forward: bool,
+    constants: Sequence[Array],
+    pull: Pull,
+    vectors: Array,
+) -> Array:
+    """J or Jᵀ times real vectors. A complex output's two parts each take them in turn."""
+    xp, (sources, sinks) = structure.xp, structure.layout.sides(forward)
+    leaves: list[Any] = [0] * len(sinks.specs)
+    for wanted in dict.fromkeys(part.unit for part in sources.components):
+        seeds = [
+            xp.cast(vectors[:, :, sources.window(leaf)], dtype).reshape((len(vectors), *shape))
+            if unit == wanted
+            else xp.full((len(vectors), *shape), 0, dtype)
+            for leaf, unit, (shape, dtype) in sources.components
+        ]
+        results = derivative.apply(constants, pull, seeds)
+        for (leaf, unit, _), y in zip(sinks.components, results, strict=True):
+            flat = xp.cast(y, structure.dtype).reshape((*vectors.shape[:2], sinks.sizes[leaf]))
+            leaves[leaf] = leaves[leaf] + (flat if unit * wanted == 1 else flat * (unit * wanted))
+    return leaves[0] if len(leaves) == 1 else xp.concatenate(leaves, 2)

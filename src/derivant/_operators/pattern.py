@@ -1,0 +1,132 @@
+"""The sparsity pattern of a Jacobian, cached by its structure and by any indices that it reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from derivant._graph.constants import ancestry
+from derivant._graph.derivative import Reason
+from derivant._graph.program import Program
+from derivant._graph.reach import Moves
+from derivant._graph.specs import Array
+from derivant._graph.steps import Native
+from derivant._graph.work import totals
+from derivant._operators.budget import capacity
+from derivant._operators.moves import probe
+from derivant._operators.structure import Indices, Structure
+from derivant._sparsity.detect import Detector, matrix_of, numbered_sources
+from derivant._sparsity.sets import Links, TooDenseError, Unions, empty, links
+
+SPARSE_ENOUGH = 0.25
+_LEAST_WORK, _MOST_WORK, _MOST_ENTRIES = 2e6, 1e9, 1e8
+_BYTES_PER_ENTRY = 64
+_INDICES_KEPT = 4
+
+
+class Entries(NamedTuple):
+    """Positions in the Jacobian, sorted."""
+
+    rows: Any
+    columns: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    matrix: Links
+    """One sample's. A complex output has rows for its real part, and then for its imaginary."""
+    rows: Any
+    """The row of the Jacobian that each row of `matrix` belongs to."""
+    units: Any
+    """1 or 1j, for each row of `matrix`."""
+    lost: Reason | None
+
+    @property
+    def density(self) -> float:
+        return self.matrix.nnz / max(1, prod(self.matrix.shape))
+
+    @cached_property
+    def entries(self) -> Entries:
+        merge = links((self.rows, np.arange(len(self.rows))), (self.rows.max() + 1, len(self.rows)))
+        merged = merge @ self.matrix
+        merged.sort_indices()
+        return Entries(*merged.nonzero())
+
+
+def pattern_of(structure: Structure, indices: Indices | None, *, patient: bool) -> Pattern | Reason:
+    """Unless `patient`, a pattern that is too dense to save work is abandoned."""
+    memo = indices or structure
+    return memo.remember(("pattern", patient), partial(_detect, structure, indices, patient))
+
+
+def _detect(structure: Structure, indices: Indices | None, patient: bool) -> Pattern | Reason:
+    program, layout = structure.program(structure.forward), structure.layout
+    if isinstance(program, Reason):
+        return program
+    batched, (m, n) = layout.batch is not None, (layout.outputs.size, layout.inputs.size)
+    if patient:
+        work, most = float("inf"), capacity(structure.xp.device) / _BYTES_PER_ENTRY
+    else:
+        work = min(max(min(m, n) * totals(program)[1], _LEAST_WORK), _MOST_WORK)
+        most = min(2 * SPARSE_ENOUGH * m * n, _MOST_ENTRIES)
+    sources, sinks = layout.sides(structure.forward)
+    seeds = numbered_sources([part.spec.shape for part in sources.components], batched)
+    unions = Unions(work, most)
+    detector = Detector(
+        program, unions, partial(probe, structure.xp, indices.arrays if indices else {})
+    )
+    try:
+        found = zip(detector.run(seeds, patient=patient), sinks.components, strict=True)
+        total = seeds[0].table.shape[1]
+        filled = [sets or empty(part.spec.shape, total) for sets, part in found]
+        matrix = matrix_of(filled, unions, batched)
+    except TooDenseError:
+        matrix = None
+    if detector.blind:
+        structure.remember("blind", bool)
+    lost = Reason("sparsity is lost at {op}", detector.lost.origin) if detector.lost else None
+    if matrix is None:
+        return lost or Reason("the pattern is too large")
+    matrix = matrix if structure.forward else matrix.T.tocsr()
+    if structure.symmetric:
+        matrix = matrix.multiply(matrix.T).tocsr()
+    matrix.sort_indices()
+    parts, outputs = layout.outputs.components, layout.outputs
+    rows = [outputs.offsets[part.leaf] + np.arange(outputs.sizes[part.leaf]) for part in parts]
+    units = np.repeat([part.unit for part in parts], list(map(len, rows)))
+    return Pattern(matrix, np.concatenate(rows), units, lost)
+
+
+def _index_slots(program: Program) -> Iterator[int]:
+    for step in program.steps:
+        if isinstance(step, Native) and isinstance(step.reach, Moves):
+            found = ancestry(use.constant for use in step.uses)
+            yield from (constant.slot for constant in found if constant.slot is not None)
+
+
+def indices_of(structure: Structure, slots: Sequence[Array], *, needed: bool) -> Indices | None:
+    """The values that gathers and scatters index by, as far as they are known now.
+
+    Indices that change from call to call are data. They are given only where they are `needed`,
+    because each new set costs a detection.
+    """
+    program = structure.program(structure.forward)
+    seen: list[Indices] = structure.remember("indices", list)
+    if isinstance(program, Reason) or not (needed or (structure.knows("blind") and len(seen) < 2)):
+        return None
+    wanted = structure.remember("index slots", lambda: set(_index_slots(program)))
+    known = {slot: structure.xp.known(slots[slot]) for slot in wanted}
+    arrays = {slot: array for slot, array in known.items() if array is not None}
+    if not arrays:
+        return None
+    for indices in seen:
+        if indices.arrays.keys() == arrays.keys() and all(
+            np.array_equal(array, indices.arrays[slot]) for slot, array in arrays.items()
+        ):
+            return indices
+    new = Indices({slot: array.copy() for slot, array in arrays.items()})
+    seen[:] = [new, *seen[: _INDICES_KEPT - 1]]
+    return new if needed or len(seen) == 1 else None

@@ -1,0 +1,133 @@
+"""The laplacian route: slopes and their summed second derivatives, in one forward pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+
+from derivant._graph.constants import Constant, counting
+from derivant._graph.derivative import Reason
+from derivant._graph.program import Program
+from derivant._graph.second import seeding
+from derivant._graph.second.slots import TooManySlotsError
+from derivant._graph.specs import Array
+from derivant._graph.steps import Curve, Use
+from derivant._operators.engine.network import Block, Factor, Network, Summand, new_index
+from derivant._operators.engine.passes import Pass, Pull, work_of
+from derivant._operators.evaluate import Evaluator
+from derivant._operators.quantities import RESULT
+from derivant._operators.routes.seeded import one_sample
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Assembly, Candidate, Rejection, Task
+from derivant._text import counted
+
+_GROUP = 16
+"""Dense directions that share one pass of their summed second derivatives."""
+
+
+def gradient_rows(directions: int) -> int:
+    return directions if directions <= _GROUP else -(-directions // _GROUP) * _GROUP
+
+
+def split_program(structure: Structure) -> Program | None:
+    """The program of one sample, if the forward graph proves that the samples stay apart."""
+    whole = structure.program(True)
+    assert isinstance(whole, Program)
+    return structure.remember("one sample", partial(one_sample, whole, structure.layout.samples))
+
+
+def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
+    whole, split, n = (
+        structure.program(True),
+        split_program(structure),
+        structure.layout.inputs.size,
+    )
+    assert isinstance(whole, Program)
+    program, half = split or whole, len(whole.sinks) // 2
+    if not task.width:
+        program = program.between(program.sources, [None] * half + list(program.sinks[half:]))
+    general = [step.origin for step in program.steps if isinstance(step, Curve)]
+    notes = [Reason("no rule, so the framework differentiates {op}", node) for node in general[:3]]
+    route, weighted = _Route(structure, task, split is None, notes), task.weighted
+
+    sparse: dict[str, Callable[[], Program]] = {
+        "all directions at once": partial(seeding.all_at_once, program, n, weighted, split is None)
+    }
+    cut = None if split is None else seeding.narrowest(program)
+    if cut is not None and 2 * program.size(cut) < n:
+        method = f"the {program.size(cut):,} directions of a linear map of x"
+        sparse[method] = partial(seeding.from_cut, program, cut, n, weighted)
+    for method, write in sparse.items():
+        try:
+            yield route.candidate(f"{method}, sparse where they can be", write(), None)
+        except TooManySlotsError:
+            yield Rejection("laplacian", method, Reason("too many, with too little sparsity"))
+    for size in [_GROUP] * (n > _GROUP) + [1]:
+        method = f"groups of {counted(size, 'dense direction')}"
+        yield route.candidate(method, seeding.in_groups(program, size, weighted), size)
+
+
+@dataclass(frozen=True)
+class _Route:
+    structure: Structure
+    task: Task
+    whole: bool
+    """Whether the program is that of the whole batch."""
+    notes: Sequence[Reason]
+
+    def candidate(self, method: str, program: Program, group: int | None) -> Candidate:
+        layout = self.structure.layout
+        size = group or layout.inputs.size
+        count = -(-layout.inputs.size // size)
+        products = self._pass(program, group, count)
+        samples, groups = new_index("samples", None, layout.samples), new_index("groups", 0, count)
+        within, summands, half = new_index("inner", "group", size), [], len(program.sinks) // 2
+        for sink, value in enumerate(program.sinks):
+            entries = new_index("rows", sink, layout.outputs.sizes[sink % half])
+            offset, is_slope = layout.outputs.offsets[sink % half], sink < half
+            if value is not None:
+                block = Factor(
+                    Block(products, sink), (samples, groups, within * is_slope + entries)
+                )
+                network = Network((samples, (groups + within) * is_slope, entries), (block,))
+                summands.append(Summand(network, RESULT, (0, int(is_slope), offset)))
+        return Candidate("laplacian", method, [], (), self.notes, Assembly(summands))
+
+    def _pass(self, program: Program, group: int | None, count: int) -> Pass:
+        structure, xp, layout = self.structure, self.structure.xp, self.structure.layout
+        evaluator, dtype, n = Evaluator(xp, program), program.dtype, layout.inputs.size
+        shapes = [program.shapes[value] for value in program.sources]
+        windows = list(pairwise(accumulate(layout.inputs.sizes, initial=0)))
+        weights = Constant((n,), dtype, structure.slot_count, view=True)
+        extra = (Use(weights),) * self.task.weighted
+
+        def seeds(which: Array, constants: Sequence[Array]) -> list[Array]:
+            found = [xp.broadcast(xp.full((), 1, dtype), (1, len(which), *s)) for s in shapes]
+            directions = which[:, None] * (group or n) + xp.arange(0, group or n)
+            for source, window in enumerate(windows if group else ()):
+                units = xp.cast(directions[:, :, None] == xp.arange(*window), dtype)
+                local = (1, *shapes[source][2:]) if self.whole else shapes[source][1:]
+                units = units.reshape((1, *directions.shape, *local))
+                found[source] = xp.broadcast(units, (1, len(which), *shapes[source]))
+            if extra:
+                found[len(windows)] = constants[-1][directions % n][None]
+            return found
+
+        def run(pull: Pull, samples: int, which: Array, constants: Sequence[Array]) -> list[Array]:
+            given = constants[: len(evaluator.uses)]
+            results = evaluator(seeds(which, constants), 1 if self.whole else samples, given)
+            if not self.whole:
+                return results
+            slots = [group or n] * (len(results) // 2) + [1] * (len(results) // 2)
+            return [
+                y
+                if y is None
+                else xp.permute(y.reshape((len(which), k, samples, -1)), (2, 0, 1, 3))
+                for y, k in zip(results, slots, strict=True)
+            ]
+
+        work = work_of(program)
+        if self.whole:
+            flops, entries, largest = (amount / layout.samples for amount in work[:3])
+            work = work._replace(flops=flops, entries=entries, largest=largest)
+        return Pass(run, counting(count), evaluator.uses + extra, work, not self.whole)

@@ -1,0 +1,1 @@
+"""`dv.hessian` and `dv.laplacian`."""

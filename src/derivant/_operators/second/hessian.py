@@ -1,0 +1,129 @@
+"""`dv.hessian`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from derivant._errors import BadValueError, MemoryBudgetError
+from derivant._graph.specs import Array
+from derivant._operators.matrix import Request
+from derivant._operators.operator import Jacobian, Per
+from derivant._operators.plan import Plan, explain
+from derivant._operators.planner import Choice
+from derivant._operators.second.forward import Forward
+from derivant._operators.second.nested import Nesting
+from derivant._operators.subject import Subject, with_subject
+from derivant._operators.tasks import Kind, Task
+
+_WORTH_COMPARING = 0.05
+"""Seconds. A forward Laplacian that takes longer is weighed against the other routes."""
+
+
+def hessian(
+    f: Callable[[Any], Any],
+    x: Any,
+    *,
+    batched: bool = False,
+    memory: int | str | None = None,
+    has_aux: bool = False,
+) -> "Hessian":
+    """The Jacobian of the gradient of `f` at `x`, as an operator whose `value` is f(x).
+
+    `f` gives one number, or with `batched=True` one for each sample. The arguments and the members
+    are those of `jacobian`.
+    """
+    return with_subject(_hessian, "dv.hessian", f, x, batched, memory, has_aux)
+
+
+def _hessian(subject: Subject) -> "Hessian":
+    def require_scalar() -> None:
+        outputs = subject.outputs
+        if subject.layout(outputs).outputs.size != 1 or len(outputs.specs) != 1:
+            shapes = ", ".join(str(spec.shape) for spec in outputs.specs)
+            raise BadValueError._at(
+                subject.call,
+                f"f has to give one number{' for each sample' * (subject.batch is not None)}, but "
+                f"f(x) has shape {shapes}",
+                "reduce it to a scalar; or, for a number per sample, pass batched=True. "
+                "dv.laplacian takes any output.",
+            )
+
+    trace = subject.backend.trace(subject, subject.point, subject.call)
+    nesting = Nesting(subject, trace, subject.point)
+    matrix, outputs = nesting.hessian(0, require_scalar), subject.outputs
+    results, aux = matrix.linearization.aux
+    forward: Forward | str = trace.obstacle or "the Hessian is empty"
+    if trace.forward is not None and not matrix.structure.layout.is_empty:
+        forward = Forward.of(trace.forward, subject.layout(outputs), subject.point, subject.budget)
+    value = outputs.tree.unflatten(results)
+    return Hessian(matrix, nesting.gradient_leaves(0), subject.inputs, value, aux, _forward=forward)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hessian(Jacobian):
+    _forward: Forward | str = ""
+    """The forward Laplacian, or why there is none."""
+
+    def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
+        """The Laplacian."""
+        request = Request("H.trace", route, progress)
+        forward, matrix = self._forward, self._matrix
+        if isinstance(self._by_laplacian(request), str) or isinstance(forward, str):
+            return super().trace(route=route, progress=progress)
+
+        def safe(slots: Sequence[Array]) -> Array:
+            moved = replace(matrix, linearization=replace(matrix.linearization, slots=slots))
+            return moved.compute(Task(Kind.TRACE), replace(request, route=None))[:, None, None]
+
+        with matrix.linearization.session(request.call) as finish:
+            task, slots = forward.task(gradient=False), matrix.linearization.slots
+            result = forward.compute(task, request, [], safe, slots)[:, 0, 0]
+            return self._unbatched(finish(self._conj(result)))
+
+    def plan(
+        self,
+        quantity: str = "squared_norm",
+        *,
+        per: Per = None,
+        center: bool = False,
+        route: str | None = None,
+    ) -> Plan:
+        """How the member named `quantity` would be computed, and why. Print it."""
+        if quantity != "trace" or per or center:
+            return super().plan(quantity, per=per, center=center, route=route)
+        found = self._by_laplacian(Request("H.plan", route))
+        if isinstance(found, str):
+            plan = super().plan(quantity, route=route)
+            return replace(plan, rejected=[*plan.rejected, ("laplacian", found)])
+        assert isinstance(self._forward, Forward)
+        plan = explain(found, self.shape, self._forward.matrix.linearization.graph)
+        if self._forward.structure.lowered.discards:
+            plan = replace(plan, tested=["the result is finite"], fallback="the other routes")
+        return replace(plan, quantity="trace")
+
+    def _by_laplacian(self, request: Request) -> Choice | str:
+        """The plan of the forward Laplacian, or why the trace takes another route."""
+        forward, forced = self._forward, request.route == "laplacian"
+        if request.route is not None and not forced:
+            return "another route was asked for"
+        if isinstance(forward, str):
+            if not forced:
+                return forward
+            problem = f"route='laplacian' does not apply: {forward}"
+            raise BadValueError._at(request.call, problem, "leave out route=.")
+        try:
+            choice = forward.choose(forward.task(gradient=False), request)
+        except MemoryBudgetError:
+            if forced:
+                raise
+            return "it does not fit the budget"
+        assert choice.recipe is not None
+        if forced or choice.recipe.cost.seconds < _WORTH_COMPARING:
+            return choice
+        try:
+            other = self._matrix.choose(Task(Kind.TRACE), request).recipe
+        except MemoryBudgetError:
+            return choice
+        assert other is not None
+        ratio = choice.recipe.cost.seconds / max(other.cost.seconds, 1e-9)
+        return choice if ratio <= 1 else f"about {ratio:.1f}× the time"

@@ -1,0 +1,125 @@
+"""`dv.laplacian`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from derivant._errors import BadTypeError
+from derivant._graph.specs import Array, Spec, is_complex
+from derivant._operators.matrix import Matrix, Request
+from derivant._operators.routes.laplacian import split_program
+from derivant._operators.second.forward import Forward
+from derivant._operators.second.nested import Nesting
+from derivant._operators.subject import Subject, with_subject
+from derivant._operators.tasks import Kind, Task
+from derivant._operators.trees import nested
+
+_CALL = "dv.laplacian"
+
+
+class Laplacian(NamedTuple):
+    value: Any
+    """f(x)."""
+    gradient: Any
+    """The Jacobian, nested as by `J.blocks()`. It is not weighted."""
+    laplacian: Any
+    """Shaped like f(x)."""
+
+
+def laplacian(
+    f: Callable[[Any], Any],
+    x: Any,
+    *,
+    batched: bool = False,
+    memory: int | str | None = None,
+    weights: Any = None,
+    progress: bool | None = None,
+) -> Laplacian:
+    """The value, the gradient and the Laplacian Σ ∂²f/∂xᵢ² of each entry of f(x).
+
+    `f`, `x`, `batched` and `memory` are as for `jacobian`.
+
+    Args:
+        weights: Shaped like one sample of `x`, to give Σ wᵢ ∂²f/∂xᵢ² instead.
+        progress: Whether to show a progress bar. By default, for long runs in a terminal.
+    """
+    use = partial(_laplacian, weights=weights, request=Request(_CALL, None, progress))
+    return with_subject(use, _CALL, f, x, batched, memory, False)
+
+
+def _laplacian(subject: Subject, weights: Any, request: Request) -> Laplacian:
+    xp, point, extras = subject.xp, subject.point, _weights(subject, weights)
+    trace = subject.backend.trace(subject, point, _CALL)
+    nesting = Nesting(subject, trace, point)
+    if trace.forward is None or subject.layout(subject.outputs).is_empty:
+        rows, (results, _) = _by_nesting(nesting, extras, request)
+    else:
+        forward = Forward.of(trace.forward, subject.layout(subject.outputs), point, subject.budget)
+        if split_program(forward.structure) is None:
+            nesting.first_order(point)  # tests that the samples are independent
+        others, first, second = (
+            [*point, *extras, *trace.closure],
+            len(point),
+            len(point) + len(extras),
+        )
+
+        def safe(arrays: Sequence[Array]) -> Array:
+            moved = Nesting(subject, trace._replace(closure=arrays[second:]), arrays[:first])
+            return _by_nesting(moved, arrays[first:second], request)[0]
+
+        _, (results, _) = trace.again(point, trace.closure)
+        with trace.forward.session(_CALL, extras):
+            task = forward.task(gradient=True, weighted=bool(extras))
+            rows = forward.compute(task, request, extras, safe, others)
+    outputs, layout = subject.outputs, subject.layout(subject.outputs)
+    gradient = xp.permute(rows[:, 1:], (0, 2, 1))
+    return Laplacian(
+        outputs.tree.unflatten(results),
+        nested(gradient, outputs, subject.inputs, layout.outputs, layout.inputs),
+        outputs.split(rows[:, 0], layout.outputs),
+    )
+
+
+def _weights(subject: Subject, weights: Any) -> list[Array]:
+    """As one flat vector, if there are any."""
+    if weights is None:
+        return []
+    xp, inputs, batched = subject.xp, subject.inputs, subject.batch is not None
+    specs = tuple(Spec(shape[batched:], dtype) for shape, dtype in inputs.specs)
+    sample = replace(inputs, specs=specs)
+    leaves = sample.read(xp, weights, _CALL, "weights", "one sample of " * batched)
+    if any(is_complex(xp.spec(leaf).dtype) for leaf in leaves):
+        raise BadTypeError._at(_CALL, "weights is complex", "give real weights.")
+    dtype = subject.layout(inputs).real_dtype
+    return [xp.concatenate([xp.cast(leaf, dtype).reshape(-1) for leaf in leaves], 0)]
+
+
+def _by_nesting(nesting: Nesting, weights: Sequence[Array], request: Request) -> tuple[Array, Any]:
+    """What `Forward.compute` gives, from a Hessian for each entry of f(x); and the aux."""
+    subject, xp = nesting.subject, nesting.subject.xp
+    known = hasattr(subject, "outputs") and subject.layout(subject.outputs).is_empty
+    if known:
+        layout = subject.layout(subject.outputs)
+        shape = layout.samples, 1 + layout.inputs.size, layout.outputs.size
+        return xp.full(shape, 0, layout.dtype), nesting.first_order(nesting.point).linearization.aux
+
+    def column(hessian: Matrix) -> Array:
+        linearization, layout = hessian.linearization, subject.layout(subject.outputs)
+        side, parts = hessian.structure.layout.outputs, [0] * len(subject.inputs.specs)
+        with linearization.session(request.call, weights) as finish:
+            if weights:
+                total = (hessian.compute(Task(Kind.DIAGONAL), request) * weights[0]).sum(1)
+            else:
+                total = hessian.compute(Task(Kind.TRACE), request)
+            for (leaf, unit, _), g in zip(side.components, linearization.outputs, strict=True):
+                parts[leaf] += unit * xp.cast(g, layout.dtype).reshape(
+                    (layout.samples, side.sizes[leaf])
+                )
+            return finish(xp.concatenate([xp.cast(total, layout.dtype)[:, None], *parts], 1))[
+                :, :, None
+            ]
+
+    first = nesting.hessian(0)
+    rest = map(nesting.hessian, range(1, subject.layout(subject.outputs).outputs.size))
+    return xp.concatenate([column(first), *map(column, rest)], 2), first.linearization.aux

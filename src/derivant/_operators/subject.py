@@ -1,0 +1,174 @@
+"""The user's function and point, checked, as a function from real arrays to real arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from derivant import _backends
+from derivant._backends.host import is_host_array
+from derivant._backends.protocol import Backend, Linearization
+from derivant._errors import BadTypeError, BadValueError, DerivantError
+from derivant._graph.specs import Array, is_complex
+from derivant._operators.budget import default_budget, parse_budget
+from derivant._operators.independence import require_independence
+from derivant._operators.layout import Layout, Side
+from derivant._operators.matrix import Matrix
+from derivant._operators.structure import structure_of
+from derivant._operators.trees import Leaves, take_apart
+
+T = TypeVar("T")
+
+
+class Subject:
+    outputs: Leaves
+    """Known once it has been called."""
+
+    def __init__(
+        self,
+        call: str,
+        backend: Backend,
+        f: Callable[[Any], Any],
+        x: Any,
+        batched: bool,
+        budget: int | None,
+        has_aux: bool,
+    ) -> None:
+        self.call, self.backend, self._f, self._has_aux = call, backend, f, has_aux
+        self.inputs, self._leaves = take_apart(backend, x, "x")
+        _check_inputs(self.inputs, x, call)
+        self.batch = _batch_size(self.inputs, None, call) if batched else None
+        self.point = [self._leaves[position] for position in self.inputs.positions]
+        self.xp = backend.arrays(self.point)
+        self.budget = default_budget(self.xp.device) if budget is None else budget
+
+    def __call__(self, arrays: Sequence[Array]) -> tuple[list[Array], tuple[list[Any], Any]]:
+        """The real and imaginary parts of f(x); and beside them all its leaves, and `aux`."""
+        x = self.inputs.build(arrays, self._leaves)
+        value, aux = _call(self.backend, self._f, x, self._has_aux, self.call)
+        self.outputs, results = take_apart(self.backend, value, "f(x)", self.xp)
+        _check_outputs(self.outputs, value, self.call)
+        if self.batch is not None:
+            _batch_size(self.outputs, self.batch, self.call)
+        parts = []
+        for position, spec in zip(self.outputs.positions, self.outputs.specs, strict=True):
+            y = results[position]
+            parts += [y.real, y.imag] if is_complex(spec.dtype) else [y]
+        return parts, (results, aux)
+
+    def layout(self, outputs: Leaves) -> Layout:
+        batched = self.batch is not None
+        return Layout(Side(outputs.specs, batched), Side(self.inputs.specs, batched), self.batch)
+
+    def matrix(
+        self, linearization: Linearization, outputs: Leaves, symmetric: bool = False
+    ) -> Matrix:
+        """Raises if the samples are not independent."""
+        structure = structure_of(linearization, self.layout(outputs), symmetric)
+        if self.batch is not None:
+            require_independence(structure, linearization, self.call)
+        return Matrix(linearization, structure, self.budget)
+
+
+def with_subject(
+    use: Callable[[Subject], T],
+    call: str,
+    f: Any,
+    x: Any,
+    batched: bool,
+    memory: Any,
+    has_aux: bool,
+) -> T:
+    if not callable(f):
+        problem = f"f is a {type(f).__name__}, which cannot be called"
+        raise BadTypeError._at(call, problem, f"pass the function first: {call}(f, x).")
+    budget = parse_budget(memory, call)
+    *others, last = _backends.candidates(x, call, "x")
+    # With NumPy arguments, the framework is the first whose arrays f accepts.
+    for backend in others:
+        try:
+            return use(Subject(call, backend, f, x, batched, budget, has_aux))
+        except WrongFrameworkError:
+            continue
+    try:
+        return use(Subject(call, last, f, x, batched, budget, has_aux))
+    except WrongFrameworkError as error:
+        problem = f"x is given to {_backends.title(last)}, but f uses {error.args[0]}"
+        raise _backends.mixed(call, problem) from error.__cause__
+
+
+class WrongFrameworkError(Exception):
+    """f belongs to the framework named by the argument."""
+
+
+def _call(
+    backend: Backend, f: Callable[[Any], Any], x: Any, has_aux: bool, call: str
+) -> tuple[Any, Any]:
+    try:
+        result = f(x)
+    except DerivantError:
+        raise
+    except Exception as error:
+        if other := _backends.foreign_framework(error, backend):
+            raise WrongFrameworkError(other) from error
+        raise
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        problem = f"has_aux=True, but f returned a {type(result).__name__}, not a pair"
+        raise BadTypeError._at(call, problem, "return (value, aux) from f, or leave out has_aux.")
+    value, aux = result if has_aux else (result, None)
+    owners = _backends.owners(value)
+    for owner in owners:
+        if owner is not backend:
+            raise WrongFrameworkError(_backends.title(owner))
+    if not owners and any(map(is_host_array, backend.flatten(value)[0])):
+        raise BadTypeError._at(
+            call,
+            f"f returned a {type(value).__name__} that holds no {_backends.title(backend)} array",
+            "compute the result in the framework: what leaves it has no derivative.",
+        )
+    return value, aux
+
+
+def _check_inputs(inputs: Leaves, x: Any, call: str) -> None:
+    for leaf, spec in enumerate(inputs.specs):
+        if is_complex(spec.dtype):
+            raise BadTypeError._at(
+                call,
+                f"{inputs.path(leaf)} is complex ({spec.dtype}), and x has to be real",
+                "differentiate with respect to its two parts:\n"
+                f"    {call}(lambda p: f(p[0] + 1j * p[1]), (z.real, z.imag))",
+            )
+    if not inputs.specs:
+        fix = "convert it to a floating dtype, as in x * 1.0."
+        if hasattr(x, "named_parameters"):
+            fix = (
+                "for a module's parameters, pass x = dict(model.named_parameters()) and\n"
+                "    f = lambda params: torch.func.functional_call(model, params, (inputs,))"
+            )
+        raise BadTypeError._at(call, f"x has no real floating leaf: it is {_kind(x)}", fix)
+
+
+def _check_outputs(outputs: Leaves, value: Any, call: str) -> None:
+    if not outputs.specs:
+        problem = f"f(x) has no floating leaf: it is {_kind(value)}"
+        raise BadTypeError._at(call, problem, "return a floating array, or a pytree of them.")
+
+
+def _kind(tree: Any) -> str:
+    return (
+        f"an array of {tree.dtype}" if hasattr(tree, "dtype") else f"of type {type(tree).__name__}"
+    )
+
+
+def _batch_size(leaves: Leaves, expected: int | None, call: str) -> int:
+    for leaf, spec in enumerate(leaves.specs):
+        if not spec.shape or expected not in (None, spec.shape[0]):
+            wanted = "the batch" if expected is None else f"the batch of {expected}"
+            raise BadValueError._at(
+                call,
+                f"batched=True needs {wanted} on axis 0 of every floating leaf, but "
+                f"{leaves.path(leaf)} has shape {spec.shape}",
+                "keep the batch axis in f's result (wrap a per-sample function in vmap), and "
+                "close over what is shared; or leave out batched=True.",
+            )
+        expected = spec.shape[0]
+    assert expected is not None
+    return expected
