@@ -24,7 +24,13 @@ def table(header: str, rows: Iterable[str]) -> None:
 
 
 def main() -> None:
-    names = [workload.name for workload in WORKLOADS] + ["memory", "check", "planted", "operators"]
+    names = [workload.name for workload in WORKLOADS] + [
+        "memory",
+        "detection",
+        "check",
+        "planted",
+        "operators",
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(names)}")
     parser.add_argument("--framework", choices=FRAMEWORKS)
@@ -50,6 +56,8 @@ def main() -> None:
         if (route, mode, batch) != ("stream", "gradient", 10)  # minutes under the profiler
     )
     table("Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference", rows)
+    rows = (row("benchmarks.stencil", str(side)) for side in (128, 405) if "detection" in chosen)
+    table("Unknowns | Entries | Colours | Detection and colouring | Peak memory", rows)
     checks = {"check": frameworks, "planted": frameworks, "operators": ("float64", "float32")}
     for name in filter(chosen.__contains__, checks):
         module = f"benchmarks.check.{'speed' if name == 'check' else name}"

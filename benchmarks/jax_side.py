@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import derivant as dv
-from benchmarks.workloads import Workload, chunk_sizes
+from benchmarks.workloads import IMAGE_CHUNKS, Workload, chunk_sizes
 
 Candidates = dict[str, Callable[..., Any]]
 Weights = list[tuple[Array, Array]]
+_NHWC = ("NHWC", "HWIO", "NHWC")
 
 
 def initialise(widths: tuple[int, ...]) -> Weights:
@@ -53,10 +55,55 @@ def by_directions(forward: bool, quantity: str, chunk: int, weights: Weights, x:
     ).sum(0)
 
 
+def convolutions(kernels: list[Array], x: Array) -> Array:
+    """With channels last, the only layout that XLA runs fast inside a loop."""
+    for kernel in kernels:
+        x = jax.nn.gelu(
+            lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=_NHWC)
+        )
+    return x
+
+
+def images(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
+    """An image has several times more rows than columns, so the baselines use forward mode."""
+    keys = jax.random.split(jax.random.key(0), 4)
+    kernels = [
+        jax.random.normal(keys[i], (3, 3, c, 16)) / (9 * c) ** 0.5
+        for i, c in enumerate((3, 16, 16))
+    ]
+    x = jax.random.normal(keys[3], (workload.batch, 32, 32, 3))
+
+    def squares(kernels: list[Array], x: Array, which: Array) -> Array:
+        push = jax.linearize(partial(convolutions, kernels), x)[1]
+        units = jax.nn.one_hot(which, x[0].size).reshape(-1, *x.shape[1:])
+        return (jax.vmap(lambda unit: push(jnp.broadcast_to(unit, x.shape)))(units) ** 2).sum(
+            (0, 2, 3, 4)
+        )
+
+    def looped(chunk: int, kernels: list[Array], x: Array) -> Array:
+        return lax.map(partial(squares, kernels, x), jnp.arange(x[0].size).reshape(-1, chunk)).sum(
+            0
+        )
+
+    def from_python(chunk: int, kernels: list[Array], x: Array) -> Array:
+        return sum(step(kernels, x, which) for which in np.arange(x[0].size).reshape(-1, chunk))
+
+    def ours(kernels: list[Array], x: Array) -> Array:
+        return dv.jacobian(partial(convolutions, kernels), x, batched=True).squared_norm()
+
+    step, baselines = jax.jit(squares), {}
+    for chunk in IMAGE_CHUNKS:
+        baselines[f"forward, {chunk} directions"] = jax.jit(partial(looped, chunk))
+        baselines[f"forward, {chunk} directions, from Python"] = partial(from_python, chunk)
+    return {"derivant": jax.jit(ours), "derivant, eager": ours}, baselines, (kernels, x)
+
+
 def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     """Our candidates, the baselines, and their arguments."""
     # On a GPU the default is TF32, which is not the same computation as ours.
     jax.config.update("jax_default_matmul_precision", "highest")
+    if workload.name == "conv":
+        return images(workload)
     widths, quantity = workload.widths, workload.quantity
     x = jax.random.normal(jax.random.key(1), (workload.batch, widths[0]))
     baselines: Candidates = {}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import jacfwd, jacrev, jvp, vjp, vmap
 
 import derivant as dv
-from benchmarks.workloads import Workload, chunk_sizes
+from benchmarks.workloads import IMAGE_CHUNKS, Workload, chunk_sizes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Candidates = dict[str, Callable[..., Any]]
@@ -35,6 +35,17 @@ def gpt2_block(tokens: int) -> tuple[nn.Module, Tensor]:
     return block, seen[0][0]
 
 
+def resnet_stem() -> nn.Module:
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained("microsoft/resnet-50").eval().embedder
+
+
+def convolutions() -> nn.Module:
+    layers = (nn.Conv2d(channels, 16, 3, padding=1) for channels in (3, 16, 16))
+    return nn.Sequential(*[part for layer in layers for part in (layer, nn.GELU())])
+
+
 def by_samples(jacobian: Any, quantity: str, chunk: int, f: nn.Module, x: Tensor) -> Tensor:
     def one(sample: Tensor) -> Tensor:
         matrix = jacobian(f)(sample)
@@ -48,11 +59,11 @@ def by_directions(forward: bool, quantity: str, chunk: int, f: nn.Module, x: Ten
     like = x if forward else y
 
     def one(unit: Tensor) -> Tensor:
-        seed = unit.expand_as(like)
+        seed = unit.view(like.shape[1:]).expand_as(like)
         line = jvp(f, (x,), (seed,))[1] if forward else pull(seed)[0]
-        return line @ unit if quantity == "trace" else line.square().sum(1)
+        return line @ unit if quantity == "trace" else line.square().flatten(1).sum(1)
 
-    return vmap(one, chunk_size=chunk)(torch.eye(like.shape[1], device=x.device)).sum(0)
+    return vmap(one, chunk_size=chunk)(torch.eye(like[0].numel(), device=x.device)).sum(0)
 
 
 def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
@@ -60,11 +71,20 @@ def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     torch.manual_seed(0)
     if workload.widths:
         f, x = mlp(workload.widths), torch.randn(workload.batch, workload.widths[0])
+    elif workload.name == "conv":
+        f, x = convolutions(), torch.randn(workload.batch, 3, 32, 32)
+    elif workload.name == "resnet-stem":
+        f, x = resnet_stem(), torch.randn(workload.batch, 3, 64, 64)
     else:
         f, x = gpt2_block(workload.batch)
     f, x, quantity = f.to(DEVICE), x.to(DEVICE), workload.quantity
     baselines: Candidates = {}
-    for forward, mode, jacobian in (False, "reverse", jacrev), (True, "forward", jacfwd):
+    # An image has several times more rows than columns, so reverse mode cannot win.
+    for chunk in IMAGE_CHUNKS * (x.ndim > 2):
+        baselines[f"forward, {chunk} directions"] = partial(by_directions, True, quantity, chunk, f)
+    for forward, mode, jacobian in [(False, "reverse", jacrev), (True, "forward", jacfwd)] * (
+        x.ndim == 2
+    ):
         for chunk in chunk_sizes(workload.batch):
             baselines[f"{mode}, {chunk} samples"] = partial(
                 by_samples, jacobian, quantity, chunk, f

@@ -7,9 +7,13 @@ class Workload(NamedTuple):
     name: str
     quantity: str
     widths: tuple[int, ...]
-    """Of a tanh MLP; empty for the pretrained block."""
+    """Of a tanh MLP; empty for a model that goes by the workload's name."""
     batch: int
     floors: dict[str, float]
+    cold_floor: float | None = None
+    """For the first call in JAX, which includes detection, tracing and compiling."""
+    plain_floor: float | None = None
+    """Against the peer as its manual uses it, before any tuning."""
 
 
 WORKLOADS = [
@@ -18,6 +22,11 @@ WORKLOADS = [
     Workload("classifier", "squared_norm", (784, 256, 256, 10), 64, {"torch": 0.7, "jax": 0.9}),
     Workload("divergence", "trace", (64, 256, 256, 64), 512, {"torch": 10, "jax": 10}),
     Workload("gpt2-block", "squared_norm", (), 64, {"torch": 10}),
+    Workload("conv", "squared_norm", (), 8, {"torch": 10, "jax": 10}),
+    Workload("resnet-stem", "squared_norm", (), 2, {"torch": 10}),
+    Workload("stencil", "sparse", (), 1, {"jax": 1}, cold_floor=3),
+    Workload("pinn", "laplacian", (50, 256, 256, 256, 1), 256, {"torch": 2, "jax": 1}),
+    Workload("wavefunction", "laplacian", (), 64, {"torch": 3, "jax": 0.9}, 1, 2.5),
 ]
 
 
@@ -26,3 +35,8 @@ def chunk_sizes(size: int, least: int = 1) -> list[int]:
     return [
         chunk for chunk in (1, 4, 16, 64, 256) if least <= chunk < size and size % chunk == 0
     ] + [size]
+
+
+IMAGE_CHUNKS = (4, 16, 64, 256)
+"""Directions at a time, for images. A whole sample's Jacobian takes gigabytes."""
+PLAIN = "folx, vmap"

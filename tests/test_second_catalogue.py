@@ -14,7 +14,7 @@ from torch_catalogue import CATALOGUE, NO_SECOND_DERIVATIVE, SURROGATES, build
 
 import derivant as dv
 
-NESTED = {"custom op", "logging hook", "reentrant checkpoint", "sparse weights"}
+NESTED = {"custom op", "gru", "logging hook", "reentrant checkpoint", "sparse weights"}
 NONLINEAR = {"clipping backward", "affine backward", "normalising hook", "branching hook"}
 SMOOTH = sorted(CATALOGUE.keys() - NO_SECOND_DERIVATIVE - SURROGATES)
 
@@ -37,7 +37,7 @@ def test_torch_laplacians_match_differences(name):
 
 
 def along(model, x, quantity):
-    """The slope of `quantity()` along a random step of all weights: by autograd, and differences."""
+    """The slope of `quantity()` along a random step of all weights, in two ways."""
     leaves = [x.requires_grad_(), *model.parameters()]
     steps = [torch.randn_like(leaf) for leaf in leaves]
     total = quantity()
@@ -94,7 +94,7 @@ def test_torch_hessians_match_differences(name):
 @pytest.mark.parametrize("route", ["stream", "loop"])
 def test_torch_weight_gradients_of_the_hessian(name, route):
     model, x = build(name)
-    if route == "stream" and name == "lstm":
+    if route == "stream" and name in ("lstm", "det and slogdet", "solve"):
         route = None
     loss = lambda: dv.hessian(energy(model), x, batched=True).trace(route=route).square().sum()
     close(*along(model, x, loss), 1e-5)

@@ -1,7 +1,7 @@
 """Running fused layers as elementary operations, whose derivatives are right at every order.
 
 The normalisation kernels save statistics that are cut off from autograd, which spoils their third
-derivatives. Fused attention and recurrent kernels have no second.
+derivatives. Fused attention, recurrent kernels and the hard sigmoid have no second.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -107,6 +107,9 @@ class Elementary(TorchFunctionMode):
             with torch.no_grad():
                 dtype = func(*args, **kwargs).dtype
             return _NORMS[func](*args, **kwargs).to(dtype)
+        if func is functional.hardsigmoid:
+            y = functional.hardtanh(args[0] + 3, 0, 6) / 6
+            return args[0].copy_(y) if kwargs.get("inplace") else y
         if name in _ATTENTION or name in _RECURRENT:
             with sdpa_kernel(SDPBackend.MATH) if name in _ATTENTION else _unfused():
                 return func(*args, **kwargs)

@@ -39,14 +39,16 @@ class ForwardRecorder(Recorder):
         self.inputs = [self.values.define(x, varying=True, zero=False) for x in inputs]
         self.stops = False
         """Whether anything that depends on x is used as a constant."""
+        self._resolved: dict[int, tuple[Tensor, Tensor]] = {}
+        """Lazy conjugates are copied below autograd, with no history. The copies and originals."""
         self.nodes.append(Node(HostCall("x"), (), ()))
 
     def is_active(self, tensor: Tensor) -> bool:
         if not self.values.may_vary([tensor], {}):
             return False
-        if tensor.requires_grad and tensor.is_leaf:
+        active = torch.is_grad_enabled() and (tensor.requires_grad or id(tensor) in self._resolved)
+        if active and tensor.requires_grad and tensor.is_leaf:
             self._object("a tensor that depends on x is made a leaf")
-        active = tensor.requires_grad and torch.is_grad_enabled()
         self.stops |= not active and tensor.is_floating_point()
         return active
 
@@ -58,6 +60,7 @@ class ForwardRecorder(Recorder):
             self._object("a backward hook may be registered", caller)
 
     def _constant(self, array: Any) -> int:
+        array = self._resolved.get(id(array), (None, array))[1]
         value = self.values.new(
             spec_of(array) if isinstance(array, Tensor) else Spec((), "float64")
         )
@@ -68,8 +71,13 @@ class ForwardRecorder(Recorder):
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         values, schema = self.values, internals.schema(func)
-        if self.obstacles or not values.may_vary(args, kwargs):
+        if self.obstacles:
             return func(*args, **kwargs)
+        if not values.may_vary(args, kwargs):
+            result = func(*args, **kwargs)
+            if _resolves(schema, args):
+                self._resolved[id(result)] = result, args[0]
+            return result
         if schema.name in READ_SHAPE_ONLY and not schema.written:
             return func(*args, **kwargs)
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
@@ -100,6 +108,8 @@ class ForwardRecorder(Recorder):
             else values.define(y, varying=True, zero=False)
             for y in results
         ]
+        if _resolves(schema, args):
+            self._resolved[id(result)] = result, args[0]
         marks = Mark.EFFECT if written else Mark.NONE
         self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), self.site(caller), marks))
         for tensor, value in zip(written, outputs, strict=False):
@@ -124,6 +134,10 @@ class ForwardRecorder(Recorder):
         with enable_reentrant_dispatch():
             copy = base.clone()
         self.held[self.values.define(base, varying=True, zero=False)] = copy
+
+
+def _resolves(schema: internals.Schema, args: Sequence[Any]) -> bool:
+    return schema.name == "clone" and (args[0].is_conj() or args[0].is_neg())
 
 
 def _operator(

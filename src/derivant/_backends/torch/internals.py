@@ -144,7 +144,8 @@ def schema(func: Any) -> Schema:
     functional = None if written else func
     if written == ("self",) and name.endswith("_") and func.namespace == "aten":
         name = name[:-1]
-        functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
+        overload = "int" if name == "transpose" else func._overloadname
+        functional = getattr(getattr(torch.ops.aten, name, None), overload, None)
     overwritten = () if torch.Tag.inplace_view in func.tags else written
     return Schema(
         name,
