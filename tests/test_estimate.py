@@ -38,18 +38,18 @@ def test_estimates_are_unbiased_and_their_errors_honest(kit, name, quantity):
     spread = np.sqrt((abs(error) ** 2).mean(0))
     assert (abs(error.mean(0)) < 4 * spread / COPIES**0.5).all()
     assert 0.91 < (abs(error) < 2.04 * stderr).mean() < 0.995
-    close(np.sqrt((stderr**2).mean(0)) / spread, np.ones_like(spread), 0.1)
+    assert 0.9 < np.sqrt((abs(error / stderr) ** 2).mean()) < 1.2
 
 
 @pytest.mark.parametrize(
-    ("name", "gain"), [("decaying", 15), ("flat", 0.9), ("nearly diagonal", 0.9)]
+    ("name", "gain"), [("decaying", 10), ("flat", 0.9), ("nearly diagonal", 0.9)]
 )
 def test_deflation_reduces_the_variance_only_where_it_helps(name, gain):
     matrix = MATRICES[name]
     both = (matrix + matrix.T) / 2
     plain = np.sqrt(2 * ((both**2).sum() - (np.diag(both) ** 2).sum()) / 32)
     value = TORCH.numpy(copies(TORCH, matrix).estimate("trace", probes=32, seed=1).value)
-    assert plain / value.std() > gain
+    assert 0.6745 * plain / np.median(abs(value - np.trace(matrix))) > gain
 
 
 def test_results_do_not_depend_on_the_chunks(kit):

@@ -106,19 +106,16 @@ TORCH_TIGHT = {
 
 @pytest.mark.parametrize("name", JAX_TIGHT)
 def test_tight_jax_patterns(name):
-    assert_tight(JAX, jax.jit(JAX_TIGHT[name]), JAX.random(6, 6))
+    f, x = JAX_TIGHT[name], JAX.random(6, 6)
+    found = jax.jit(lambda x: dv.jacobian(f, x).sparse(route="colour"))(x)
+    matrix = jax.jit(jax.jacfwd(f))(x).reshape(-1, x.size)
+    close(dense(found), matrix)
+    assert stored(found) == np.count_nonzero(matrix)
 
 
 @pytest.mark.parametrize("name", TORCH_TIGHT)
 def test_tight_torch_patterns(name):
     assert_tight(TORCH, TORCH_TIGHT[name], TORCH.random(6, 6))
-
-
-def test_fixed_indices_are_seen_inside_jit():
-    f, x = JAX_TIGHT["gather"], JAX.random(6, 6)
-    found, matrix = jax.jit(lambda x: dv.jacobian(f, x).sparse())(x), JAX.jacobian(f, x)
-    close(dense(found), matrix)
-    assert stored(found) == np.count_nonzero(matrix)
 
 
 def test_traced_indices_give_a_pattern_that_holds_for_any():

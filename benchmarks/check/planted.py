@@ -11,7 +11,8 @@ import derivant as dv
 from benchmarks.check import corpus
 from benchmarks.check.sides import MOST_FOR_FULL_MODE, SIDES, Side
 
-CASES = 420
+CASES = {"jax": 420, "torch": 210}
+"""210 hold each bug at each size. PyTorch fuses nothing, so its largest cases take minutes."""
 
 
 def score(side: Side, case: corpus.Case) -> Counter[str]:
@@ -58,4 +59,4 @@ def rows(side: Side, cases: Iterable[corpus.Case]) -> Iterable[str]:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     warnings.filterwarnings("ignore", "Input #. requires gradient and is not a double")
-    print("\n".join(rows(SIDES[sys.argv[1]], corpus.cases(CASES))))
+    print("\n".join(rows(SIDES[sys.argv[1]], corpus.cases(CASES[sys.argv[1]]))))

@@ -82,3 +82,10 @@ def extract_derivative(graph: Graph) -> tuple[Derivative, list[int]]:
     filled = [value for value in constants if value not in graph.zeros]
     part = Graph([graph.specs[value] for value in numbers], kept, inputs, outputs, zeros)
     return Derivative(part, number(tuple(filled))), filled
+
+
+def derivative_of(graph: Graph, known: dict[int, Array]) -> tuple[Derivative, list[Array]]:
+    """The part of `graph` that depends on its inputs, and the arrays that fill its slots."""
+    derivative, filled = extract_derivative(graph)
+    nodes = [graph.nodes[position] for position in needed(graph.nodes, filled)]
+    return derivative, replace(graph, nodes=nodes, outputs=tuple(filled)).run(known)

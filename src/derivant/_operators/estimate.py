@@ -22,10 +22,12 @@ from derivant._operators.routes import loop
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind
 
-_SKETCH, _PROBES = range(2)
+_SKETCH, _TRIAL, _PROBES = range(3)
 """Streams of random signs."""
 _LEAST_RANK, _MOST_RANK, _MOST_SKETCHED = 2, 16, 2**24
-_WORTH_DEFLATING = 0.5
+_PROBES_PER_RANK = 6
+_LENIENCE = 2
+"""A few trials measure a variance poorly, and deflation has more to gain than to lose."""
 _COPIES, _SKETCH_COPIES = 2, 3
 
 
@@ -66,7 +68,7 @@ class Estimator:
         structure = self.structure
         sources, sinks = structure.layout.sides(structure.forward)
         room = _MOST_SKETCHED // (structure.layout.samples * max(sources.size, sinks.size))
-        rank = min(self.probes // 4, _MOST_RANK, sources.size // 2, room)
+        rank = min(self.probes // _PROBES_PER_RANK, _MOST_RANK, sources.size // 2, room)
         both_modes = isinstance(structure.program(not structure.forward), Program)
         return rank if rank >= _LEAST_RANK and both_modes and not structure.discards else 0
 
@@ -126,12 +128,7 @@ class Estimator:
             bases = [basis]
 
         def terms(draws: Array, operands: Sequence[Array]) -> Array:
-            seed, *rest = operands
-            v = probe = self._signs(seed, _PROBES, draws, self._width)
-            for basis in rest[len(constants) :]:
-                along = xp.einsum([(v, tuple("kbn")), (basis, tuple("rbn"))], tuple("kbr"))
-                probe = v - xp.einsum([(along, tuple("kbr")), (basis, tuple("rbn"))], tuple("kbn"))
-            return self._term(v, self._product(rest[: len(constants)], pull, probe))
+            return self._terms(_PROBES, pull, draws, operands)
 
         def sums(draws: Array, operands: Sequence[Array]) -> list[Array]:
             found = terms(draws, operands[1:]) - operands[0]
@@ -176,19 +173,27 @@ class Estimator:
         basis = xp.permute(xp.orthonormal(xp.permute(sketch, (1, 2, 0))), (2, 0, 1))
 
         def along(vectors: Array, operands: Sequence[Array]) -> list[Array]:
-            y = self._product(operands, pull, vectors)
-            mass = (abs(xp.stop_gradient(y)) ** 2).sum(2)
-            return [
-                self._term(vectors, y).sum(0),
-                (mass**2 if self.kind is Kind.NORM else mass).sum(0),
-            ]
+            return [self._term(vectors, self._product(operands, pull, vectors)).sum(0)]
 
-        specs = [self._result, Spec((samples,), real)]
-        exact, mass = self._sweep(along, basis, constants, specs, None)
-        # Signs see a diagonal without noise, and projecting them would give that up.
-        noise = (abs(pilots - pilots.mean(0)) ** 2).sum(0).sum(1) / (self.rank - 1)
-        helps = (noise > _WORTH_DEFLATING / self.rank * mass)[:, None]
+        def tried(draws: Array, operands: Sequence[Array]) -> list[Array]:
+            return [self._terms(_TRIAL, pull, draws, operands)]
+
+        (exact,) = self._sweep(along, basis, constants, [self._result], None)
+        fixed = [seed, *map(xp.stop_gradient, constants), basis]
+        (trials,) = self._sweep(tried, xp.arange(0, self.rank), fixed, specs[1:], None)
+        # Signs see a diagonal without noise, and projecting them gives that up.
+        plain, deflated = ((abs(t - t.mean(0)) ** 2).sum(0).sum(1) for t in (pilots, trials))
+        helps = (deflated < _LENIENCE * plain)[:, None]
         return xp.where(helps, exact, 0), xp.where(helps, basis, 0)
+
+    def _terms(self, stream: int, pull: Pull, draws: Array, operands: Sequence[Array]) -> Array:
+        """`operands` are the seed, the derivative's constants, and any basis to leave out."""
+        xp, (seed, *rest), count = self.structure.xp, operands, len(self._derivative.uses)
+        v = probe = self._signs(seed, stream, draws, self._width)
+        for basis in rest[count:]:
+            along = xp.einsum([(v, tuple("kbn")), (basis, tuple("rbn"))], tuple("kbr"))
+            probe = v - xp.einsum([(along, tuple("kbr")), (basis, tuple("rbn"))], tuple("kbn"))
+        return self._term(v, self._product(rest[:count], pull, probe))
 
     def _signs(self, seed: Array, stream: int, draws: Array, size: int) -> Array:
         spec = Spec((self.structure.layout.samples, size), self.structure.dtype)

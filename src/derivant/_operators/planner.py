@@ -63,7 +63,7 @@ def _choose(
     contest.enter(routes.candidates(structure, task))
     if "colour" in allowed or task.kind is Kind.SPARSE:
         rival = min(map(contest.seconds, contest.recipes), default=None)
-        contest.enter(colour.candidates(structure, task, rival))
+        contest.enter(colour.candidates(structure, task, rival, natively="colour" not in allowed))
     return contest.choice()
 
 

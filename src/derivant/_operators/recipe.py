@@ -27,7 +27,8 @@ def _expands(candidate: Candidate) -> bool:
 
 
 def _can_overflow(structure: Structure, candidate: Candidate) -> bool:
-    return _expands(candidate) or (structure.discards and candidate.route != "loop")
+    native = candidate.native or candidate.route == "loop"
+    return _expands(candidate) or (structure.discards and not native)
 
 
 class Recipe:

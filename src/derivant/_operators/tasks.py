@@ -84,6 +84,8 @@ class Candidate:
     checks: Sequence[Check] = ()
     notes: Sequence[Reason] = ()
     assembly: Assembly | None = None
+    native: bool = False
+    """Whether it runs the framework's own derivative, as the loop route always does."""
 
 
 class Rejection(NamedTuple):

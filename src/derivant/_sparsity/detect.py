@@ -71,7 +71,7 @@ class Detector:
             case Join(axis=axis):
                 parts, end = [], 0
                 for start, part in [*zip(step.starts, present, strict=True), (shape[axis], None)]:
-                    parts += [empty(with_size(shape, axis, start - end), total)] * (start > end)
+                    parts += [empty(with_size(shape, axis, start - end), total)] * int(start > end)
                     if part is not None:
                         parts.append(part)
                         end = start + part.shape[axis]

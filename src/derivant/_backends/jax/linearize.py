@@ -1,7 +1,6 @@
 """Running a JAX function once, and recording its derivative."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,8 +10,8 @@ from derivant._backends.jax import control_flow  # noqa: F401  (registers its ru
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.record import annotated, record
 from derivant._backends.protocol import Linearization, Traced
-from derivant._graph.derivative import Derivative, Reason, extract_derivative
-from derivant._graph.graph import Graph, needed
+from derivant._graph.derivative import Derivative, Reason, derivative_of
+from derivant._graph.graph import Graph
 from derivant._graph.specs import Array
 
 NEEDS_VALUES = (
@@ -82,10 +81,3 @@ def _derivative(
 ) -> tuple[Derivative, list[Array]]:
     # A new function each time, because make_jaxpr caches on the function's identity.
     return derivative_of(*record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)))
-
-
-def derivative_of(graph: Graph, known: dict[int, Array]) -> tuple[Derivative, list[Array]]:
-    """The part of `graph` that depends on its inputs, and the arrays that fill its slots."""
-    derivative, filled = extract_derivative(graph)
-    nodes = [graph.nodes[position] for position in needed(graph.nodes, filled)]
-    return derivative, replace(graph, nodes=nodes, outputs=tuple(filled)).run(known)

@@ -8,9 +8,10 @@ import jax
 
 from derivant._backends.jax import internals
 from derivant._backends.jax.arrays import arrays_for
-from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, derivative_of, linearize
+from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, linearize
 from derivant._backends.jax.record import Primitive, Recorder
 from derivant._backends.protocol import Linearization, Trace, Traced
+from derivant._graph.derivative import derivative_of
 from derivant._graph.graph import Graph, Mark, Meaning
 from derivant._graph.second.expansion import RESULT, TANGENT
 from derivant._graph.specs import Array, is_inexact

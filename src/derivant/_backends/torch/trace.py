@@ -10,7 +10,7 @@ from derivant._backends.torch import internals
 from derivant._backends.torch.elementary import Elementary
 from derivant._backends.torch.forward import ForwardRecorder
 from derivant._backends.torch.linearize import Run, check_parameters_are_used, grad_mode
-from derivant._graph.derivative import extract_derivative
+from derivant._graph.derivative import derivative_of
 from derivant._graph.graph import Graph
 
 
@@ -37,8 +37,8 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
     if obstacle := _obstacle(run, recorder):
         return Trace(again, linearize, obstacle=obstacle)
     graph = Graph(recorder.values.specs, recorder.nodes, tuple(recorder.inputs), tuple(outputs))
-    forward, filled = extract_derivative(graph)
-    found = run.linearization_of(forward, [recorder.held[value] for value in filled], forward=True)
+    with grad_mode(True):
+        found = run.linearization_of(*derivative_of(graph, recorder.held), forward=True)
     return Trace(again, linearize, (), found, symmetric=not recorder.stops)
 
 

@@ -1,7 +1,7 @@
 """The colour route: columns with no row in common share one product, and so do such rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -32,9 +32,12 @@ _FEW_SECONDS = 1e-3
 
 
 def candidates(
-    structure: Structure, task: Task, rival: float | None
+    structure: Structure, task: Task, rival: float | None, *, natively: bool = False
 ) -> Iterator[Candidate | Rejection]:
-    """`rival` is the time of the best other route, or `None` if there is none."""
+    """`rival` is the time of the best other route, or `None` if there is none.
+
+    `natively` asks for what a sparse matrix falls back to: the framework's own derivative.
+    """
     layout, patient = structure.layout, rival is None or task.kind is Kind.SPARSE
     directions = min(layout.outputs.size, layout.inputs.size)
     if task.kind not in _KINDS or layout.is_empty:
@@ -47,26 +50,28 @@ def candidates(
         yield Rejection("colour", "", pattern)
         return
     recorded = structure.forward
-    modes = [
-        mode for mode in (recorded, not recorded) if isinstance(structure.program(mode), Program)
-    ]
+    modes = [recorded]
+    if not natively and isinstance(structure.program(not recorded), Program):
+        modes.append(not recorded)
     most = float("inf") if patient else 2 * SPARSE_ENOUGH * directions
     found = (task.indices or structure).remember(
-        ("cover", patient), partial(cover, pattern.matrix, modes, structure.symmetric, most)
+        ("cover", patient, natively),
+        partial(cover, pattern.matrix, modes, structure.symmetric, most),
     )
     if isinstance(found, int):
         lost = pattern.lost or Reason("the pattern is full")
         text = f"it needs at least {found:,} products of {directions:,}: {lost.text}"
         yield Rejection("colour", "", lost._replace(text=text))
         return
-    route = _Route(structure, task, pattern, found, partial(by_program, structure))
-    yield route.candidate("colour", "")
-    if task.kind is Kind.SPARSE and structure.discards:
-        plain = cover(pattern.matrix, [recorded], False, most)
-        assert isinstance(plain, Cover)
-        native = on_whole_batch(structure, recorded, loop.native(structure))
-        route = _Route(structure, task, pattern, plain, lambda forward: native)
-        yield route.candidate("loop", "the framework's own derivative, on ")
+    derivative = partial(by_program, structure)
+    # Where it is compiled, the framework's derivative costs no more, and needs no guard.
+    unguarded = (
+        structure.discards and structure.pure and [p.forward for p in found.parts] == [recorded]
+    )
+    if natively or unguarded:
+        derivative = partial(on_whole_batch, structure, derivative=loop.native(structure))
+    candidate = _Route(structure, task, pattern, found, derivative).candidate()
+    yield replace(candidate, route="loop" if natively else "colour", native=natively or unguarded)
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class _Route:
     cover: Cover
     derivative: Callable[[bool], Seeded]
 
-    def candidate(self, route: str, prefix: str) -> Candidate:
+    def candidate(self) -> Candidate:
         names = {True: "columns in forward mode", False: "rows in reverse mode"}
         parts = [part for part in self.cover.parts if part.products]
         method = " and ".join(
@@ -93,7 +98,7 @@ class _Route:
             assembly = Assembly([summand for part in parts for summand in self._norms(part)])
         else:
             assembly = self._stored()
-        return Candidate(route, prefix + (method or "no products"), [], (), notes, assembly)
+        return Candidate("colour", method or "no products", [], (), notes, assembly)
 
     @property
     def _by_rows(self) -> bool:
