@@ -1,6 +1,5 @@
 """The JAX candidates. Weights are arguments, so that nothing is folded at compile time."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,9 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 import derivant as dv
-from benchmarks.workloads import IMAGE_CHUNKS, Workload, chunk_sizes
+from benchmarks.workloads import IMAGE_CHUNKS, Candidates, Workload, chunk_sizes
 
-Candidates = dict[str, Callable[..., Any]]
 Weights = list[tuple[Array, Array]]
 _NHWC = ("NHWC", "HWIO", "NHWC")
 

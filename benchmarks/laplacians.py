@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 import derivant as dv
-from benchmarks.workloads import PLAIN, Workload, chunk_sizes
+from benchmarks.workloads import PLAIN, Candidates, Workload, chunk_sizes
 
-Candidates = dict[str, Callable[..., Any]]
 ELECTRONS = 16
 WAVEFUNCTION = [(3, 64), (64, 64), (64, 64), (4, 16), (16, 16), (80, 64), (64, ELECTRONS)]
 
@@ -86,26 +85,36 @@ def jax_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ..
 
 def torch_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     import torch
-    from torch.func import hessian, jacrev, vmap
+    from torch.func import grad, hessian, jacrev, vjp, vmap
 
     from benchmarks.torch_side import DEVICE
 
     model, layers, x = problem(workload, torch, partial(torch.tensor, device=DEVICE))
     f, n = partial(model, layers), x[0].numel()
-    modes = {"reverse over reverse": jacrev(jacrev(f))}
-    if workload.widths:  # under vmap, `hessian` of a determinant is right for one sample only
-        modes["hessian"] = hessian(f)
+    total, baselines = grad(lambda x: vmap(f)(x).sum()), {}
 
-    def theirs(second: Callable[..., Any], chunk: int, x: Any) -> Any:
+    def by_samples(second: Callable[..., Any], chunk: int, x: Any) -> Any:
         return vmap(lambda sample: second(sample).reshape(n, n).trace(), chunk_size=chunk)(x)
+
+    def by_directions(chunk: int, x: Any) -> Any:
+        pull = vjp(total, x)[1]
+
+        def one(unit: Any) -> Any:
+            return pull(unit.view(x.shape[1:]).expand_as(x))[0].flatten(1) @ unit
+
+        return vmap(one, chunk_size=chunk)(torch.eye(n, device=DEVICE)).sum(0)
 
     def ours(x: Any) -> Any:
         return dv.laplacian(vmap(f), x, batched=True).laplacian
 
-    quiet = torch.no_grad()
-    baselines = {
-        f"{name}, {chunk} samples": quiet(partial(theirs, second, chunk))
-        for name, second in modes.items()
-        for chunk in chunk_sizes(workload.batch)
+    for chunk in chunk_sizes(n):
+        baselines[f"reverse over reverse, {chunk} directions"] = partial(by_directions, chunk)
+    for name, second in ("hessian", hessian(f)), ("reverse over reverse", jacrev(jacrev(f))):
+        for chunk in chunk_sizes(workload.batch):
+            baselines[f"{name}, {chunk} samples"] = partial(by_samples, second, chunk)
+    # Mapped over samples, second derivatives of a determinant are wrong. Those are left out.
+    quiet, wanted = torch.no_grad(), by_samples(jacrev(jacrev(f)), 1, x[:4])
+    right = {
+        name: g for name, g in baselines.items() if torch.allclose(g(x[:4]), wanted, 1e-3, 1e-3)
     }
-    return {"derivant": quiet(ours)}, baselines, (x,)
+    return {"derivant": quiet(ours)}, {name: quiet(g) for name, g in right.items()}, (x,)

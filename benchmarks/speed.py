@@ -1,39 +1,51 @@
 """One workload in one framework, beside the best of its baselines."""
 
+import subprocess
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
-
-import numpy as np
+from typing import Any
 
 import derivant as dv
-from benchmarks.workloads import PLAIN, WORKLOADS, Workload
+from benchmarks.workloads import PLAIN, WORKLOADS, Candidates, Workload
 
 RESULTS = Path(__file__).parent / "results"
 FINALISTS = 3
 
 
-def run(workload: Workload, framework: str) -> str:
-    side = {"sparse": "stencil", "laplacian": "laplacians"}.get(workload.quantity)
-    module = import_module(f"benchmarks.{side or f'{framework}_side'}")
-    setup = getattr(module, f"{framework}_setup") if side else module.setup
-    ours, baselines, args = setup(workload)
-    candidates, first = ours | baselines, {}
+def setup(workload: Workload, framework: str) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
+    """Our candidates, the baselines, and their arguments."""
+    both = {"sparse": "stencil", "laplacian": "laplacians"}.get(workload.quantity)
+    module = import_module(f"benchmarks.{both or f'{framework}_side'}")
+    return getattr(module, f"{framework}_setup" if both else "setup")(workload)
 
-    def once(name: str) -> float:
-        start = perf_counter()
-        np.asarray(candidates[name](*args).sum().tolist())
-        first.setdefault(name, perf_counter() - start)
-        return perf_counter() - start
+
+def seconds(candidate: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    start = perf_counter()
+    result = candidate(*args)
+    getattr(result, "block_until_ready", result.tolist)()
+    return perf_counter() - start
+
+
+def cold_seconds(workload: Workload, framework: str, name: str) -> float:
+    """The first call in a process of its own, which has made its imports. The best of three."""
+    command = [sys.executable, "-m", "benchmarks.speed", workload.name, framework, name]
+    return min(float(subprocess.check_output(command)) for _ in range(3))
+
+
+def run(workload: Workload, framework: str) -> str:
+    ours, baselines, args = setup(workload, framework)
 
     # A heat, to drop the slow baselines. Long ones are not worth a second, warm run.
     def heat(name: str) -> float:
-        cold = once(name)
-        slow = cold > 4 and workload.cold_floor is None
-        return cold if slow else min(once(name) for _ in range(1 if cold > 1 and not side else 4))
+        cold = seconds(baselines[name], args)
+        if cold > 4 and workload.cold_floor is None:
+            return cold
+        runs = 1 if cold > 1 and workload.cold_floor is None else 4
+        return min(seconds(baselines[name], args) for _ in range(runs))
 
-    once("derivant")
     finalists = sorted(baselines, key=heat)[:FINALISTS]
     names = dict.fromkeys([*finalists, *({PLAIN} & baselines.keys())])
     results = dv.bench(ours | {name: baselines[name] for name in names}, *args, seconds=6)
@@ -68,7 +80,8 @@ def run(workload: Workload, framework: str) -> str:
             ]
         )
     if framework == "jax" and workload.cold_floor:
-        quickest = min(baselines, key=first.__getitem__)
+        first = {name: cold_seconds(workload, framework, name) for name in ["derivant", *names]}
+        quickest = min(names, key=first.__getitem__)
         cold = first[quickest] / first["derivant"]
         times = [
             f"{first['derivant']:.3g} s",
@@ -86,4 +99,9 @@ def floor_of(ratio: float, floor: float) -> str:
 
 
 if __name__ == "__main__":
-    print(run(next(w for w in WORKLOADS if w.name == sys.argv[1]), sys.argv[2]))
+    chosen = next(workload for workload in WORKLOADS if workload.name == sys.argv[1])
+    if len(sys.argv) > 3:
+        ours, baselines, args = setup(chosen, sys.argv[2])
+        print(seconds((ours | baselines)[sys.argv[3]], args))
+    else:
+        print(run(chosen, sys.argv[2]))

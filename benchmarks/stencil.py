@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import derivant as dv
-from benchmarks.jax_side import Candidates
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Candidates, Workload
 from derivant._operators import structure
 
 SIDE = 128

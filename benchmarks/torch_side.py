@@ -1,6 +1,5 @@
 """The PyTorch candidates. Our time includes the forward pass, recording and planning."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 from torch.func import jacfwd, jacrev, jvp, vjp, vmap
 
 import derivant as dv
-from benchmarks.workloads import IMAGE_CHUNKS, Workload, chunk_sizes
+from benchmarks.workloads import IMAGE_CHUNKS, Candidates, Workload, chunk_sizes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Candidates = dict[str, Callable[..., Any]]
 
 
 def mlp(widths: tuple[int, ...]) -> nn.Module:

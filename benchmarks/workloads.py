@@ -1,6 +1,9 @@
 """What is timed, and the speed-up over the best baseline that each workload must reach."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Candidates = dict[str, Callable[..., Any]]
 
 
 class Workload(NamedTuple):

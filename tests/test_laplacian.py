@@ -11,7 +11,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental.ode import odeint
-from kits import JAX, TORCH, line_of
+from kits import JAX, TORCH, line_of, random
 from oracles import check_candidates, check_members, close, every_laplacian, second_differences
 from test_properties import LAYERS
 from torch import nn
@@ -65,6 +65,30 @@ def test_the_log_determinant_is_right_for_every_sample(kit):
     )
     close(kit.numpy(found.gradient), np.eye(4) / t[:, None, None])
     close(kit.numpy(found.laplacian), -4 / t**2)
+
+
+MATRIX_FUNCTIONS = {
+    "complex slogdet": lambda xp, a: xp.linalg.slogdet(a + 1j * xp.sin(a.mT))[1],
+    "complex det": lambda xp, a: xp.linalg.det(a + 1j * a**2),
+    "det": lambda xp, a: xp.linalg.det(a),
+    "inv": lambda xp, a: xp.linalg.inv(a),
+    "solve for a vector": lambda xp, a: xp.linalg.solve(a, xp.sin(a[:, 0, :, None])),
+    "cholesky": lambda xp, a: xp.linalg.cholesky(a @ a.mT),
+    "eigenvalues": lambda xp, a: xp.linalg.eigvalsh(a + a.mT),
+}
+
+
+@pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
+@pytest.mark.parametrize("shape", [(3, 3, 3), (4, 2, 2)])
+def test_torch_matrix_functions_are_right_for_every_sample(name, shape):
+    f, x = (
+        partial(MATRIX_FUNCTIONS[name], torch),
+        TORCH.array(random(*shape) + 3 * np.eye(shape[1])),
+    )
+    for _, laplacian, _ in every_laplacian(f, x):
+        close(
+            TORCH.numpy(laplacian), second_differences(TORCH, f, x).reshape(len(x), -1), 1e-6, 1e-7
+        )
 
 
 @pytest.mark.filterwarnings("ignore:derivant")

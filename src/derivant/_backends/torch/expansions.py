@@ -146,9 +146,7 @@ def _axes(c: Call) -> list[Labels] | None:
         return leading_axes(arrays, rank - int(found[1]))
     if name in _ALONG_DIM:
         return leading_axes(arrays, min(c.axes, default=0))
-    if "linalg_" in name and all(len(x.shape) == rank for x in c.inputs):
-        floating = leading_axes([x for x in arrays if len(x.shape) >= rank - 2], rank - 2)
-        return floating if floating and len(floating) == len(arrays) else None
+    # Mapped over samples, the derivatives of `solve` and `det` are right for the first one only.
     return None
 
 

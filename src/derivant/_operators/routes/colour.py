@@ -26,6 +26,8 @@ from derivant._text import counted
 
 _NORMS = (Kind.NORM, Kind.ROW_NORMS, Kind.COLUMN_NORMS)
 _KINDS = (*_NORMS, Kind.TRACE, Kind.DIAGONAL, Kind.DENSE, Kind.SPARSE)
+_MOST_FOLDED = 2**20
+"""Seeds this small are constants, so that a compiler does the linear part of f ahead of time."""
 _FEW_DIRECTIONS = 16
 _FEW_SECONDS = 1e-3
 """With fewer directions, or a rival that takes less time, no pattern is looked for."""
@@ -123,10 +125,12 @@ class _Route:
 
         def run(pull: Pull, samples: int, which: Array, constants: Sequence[Array]) -> list[Array]:
             colours, table, *rest = constants
-            seeds = [
-                xp.cast(which[:, None] == colours[start:stop], dtype)
-                for start, stop in pairwise(ends)
-            ]
+            small = xp.device.fuses and len(which) * len(colours) <= _MOST_FOLDED
+            if small and len(which) == part.products:
+                marks = xp.asarray((np.arange(len(which))[:, None] == part.colours).astype(dtype))
+            else:
+                marks = xp.cast(which[:, None] == colours, dtype)
+            seeds = [marks[:, start:stop] for start, stop in pairwise(ends)]
             return finish(which, table, derivative.apply(pull, samples, seeds, rest))
 
         uses = Use(fixed(part.colours)), Use(fixed(table)), *derivative.uses
