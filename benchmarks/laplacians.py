@@ -113,8 +113,6 @@ def torch_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, 
         for chunk in chunk_sizes(workload.batch):
             baselines[f"{name}, {chunk} samples"] = partial(by_samples, second, chunk)
     # Mapped over samples, second derivatives of a determinant are wrong. Those are left out.
-    quiet, wanted = torch.no_grad(), by_samples(jacrev(jacrev(f)), 1, x[:4])
-    right = {
-        name: g for name, g in baselines.items() if torch.allclose(g(x[:4]), wanted, 1e-3, 1e-3)
-    }
+    quiet, wanted = torch.no_grad(), by_samples(jacrev(jacrev(f)), 1, x)
+    right = {name: g for name, g in baselines.items() if torch.allclose(g(x), wanted, 1e-3, 1e-3)}
     return {"derivant": quiet(ours)}, {name: quiet(g) for name, g in right.items()}, (x,)

@@ -46,7 +46,9 @@ def run(workload: Workload, framework: str) -> str:
         runs = 1 if cold > 1 and workload.cold_floor is None else 4
         return min(seconds(baselines[name], args) for _ in range(runs))
 
-    finalists = sorted(baselines, key=heat)[:FINALISTS]
+    heats = {name: heat(name) for name in baselines}
+    finalists = sorted(heats, key=heats.__getitem__)[: FINALISTS if min(heats.values()) < 2 else 1]
+    print({name: round(time, 4) for name, time in heats.items()}, file=sys.stderr)
     names = dict.fromkeys([*finalists, *({PLAIN} & baselines.keys())])
     results = dv.bench(ours | {name: baselines[name] for name in names}, *args, seconds=6)
     RESULTS.mkdir(exist_ok=True)

@@ -40,6 +40,6 @@ def chunk_sizes(size: int, least: int = 1) -> list[int]:
     ] + [size]
 
 
-IMAGE_CHUNKS = (4, 16, 64, 256)
-"""Directions at a time, for images. A whole sample's Jacobian takes gigabytes."""
+IMAGE_CHUNKS = (2, 4, 8, 16, 32)
+"""Directions at a time, for images. Larger chunks leave the cache, and are much slower."""
 PLAIN = "folx, vmap"

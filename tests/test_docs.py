@@ -1,6 +1,7 @@
 """The manual's code blocks and the demo run."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,17 @@ def test_links():
     for page in PAGES:
         for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), (page, target)
+
+
+@pytest.mark.parametrize("name", ["poisson", "helium", "reaction_diffusion"])
+def test_short_runs_of_the_examples(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = import_module(name)
+    if name == "helium":
+        energy, error = example.ground_state(60)
+        assert example.EXACT - 4 * error < energy < example.HARTREE_FOCK
+    else:
+        assert example.solve(24) < 0.02
 
 
 def test_the_demos_penalty_trains(monkeypatch):

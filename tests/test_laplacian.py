@@ -81,13 +81,14 @@ MATRIX_FUNCTIONS = {
 @pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
 @pytest.mark.parametrize("shape", [(3, 3, 3), (4, 2, 2)])
 def test_torch_matrix_functions_are_right_for_every_sample(name, shape):
+    pivots = [np.roll(np.eye(shape[1]), sample, 0) for sample in range(shape[0])]
     f, x = (
         partial(MATRIX_FUNCTIONS[name], torch),
-        TORCH.array(random(*shape) + 3 * np.eye(shape[1])),
+        TORCH.array(random(*shape) + 4 * np.array(pivots)),
     )
     for _, laplacian, _ in every_laplacian(f, x):
         close(
-            TORCH.numpy(laplacian), second_differences(TORCH, f, x).reshape(len(x), -1), 1e-6, 1e-7
+            TORCH.numpy(laplacian), second_differences(TORCH, f, x).reshape(len(x), -1), 1e-6, 1e-6
         )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from derivant._backends.jax import guard, loops
+from derivant._backends.jax.convolution import with_channels_last
 from derivant._backends.jax.internals import folded, is_tracer
 from derivant._backends.protocol import Arrays, Device
 from derivant._graph.specs import Array, Shape, Spec, with_size
@@ -143,7 +144,8 @@ class _Arrays:
         zeros: Sequence[Array],
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
-        return jax.vjp(lambda *args: list(function(*args)), *zeros)[1](list(cotangents))
+        pull = jax.vjp(lambda *args: list(function(*args)), *zeros)[1]
+        return with_channels_last(lambda *us: pull(list(us)), cotangents)
 
     def push(
         self,

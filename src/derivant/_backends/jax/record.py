@@ -55,11 +55,7 @@ class Primitive:
 
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
         if self.name == "conv_general_dilated" and not changes:
-            image, kernel = inputs
-            numbers = self.params["dimension_numbers"]
-            return channels_last(
-                lambda x, w, n: self(x, w, dimension_numbers=n), image, kernel, numbers
-            )
+            return channels_last(self.params, *inputs)
         return internals.bind(self.primitive, self.params | changes, inputs)
 
     def lower(

@@ -68,13 +68,14 @@ class Forward:
 
     def _run(self, task: Task, request: Request, given: Sequence[Array], extras: int) -> Array:
         xp, structure, layout = self.matrix.xp, self.structure, self.layout
-        forward, read = structure.derivative, structure.read
-        assert forward is not None
-        replay = structure.remember(
-            "replay", lambda: xp.compile(lambda arrays: primal_values(xp, forward, read, arrays))
+        # This call's own graph, since a cached one would bring its own custom rules.
+        forward, read, count = (
+            self.matrix.linearization.derivative,
+            structure.read,
+            len(given) - extras,
         )
-        count = len(given) - extras
-        known = dict(zip(read, replay(list(given[:count])), strict=True))
+        assert forward is not None
+        known = dict(zip(read, primal_values(xp, forward, read, given[:count]), strict=True))
         slots = [known.get(slot) for slot in range(structure.slot_count)]
         matrix = replace(self.matrix, linearization=replace(self.matrix.linearization, slots=slots))
         weights = [xp.cast(w, structure.lowered.program.dtype) for w in given[count:]]
