@@ -1,8 +1,11 @@
 import os
+from importlib.metadata import version
 
 # The suite runs on one worker per core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if version("jaxlib").startswith("0.10."):  # a quarter less compiling; XLA aborts on unknown flags
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest

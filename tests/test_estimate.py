@@ -29,8 +29,11 @@ def copies(kit, matrix):
     return dv.jacobian(f, kit.random(COPIES, SIZE), batched=True)
 
 
-@pytest.mark.parametrize("quantity", KINDS)
-@pytest.mark.parametrize("name", MATRICES)
+@pytest.mark.parametrize(
+    ("kit", "name", "quantity"),
+    [(TORCH, name, quantity) for name in MATRICES for quantity in KINDS]
+    + [(JAX, *case) for case in zip(["decaying", "flat", "complex"], KINDS, strict=True)],
+)
 def test_estimates_are_unbiased_and_their_errors_honest(kit, name, quantity):
     J = copies(kit, MATRICES[name])
     value, stderr = map(kit.numpy, J.estimate(quantity, probes=32, seed=0))

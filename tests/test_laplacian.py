@@ -285,6 +285,31 @@ def test_a_write_into_a_tensor_of_the_weights():
     close(*(TORCH.numpy(torch.autograd.grad(y, bias)[0]) for y in (found.sum(), wanted)))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_that_differentiates_itself_is_not_taken_for_a_constant():
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 1)).double()
+    scripted, x = torch.jit.script(model), TORCH.random(5, 3)
+    for _ in range(4):  # it fuses once it has profiled a few runs
+        found = dv.laplacian(scripted, x, batched=True).laplacian
+        close(TORCH.numpy(found), second_differences(TORCH, model, x), 1e-6)
+
+
+def test_a_custom_vjp_beside_a_while_loop():
+    def twice(step, x):
+        return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, step(s[1])), (0, x))[1]
+
+    def with_backward(backward):
+        square = jax.custom_vjp(jnp.square)
+        square.defvjp(lambda x: (square(x), x), lambda x, u: (backward(x, u),))
+        return square
+
+    x, plain = jnp.array([0.5, 1.5]), with_backward(lambda x, u: 2 * x * u)
+    close(dv.hessian(lambda x: twice(plain, x).sum(), x).dense(), np.diag(12 * x**2))
+    looping = with_backward(lambda x, u: twice(lambda v: 2 * v, x * u) / 2)
+    with pytest.raises(dv.DerivantError, match=r"cannot be differentiated.*laplacian\.py:\d+"):
+        dv.hessian(lambda x: jnp.sin(looping(x)).sum(), x)
+
+
 def test_jax_loops_and_solvers():
     def doubling(x):
         return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] ** 2), (0, x))[1].sum()

@@ -75,6 +75,29 @@ def test_ten_times_the_batch_takes_no_more(kit, route, differentiate):
     assert flops[1] <= 10.1 * flops[0]
 
 
+@pytest.mark.parametrize("differentiate", [False, True])
+@pytest.mark.parametrize("quantity", ["laplacian", "estimate", "colour"])
+def test_laplacians_estimates_and_colours(kit, quantity, differentiate):
+    weights, mlp = kit.mlp(150, 90, 90, 1, dtype="float32")
+    x = kit.random(45, 150, dtype="float32")
+
+    def apply(weights, x):
+        if quantity != "colour":
+            return mlp(weights, x)
+        return kit.xp.tanh(x.reshape(45, 5, 30) @ weights[0][0][:30])
+
+    def function(weights, x):
+        f = partial(apply, weights)
+        if quantity == "laplacian":
+            return dv.laplacian(f, x, batched=True, memory=BUDGET).laplacian
+        J = dv.jacobian(f, x, batched=True, memory=BUDGET)
+        if quantity == "colour":
+            return J.squared_norm(route="colour")
+        return J.estimate("squared_norm", probes=200, seed=0).value
+
+    assert overshoot(kit, function, apply, weights, x, differentiate) <= BUDGET
+
+
 def test_a_hoisted_gram_matrix_is_cut_to_fit(kit):
     weights, apply = kit.mlp(200, 900, 200, dtype="float32")
     x = kit.random(40, 200, dtype="float32")

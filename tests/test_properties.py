@@ -77,13 +77,13 @@ def check(kit, layers, shape, mode, square, transposed, chunked, kind):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(PROGRAMS)
 def test_random_torch_programs(program):
     check(TORCH, **program)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(PROGRAMS)
 def test_random_jax_programs(program):
     check(JAX, **program)

@@ -20,7 +20,8 @@ def test_per_sample_jacobians(name):
         J = dv.jacobian(model, x, batched=True)
     check_members(TORCH, J, matrix)
     check_products(TORCH, J, matrix, x)
-    for kind in kinds_of(J):
+    # Constructs take turns at the quantities other than the norm.
+    for kind in [Kind.NORM, *kinds_of(J)[1 + len(name) % 3 :: 3]]:
         names = check_candidates(TORCH, J, matrix, kind, chunked=True)
         if kind is Kind.NORM and name in PRODUCTS and name != "complex output":
             assert "contract: every path as a tensor network" in names

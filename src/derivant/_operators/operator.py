@@ -73,7 +73,9 @@ class Jacobian:
         return replace(self.T, _conjugated=not self._conjugated)
 
     def __repr__(self) -> str:
-        return f"<Jacobian of shape {self.shape}, {self._matrix.structure.layout.dtype}>"
+        return (
+            f"<{type(self).__name__} of shape {self.shape}, {self._matrix.structure.layout.dtype}>"
+        )
 
     def __matmul__(self, vector: Any) -> Any:
         """The product with a vector shaped like x. It is shaped like f(x)."""

@@ -1,6 +1,6 @@
 """Running a jaxpr one equation at a time, and opening its control flow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,15 @@ def evaluate(
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, step(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def equations(eqn: Any) -> Iterator[Any]:
+    """An equation and all inside it, but not the bodies of functions with custom rules."""
+    stack = [eqn]
+    while stack:
+        yield (eqn := stack.pop())
+        if not eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+            stack += [inner for body in internals.bodies(eqn.params) for inner in body.eqns]
 
 
 class Flow(NamedTuple):

@@ -155,6 +155,11 @@ def custom_rule(params: dict[str, Any]) -> tuple[str, Line | None] | None:
     return name, None
 
 
+def residual_count(eqn: Any) -> int | None:
+    """For the linear part of a `custom_vjp`, how many of its operands are not tangents."""
+    return eqn.params["num_res"] if eqn.primitive.name == "custom_lin" else None
+
+
 def rule_file(params: dict[str, Any]) -> str | None:
     return params["jvp_jaxpr_fun"].debug_info.func_filename
 

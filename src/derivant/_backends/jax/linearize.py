@@ -1,13 +1,15 @@
 """Running a JAX function once, and recording its derivative."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from derivant._backends.jax import control_flow  # noqa: F401  (registers its rules)
+from derivant._backends.jax import control_flow, internals  # noqa: F401  (registers its rules)
 from derivant._backends.jax.arrays import arrays_for
+from derivant._backends.jax.evaluate import TRACED, equations, evaluate, open_up
 from derivant._backends.jax.record import annotated, record
 from derivant._backends.protocol import Linearization, Traced
 from derivant._graph.derivative import Derivative, Reason, derivative_of
@@ -44,7 +46,30 @@ def linearize(function: Traced, inputs: Sequence[Array], call: str) -> Lineariza
     except ValueError as error:
         if "while_loop" not in str(error):
             raise
-    return Linearization(xp, outputs, aux, *_derivative(push, inputs), linear=True, forward=True)
+    found = _derivative(partial(_with_custom_rules, push), inputs)
+    return Linearization(xp, outputs, aux, *found, linear=True, forward=True)
+
+
+def _with_custom_rules(push: Callable[..., Any], tangents: Sequence[Array]) -> Sequence[Array]:
+    """A `custom_vjp` has no forward mode, but the transpose of its backward pass is one."""
+
+    def run(jaxpr: Any, inputs: Sequence[Array]) -> Sequence[Array]:
+        return evaluate(*internals.opened(jaxpr), inputs, step)
+
+    def step(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
+        if (count := internals.residual_count(eqn)) is not None:
+            fixed, moving = list(inputs[:count]), list(inputs[count:])
+            pull = jax.linear_transpose(lambda ts: internals.bind_equation(eqn, fixed + ts), moving)
+            like = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+            return jax.linear_transpose(pull, like)((moving,))[0]
+        custom = any(internals.residual_count(inner) is not None for inner in equations(eqn))
+        opened = open_up(eqn.primitive.name, eqn.params, inputs, run, TRACED) if custom else None
+        return internals.bind_equation(eqn, inputs) if opened is None else opened
+
+    jaxpr = jax.make_jaxpr(lambda *ts: push(list(ts)))(*tangents)
+    inner = (each for eqn in internals.opened(jaxpr)[0].eqns for each in equations(eqn))
+    custom = any(internals.residual_count(eqn) is not None for eqn in inner)
+    return run(jaxpr, tangents) if custom else push(list(tangents))
 
 
 def record_both(

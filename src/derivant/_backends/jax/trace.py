@@ -1,6 +1,6 @@
 """Tracing a JAX function once, as a forward graph in which custom rules are opened."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax
 
 from derivant._backends.jax import internals
 from derivant._backends.jax.arrays import arrays_for
+from derivant._backends.jax.evaluate import equations
 from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, linearize
 from derivant._backends.jax.record import Primitive, Recorder
 from derivant._backends.protocol import Linearization, Trace, Traced
@@ -40,7 +41,7 @@ class _Forward(Recorder):
         self.varying.update(value for value in outputs if is_inexact(self.specs[value].dtype))
         if name == "custom_jvp_call" and self.depth < _RULE_DEPTH:
             return self._opened(eqn, inputs, outputs, path)
-        if not self.depth and not all(map(_is_faithful, _equations(eqn))):
+        if not self.depth and not all(map(_is_faithful, equations(eqn))):
             raise _UnfaithfulError(f"{node.describe()} has a custom rule or leaves JAX")
         return outputs
 
@@ -69,14 +70,6 @@ class _Forward(Recorder):
             marker(RESULT, var, y, slope) if y in self.varying else y
             for var, y, slope in zip(eqn.outvars, outputs, slopes, strict=True)
         ]
-
-
-def _equations(eqn: Any) -> Iterator[Any]:
-    stack = [eqn]
-    while stack:
-        yield (eqn := stack.pop())
-        if not eqn.primitive.name.startswith("custom_"):
-            stack += [inner for body in internals.bodies(eqn.params) for inner in body.eqns]
 
 
 def _is_jaxs(eqn: Any) -> bool:

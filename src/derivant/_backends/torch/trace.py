@@ -1,6 +1,6 @@
 """Running a PyTorch function once, for both its forward graph and its nested backward passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,9 +22,7 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
     run = Run.start(elementary, inputs, call, ForwardRecorder)
     recorder = run.recorder
     assert isinstance(recorder, ForwardRecorder)
-    reached = {id(getattr(node, "variable", node)) for node in run.nodes}
-    used = any(id(x.grad_fn or x) in reached for x in run.anchors)
-    check_parameters_are_used(inputs, used, call)
+    check_parameters_are_used(inputs, _reaches(run, run.nodes), call)
 
     def again(given: Sequence[Tensor], closure: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
         return run.outputs, run.aux if given is run.anchors else run.given_aux
@@ -34,7 +32,7 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
 
     with grad_mode(True):
         outputs = [recorder.values.read(y) if recorder.is_active(y) else None for y in run.outputs]
-    if obstacle := _obstacle(run, recorder):
+    if obstacle := _obstacle(run, recorder, outputs):
         return Trace(again, linearize, obstacle=obstacle)
     graph = Graph(recorder.values.specs, recorder.nodes, tuple(recorder.inputs), tuple(outputs))
     with grad_mode(True):
@@ -42,7 +40,13 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
     return Trace(again, linearize, (), found, symmetric=not recorder.stops)
 
 
-def _obstacle(run: Run, recorder: ForwardRecorder) -> str | None:
+def _reaches(run: Run, nodes: Iterable[Any]) -> bool:
+    """Whether these autograd nodes include one of the inputs'."""
+    reached = {id(found): found for found in (getattr(node, "variable", node) for node in nodes)}
+    return any(id(x.grad_fn or x) in reached for x in run.anchors)
+
+
+def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]) -> str | None:
     if run.custom:
         name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
         return f"`{name}` at {line} has a custom backward"
@@ -52,4 +56,8 @@ def _obstacle(run: Run, recorder: ForwardRecorder) -> str | None:
         return "a write in place through a view cannot be followed"
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
         return "f overwrites a constant that it has read"
+    constants = [x for x in recorder.held.values() if isinstance(x, Tensor)]
+    constants += [y for y, value in zip(run.outputs, outputs, strict=True) if value is None]
+    if _reaches(run, internals.walk(constants, run.first)):
+        return "autograd follows x through code that cannot be recorded, such as TorchScript"
     return None
