@@ -68,6 +68,10 @@ class Operator(NamedTuple):
     def bind(self, inputs: Sequence[Any]) -> dict[str, Any]:
         return {name: _fill(argument, inputs) for name, argument in self.arguments}
 
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Every argument, with defaults."""
+        return internals.schema(self.func).defaults | self.bind(inputs)
+
     def positions(self, name: str) -> list[int]:
         """Which of the node's inputs make up the argument `name`."""
         argument = dict(self.arguments).get(name)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from derivant._backends.torch import internals
 from derivant._graph.builder import (
     Builder,
     Linear,
@@ -39,7 +38,7 @@ class Call:
 
     @cached_property
     def args(self) -> dict[str, Any]:
-        return internals.schema(self.op.func).defaults | self.op.bind(self.inputs)
+        return self.op.named(self.inputs)
 
     def __getitem__(self, name: str) -> Any:
         return self.args.get(name)
