@@ -1,5 +1,6 @@
 """`dv.laplacian` and `dv.hessian`: closed forms, routes, promises and bad input."""
 
+import warnings
 from functools import partial
 
 import jax
@@ -93,6 +94,85 @@ def test_torch_matrix_functions_are_right_for_every_sample(name, shape):
 
 
 @pytest.mark.filterwarnings("ignore:derivant")
+def by_cofactors(a):
+    minors = (torch.cat([a[1:, :j], a[1:, j + 1 :]], 1) for j in range(len(a)))
+    terms = ((-1) ** j * a[0, j] * by_cofactors(minor) for j, minor in enumerate(minors))
+    return sum(terms) if len(a) else 1
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+@pytest.mark.parametrize("distance", [0, 1e-13, 1e-7])
+def test_torch_determinants_near_singular_matrices(rank, distance):
+    scales = torch.tensor([1e-6, 1, 1e3, 1]).double()[:, None]
+    base = TORCH.random(4, rank) @ TORCH.random(rank, 4)
+    w, x = TORCH.random(4, 4, 3).requires_grad_(), distance * TORCH.random(3)
+    matrix = lambda x: scales * (base + w @ x.sin())
+    wanted = torch.autograd.functional.hessian(lambda x: by_cofactors(matrix(x)), x, True)
+    found = dv.laplacian(lambda x: matrix(x).det(), x).laplacian
+    hessian = dv.hessian(lambda x: torch.linalg.det(matrix(x)), x).dense()
+    slopes = [torch.autograd.grad(y, w)[0] for y in (found, wanted.trace())]
+    for a, b in (found, wanted.trace()), (hessian, wanted), slopes:
+        np.testing.assert_allclose(TORCH.numpy(a), TORCH.numpy(b), 1e-7, 1e-10)
+
+
+def test_a_torch_determinant_at_the_identity():
+    x = torch.eye(3).double()
+    wanted = torch.autograd.functional.hessian(by_cofactors, x).reshape(9, 9)
+    close(TORCH.numpy(dv.hessian(torch.det, x).dense()), TORCH.numpy(wanted))
+
+
+def filled(x):
+    y = x.clone()
+    y[1:] = x[0] ** 2
+    return y
+
+
+def weight_normed(x):
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2, dtype=x.dtype, bias=False))
+    names = [name for name, _ in layer.named_parameters()]
+    weights = dict(zip(names, [x[:2, None], x.view(2, 3)], strict=True))
+    return torch.func.functional_call(layer, weights, x[3:])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        *(filled, weight_normed, lambda x: x.logcumsumexp(0)),
+        lambda x: torch.layer_norm(x, [6], cudnn_enable=False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:derivant.*nested route")
+def test_torch_kernels_with_awkward_second_derivatives(f):
+    g, x = lambda x: f(x[0]).sin()[None], TORCH.random(1, 6)
+    close(
+        TORCH.numpy(dv.laplacian(g, x, batched=True).laplacian),
+        second_differences(TORCH, g, x),
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: nn.functional.interpolate(x[None, None], scale_factor=2.1),
+        lambda x: nn.functional.interpolate(x.view(1, 1, 2, 3), scale_factor=1.1, mode="bicubic"),
+        lambda x: nn.functional.embedding(
+            torch.tensor([0, 0, 1]), x.view(3, 2), scale_grad_by_freq=True
+        ),
+        lambda x: torch.complex(x * 0, x.relu()).abs(),
+    ],
+)
+def test_a_torch_backward_that_is_no_transpose_defines_the_derivative(f):
+    x, total = TORCH.random(6), lambda x: f(x).sin().sum()
+    matrix, hessian = TORCH.jacobian(f, x), TORCH.numpy(torch.autograd.functional.hessian(total, x))
+    close(TORCH.numpy(dv.jacobian(f, x).sparse(route="colour").to_dense()), matrix)
+    close(TORCH.numpy(dv.hessian(total, x).sparse().to_dense()), hessian)
+    with warnings.catch_warnings(action="ignore"):
+        _, gradient, laplacian = dv.laplacian(total, x)
+    close(TORCH.numpy(gradient), TORCH.jacobian(total, x)[0])
+    close(TORCH.numpy(laplacian), hessian.trace())
+
+
 def test_an_infinite_slope_that_reverse_mode_drops(kit):
     f, x = (
         lambda x: kit.xp.sqrt(kit.xp.where(x > 0, x, 0 * kit.stop_gradient(x))).sum(),

@@ -44,7 +44,7 @@ class Difference:
     """The same, except where rounding makes the function a staircase: there, its overall slope."""
     sides: tuple[Estimate, Estimate] | None = None
     """The slopes on the left and on the right. Only a thorough run gives these and `jumps`."""
-    jumps: Vector = False
+    jumps: Vector = np.False_
 
     @property
     def kinks(self) -> Vector:

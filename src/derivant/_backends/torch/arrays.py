@@ -150,8 +150,8 @@ class _Arrays:
     ) -> Sequence[Array]:
         # Reverse mode twice: derivatives of forward mode are wrong for several operators.
         outputs, pull = torch.func.vjp(lambda *args: list(function(*args)), *point)[:2]
-        zeros = [torch.zeros_like(y) for y in outputs]
-        return torch.func.vjp(lambda u: list(pull(u)), zeros)[1](list(tangents))[0]
+        ones = [torch.ones_like(y) for y in outputs]
+        return torch.func.vjp(lambda u: list(pull(u)), ones)[1](list(tangents))[0]
 
     def slope(self, function: Callable[..., Array], args: Sequence[Array], position: int) -> Array:
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in args)

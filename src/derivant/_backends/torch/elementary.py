@@ -1,7 +1,8 @@
 """Running fused layers as elementary operations, whose derivatives are right at every order.
 
 The normalisation kernels save statistics that are cut off from autograd, which spoils their third
-derivatives. Fused attention, recurrent kernels and the hard sigmoid have no second.
+derivatives, and the second of weight normalisation. Fused attention, recurrent kernels and the
+hard sigmoid have no second.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+
+from derivant._backends.torch import internals
+from derivant._backends.torch.determinant import determinant
 
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -37,6 +41,7 @@ def _layer_norm(
     bias: Any = None,
     eps: float = 1e-5,
     *_: Any,
+    **__: Any,
 ) -> Tensor:
     return _affine(_standardised(input, range(-len(normalized_shape), 0), eps), input, weight, bias)
 
@@ -48,7 +53,13 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any
 
 
 def _group_norm(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+    input: Tensor,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+    **__: Any,
 ) -> Tensor:
     grouped = _standardised(input.unflatten(1, (num_groups, -1)), range(2, input.ndim + 1), eps)
     return _affine(grouped.flatten(1, 2), input, weight, bias, input.ndim - 2)
@@ -77,6 +88,10 @@ def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
     return normalise
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
 _NORMS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
@@ -84,6 +99,7 @@ _NORMS: dict[Any, Callable[..., Tensor]] = {
     functional.batch_norm: _by_channel(True),
     functional.instance_norm: _by_channel(False),
 }
+_NORMS[internals.weight_norm] = _weight_norm
 
 
 @contextmanager
@@ -107,6 +123,10 @@ class Elementary(TorchFunctionMode):
             with torch.no_grad():
                 dtype = func(*args, **kwargs).dtype
             return _NORMS[func](*args, **kwargs).to(dtype)
+        if name in ("det", "linalg_det") and "out" not in kwargs:
+            with torch.no_grad():
+                func(*args, **kwargs)
+            return determinant(*args, *kwargs.values())
         if func is functional.hardsigmoid:
             y = functional.hardtanh(args[0] + 3, 0, 6) / 6
             return args[0].copy_(y) if kwargs.get("inplace") else y

@@ -95,8 +95,10 @@ def expand(
         j.masks = bool(_SELECTING.fullmatch(name))
         single = name == "convolution" and not isinstance(c["weight"], Jet)
         flat = j.masks or single or bool(_RESAMPLING.fullmatch(name))
+        j.masks |= not flat  # PyTorch's formula may not have derivatives at a zero cotangent
         return j.opaque(op.__call__, inputs, outputs, _axes(c), flat=flat)
     if not real or (len(outputs) > 1 and name != "log_sigmoid_forward"):
+        j.masks = name in _FLAT
         *axes, last = aligned_axes(values, outputs[0].shape)
         return j.opaque(op.__call__, inputs, outputs, [*axes, *[last] * len(outputs)])
     power = name == "pow" and isinstance(c["exponent"], int | float) and c["exponent"] >= 2
@@ -183,11 +185,6 @@ def _norm(c: Call) -> Jet | None:
 @_expansion("_linalg_slogdet")
 def _log_determinant(c: Call) -> Jet:
     return formulas.log_determinant(c.j, c["A"], c.outputs[1])
-
-
-@_expansion("_linalg_det")
-def _determinant(c: Call) -> Jet:
-    return formulas.determinant(c.j, c["A"], c.outputs[0])
 
 
 @_expansion("_linalg_solve_ex linalg_inv_ex")

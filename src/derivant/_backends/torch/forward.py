@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from derivant._backends.torch import internals
+from derivant._backends.torch.layer_rules import resamples_unevenly
 from derivant._backends.torch.operation import Hole, HostCall, Operator, template, tensors_of
 from derivant._backends.torch.record import READ_SHAPE_ONLY, Recorder
 from derivant._backends.torch.values import is_plain, spec_of, tensors_in
@@ -127,6 +128,10 @@ class ForwardRecorder(Recorder):
             or len({x.device for x in tensors if x.ndim}) > 1
         ):
             self.obstacles.append(("{op} cannot be run again", node))
+        if given.get("scale_grad_by_freq") or resamples_unevenly(
+            schema.name, given, tensors[0].shape
+        ):
+            self.obstacles.append(("the backward pass of {op} may not be its derivative", node))
         return result
 
     def _adopt(self, base: Tensor) -> None:
@@ -146,8 +151,9 @@ def _operator(
     """An operator that overwrites nothing and takes any strides, and the arrays that it reads."""
     arrays: list[Any] = []
     func = schema.functional or func
-    if schema.name == "copy":
-        func, given = aten.expand.default, {"self": given["src"], "size": given["self"].shape}
+    source = {"copy": given.get("src"), "fill": given.get("value")}.get(schema.name)
+    if isinstance(source, Tensor):
+        func, given = aten.expand.default, {"self": source, "size": given["self"].shape}
     elif schema.name in _RESHAPES and "size" in given:
         func, given = aten.reshape.default, {"self": given["self"], "shape": given["size"]}
     arguments = {name: template(x, arrays) for name, x in given.items()}

@@ -117,6 +117,9 @@ def compile_count() -> int:
     return 0 if dynamo is None else dynamo.counters.get("stats", {}).get("unique_graphs", 0)
 
 
+weight_norm = torch._weight_norm
+
+
 def safe_softmax(scores: Tensor) -> Tensor:
     """A softmax that gives zeros for a row that is wholly masked, as fused attention does."""
     return torch._safe_softmax(scores, -1)

@@ -1,6 +1,7 @@
 """Rules for the fused backward kernels of layers: each is spelled out in plain linear steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -264,7 +265,21 @@ def _max_pool(c: Call) -> list[Linear]:
     "reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward",
 )
 def _resample(c: Call) -> list[Linear]:
+    if resamples_unevenly(c.op.name, c.args, c.shape):
+        return c.along(_spatial_axes(c), selects=False, work=4, transposable=False)
     return c.along(_spatial_axes(c), selects=False, work=4, reach=_backward_reach(c))
+
+
+def resamples_unevenly(name: str, arguments: Mapping[str, Any], before: Sequence[int]) -> bool:
+    """If so, the forward and backward kernels may round differently, and not be transposes."""
+    if "upsample_nearest" not in name and "upsample_bicubic" not in name:
+        return False
+    after = arguments["output_size"]
+    scales = [scale for key, scale in arguments.items() if key.startswith("scales")]
+    return any(
+        (m % n and n % m) or scale not in (None, m / n)
+        for n, m, scale in zip_longest(before[-len(after) :], after, scales)
+    )
 
 
 @rule(

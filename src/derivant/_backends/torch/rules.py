@@ -62,7 +62,11 @@ class Call:
         def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
             return op(*arrays, **dict.fromkeys(sized, shapes[0]))
 
-        if op.meaning is Meaning.INDEX and self["alpha"] in (None, 1):
+        if (
+            op.meaning is Meaning.INDEX
+            and self["alpha"] in (None, 1)
+            and not self["scale_grad_by_freq"]
+        ):
             traits["reach"] = Moves()
         return self.b.native(function, self.inputs, self.outputs, axes, **traits)
 

@@ -72,11 +72,6 @@ def log_determinant(j: Jets, a: Jet, result: Constant) -> Jet:
     return y._replace(bend=j.total(y.bend, j.times(j.pair(relative, ik, relative, ki, batch), -1)))
 
 
-def determinant(j: Jets, a: Jet, result: Constant) -> Jet:
-    j.masks = j.unbounded = True  # a singular matrix has derivatives, but no inverse
-    return j.unary(log_determinant(j, a, result), result, result, result)
-
-
 def solve(
     j: Jets, a: Term, matrix: Labels, b: Term | None, rows: Labels, columns: Labels, x: Constant
 ) -> Jet:

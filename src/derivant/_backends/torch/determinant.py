@@ -1,0 +1,44 @@
+"""A determinant whose first three derivatives are accurate at any matrix."""
+
+import torch
+from torch import Tensor
+
+
+def determinant(matrices: Tensor, depth: int = 3) -> Tensor:
+    """With derivatives that hold near a singular matrix, where those through the inverse cancel.
+
+    A determinant is affine in each entry, so it is the mean of two with one entry moved either
+    way. Each such move lifts one small singular value. After three, what is left is of fourth
+    order.
+    """
+    lift = _lift(matrices.detach()) if depth and matrices.numel() else None
+    if lift is None:
+        return _by_logarithm(matrices)
+    both = torch.stack([matrices + lift, matrices - lift], -3)
+    return determinant(both, depth - 1).mean(-1)
+
+
+def _by_logarithm(matrices: Tensor) -> Tensor:
+    """PyTorch differentiates `det` itself by an SVD, which fails at equal singular values."""
+    value = torch.linalg.det(matrices.detach())
+    if (value == 0).any():
+        identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+        matrices = matrices.where((value != 0)[..., None, None], identity)
+    sign, logarithm = torch.linalg.slogdet(matrices)
+    one = torch.exp(logarithm - logarithm.detach())
+    return value * (one * sign / sign.detach() if sign.is_complex() else one)
+
+
+def _lift(matrices: Tensor) -> Tensor | None:
+    """One entry for each matrix that is nearly singular, in the scale of its row and column."""
+    sizes = matrices.abs().nan_to_num(0, 0)
+    rows = sizes.amax(-1, True)
+    rows = rows.where(rows > 0, 1)
+    columns = (sizes / rows).amax(-2, True)
+    scales = rows * columns.where(columns > 0, 1)
+    u, values, vh = torch.linalg.svd((matrices / scales).nan_to_num(0, 0, 0))
+    effects = (u[..., -1:] * vh[..., -1:, :]).abs().flatten(-2)
+    effect, entry = effects.max(-1, True)
+    singular = 30 * values[..., -1:] < effect
+    chosen = singular & (entry == torch.arange(effects.shape[-1], device=entry.device))
+    return chosen.view_as(scales) * scales if singular.any() else None
