@@ -179,7 +179,11 @@ def test_an_infinite_slope_that_reverse_mode_drops(kit):
         kit.array([4.0, -1.0]),
     )
     run = lambda x: (dv.laplacian(f, x).laplacian, dv.hessian(f, x).trace())
-    close(kit.flat((jax.jit(run) if kit is JAX else run)(x)), [-1 / 32] * 2)
+    if kit is JAX:
+        close(kit.flat(jax.jit(run)(x)), [-1 / 32] * 2)
+    else:
+        with pytest.warns(RuntimeWarning, match="could not show that the result is finite"):
+            close(kit.flat(run(x)), [-1 / 32] * 2)
 
 
 def wavefunction(kit):

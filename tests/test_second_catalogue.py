@@ -28,12 +28,13 @@ def test_torch_laplacians_match_differences(name):
         others = [] if name in NESTED else every_laplacian(model, x, weights=weights)
     matrix = TORCH.jacobian(model, x, batched=True)
     close(TORCH.numpy(value), TORCH.numpy(model(x)))
-    close(TORCH.numpy(gradient).reshape(matrix.shape), matrix)
+    tolerance = 1e-7 if name == "Hardsigmoid" else 1e-10  # its backward holds 1/6 in float32
+    close(TORCH.numpy(gradient).reshape(matrix.shape), matrix, tolerance)
     wanted = second_differences(TORCH, model, x, weights.numpy(force=True), 2e-4)
     close(TORCH.numpy(laplacian), wanted, 1e-5, floor=1e-5)
     for _, flat, rows in others:
         close(TORCH.numpy(flat), TORCH.numpy(laplacian.flatten(1)), floor=1e-12)
-        close(TORCH.numpy(rows), matrix)
+        close(TORCH.numpy(rows), matrix, tolerance)
 
 
 def along(model, x, quantity):

@@ -98,7 +98,7 @@ TORCH_TIGHT = {
     ),
     "pooling": lambda x: F.avg_pool2d(x[None], (2, 3), (2, 2), 1, ceil_mode=True),
     "adaptive pooling": lambda x: F.adaptive_avg_pool2d(x[None], (4, 5)),
-    "upsampling": lambda x: F.interpolate(x[None, None], scale_factor=1.5),
+    "upsampling": lambda x: F.interpolate(x[None, None], scale_factor=2),
     "unfold and triangle": lambda x: x.tril().unfold(1, 3, 2),
     "per token": lambda x: F.layer_norm(x @ TORCH.random(6, 4), (4,)).softmax(1),
 }

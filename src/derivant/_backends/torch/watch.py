@@ -51,7 +51,7 @@ class Watch:
                 call,
                 f"{changed} that this operator uses has been changed in place since the "
                 "operator was made, for example by an optimiser step",
-                "make the operator again after the change.",
+                "call dv.jacobian again, or dv.hessian, after the change.",
             )
 
 

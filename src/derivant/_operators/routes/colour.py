@@ -44,6 +44,9 @@ def candidates(
     directions = min(layout.outputs.size, layout.inputs.size)
     if task.kind not in _KINDS or layout.is_empty:
         return
+    if isinstance(structure.lowered, Reason):
+        yield Rejection("colour", "", structure.lowered)
+        return
     if rival is not None and not patient and (rival < _FEW_SECONDS or directions < _FEW_DIRECTIONS):
         yield Rejection("colour", "", Reason("the problem is too small to look for a pattern"))
         return
