@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from benchmarks.check import HEADERS
+from benchmarks.pictures import HEADERS as PICTURES
 from benchmarks.workloads import WORKLOADS
 
 FRAMEWORKS = ("torch", "jax")
@@ -30,6 +31,7 @@ def main() -> None:
         "check",
         "planted",
         "operators",
+        *PICTURES,
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(names)}")
@@ -62,6 +64,10 @@ def main() -> None:
     for name in filter(chosen.__contains__, checks):
         module = f"benchmarks.check.{'speed' if name == 'check' else name}"
         table(HEADERS[name], (row(module, argument) for argument in checks[name]))
+    for name in filter(chosen.__contains__, PICTURES):
+        table(
+            PICTURES[name], filter(None, (row("benchmarks.pictures", name, f) for f in frameworks))
+        )
 
 
 main()

@@ -112,7 +112,11 @@ def torch_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, 
     for name, second in ("hessian", hessian(f)), ("reverse over reverse", jacrev(jacrev(f))):
         for chunk in chunk_sizes(workload.batch):
             baselines[f"{name}, {chunk} samples"] = partial(by_samples, second, chunk)
-    # Mapped over samples, second derivatives of a determinant are wrong. Those are left out.
-    quiet, wanted = torch.no_grad(), by_samples(jacrev(jacrev(f)), 1, x)
-    right = {name: g for name, g in baselines.items() if torch.allclose(g(x), wanted, 1e-3, 1e-3)}
-    return {"derivant": quiet(ours)}, {name: quiet(g) for name, g in right.items()}, (x,)
+    # Mapped over samples, some second derivatives of a determinant are wrong, and more of them
+    # without grad mode. Each baseline is timed in the faster mode in which it is right, if any.
+    quiet, wanted, right = torch.no_grad(), by_samples(jacrev(jacrev(f)), 1, x), {}
+    for name, baseline in baselines.items():
+        for version in baseline, quiet(baseline):
+            if torch.allclose(version(x), wanted, 1e-3, 1e-3):
+                right[name] = version
+    return {"derivant": quiet(ours)}, right, (x,)

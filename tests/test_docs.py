@@ -40,6 +40,14 @@ def test_short_runs_of_the_examples(name, monkeypatch):
         assert example.solve(24) < 0.02
 
 
+def test_the_fixed_point_example(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    unrolled, implicit = zip(*import_module("fixed_point").main(tmp_path), strict=True)
+    assert unrolled[0] * 1.5 < unrolled[1] < unrolled[2] / 1.3
+    assert len(set(implicit)) == 1 and implicit[0] < 1
+    assert "custom rule fixed_point" in (tmp_path / "implicit.svg").read_text("utf-8")
+
+
 def test_the_demos_penalty_trains(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     from by_hand import column_loop

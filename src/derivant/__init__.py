@@ -3,6 +3,8 @@
 from derivant._bench.run import bench
 from derivant._check.api import check
 from derivant._errors import CoupledBatchError, DerivantError, MemoryBudgetError
+from derivant._explain.api import grad_graph, graph, memory, memory_ratio
+from derivant._explain.names import label, scope
 from derivant._operators.jacobian import jacobian
 from derivant._operators.second.hessian import hessian
 from derivant._operators.second.laplacian import laplacian
@@ -13,8 +15,14 @@ __all__ = [
     "MemoryBudgetError",
     "bench",
     "check",
+    "grad_graph",
+    "graph",
     "hessian",
     "jacobian",
+    "label",
     "laplacian",
+    "memory",
+    "memory_ratio",
+    "scope",
 ]
 __version__ = "0.1.0"

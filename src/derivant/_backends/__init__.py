@@ -8,6 +8,7 @@ from traceback import walk_tb
 from typing import Any
 
 from derivant._backends.calculus import Calculus
+from derivant._backends.observer import Observer
 from derivant._backends.protocol import Backend
 from derivant._errors import BadTypeError
 from derivant._source import in_package
@@ -23,6 +24,11 @@ def _load(framework: str) -> Backend:
 
 def calculus(framework: str) -> Calculus:
     return import_module(f"{__name__}.{framework}.calculus").CALCULUS
+
+
+@cache
+def observer(framework: str) -> Observer:
+    return import_module(f"{__name__}.{framework}.observer").OBSERVER
 
 
 def imported() -> list[Backend]:

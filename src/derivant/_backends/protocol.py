@@ -219,14 +219,6 @@ class Backend(Protocol):
 
     def trace(self, function: Traced, inputs: Sequence[Array], call: str) -> Trace: ...
 
-    def record(
-        self, function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
-    ) -> Graph:
-        """The forward and backward passes together, by the recorder that `linearize` uses.
-
-        The graph maps inputs and then cotangents, to outputs and then gradients.
-        """
-
     def wait(self, leaves: Sequence[Array]) -> None:
         """Return once the work that was launched for `leaves` is done."""
 

@@ -3,15 +3,14 @@
 import json
 import os
 import statistics
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from io import StringIO
-from pathlib import Path
 from typing import Any
 
 from derivant._bench.statistics import Ratio, paired_ratio
 from derivant._errors import BadValueError
+from derivant._files import writable, write_whole
 from derivant._text import counted, format_seconds, printable
 
 FORMAT, VERSION = "derivant.bench", 1
@@ -70,14 +69,7 @@ class Results(Mapping[str, Timing]):
             "checked": self.checked,
             "candidates": {name: {"median": t.median, **asdict(t)} for name, t in self.items()},
         }
-        target = Path(path)
-        if not target.parent.is_dir() or target.is_dir():
-            problem = f"cannot write a file at {str(target)!r}"
-            raise BadValueError._at("r.save", problem, "name a file in a folder that exists.")
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, "results.json")
-            draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-            draft.replace(target)
+        write_whole(writable("r.save", path), (json.dumps(record, indent=1) + "\n").encode())
 
     def __repr__(self) -> str:
         from rich.console import Console

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
-from numbers import Integral
 from typing import Any
 
+from derivant._calls import argument_position, require_callable, split_wrt, whole_number
 from derivant._check.options import Options
 from derivant._check.report import Report
 from derivant._check.request import Request, subject_of
@@ -63,7 +63,7 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
     functions = {name: given.get(name) for name in ("vjp", "jvp", "reference")}
     require_callable(call, {"f": f} | {k: v for k, v in functions.items() if v is not None})
     options = Options(call, seed, range(1, order + 1))
-    positions, targets = _wrt(call, given.get("wrt"), len(args))
+    positions, targets = split_wrt(call, given.get("wrt"), len(args))
     project = _projections(call, given.get("project"), len(args))
     return answer(
         Request(f, tuple(args), options, positions, targets, project=project, **functions)
@@ -81,43 +81,12 @@ def answer(request: Request) -> Report:
     return run(subject, request.options, notes)
 
 
-def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        kind = BadValueError if isinstance(value, Integral) else BadTypeError
-        raise kind._at(call, f"{name} is {value!r}", f"give an integer of at least {least}.")
-    return int(value)
-
-
-def require_callable(call: str, functions: Mapping[str, Any]) -> None:
-    for name, function in functions.items():
-        if not callable(function):
-            problem = f"{name} is a {type(function).__name__}, which cannot be called"
-            raise BadTypeError._at(call, problem, f"pass a function as {name}.")
-
-
-def _position(call: str, name: str, position: Any, count: int) -> int:
-    if isinstance(position, bool) or not isinstance(position, Integral):
-        raise BadTypeError._at(call, f"{name} holds {position!r}", "give argument positions.")
-    if not -count <= int(position) < count:
-        problem = f"{name} names argument {position}, but f is given {count}"
-        raise BadValueError._at(call, problem, "count the arguments from 0.")
-    return int(position) % count
-
-
-def _wrt(call: str, wrt: Any, count: int) -> tuple[tuple[int, ...] | None, tuple[Any, ...]]:
-    if wrt is None:
-        return None, ()
-    items = tuple(wrt) if isinstance(wrt, tuple | list | range) else (wrt,)
-    if not items:
-        raise BadValueError._at(call, "wrt is empty", "name an input, or leave wrt out.")
-    positions = tuple(_position(call, "wrt", x, count) for x in items if isinstance(x, Integral))
-    return positions, tuple(x for x in items if not isinstance(x, Integral))
-
-
 def _projections(call: str, project: Any, count: int) -> dict[int, Callable[[Any], Any]]:
     if project is None:
         return {}
     found = project if isinstance(project, Mapping) else dict.fromkeys(range(count), project)
     for function in found.values():
         require_callable(call, {"project": function})
-    return {_position(call, "project", key, count): function for key, function in found.items()}
+    return {
+        argument_position(call, "project", key, count): function for key, function in found.items()
+    }

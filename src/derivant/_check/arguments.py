@@ -1,8 +1,6 @@
 """The user's arguments and results as flat lists of floating arrays, and back."""
 
-import inspect
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from derivant._backends.calculus import Calculus
@@ -11,18 +9,6 @@ from derivant._check.gauge import ShapeChangedError
 from derivant._check.rows import MalformedError
 from derivant._errors import BadStateError
 from derivant._graph.specs import Array, Spec, is_inexact
-
-
-def argument_names(f: Callable[..., Any], count: int) -> list[str]:
-    names, rest = [], "args"
-    with suppress(TypeError, ValueError):
-        for parameter in inspect.signature(getattr(f, "forward", f)).parameters.values():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                rest = parameter.name
-            if parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
-                break
-            names.append(parameter.name)
-    return [*names, *(f"{rest}[{i}]" for i in range(count))][:count]
 
 
 def is_floating(calculus: Calculus, leaf: Any) -> bool:

@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from derivant import _backends
-from derivant._check.api import answer, require_callable, whole_number
+from derivant._calls import require_callable, whole_number
+from derivant._check.api import answer
 from derivant._check.asserting import GradientError
 from derivant._check.findings import Mode
 from derivant._check.options import Options

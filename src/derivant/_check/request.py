@@ -10,14 +10,15 @@ import numpy as np
 from derivant import _backends
 from derivant._backends import host
 from derivant._backends.calculus import Calculus, Setting
+from derivant._calls import argument_names
 from derivant._check import given
-from derivant._check.arguments import Arguments, Results, Variable, argument_names, variable
+from derivant._check.arguments import Arguments, Results, Variable, variable
 from derivant._check.findings import first_line
 from derivant._check.options import Options
-from derivant._check.replay import Randomness, reachable
 from derivant._check.subject import Subject
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array
+from derivant._reach import Randomness, reachable
 
 
 class RaisedError(BadValueError):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from derivant._backends.calculus import Calculus, Function, Handler, Setting
 from derivant._check.findings import Mode
-from derivant._check.replay import Randomness
 from derivant._graph.specs import Array, Spec
+from derivant._reach import Randomness
 from derivant._source import Line
 
 

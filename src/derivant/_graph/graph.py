@@ -29,9 +29,7 @@ class Meaning(Enum):
 
 class Mark(Flag):
     NONE = 0
-    BACKWARD = auto()
     CUSTOM_RULE = auto()
-    HOOK = auto()
     STOPS_GRADIENT = auto()
     ESCAPES = auto()
     EFFECT = auto()
@@ -83,8 +81,6 @@ class Node(NamedTuple):
     outputs: tuple[int, ...]
     site: Site | None = None
     marks: Mark = Mark.NONE
-    origin: int | None = None
-    """For a backward node, the position of the forward node that it differentiates."""
 
     @property
     def meaning(self) -> Meaning:

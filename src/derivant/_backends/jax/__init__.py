@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from derivant._backends.jax.arrays import arrays_for
-from derivant._backends.jax.linearize import linearize, record_both
+from derivant._backends.jax.linearize import linearize
 from derivant._backends.jax.trace import trace
 from derivant._backends.protocol import Backend, Tree
 from derivant._graph.specs import Array
@@ -22,7 +22,6 @@ class _Jax:
     arrays = staticmethod(arrays_for)
     linearize = staticmethod(linearize)
     trace = staticmethod(trace)
-    record = staticmethod(record_both)
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, jax.Array)

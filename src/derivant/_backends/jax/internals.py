@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core, linear_util
+from jax._src.source_info_util import _source_info_context
+from jax.extend import core, linear_util, source_info_util
 
 from derivant._backends.patch import Patch
 from derivant._graph.specs import Array
@@ -47,9 +48,11 @@ def bind(primitive: Any, params: dict[str, Any], inputs: Sequence[Array]) -> Seq
     return results if primitive.multiple_results else [results]
 
 
-def bind_equation(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
+def bind_equation(
+    eqn: Any, inputs: Sequence[Array], params: dict[str, Any] | None = None
+) -> Sequence[Array]:
     with eqn.ctx.manager:
-        return bind(eqn.primitive, eqn.params, inputs)
+        return bind(eqn.primitive, params or eqn.params, inputs)
 
 
 def folded(array: Array) -> Array | None:
@@ -124,12 +127,6 @@ def users_line(eqn: Any) -> Line | None:
     return first_users(Line(frame.file_name, frame.line_num) for frame in frames)
 
 
-def in_custom_rule(eqn: Any) -> bool:
-    traceback = eqn.source_info.traceback
-    frames = () if traceback is None else traceback.frames
-    return any(frame.function_name.startswith(("custom_vjp.", "custom_jvp.")) for frame in frames)
-
-
 def file_of(jaxpr: Any) -> str | None:
     return opened(jaxpr)[0].debug_info.func_filename
 
@@ -153,6 +150,12 @@ def custom_rule(params: dict[str, Any]) -> tuple[str, Line | None] | None:
         if info.func_filename and info.func_lineno:
             return name, Line(info.func_filename, info.func_lineno)
     return name, None
+
+
+def custom_function(params: dict[str, Any]) -> tuple[str, str | None]:
+    """The name and file of a function with a custom rule, in a trace or in a jaxpr."""
+    function = params["subfuns"][0] if "subfuns" in params else opened(params["call_jaxpr"])[0]
+    return function.debug_info.func_name, function.debug_info.func_filename
 
 
 def residual_count(eqn: Any) -> int | None:
@@ -258,13 +261,56 @@ def item_patches() -> list[Patch]:
     return [Patch(concrete, "item"), Patch(jax.core.Tracer, "item")]
 
 
+def scope_entries(source: Any) -> list[Any]:
+    """The open `named_scope`s. Each has a `name`, and is another object for each `with`."""
+    return [e for e in source.name_stack.stack if type(e).__name__ == "Scope"]
+
+
 def scopes(eqn: Any) -> list[str]:
-    return [e.name for e in eqn.source_info.name_stack.stack if type(e).__name__ == "Scope"]
+    return [entry.name for entry in scope_entries(eqn.source_info)]
 
 
-def is_backward(eqn: Any) -> bool:
-    stack = eqn.source_info.name_stack.stack
-    return any(type(e).__name__ == "Transform" and e.name == "transpose" for e in stack)
+current_source = source_info_util.current
+
+
+def current_scopes() -> list[Any]:
+    return [e for e in source_info_util.current_name_stack().stack if type(e).__name__ == "Scope"]
+
+
+def with_own_lines(params: dict[str, Any]) -> dict[str, Any]:
+    """What a custom backward binds would otherwise be given the line of the forward call."""
+    functions = params.get("subfuns", ())
+    backward = functions[2] if len(functions) == 3 else params.get("bwd")
+    if backward is None:
+        return params
+
+    def call(*args: Any) -> Any:
+        before = _source_info_context.context
+        _source_info_context.context = source_info_util.SourceInfo(None, before.name_stack)
+        try:
+            return backward.call_wrapped(*args)
+        finally:
+            _source_info_context.context = before
+
+    wrapped = linear_util.wrap_init(call, debug_info=backward.debug_info)
+    return params | ({"subfuns": (*functions[:2], wrapped)} if functions else {"bwd": wrapped})
+
+
+def is_staging() -> bool:
+    """Whether what is bound now may end up in a jaxpr."""
+    trace = core.find_top_trace(())
+    while "Jaxpr" not in type(trace).__name__ and getattr(trace, "parent_trace", None) is not None:
+        trace = trace.parent_trace  # type: ignore[attr-defined]
+    return type(trace).__name__ != "EvalTrace"
+
+
+def marker(array: Array) -> Array:
+    """An identity that is linear, and that compiles to nothing."""
+    return core.primitives.copy_p.bind(array)
+
+
+def literal(value: Any) -> Any:
+    return core.Literal(value, jax.typeof(value))
 
 
 class _Identity:

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from derivant._backends.jax import control_flow, internals  # noqa: F401  (registers its rules)
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.evaluate import TRACED, equations, evaluate, open_up
-from derivant._backends.jax.record import annotated, record
+from derivant._backends.jax.record import record
 from derivant._backends.protocol import Linearization, Traced
 from derivant._graph.derivative import Derivative, Reason, derivative_of
-from derivant._graph.graph import Graph
 from derivant._graph.specs import Array
 
 NEEDS_VALUES = (
@@ -70,17 +69,6 @@ def _with_custom_rules(push: Callable[..., Any], tangents: Sequence[Array]) -> S
     inner = (each for eqn in internals.opened(jaxpr)[0].eqns for each in equations(eqn))
     custom = any(internals.residual_count(eqn) is not None for eqn in inner)
     return run(jaxpr, tangents) if custom else push(list(tangents))
-
-
-def record_both(
-    function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array]
-) -> Graph:
-    def both(inputs: Sequence[Array], cotangents: Sequence[Array]) -> Any:
-        outputs, pull = jax.vjp(lambda xs: list(function(xs)), inputs)
-        return outputs, pull(cotangents)
-
-    like = jax.eval_shape(lambda xs: list(function(xs)), list(inputs))
-    return annotated(record(jax.make_jaxpr(both)(list(inputs), like))[0])
 
 
 class ArraysOnly:

@@ -1,7 +1,7 @@
 """The recorder: any jaxpr, of a forward pass, a backward pass or both, as a `Graph`."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -141,7 +141,6 @@ class Recorder:
         outputs = list(map(self.value, eqn.outvars))
         marks = _MARKS.get(name, Mark.NONE)
         marks |= Mark.EFFECT if eqn.effects else Mark.NONE
-        marks |= Mark.BACKWARD if any(map(internals.is_backward, path)) else Mark.NONE
         op = Primitive(eqn.primitive, eqn.params)
         self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
         if name in _KEEP_ZEROS and inputs[0] in self.zeros:
@@ -157,26 +156,3 @@ def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int
     outputs = tuple(recorder.inline(jaxpr, inputs, ()))
     graph = Graph(recorder.specs, recorder.nodes, inputs, outputs, frozenset(recorder.zeros))
     return graph, recorder.arrays
-
-
-def annotated(graph: Graph) -> Graph:
-    """With custom rules marked, and backward nodes linked to forward ones.
-
-    This reads every traceback, which is too slow to do for each linearisation. A backward
-    equation inherits its forward equation's line, and is linked to the first on that line that
-    has the same primitive, or else to the first.
-    """
-    firsts: dict[Hashable, int] = {}
-    nodes = []
-    for position, node in enumerate(graph.nodes):
-        assert isinstance(node.site, _Site)
-        line = node.site.line, node.site.scope
-        if any(map(internals.in_custom_rule, node.site.eqns)):
-            node = node._replace(marks=node.marks | Mark.CUSTOM_RULE)
-        if Mark.BACKWARD in node.marks:
-            node = node._replace(origin=firsts.get((line, node.op.name), firsts.get(line)))
-        else:
-            firsts.setdefault(line, position)
-            firsts.setdefault((line, node.op.name), position)
-        nodes.append(node)
-    return replace(graph, nodes=nodes)

@@ -9,7 +9,7 @@ import torch
 from derivant._backends.protocol import Backend, Tree
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for
-from derivant._backends.torch.linearize import linearize, record_both
+from derivant._backends.torch.linearize import linearize
 from derivant._backends.torch.trace import trace
 from derivant._graph.specs import Array
 
@@ -19,7 +19,6 @@ class _Torch:
     arrays = staticmethod(arrays_for)
     linearize = staticmethod(linearize)
     trace = staticmethod(trace)
-    record = staticmethod(record_both)
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor)

@@ -36,7 +36,7 @@ class ForwardRecorder(Recorder):
     """A tensor depends on x if it lies in a storage that does, and autograd tracks it."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__(everything=False, forward=True)
+        super().__init__(forward=True)
         self.inputs = [self.values.define(x, varying=True, zero=False) for x in inputs]
         self.stops = False
         """Whether anything that depends on x is used as a constant."""

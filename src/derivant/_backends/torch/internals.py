@@ -306,3 +306,47 @@ class _Recompute(torch.autograd.Function):
         )
         found = dict(zip(wanted, gradients, strict=True))
         return None, None, *(found.get(position) for position in range(len(ctx.inputs)))
+
+
+checkpoint_entries = Patch(torch.utils.checkpoint._checkpoint_hook, "__enter__")
+checkpoint_exits = Patch(torch.utils.checkpoint._checkpoint_hook, "__exit__")
+"""These bracket the forward pass of a checkpoint that is not reentrant."""
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that a `torch.func` transform really computes with."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values() if tensor.is_nested else tensor]
+
+
+def consume(output: Tensor, seed: Tensor, inputs: Sequence[Tensor] | None) -> Any:
+    """A backward pass that frees the graph as it goes. Without `inputs`, it writes to `.grad`."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.graph._engine_run_backward(
+            (output,), (seed,), False, False, tuple(inputs or ()), True, accumulate_grad=not inputs
+        )
+
+
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def allocations(profiler: Any) -> list[int]:
+    """The bytes that were allocated, and negative those that were freed, in order."""
+    events = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -18,7 +18,7 @@ from derivant._backends.torch.record import Recorder
 from derivant._backends.torch.watch import Watch
 from derivant._errors import BadStateError, BadValueError
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
-from derivant._graph.graph import Graph, Node
+from derivant._graph.graph import Node
 from derivant._graph.specs import Array
 
 
@@ -208,26 +208,8 @@ def _as_arrays(xp: Arrays, held: Sequence[Any]) -> list[Tensor]:
 
 
 def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Linearization:
-    run = Run.start(function, inputs, call, lambda copies: Recorder(everything=False))
+    run = Run.start(function, inputs, call, lambda copies: Recorder())
     return run.linearization(uses_inputs=True)
-
-
-def record_both(
-    function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Tensor]
-) -> Graph:
-    recorder = Recorder(everything=True)
-    with grad_mode(True):
-        first = internals.next_sequence_number()
-        anchors = [_anchor(x, False) for x in inputs]
-        copies = [anchor.clone() for anchor in anchors]
-        points = list(map(recorder.values.read, copies))
-        with recorder.recording(backward=False):
-            outputs = function(copies)
-        checkpoints = list(
-            filter(internals.is_reentrant_checkpoint, internals.walk(outputs, first))
-        )
-        cotangents, gradients = _run_backward(recorder, _Tape(anchors, outputs, checkpoints), False)
-    return recorder.graph([*points, *cotangents], [*outputs, *gradients])
 
 
 @dataclass(frozen=True)

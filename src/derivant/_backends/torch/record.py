@@ -46,13 +46,13 @@ _SCALAR = Spec((), "float64")
 
 
 class Recorder:
-    """Unless `everything` is wanted, only what depends on the cotangents gets a node.
+    """Only what depends on the cotangents gets a node.
 
-    The forward pass then leaves just its source lines, and the tensors that it read.
+    The forward pass leaves just its source lines, and the tensors that it read.
     """
 
-    def __init__(self, *, everything: bool, forward: bool = False) -> None:
-        self.everything, self._sees_forward = everything, everything or forward
+    def __init__(self, *, forward: bool = False) -> None:
+        self._sees_forward = forward
         self.nodes: list[Node] = []
         self.values = Values(self.nodes)
         self.read: dict[int, tuple[ref[Tensor], int]] = {}
@@ -73,7 +73,7 @@ class Recorder:
         self._originals: dict[int, Tensor] = {}
         self._numbers: list[int] = []
         """For each step of the forward pass, the first autograd node that may be its own."""
-        self._origins: list[tuple[Site, int | None]] = []
+        self._origins: list[Site] = []
         self.backward = False
         self._call = calling_line()
         self._base: FrameType | None = None
@@ -90,7 +90,7 @@ class Recorder:
 
     def successor(self) -> "Recorder":
         """A fresh recorder, which knows the lines of this forward pass and what it read."""
-        recorder = Recorder(everything=False)
+        recorder = Recorder()
         recorder._numbers, recorder._origins = list(self._numbers), list(self._origins)
         recorder.read = dict(self.read)
         return recorder
@@ -98,7 +98,7 @@ class Recorder:
     def line_of(self, custom: Any) -> Line | None:
         """Where the custom function with this autograd node was applied."""
         found = bisect_right(self._numbers, internals.sequence_number(custom))
-        return self._origins[min(found, len(self._origins) - 1)][0].line if self._origins else None
+        return self._origins[min(found, len(self._origins) - 1)].line if self._origins else None
 
     def attribute(self, name: str, caller: FrameType) -> None:
         """Note the name of any function, method or property that is used."""
@@ -132,7 +132,7 @@ class Recorder:
             return value
         array = self._originals.get(value, array)
         # Views of the same memory can have different autograd histories, so each is kept.
-        if self.held.setdefault(value, array) is not array and not self.everything:
+        if self.held.setdefault(value, array) is not array:
             value = self.values.new(self.values.specs[value])
             self.held[value] = array
         if isinstance(array, Tensor):
@@ -145,12 +145,7 @@ class Recorder:
             return func(*args, **kwargs)  # a view is placed in its storage when it is read
         built_in = caller is None or caller.f_code is internals.ENGINE_CODE
         self.ran_python |= self.backward and not built_in
-        if not (
-            self.everything
-            or schema.written
-            or schema.name in _TRACKED
-            or values.may_vary(args, kwargs)
-        ):
+        if not (schema.written or schema.name in _TRACKED or values.may_vary(args, kwargs)):
             return func(*args, **kwargs)
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
         op, arrays = _operator(func, schema, given, self.backward)
@@ -159,12 +154,7 @@ class Recorder:
         if varying:
             inputs = list(map(self._operand, arrays, inputs))
 
-        if (
-            varying
-            and func in _SKIPPED
-            and not (self.everything or self.ran_python)
-            and all(map(is_plain, args))
-        ):
+        if varying and func in _SKIPPED and not self.ran_python and all(map(is_plain, args)):
             # Built-in formulas do not look at the cotangent's value, so its shape is enough.
             result, self.skipped_work = (
                 args[0].new_zeros(*args[0].shape[:-1], args[1].shape[-1]),
@@ -203,9 +193,8 @@ class Recorder:
 
     def function(self, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType) -> None:
         """Note a call of the forward pass."""
-        if not self.everything:
-            self._numbers.append(internals.next_sequence_number())
-            self._origins.append((self.site(caller), None))
+        self._numbers.append(internals.next_sequence_number())
+        self._origins.append(self.site(caller))
         for tensor in tensors_in(args, kwargs):
             seen = self.read.get(id(tensor))
             if seen is None or seen[0]() is None:
@@ -214,7 +203,7 @@ class Recorder:
     def method(self, name: str, tensor: Tensor, result: Any, caller: FrameType) -> None:
         """Note a call that leaves autograd or PyTorch."""
         self.ran_python |= self.backward
-        if not (self.backward or self.everything):
+        if not self.backward:
             return
         mark = Mark.ESCAPES if name in _ESCAPES else Mark.STOPS_GRADIENT
         node = self._append(HostCall(name), [self.values.read(tensor)], (), mark, caller, False)
@@ -235,28 +224,26 @@ class Recorder:
         caller: FrameType | None,
         built_in: bool,
     ) -> Node:
-        origin = None
         if not self.backward:
             site = self.site(caller)
             number = internals.next_sequence_number() - 1
             if not self._numbers or number > self._numbers[-1]:
                 self._numbers.append(number)
-                self._origins.append((site, len(self.nodes)))
+                self._origins.append(site)
         else:
             running = internals.current_node()
             custom = running is not None and internals.is_custom(running)
             self.ran_python |= custom or not built_in
-            marks |= Mark.BACKWARD
-            marks |= Mark.CUSTOM_RULE if custom else Mark.NONE if built_in else Mark.HOOK
+            marks |= Mark.CUSTOM_RULE if custom else Mark.NONE
             site = Site(self._call)
             if running is not None and self._numbers:
                 number = internals.sequence_number(running)
                 # A custom function's node is made before the calls of its forward.
-                found = bisect_right(self._numbers, number) - (self.everything or not custom)
-                site, origin = self._origins[min(max(found, 0), len(self._origins) - 1)]
+                found = bisect_right(self._numbers, number) - (not custom)
+                site = self._origins[min(max(found, 0), len(self._origins) - 1)]
             line = site.line if built_in else self.site(caller, site.line).line
             site = Site(line, site.modules, "" if running is None else running.name())
-        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), site, marks, origin))
+        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), site, marks))
         return self.nodes[-1]
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:

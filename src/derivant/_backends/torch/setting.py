@@ -1,7 +1,7 @@
 """Running a PyTorch function again and again, and leaving all that it touches as it was."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class TorchSetting:
 
     def survey(self, function: Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         modules = [value for value in self._reachable.values() if isinstance(value, Module)]
-        with _isolated():
+        with isolated("dv.check"):
             inputs = _tracked(inputs)
             survey = Survey(inputs, modules)
             with survey.installed():
@@ -123,7 +123,7 @@ class TorchSetting:
                 Substitution(self._stand_in, wide=bool(widening)) if needed else None
             )
             try:
-                with _isolated():
+                with isolated("dv.check"):
                     inputs = _tracked(arrays)
                     with mode.installed() if mode else nullcontext():
                         return [y.detach() for y in program(inputs)]
@@ -146,14 +146,18 @@ def _differ(a: Tensor, b: Tensor) -> bool:
     return a.layout is torch.strided and not (a.shape == b.shape and torch.equal(a, b))
 
 
-@contextmanager
-def _isolated() -> Iterator[None]:
+def replayed_randomness() -> AbstractContextManager[None]:
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return torch.random.fork_rng(devices, device_type="cuda")
+
+
+@contextmanager
+def isolated(call: str) -> Iterator[None]:
     with (
-        torch.random.fork_rng(devices, device_type="cuda"),
+        replayed_randomness(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.set_detect_anomaly(False),
-        internals.uncompiled("dv.check"),
+        internals.uncompiled(call),
     ):
         yield

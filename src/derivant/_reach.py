@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from derivant._backends.calculus import Function
-from derivant._graph.specs import Array
 from derivant._source import is_users
 
 _DEPTH = 3
@@ -79,17 +77,17 @@ class Randomness:
                 self._accessors.append((x.getstate, x.setstate))
         self._states = [read() for read, _ in self._accessors]
 
-    def _rewind(self) -> None:
+    def rewind(self) -> None:
         for (_, write), state in zip(self._accessors, self._states, strict=True):
             write(state)
 
-    def replaying(self, function: Function) -> Function:
-        self._rewind()  # tracing may have drawn numbers
+    def replaying(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        self.rewind()  # tracing may have drawn numbers
 
-        def run(arrays: Sequence[Array]) -> Sequence[Array]:
+        def run(arrays: Any) -> Any:
             try:
                 return function(arrays)
             finally:
-                self._rewind()
+                self.rewind()
 
         return run

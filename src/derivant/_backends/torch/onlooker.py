@@ -1,0 +1,310 @@
+"""Watching eager PyTorch, forward and backward, and writing down an `Execution`."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as modules
+
+from derivant._backends.observer import watching
+from derivant._backends.torch import internals
+from derivant._backends.torch.flops import flops
+from derivant._backends.torch.ledger import Ledger
+from derivant._backends.torch.sandbox import Sandbox, overwritten
+from derivant._backends.torch.substitute import Substitution, name_of, tensors_within
+from derivant._graph.execution import Execution, Op, Phase, Region, Value, summary
+from derivant._source import calling_line
+
+_CUTS = ("detach", "data")
+_ESCAPES = ("tolist", "numpy", "__array__")
+_UNFUSED = (
+    "On meta tensors PyTorch uses no fused attention or recurrent kernel, and a fused one saves "
+    "different values."
+)
+
+
+class Onlooker:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.execution = Execution()
+        self.ledger = Ledger(self.execution)
+        self.sandbox = sandbox
+        self.backward = False
+        self.paused = False
+        self.sums: list[Op] = []
+        """Backward additions, which autograd may do in place when no mode is watching."""
+        self._stack: list[tuple[Region, str]] = []
+        """The open regions, and the path of the innermost module at each."""
+        self._call: str | None = None
+        self._step: Region | None = None
+        """The region of the framework's function `_call`, once it has run an operator."""
+        self._numbers: list[int] = []
+        self._owners: list[Region] = []
+        """The region that made the autograd nodes from each of `_numbers` on."""
+        self._number = 0
+        self._home = calling_line()
+        self._hooks = ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def here(hook: Callable[[Module], None]) -> Callable[..., None]:
+            return lambda module, *_: hook(module) if threading.get_ident() == thread else None
+
+        with (
+            self._hooks,
+            watching(self),
+            modules.register_module_forward_pre_hook(here(self._enter_module)),
+            modules.register_module_forward_hook(here(self._leave), always_call=True),
+            internals.checkpoint_entries.listening(self._enter_checkpoint),
+            internals.checkpoint_exits.listening(self._leave_checkpoint),
+            internals.function_applications.listening(self._apply),
+            _Functions(self).installed(),
+            _Operators(self),
+        ):
+            yield
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            with internals.no_function_modes():
+                yield
+        finally:
+            self.paused = before
+
+    def _running(self) -> Region:
+        """The region whose backward pass autograd is in."""
+        node = internals.current_node()
+        if node is None or hasattr(node, "variable"):
+            return self.execution.root
+        position = bisect_right(self._numbers, internals.sequence_number(node))
+        return self._owners[position - 1] if position else self.execution.root
+
+    def _top(self) -> tuple[Region, str]:
+        if self._stack:
+            return self._stack[-1]
+        if not self.backward:
+            return self.execution.root, ""
+        running = self._running()
+        checkpoint = next((r for r in running.lineage() if r.kind == "checkpoint"), None)
+        if checkpoint is None or not torch.is_grad_enabled():
+            return running, ""
+        return checkpoint.child("again", "recompute", "recomputed", checkpoint.line), ""
+
+    def _enter(self, kind: str, name: str) -> Region:
+        parent, path = self._top()
+        self._stack.append((region := parent.new(kind, name, calling_line()), path))
+        return region
+
+    def _leave(self, *_: Any) -> None:
+        if self._stack:
+            self._stack.pop()
+
+    def _enter_module(self, module: Module) -> None:
+        parent, outer = self._top()
+        path = self.sandbox.names.get(id(module), type(module).__name__)
+        if path:
+            inside = bool(outer) and path.startswith(outer + ".")
+            name = path[len(outer) + 1 :] if inside else path
+            named = next((r for r in parent.lineage() if r.kind in ("scope", "module")), parent)
+            joint = "." if inside and named.kind == "module" else "/"
+            parent = parent.new("module", name, calling_line(), joint)
+            parent.rule = type(module).__name__
+        self._stack.append((parent, path))
+
+    def _enter_checkpoint(self, proceed: Callable[..., Any], *args: Any) -> Any:
+        self._enter("checkpoint", "checkpoint")
+        return proceed(*args)
+
+    def _leave_checkpoint(self, proceed: Callable[..., Any], *args: Any) -> Any:
+        self._leave()
+        return proceed(*args)
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        self._enter("scope", name)
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def _own(self, region: Region, number: int) -> None:
+        if not self._numbers or number >= self._numbers[-1]:
+            self._numbers.append(number)
+            self._owners.append(region)
+
+    def _apply(self, proceed: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+        reentrant = cls is torch.utils.checkpoint.CheckpointFunction
+        kind, name = ("checkpoint", "checkpoint") if reentrant else ("custom", cls.__name__)
+        region = self._enter(kind, name)
+        self._own(region, internals.next_sequence_number())
+        try:
+            result = proceed(cls, *args, **kwargs)
+        finally:
+            self._leave()
+        if not self.execution.ops or region not in self.execution.ops[-1].region.lineage():
+            self._unseen(name, region, tensors_within(args), tensors_within(result))
+        self._finish(region, result)
+        return result
+
+    def _unseen(self, name: str, region: Region, inputs: Any, outputs: Any) -> None:
+        """An operation that runs no operator."""
+        with self.aside():
+            values = [self.ledger.read(internals.unwrapped(x)) for x in inputs]
+            op = self.execution.op(name, region, region.line, self._phase(), values)
+            op.outputs = [self.ledger.define(internals.unwrapped(y), op) for y in outputs]
+            self._show(op, outputs)
+
+    def _phase(self) -> Phase:
+        if not self.backward:
+            return "forward"
+        again = torch.is_grad_enabled() or any(r.kind == "custom" for r, _ in self._stack)
+        return "recompute" if again else "backward"
+
+    def function(self, name: str, run: Callable[[], Any], args: Any) -> Any:
+        """Gives the operators of one call of the framework a region of their own."""
+        if self._call is not None or self.paused or self._phase() == "backward":
+            return run()
+        self._call, self._number = name.strip("_"), internals.next_sequence_number()
+        fused = name in ("scaled_dot_product_attention", "multi_head_attention_forward", "lstm")
+        if fused and self.sandbox.meta and _UNFUSED not in self.execution.notes:
+            self.execution.notes.append(_UNFUSED)
+        try:
+            result = run()
+            if name in (*_CUTS, *_ESCAPES) and args and isinstance(args[0], Tensor):
+                outputs = [result] if isinstance(result, Tensor) else []
+                self._unseen(name, self._region(name), args[:1], outputs)
+            if self._step is not None:
+                self._finish(self._step, result)
+            return result
+        finally:
+            self._call = self._step = None
+
+    def _finish(self, region: Region, result: Any) -> None:
+        if outputs := tensors_within(result):
+            with self.aside():
+                region.result = self.ledger.read(tensor := internals.unwrapped(outputs[0]))
+                if self.sandbox.request.values:
+                    self._follow(tensor, region.result)
+
+    def _region(self, name: str) -> Region:
+        if self._step is not None:
+            return self._step
+        region = self._top()[0].new("op", self._call or name, calling_line())
+        number = self._number if self._call else internals.next_sequence_number() - 1
+        if self._call:
+            self._step = region
+        if torch.is_grad_enabled() and (self._call or self._numbers[-1:] < [number]):
+            self._own(region, number)
+        return region
+
+    def _follow(self, tensor: Tensor, value: Value) -> None:
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None and self.backward:
+                with self.aside():
+                    value.adjoint = self.ledger.read(gradient)
+
+        if tensor.requires_grad:
+            self._hooks.callback(tensor.register_hook(note).remove)
+
+    def label(self, tensor: Tensor, name: str) -> None:
+        with self.aside():
+            tensor = internals.unwrapped(tensor)
+            value = self.ledger.read(tensor)
+            value.origin.label = value.label = name
+            self._follow(tensor, value)
+
+    def _show(self, op: Op, tensors: Any) -> None:
+        if self.sandbox.request.values:
+            for value, tensor in zip(op.outputs, tensors, strict=True):
+                value.numbers = numbers(internals.unwrapped(tensor))
+
+    def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.paused or not isinstance(getattr(func, "namespace", None), str):
+            return func(*args, **kwargs)
+        schema, ledger = internals.schema(func), self.ledger
+        if schema.name == "detach" or func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)  # autograd detaches what it saves
+        tensors = tensors_within((args, kwargs))
+        fresh = schema.name == "lift_fresh" and not ledger.knows(args[0])
+        inputs = [] if fresh else list(map(ledger.read, tensors))
+        written = overwritten(func, args, kwargs)
+        for tensor in written:
+            if ledger.read(tensor).buffer.given:
+                self.sandbox.preserve(tensor)
+        result = func(*args, **kwargs)
+
+        phase = self._phase()
+        if phase == "backward":
+            region = self._top()[0]
+            line = calling_line()
+            line = region.line if line == self._home else line
+            if not region.rule and (node := internals.current_node()) is not None:
+                region.rule = node.name().rpartition("::")[2]
+        else:
+            region = self._region(schema.name)
+            line = region.line
+        op = self.execution.op(schema.name, region, line, phase, inputs)
+        outputs = tensors_within(result)
+        outputs = outputs or written
+        op.outputs = [ledger.define(y, op, written=any(y is x for x in written)) for y in outputs]
+        op.flops = 0 if schema.views else flops(schema.name, args, tensors, outputs)
+        if phase == "backward" and func is torch.ops.aten.add.Tensor and len(inputs) == 2:
+            self.sums.append(op)
+        self._show(op, outputs)
+        return result
+
+
+def numbers(tensor: Tensor) -> str:
+    if tensor.is_nested or tensor.is_meta:
+        return ""
+    tensor = tensor.detach().to_dense()
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return summary(tensor.cpu().to(wide).numpy(force=True))
+
+
+class Guarded(Substitution):
+    """Gives PyTorch the sandbox's stand-ins."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__(sandbox.stand_in, wide=False)
+        self._sandbox = sandbox
+
+    def replace(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            self._sandbox.preserve_generator(value)
+        return super().replace(value)
+
+
+class _Functions(Guarded):
+    def __init__(self, onlooker: Onlooker) -> None:
+        super().__init__(onlooker.sandbox)
+        self._onlooker = onlooker
+
+    def replace(self, value: Any) -> Any:
+        onlooker = self._onlooker
+        before, onlooker.paused = onlooker.paused, True
+        try:
+            return super().replace(value)
+        finally:
+            onlooker.paused = before
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = super().__torch_function__
+        return self._onlooker.function(name_of(func), lambda: run(func, types, args, kwargs), args)
+
+
+class _Operators(internals.DispatchMode):
+    def __init__(self, onlooker: Onlooker) -> None:
+        super().__init__()
+        self._onlooker = onlooker
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.no_function_modes():
+            return self._onlooker.operator(func, args, kwargs or {})

@@ -1,0 +1,57 @@
+"""Validating the arguments that several public functions share, and naming those of `f`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from numbers import Integral
+from typing import Any
+
+from derivant._errors import BadTypeError, BadValueError
+
+
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+    names, rest = [], "args"
+    with suppress(TypeError, ValueError):
+        for parameter in inspect.signature(getattr(f, "forward", f)).parameters.values():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                rest = parameter.name
+            if parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
+                break
+            names.append(parameter.name)
+    return [*names, *(f"{rest}[{i}]" for i in range(count))][:count]
+
+
+def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        kind = BadValueError if isinstance(value, Integral) else BadTypeError
+        raise kind._at(call, f"{name} is {value!r}", f"give an integer of at least {least}.")
+    return int(value)
+
+
+def require_callable(call: str, functions: Mapping[str, Any]) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            problem = f"{name} is a {type(function).__name__}, which cannot be called"
+            raise BadTypeError._at(call, problem, f"pass a function as {name}.")
+
+
+def argument_position(call: str, name: str, position: Any, count: int) -> int:
+    if isinstance(position, bool) or not isinstance(position, Integral):
+        raise BadTypeError._at(call, f"{name} holds {position!r}", "give argument positions.")
+    if not -count <= int(position) < count:
+        problem = f"{name} names argument {position}, but f is given {count}"
+        raise BadValueError._at(call, problem, "count the arguments from 0.")
+    return int(position) % count
+
+
+def split_wrt(call: str, wrt: Any, count: int) -> tuple[tuple[int, ...] | None, tuple[Any, ...]]:
+    """The argument positions in `wrt`, and all else that it holds."""
+    if wrt is None:
+        return None, ()
+    items = tuple(wrt) if isinstance(wrt, tuple | list | range) else (wrt,)
+    if not items:
+        raise BadValueError._at(call, "wrt is empty", "name an input, or leave wrt out.")
+    positions = tuple(
+        argument_position(call, "wrt", x, count) for x in items if isinstance(x, Integral)
+    )
+    return positions, tuple(x for x in items if not isinstance(x, Integral))

@@ -1,0 +1,86 @@
+"""`derivant explain` and `derivant check`."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from derivant._backends import observer
+from derivant._check.api import check
+from derivant._cli import inputs, target
+from derivant._cli.inputs import UsageError
+from derivant._errors import DerivantError
+from derivant._explain.api import memory
+from derivant._explain.picture import Picture
+from derivant._files import writable, write_whole
+from derivant._text import printable
+
+PASSED, FAILED, UNUSABLE = range(3)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="derivant", description="Examine a function's gradient.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summaries = {
+        "explain": "write one page with the graph, the memory report and the gradient check",
+        "check": "check the gradient: exit with 0 if it is correct, 1 if not, 2 on an error",
+    }
+    for name, summary in summaries.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("target", metavar="FILE.py:FUNCTION")
+        command.add_argument(
+            "--arg",
+            action="append",
+            default=[],
+            metavar="SPEC",
+            help="an argument, such as 'f32[64,784]', 64x784 or x.npy; repeat it for each",
+        )
+        command.add_argument(
+            "--wrt",
+            action="append",
+            type=int,
+            metavar="N",
+            help="differentiate only this argument, counted from 0; may be repeated",
+        )
+        command.add_argument("--framework", choices=target.FRAMEWORKS, help="if the file has both")
+        if name == "explain":
+            command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    explaining = options.command == "explain"
+    if explaining and not options.output.lower().endswith(".html"):
+        raise UsageError(f"the page is HTML, but {options.output!r} does not end in .html")
+    output = writable("derivant explain", options.output) if explaining else None
+    values = [inputs.load(text, position) for position, text in enumerate(options.arg)]
+    f, module = target.load(options.target)
+    framework = options.framework or target.framework_of(f, module)
+    import_module(framework)
+    args = [observer(framework).array(*pair) for pair in values]
+    target.require_arguments(f, len(args))
+    if output is None:
+        print(report := check(f, *args, wrt=options.wrt))
+        return PASSED if report.ok else FAILED
+    kept = memory(f, *args, wrt=options.wrt)
+    report = check(f, *args, wrt=options.wrt)
+    picture = Picture(kept._footprint.execution, f"Gradient of {kept._title}", gradient=True)
+    sections = {"Gradient check": repr(report), "Memory": repr(kept)}
+    write_whole(output, picture._content("html", sections=sections))
+    print(*sections.values(), f"Wrote {printable(options.output)}", sep="\n\n")
+    return PASSED
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _run(options)
+    except (UsageError, DerivantError, OSError) as error:
+        lines = [line for line in str(error).splitlines() if not line.startswith("  Called at")]
+        print("derivant: " + "\n".join(map(printable, lines)), file=sys.stderr)
+    except Exception:  # the user's own, which must not look like a wrong gradient
+        print("\n".join(map(printable, traceback.format_exc().splitlines())), file=sys.stderr)
+    return UNUSABLE

@@ -1,0 +1,1 @@
+"""Pictures of a gradient computation, and what it keeps in memory."""

@@ -1,0 +1,101 @@
+"""`dv.grad_graph`, `dv.graph`, `dv.memory` and `dv.memory_ratio`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from derivant._backends import candidates, mixed, observer
+from derivant._backends.observer import Observer, Request
+from derivant._backends.protocol import Backend
+from derivant._calls import argument_names, require_callable, split_wrt
+from derivant._errors import BadTypeError, BadValueError
+from derivant._explain.memory import Memory, ratio_of
+from derivant._explain.picture import Picture
+from derivant._reach import Randomness, reachable
+from derivant._text import printable
+
+_STAGES = ("traced", "compiled")
+
+
+def grad_graph(f: Callable[..., Any], *args: Any, wrt: Any = None, values: bool = False) -> Picture:
+    """A picture of the gradient of `f` at `args`: forward, backward, and what is saved between.
+
+    Arguments, modules and random state are left as they were.
+
+    Args:
+        f: A JAX or PyTorch function or module that returns a real scalar.
+        args: Arrays, pytrees or anything else. `jax.ShapeDtypeStruct`s and meta tensors will do,
+            unless Python reads a value.
+        wrt: An argument position, a PyTorch module or tensor, or a tuple of these. By default,
+            every floating argument and trainable parameter.
+        values: Whether to show each value's numbers, and its adjoint.
+    """
+    if not isinstance(values, bool):
+        raise BadTypeError._at("dv.grad_graph", f"values is {values!r}", "give True or False.")
+    with _asking("dv.grad_graph", f, args, wrt, values) as (seer, request):
+        return Picture(seer.gradient(request), f"Gradient of {_title(f)}", gradient=True)
+
+
+def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
+    """A picture of `f` at `args`.
+
+    Args:
+        f: A JAX or PyTorch function or module.
+        args: As for `grad_graph`.
+        stage: "traced" for the operations as written. "compiled" for XLA's optimised program, or
+            the graphs that `torch.compile` hands its compiler.
+    """
+    if stage not in _STAGES:
+        raise BadValueError._at("dv.graph", f"stage is {stage!r}", 'give "traced" or "compiled".')
+    with _asking("dv.graph", f, args) as (seer, request):
+        if stage == "compiled":
+            return Picture(seer.compiled(request), f"{_title(f)}, compiled", gradient=False)
+        return Picture(seer.traced(request), _title(f), gradient=False)
+
+
+def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
+    """What reverse mode keeps for the gradient of `f` at `args`, and what is worth recomputing.
+
+    The arguments are those of `grad_graph`. `f` runs, or is traced, twice.
+    """
+    with _asking("dv.memory", f, args, wrt) as (seer, request):
+        return Memory(seer.footprint(request), _title(f))
+
+
+def memory_ratio(f: Callable[..., Any], *args: Any, wrt: Any = None) -> float:
+    """The bytes that reverse mode saves, over the most that a plain evaluation needs at once."""
+    with _asking("dv.memory_ratio", f, args, wrt) as (seer, request):
+        return ratio_of(seer.footprint(request, measure=False))
+
+
+def _title(f: Any) -> str:
+    return printable(str(getattr(getattr(f, "func", f), "__name__", type(f).__name__)))
+
+
+@contextmanager
+def _asking(
+    call: str, f: Callable[..., Any], args: Sequence[Any], wrt: Any = None, values: bool = False
+) -> Iterator[tuple[Observer, Request]]:
+    require_callable(call, {"f": f})
+    positions, targets = split_wrt(call, wrt, len(args))
+    names = argument_names(f, len(args))
+    reached = reachable({"f": f, **dict(zip(names, args, strict=True))})
+    randomness = Randomness(list(reached.values()))
+    seer = _observer(call, [f, *args], reached.values())
+    try:
+        yield seer, Request(call, f, args, names, reached, positions, targets, values)
+    finally:
+        randomness.rewind()
+
+
+def _observer(call: str, given: Sequence[Any], reached: Iterable[Any]) -> Observer:
+    """That of the arguments, or else of what `f` closes over."""
+    backends = candidates((), call, "args")
+
+    def holding(things: Iterable[Any]) -> list[Backend]:
+        return [b for b in backends if any(map(observer(b.name).recognises, things))]
+
+    found = holding([leaf for backend in backends for leaf in backend.flatten(given)[0]])
+    if len(found) > 1:
+        raise mixed(call, "f and its arguments hold both JAX arrays and PyTorch tensors")
+    return observer((found or holding(list(reached)) or backends)[0].name)

@@ -1,0 +1,59 @@
+"""`dv.label` and `dv.scope`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from derivant._backends import imported, observer
+from derivant._backends.observer import WATCHERS
+from derivant._errors import BadTypeError, BadValueError
+from derivant._text import printable
+
+T = TypeVar("T")
+
+
+def _is_unheard(call: str, name: str) -> bool:
+    if not isinstance(name, str):
+        raise BadTypeError._at(call, f"name is a {type(name).__name__}", "give a string.")
+    if not name:
+        raise BadValueError._at(call, "name is empty", "give a name.")
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def label(x: T, name: str) -> T:
+    """Name an array, or each array of a pytree, in pictures and memory reports.
+
+    Use what it returns. No value or gradient changes, and in PyTorch it is `x` itself.
+    """
+    if _is_unheard("dv.label", name):
+        return x
+    # JAX caches what it traces, so there a label has to be left even when nobody is looking.
+    for backend in imported():
+        if WATCHERS or backend.name == "jax":
+            mark = observer(backend.name).label
+            if backend.owns(x):
+                return mark(x, printable(name))
+            leaves, tree = backend.flatten(x)
+            if not WATCHERS and not any(map(backend.owns, leaves)):
+                continue
+            paths = backend.paths(x)
+            marked = [mark(y, printable(name + p)) for y, p in zip(leaves, paths, strict=True)]
+            if any(new is not old for new, old in zip(marked, leaves, strict=True)):
+                return tree.unflatten(marked)
+    return x
+
+
+def scope(name: str) -> AbstractContextManager[Any]:
+    """Name a region, as `with dv.scope(name):` or as a decorator. Scopes nest."""
+    return nullcontext() if _is_unheard("dv.scope", name) else _scope(printable(name))
+
+
+@contextmanager
+def _scope(name: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for backend in imported():
+            if WATCHERS or backend.name == "jax":
+                stack.enter_context(observer(backend.name).scope(name))
+        yield
