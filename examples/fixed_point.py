@@ -26,12 +26,13 @@ def iterate(step: Callable[[Array], Array], z: Array, tolerance: float) -> Array
     while True:
         with dv.scope("iteration"):
             z, before = step(z), z
-        if jnp.abs(jax.lax.stop_gradient(z - before)).max() < tolerance:
-            return z
+            with dv.scope("converged?"):
+                if jnp.abs(jax.lax.stop_gradient(z - before)).max() < tolerance:
+                    return z
 
 
 def solve(tolerance: float, w: Array, x: Array) -> Array:
-    return iterate(partial(layer, w, x), jnp.zeros_like(x), tolerance)
+    return iterate(partial(layer, w, x), x, tolerance)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -45,9 +46,11 @@ def forward(tolerance: float, w: Array, x: Array) -> tuple[Array, tuple[Array, A
 
 
 def backward(tolerance: float, kept: tuple[Array, Array, Array], g: Array) -> tuple[Array, Array]:
-    _, pull = jax.vjp(layer, *kept)
+    with dv.scope("linearise"):
+        _, pull = jax.vjp(layer, *kept)
     u = iterate(lambda u: g + pull(u)[2], g, tolerance)  # u = g + u ∂layer/∂z
-    return pull(u)[:2]
+    with dv.scope("gradients"):
+        return pull(u)[:2]
 
 
 fixed_point.defvjp(forward, backward)
@@ -76,8 +79,8 @@ def main(folder: Path) -> list[tuple[float, float]]:
 
     for f in unrolled, implicit:
         picture = dv.grad_graph(partial(f, tolerance=1e-5), w, x)
-        for suffix in "svg", "html":
-            picture.save(folder / f"{f.__name__}.{suffix}")
+        picture.save(folder / f"{f.__name__}.svg", depth=1)
+        picture.save(folder / f"{f.__name__}.html")
     print(f"Wrote unrolled and implicit, as .svg and .html, to {folder.resolve()}")
     return ratios
 

@@ -151,6 +151,13 @@ def test_scan_cond_while_and_jit_open_up():
     assert {"scan × 300", "jit inner", "branch 1"} <= set(texts(picture._content("svg")))
 
 
+def test_torch_cond_opens_into_its_branch():
+    f = lambda x: torch.cond(x.sum() > 0, torch.exp, torch.tanh, (x,)).sum()
+    inside = Export(dv.grad_graph(f, torch.ones(2))).within("cond")
+    assert {("forward", "exp"), ("backward", "mul")} <= inside
+    assert ("forward", "tanh") not in inside
+
+
 def test_library_functions_take_the_line_of_their_call():
     for f in (
         lambda x: jax.nn.silu(x).sum(),

@@ -4,9 +4,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import jax_catalogue
 import numpy as np
 import pytest
 import torch
+import torch_catalogue
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kits import JAX, TORCH, line_of
@@ -76,6 +78,44 @@ def test_random_programs_match_the_frameworks_count(kit, program):
 
     x = kit.random(6, 6) / 10
     assert dv.memory(f, x).saved_bytes == frameworks_count(kit, f, x)
+
+
+@pytest.mark.parametrize("name", torch_catalogue.CATALOGUE)
+def test_every_torch_construct(name):
+    model, x = torch_catalogue.build(name)
+    f, x = (lambda x: model(x).abs().sum()), x.requires_grad_()
+    m, storages = dv.memory(f, x), {}
+
+    def pack(tensor):
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            storages[part.untyped_storage().data_ptr()] = part.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        f(point := x.clone())
+    for tensor in point, *model.parameters(), *model.buffers():
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    assert m.saved_bytes == pytest.approx(sum(s.nbytes() for s in storages.values()), abs=64)
+    assert "∂ x" in dv.grad_graph(f, x, values=True)._content("dot").decode()
+
+
+@pytest.mark.parametrize("name", jax_catalogue.CATALOGUE)
+def test_every_jax_construct(name):
+    model, weights, x = jax_catalogue.build(name)
+    f = lambda x: sum(jnp.abs(y).sum() for y in jax.tree.leaves(model(weights, x)))
+    jaxpr = jax.make_jaxpr(lambda x: jax.tree.leaves(jax.vjp(f, x)[1]))(x).jaxpr
+    made = {var for eqn in jaxpr.eqns for var in eqn.outvars}
+    kept = {var for var in jaxpr.outvars if not hasattr(var, "val") and var in made}
+    wanted = sum(var.aval.size * var.aval.dtype.itemsize for var in kept)
+    m = dv.memory(f, x)
+    assert m.saved_bytes == pytest.approx(wanted, abs=64)
+    assert all(0 < a.bytes <= m.saved_bytes for a in m.advice)
+    looks = [  # compiles take most of the time, so constructs take turns
+        lambda: dv.grad_graph(f, x, values=True),
+        lambda: dv.grad_graph(lambda x: f(x) if x.sum() else 0.0, x),
+        lambda: dv.graph(f, x, stage="compiled"),
+    ]
+    assert "<b>x</b>" in looks[len(name) % 3]()._content("dot").decode()
 
 
 def test_a_buffer_counts_once_and_whole():

@@ -5,6 +5,7 @@ A checkpoint frees the buffers that only its own backward pass reads, and keeps 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 from derivant._graph.execution import NAMED, Buffer, Execution, Op, Region, Value
@@ -129,7 +130,7 @@ class _Adviser:
         return again if self._prunes else self._until_all_is_saved(call), inputs
 
     def _until_all_is_saved(self, call: _Call) -> set[Op]:
-        """PyTorch runs the scope again from its start, and stops at the last value that it saves."""
+        """PyTorch runs the scope again from its start, up to the last value that it saves."""
         starts = {op.region: op.index for op in reversed(call.forward)}
         stop = 0
         for op in call.backward:
@@ -177,10 +178,7 @@ class _Adviser:
     def count(self, path: str) -> int:
         total = 0
         for call in self.calls[path]:
-            times = 1
-            for region in call.region.lineage():
-                times *= region.times
-            total += times
+            total += bool(call.backward) * prod(region.times for region in call.region.lineage())
         return total
 
 

@@ -42,6 +42,11 @@ def _left(content: str, width: float) -> str:
     return f'<<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>>'
 
 
+def _stacked(lines: Sequence[str]) -> str:
+    rows = "".join(f'<tr><td height="12">{line}</td></tr>' for line in lines)
+    return f'<<table border="0" cellpadding="0" cellspacing="0">{rows}</table>>'
+
+
 def dot(layout: Layout, faces: Callable[[int], Face], caption: str, two_sided: bool) -> str:
     def at(point: Point) -> str:
         return f"{point[0]:.1f},{layout.height - point[1]:.1f}"
@@ -56,7 +61,7 @@ def dot(layout: Layout, faces: Callable[[int], Face], caption: str, two_sided: b
 
     def statements() -> Iterator[str]:
         yield f'graph [layout=nop2, bb="0,0,{layout.width},{layout.height}", bgcolor=white]'
-        yield "graph [outputorder=nodesfirst, notranslate=true]"
+        yield "graph [outputorder=nodesfirst, notranslate=true, pad=0.12]"
         yield f'node [shape=box, style="rounded,filled", fixedsize=shape, fontname="{_FONT}"]'
         yield 'node [color="#8795a5", penwidth=0.8, margin=0]'
         yield 'edge [color="#566573", penwidth=0.9, arrowsize=0.6]'
@@ -70,17 +75,20 @@ def dot(layout: Layout, faces: Callable[[int], Face], caption: str, two_sided: b
         for box in layout.frames:
             name, look = f"group{box.row.number}", 'color="#b9c2cc", fillcolor="#5d6d7e0a"'
             yield f'{name} [{placed(box)}, label="", tooltip={_quoted(heading(box.row))}, {look}]'
-            content = _font(heading(box.row), 10, "#34495e", 32, bold=True)
-            yield text(f"{name}_title", content, box.x + 8, box.y + 12, 160)
+            content = _font(heading(box.row), 10, "#34495e", 28, bold=True)
+            yield text(f"{name}_title", content, layout.left, box.y + 14, SIZES["width"])
         for side, box in layout.boxes.items():
             face = faces(side)
-            lines = [_font(face.title, 11, "#1c2833", 33, bold=True)]
+            title = face.title
+            if box.row.kind == "input" and len(title) > 31:  # a path says most at its end
+                title = f"{title[:8]}…{title[-22:]}"
+            lines = [_font(title, 11, "#1c2833", 31, bold=True)]
             lines += [_font(t, 9, "#45525f", 44) for t in (face.detail, face.place) if t]
             lines += [_font(face.numbers, 9, "#0b5345", 44)] * bool(face.numbers)
             tip = _quoted(" | ".join(filter(None, (face.title, face.detail, face.place))))
             look = f'fillcolor="{face.fill}", tooltip={tip}'
             look += ", penwidth=2" * bool(box.row.children and box.row.kind != "op")
-            yield f"n{side} [{placed(box)}, {look}, label=<{'<br/>'.join(lines)}>]"
+            yield f"n{side} [{placed(box)}, {look}, label={_stacked(lines)}]"
             if box.row.saved and side % 2 == 0:
                 content = _font(f"keeps {format_bytes(box.row.saved)}", 9, "#b45309", 20)
                 yield text(f"kept{side}", content, box.x + box.width + 6, box.y + 9, 80)

@@ -16,10 +16,14 @@ _MOST_COMPILED = 5_000
 
 @dataclass(frozen=True)
 class Residual:
-    """A buffer that the backward pass needs, described by the operation that made it."""
+    """A buffer that the backward pass needs, described by the operation that made it.
+
+    `call` is the framework's function that ran `op`, such as "dropout".
+    """
 
     bytes: int
     op: str
+    call: str
     shape: Shape
     dtype: str
     file: str | None
@@ -84,8 +88,9 @@ class Memory:
             op, label = value.maker, value.label or labels.get(buffer)
             assert op is not None and buffer.value is not None
             (file, line), (shape, dtype) = op.line or (None, None), buffer.value.spec
+            call, scope = op.region.name if op.region.kind == "op" else op.name, op.region.scope
             residuals.append(
-                Residual(buffer.nbytes, op.name, shape, dtype, file, line, op.region.scope, label)
+                Residual(buffer.nbytes, op.name, call, shape, dtype, file, line, scope, label)
             )
             for path in {r.scope for r in op.region.lineage() if r.kind in NAMED}:
                 scopes[path] = scopes.get(path, 0) + buffer.nbytes

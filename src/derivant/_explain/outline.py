@@ -8,6 +8,7 @@ from derivant._explain.folding import cut, fold
 from derivant._explain.memory import made_as, saved_buffers
 from derivant._explain.rows import Row, number
 from derivant._graph.execution import Execution, Op, Region, Value
+from derivant._graph.specs import is_inexact
 from derivant._text import counted
 
 FLOW, SAVED, GIVEN = range(3)
@@ -31,6 +32,7 @@ class Outline:
         self._place_inputs()
         cut(self.root)
         self.rows = number(self.root)
+        self._find_results()
         self._total()
         self.links = list(dict.fromkeys(self._links()))
 
@@ -120,6 +122,18 @@ class Outline:
                 children += [r for child in row.children for r in (*before.get(child, ()), child)]
                 row.children = list(_gathered(children))
 
+    def _find_results(self) -> None:
+        """For the rows that folding made: the last value that is taken out of each."""
+        uses = [(x, self._row_of[op].number) for op in self.execution.forward for x in op.inputs]
+        for value, user in (*uses, *((y, 0) for y in self.execution.results)):
+            maker = value.maker
+            row = maker and self._row_of[maker].parent
+            while maker and row and not row.number <= user < row.end:
+                known = row.result and row.result.maker
+                if row.region is None and (not known or known.index < maker.index):
+                    row.result = value
+                row = row.parent
+
     def _total(self) -> None:
         for buffer in saved_buffers(self.execution):
             if maker := made_as(buffer).maker:
@@ -133,7 +147,7 @@ class Outline:
             row.counts = sum(c.counts[0] for c in children), sum(c.counts[1] for c in children)
             row.saved, row.labels = sum(c.saved for c in children), sum(c.labels for c in children)
             gradients = [child.gradient for child in children if child.gradient]
-            row.gradient = max(gradients, key=lambda op: op.index, default=None)
+            row.gradient = max(gradients, key=_lateness, default=None)
             row.line = row.line or next((child.line for child in children if child.line), None)
             if row.result is None:
                 made = (c.result for c in reversed(children) if c.result and c.counts[0])
@@ -177,6 +191,11 @@ def _results(execution: Execution) -> dict[Region, Value]:
             if known is None or (known.maker and known.maker.index < maker.index):
                 results[region] = value.origin if region.kind == "op" else value
     return results
+
+
+def _lateness(op: Op) -> tuple[bool, int]:
+    """A loop's last operation is its test, which says less than its last number."""
+    return any(is_inexact(y.spec.dtype) for y in op.outputs), op.index
 
 
 def _gathered(rows: list[Row]) -> Iterator[Row]:

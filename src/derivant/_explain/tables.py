@@ -47,7 +47,7 @@ def _bars(totals: Sequence[int], top: int) -> str:
 def _alike(residuals: Sequence[Residual]) -> list[tuple[int, list[Residual]]]:
     groups: dict[object, list[Residual]] = {}
     for r in residuals:
-        groups.setdefault((r.op, r.shape, r.dtype, r.file, r.line, r.label), []).append(r)
+        groups.setdefault((r.op, r.call, r.shape, r.dtype, r.file, r.line, r.label), []).append(r)
     totals = [(sum(r.bytes for r in group), group) for group in groups.values()]
     return sorted(totals, key=lambda pair: -pair[0])
 
@@ -73,7 +73,8 @@ def memory_text(m: Memory, title: str, turn: int, compiled: int | None, notes: l
     rows = []
     for nbytes, group in _alike(m.residuals):
         first, scopes = group[0], sorted({r.scope for r in group})
-        what = f"{first.label} ({first.op})" if first.label else first.op
+        name = first.label or first.call
+        what = name if name.startswith(first.op.strip("_")) else f"{name} ({first.op})"
         count = f"{len(group):,} ×" * (len(group) > 1)
         where = scopes[0] + f" and {len(scopes) - 1:,} more" * (len(scopes) > 1)
         spec, line = str(Spec(first.shape, first.dtype)), place(first.file, first.line)

@@ -72,6 +72,8 @@ class Layout(NamedTuple):
     """By side."""
     frames: list[Box]
     paths: list[tuple[Link, list[Point]]]
+    left: float
+    """Where the forward column starts."""
     width: float
     height: float
 
@@ -144,4 +146,4 @@ def lay_out(outline: Outline, opened: Collection[int], height: int, two_sided: b
         Box(outline.rows[n], (x := margin + level * inset), top, total - 2 * x, bottom - top)
         for n, level, top, bottom in frames
     ]
-    return Layout(boxes, framed, paths, total, y - gap + margin)
+    return Layout(boxes, framed, paths, left, total, y - gap + margin)

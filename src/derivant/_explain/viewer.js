@@ -148,7 +148,9 @@ function drawNode(scene, side, x, y, heaviest, matched) {
   const lightness = 99 - 42 * Math.sqrt(weight(side) / heaviest);
   add(node, "rect", { width, height, rx: 7, fill: shaded ? `hsl(32 95% ${lightness}%)` : shown.fill });
   add(node, "title", {}, [shown.title, shown.detail, shown.place].filter(Boolean).join("\n"));
-  const lines = [["title", shown.title, 31], ["", shown.detail, 44], ["", shown.place, 44], ["numbers", shown.numbers, 44]];
+  const letters = [...shown.title], long = row.kind === "input" && letters.length > 31;
+  const title = long ? [...letters.slice(0, 8), "…", ...letters.slice(-22)].join("") : shown.title;
+  const lines = [["title", title, 31], ["", shown.detail, 44], ["", shown.place, 44], ["numbers", shown.numbers, 44]];
   lines.filter(([, text]) => text).forEach(([kind, text, cells], i, all) => {
     const base = height / 2 + 12 * (i - all.length / 2) + 9.5;
     add(node, "text", { class: kind, x: width / 2, y: base }, clip(text, cells));
@@ -181,7 +183,8 @@ function draw() {
   for (const { n, level, top, bottom } of layout.frames) {
     const frame = add(scene, "g", { class: "frame", "data-row": n }), x = margin + level * inset;
     add(frame, "rect", { x, y: top, width: layout.width - 2 * x, height: bottom - top, rx: 8 });
-    const title = add(frame, "text", { x: x + 8, y: top + 16, tabindex: 0 }, `− ${clip(rows[n].heading, 30)}`);
+    const title = add(frame, "text", { x: layout.columns[0], y: top + 18, tabindex: 0 }, `− ${clip(rows[n].heading, 25)}`);
+    add(frame, "title", {}, rows[n].heading);
     title.addEventListener("click", () => toggle(n));
     title.addEventListener("keydown", (event) => [" ", "Enter"].includes(event.key) && toggle(n));
   }

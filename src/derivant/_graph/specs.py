@@ -27,6 +27,8 @@ class Spec(NamedTuple):
 
 @cache
 def itemsize(dtype: str) -> int:
+    if dtype.startswith("key<"):
+        return 8 if dtype == "key<fry>" else 16
     bits = re.search(r"\d+", dtype)
     return max(1, int(bits.group()) // 8) if bits else 1
 

@@ -59,13 +59,19 @@ def _leaves(tree: Any) -> Iterator[Value]:
 
 
 def _lines(text: str) -> dict[str, Line]:
-    """The line of each stack frame that is the user's."""
+    """For each stack frame, the innermost line of the user's."""
     head = text.partition("\nFunctionNames")[0]
     files = {key: _unescaped(name) for key, name in re.findall(rf"(?m)^(\d+) {_STRING}$", head)}
     found = re.findall(r"(?m)^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)", text)
     places = {key: Line(files[file], int(number)) for key, file, number in found}
-    frames = re.findall(r"(?m)^(\d+) \{file_location_id=(\d+)", text)
-    return {key: places[place] for key, place in frames if is_users(places[place].file)}
+    frames = re.findall(r"(?m)^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text)
+    lines: dict[str, Line] = {}
+    for key, place, parent in frames:
+        # The first frame has no parent, which shows what this XLA adds to a parent's number.
+        caller = lines.get(str(int(parent) - int(frames[0][2])))
+        if line := places[place] if is_users(places[place].file) else caller:
+            lines[key] = line
+    return lines
 
 
 class _Reader:

@@ -300,7 +300,7 @@ def is_staging() -> bool:
     """Whether what is bound now may end up in a jaxpr."""
     trace = core.find_top_trace(())
     while "Jaxpr" not in type(trace).__name__ and getattr(trace, "parent_trace", None) is not None:
-        trace = trace.parent_trace  # type: ignore[attr-defined]
+        trace = trace.parent_trace
     return type(trace).__name__ != "EvalTrace"
 
 

@@ -139,8 +139,9 @@ class _Subject:
 
 
 def _seed(value: Array) -> Array:
-    """An operation, where `ones_like` of a scalar would be a literal."""
-    return internals.marker(jnp.ones_like(value))
+    """One operation, where `ones_like` of a scalar would be a literal or several."""
+    aval = jax.typeof(value)
+    return internals.marker(np.ones(aval.shape, aval.dtype)[()])
 
 
 def _traced(subject: _Subject) -> Execution:

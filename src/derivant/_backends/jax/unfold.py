@@ -11,6 +11,7 @@ from derivant._backends.jax import BACKEND, internals, markers
 from derivant._backends.jax.tags import KINDS, Tagger, branch, is_librarys
 from derivant._graph.execution import Execution, Op, Phase, Region, Value, summary
 from derivant._graph.specs import Array, Spec
+from derivant._source import Line
 
 Operand = Value | None
 """`None` is a literal number."""
@@ -23,8 +24,8 @@ class _Place(NamedTuple):
     phase: Phase = "forward"
     times: int = 1
     evaluated: bool = False
-    in_library: bool = False
-    """A library's cached jaxpr remembers its first caller's lines."""
+    caller: Line | None = None
+    """Inside a library's function, whose cached jaxpr remembers its first caller's lines."""
 
 
 def spec_of(aval: Any) -> Spec:
@@ -128,8 +129,10 @@ class Unfolding:
 
         body = internals.called(eqn) or params.get("call_jaxpr")
         if body is not None and len(internals.opened(body)[0].invars) == len(operands):
-            library = is_librarys(body) and name not in KINDS
-            return self._jaxpr(body, operands, place._replace(in_library=library))
+            if name not in KINDS:
+                caller = self._line(eqn, place) if is_librarys(body) else None
+                place = place._replace(caller=caller)
+            return self._jaxpr(body, operands, place)
         inside = place._replace(evaluated=False)
         if name == "scan":
             results = self._scan(eqn, operands, inside)
@@ -157,10 +160,12 @@ class Unfolding:
         elif phase == "backward" and (primal := self._marked.get((region, marker))):
             primal.adjoint = value
 
-    def _line(self, eqn: Any, place: _Place) -> Any:
+    def _line(self, eqn: Any, place: _Place) -> Line | None:
         known = next((r.line for r in place.region.lineage() if r.line), None)
-        if place.in_library or place.region.kind == "op":
+        if place.region.kind == "op":
             return known
+        if place.caller:
+            return place.caller
         line = internals.users_line(eqn)
         return known if line in (None, self._tagger.home) else line
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -313,6 +313,17 @@ checkpoint_exits = Patch(torch.utils.checkpoint._checkpoint_hook, "__exit__")
 """These bracket the forward pass of a checkpoint that is not reentrant."""
 
 
+def is_higher_order(func: Any) -> bool:
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a function and all that it calls, without importing Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
@@ -346,7 +357,20 @@ def is_profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
 
 
-def allocations(profiler: Any) -> list[int]:
-    """The bytes that were allocated, and negative those that were freed, in order."""
-    events = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+def allocations(run: Callable[[], Any]) -> list[int]:
+    """The bytes that `run` allocates on the CPU, and negative those that it frees, in order.
+
+    The legacy profiler is used because the newer one logs to the terminal.
+    """
+    native: Any = torch._C._profiler
+    shapes_memory_stack_flops_modules = False, True, False, False, False
+    options = *shapes_memory_stack_flops_modules, native._ExperimentalConfig()
+    torch._C._autograd._enable_profiler_legacy(
+        native.ProfilerConfig(native.ProfilerState.CPU, *options)
+    )
+    try:
+        run()
+    finally:
+        threads: Any = torch._C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]

@@ -25,8 +25,7 @@ class _Memory:
 
 def _holder(tensor: Tensor) -> Any:
     """The object that lives exactly as long as the tensor's memory."""
-    strided = tensor.layout is torch.strided and not tensor.is_nested
-    return tensor.untyped_storage() if strided else tensor
+    return tensor if tensor.is_mkldnn else internals.sparse_parts(tensor)[-1].untyped_storage()
 
 
 def _layout(tensor: Tensor) -> Hashable:
@@ -39,10 +38,10 @@ def _spec(tensor: Tensor) -> Spec:
     return spec_of(tensor.values() if tensor.is_nested else tensor)
 
 
-def _nbytes(holder: Any) -> int:
-    if not isinstance(holder, Tensor):
-        return holder.nbytes()
-    return sum(part.numel() * part.element_size() for part in internals.sparse_parts(holder))
+def _nbytes(tensor: Tensor) -> int:
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor.untyped_storage().nbytes()
+    return sum(part.numel() * part.element_size() for part in internals.sparse_parts(tensor))
 
 
 class Ledger:
@@ -59,7 +58,7 @@ class Ledger:
 
     def _open(self, tensor: Tensor, holder: Any, maker: Op | None) -> _Memory:
         key, execution = id(holder), self._execution
-        value = execution.value(_spec(tensor), _nbytes(holder), maker, given=maker is None)
+        value = execution.value(_spec(tensor), _nbytes(tensor), maker, given=maker is None)
         if maker is None:
             self.given[value] = tensor
 
@@ -95,7 +94,7 @@ class Ledger:
             return self._open(tensor, holder, maker).latest
         value = Value(_spec(tensor), memory.latest.buffer, maker)
         if written:
-            value.buffer.nbytes = max(value.buffer.nbytes, _nbytes(holder))
+            value.buffer.nbytes = max(value.buffer.nbytes, _nbytes(tensor))
             memory.latest, memory.views, memory.tensors = value, {}, {}
         memory.views.setdefault(_layout(tensor), value)
         memory.tensors[id(tensor)] = ref(tensor), value

@@ -101,9 +101,7 @@ def _allocator_peak(device: torch.device, run: Callable[[], Any]) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu" or internals.is_profiling():
         return None
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
-        run()
-    return max(accumulate(internals.allocations(profiler), initial=0))
+    return max(accumulate(internals.allocations(run), initial=0))
 
 
 def _measured(sandbox: Sandbox) -> int | None:

@@ -4,6 +4,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -225,8 +226,28 @@ class Onlooker:
             for value, tensor in zip(op.outputs, tensors, strict=True):
                 value.numbers = numbers(internals.unwrapped(tensor))
 
+    def higher_order(self, func: Any, args: Any, kwargs: Any, mode: Any) -> Any:
+        """`torch.cond` opens into the branch that it takes. Any other is one operation."""
+        backward = self._phase() == "backward"
+        region = self._top()[0] if backward else self._region(func.__name__)
+        if func.__name__ != "cond":
+            result = func(*args, **kwargs)
+            self._unseen(func.__name__, region, tensors_within(args), tensors_within(result))
+            return result
+        taken, outer = bool(args[0]), (self._call, self._step)
+        region.kind, region.name, self._call, self._step = "cond", "cond", None, None
+        self._unseen("choose", region, tensors_within(args[0]), ())
+        branch = region.child(taken, "branch", f"branch {taken}", region.line)
+        self._stack.append((branch, ""))
+        try:
+            with mode:
+                return args[1 if taken else 2](*args[3])
+        finally:
+            self._leave()
+            self._call, self._step = outer
+
     def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self.paused or not isinstance(getattr(func, "namespace", None), str):
+        if self.paused:
             return func(*args, **kwargs)
         schema, ledger = internals.schema(func), self.ledger
         if schema.name == "detach" or func.namespace in ("prim", "profiler"):
@@ -281,6 +302,21 @@ class Guarded(Substitution):
             self._sandbox.preserve_generator(value)
         return super().replace(value)
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not internals.is_higher_order(func) or func.__name__ != "cond":
+            return super().__torch_function__(func, types, args, kwargs)
+        # Uncompiled, it has a backward pass only if its branches return flat tuples.
+        trees = []
+
+        def flat(branch: Callable[..., Any], *operands: Any) -> tuple[Any, ...]:
+            leaves, tree = internals.flatten(branch(*operands))
+            trees.append(tree)
+            return tuple(leaves)
+
+        branches = (partial(flat, branch) for branch in args[1:3])
+        leaves = super().__torch_function__(func, types, (args[0], *branches, args[3]), kwargs)
+        return trees[0].unflatten(list(leaves))
+
 
 class _Functions(Guarded):
     def __init__(self, onlooker: Onlooker) -> None:
@@ -301,10 +337,18 @@ class _Functions(Guarded):
 
 
 class _Operators(internals.DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, onlooker: Onlooker) -> None:
         super().__init__()
         self._onlooker = onlooker
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.no_function_modes():
+            if internals.is_higher_order(func):
+                return self._onlooker.higher_order(func, args, kwargs or {}, self)
             return self._onlooker.operator(func, args, kwargs or {})
+
+
+# `torch.cond` compiles, and may be the first thing to import Dynamo.
+internals.never_compile(_Operators.__torch_dispatch__)

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -126,6 +127,8 @@ class Sandbox:
             with ExitStack() as stack:
                 stack.enter_context(isolated(self.request.call))
                 stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(meet))
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
                 for module in list(self.modules):
                     self._meet(module)
                 if self.meta:
