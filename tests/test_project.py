@@ -14,7 +14,7 @@ from derivant import testing
 SOURCE = Path(dv.__file__).parent
 FILES = sorted(SOURCE.rglob("*.py"))
 LAYERS = {"_graph": 1, "_backends": 2, "_sparsity": 2, "_operators": 3, "_bench": 3, "_check": 3}
-LAYERS |= {"_explain": 3, "_cli": 4, "__init__.py": 4, "testing.py": 4}
+LAYERS |= {"_explain": 3, "_simplify": 3, "_cli": 4, "__init__.py": 4, "testing.py": 4}
 
 
 def imports(path):
@@ -56,6 +56,8 @@ def test_public_names():
         "MemoryBudgetError",
         "bench",
         "check",
+        "derivative",
+        "formula",
         "grad_graph",
         "graph",
         "hessian",
@@ -65,6 +67,7 @@ def test_public_names():
         "memory",
         "memory_ratio",
         "scope",
+        "simplify",
     ]
     assert {name for name in dir(dv) if not name.startswith("_")} == {*dv.__all__, "testing"}
     assert testing.__all__ == ["assert_gradients", "check_grads", "gradcheck", "gradgradcheck"]

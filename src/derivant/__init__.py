@@ -8,6 +8,7 @@ from derivant._explain.names import label, scope
 from derivant._operators.jacobian import jacobian
 from derivant._operators.second.hessian import hessian
 from derivant._operators.second.laplacian import laplacian
+from derivant._simplify.api import derivative, formula, simplify
 
 __all__ = [
     "CoupledBatchError",
@@ -15,6 +16,8 @@ __all__ = [
     "MemoryBudgetError",
     "bench",
     "check",
+    "derivative",
+    "formula",
     "grad_graph",
     "graph",
     "hessian",
@@ -24,5 +27,6 @@ __all__ = [
     "memory",
     "memory_ratio",
     "scope",
+    "simplify",
 ]
 __version__ = "0.1.0"

@@ -8,6 +8,7 @@ from traceback import walk_tb
 from typing import Any
 
 from derivant._backends.calculus import Calculus
+from derivant._backends.dialect import Dialect
 from derivant._backends.observer import Observer
 from derivant._backends.protocol import Backend
 from derivant._errors import BadTypeError
@@ -29,6 +30,11 @@ def calculus(framework: str) -> Calculus:
 @cache
 def observer(framework: str) -> Observer:
     return import_module(f"{__name__}.{framework}.observer").OBSERVER
+
+
+@cache
+def dialect(framework: str) -> Dialect:
+    return import_module(f"{__name__}.{framework}.dialect").DIALECT
 
 
 def imported() -> list[Backend]:

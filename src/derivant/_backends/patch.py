@@ -31,6 +31,15 @@ class Patch:
         return getattr(super(self._owner, first), self._name)(*args, **kwargs)
 
     @contextmanager
+    def deaf(self) -> Iterator[None]:
+        """This thread's present listeners hear nothing meanwhile."""
+        before, self._local.listeners = getattr(self._local, "listeners", ()), ()
+        try:
+            yield
+        finally:
+            self._local.listeners = before
+
+    @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
         """The latest listener is called first."""
         before = getattr(self._local, "listeners", ())

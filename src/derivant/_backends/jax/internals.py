@@ -167,6 +167,10 @@ def rule_file(params: dict[str, Any]) -> str | None:
     return params["jvp_jaxpr_fun"].debug_info.func_filename
 
 
+def rule_source(params: dict[str, Any]) -> str | None:
+    return params["jvp_jaxpr_fun"].debug_info.func_src_info
+
+
 def rule_of(eqn: Any, moving: Sequence[int]) -> Any:
     """A `custom_jvp_call` as a jaxpr from its operands and some tangents, to results and theirs."""
 
@@ -294,6 +298,16 @@ def with_own_lines(params: dict[str, Any]) -> dict[str, Any]:
 
     wrapped = linear_util.wrap_init(call, debug_info=backward.debug_info)
     return params | ({"subfuns": (*functions[:2], wrapped)} if functions else {"bwd": wrapped})
+
+
+def is_transposed(eqn: Any) -> bool:
+    stack = eqn.source_info.name_stack.stack
+    return any(type(e).__name__ == "Transform" and e.name == "transpose" for e in stack)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Steps outside every transform."""
+    return jax.core.eval_context()
 
 
 def is_staging() -> bool:

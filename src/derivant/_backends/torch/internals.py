@@ -8,11 +8,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils._device
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from derivant._backends.patch import Patch
 from derivant._errors import BadStateError
@@ -178,6 +179,12 @@ def state_of(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dictionaries that hold a module's attributes."""
     held = (vars(module), module._buffers, module._parameters)
     return [state for state in held if isinstance(state, dict)]
+
+
+def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries that hold its parameters, buffers and children."""
+    held = (module._parameters, module._buffers, module._modules)
+    return [table for table in held if isinstance(table, dict)]
 
 
 def operator_namespace(func: Any) -> str | None:
@@ -374,3 +381,43 @@ def allocations(run: Callable[[], Any]) -> list[int]:
         threads: Any = torch._C._autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
     return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+
+
+@contextmanager
+def at_top_level() -> Iterator[None]:
+    """Steps outside every mode and `torch.func` transform."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with ExitStack() as stack:
+        if in_functorch():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+            if not isinstance(mode, torch.utils._device.DeviceContext):
+                stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(function_applications.deaf())
+        yield
+
+
+no_autocast = torch._C._DisableAutocast
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def first_sample(tensor: Tensor) -> Tensor:
+    """Inside `torch.func` transforms, real values of the shape that the tensor seems to have."""
+    functorch, shape = torch._C._functorch, tensor.shape
+    while is_transformed(tensor):
+        axis = functorch.maybe_get_bdim(tensor)
+        tensor = functorch.get_unwrapped(tensor)
+        if axis >= 0 and not is_transformed(tensor):
+            tensor = tensor.movedim(axis, 0)
+    if tensor.shape == shape:
+        return tensor
+    return (
+        tensor.flatten()[: shape.numel()].view(shape) if tensor.numel() else tensor.new_ones(shape)
+    )
+
+
+def callable_of(func: Any) -> Callable[..., Any]:
+    """An operator without its Python wrapper."""
+    return getattr(func, "_op", func)

@@ -13,6 +13,7 @@ from derivant._backends.torch import internals
 from derivant._backends.torch.compiled import compiled
 from derivant._backends.torch.onlooker import Guarded, Onlooker, numbers
 from derivant._backends.torch.sandbox import Sandbox
+from derivant._backends.torch.tracer import Tracer
 from derivant._graph.execution import Execution, Op
 from derivant._graph.specs import Array
 from derivant._source import raised_at
@@ -142,7 +143,7 @@ class _Torch:
         return Footprint(execution, execution, False, measured)
 
     def label(self, array: Array, name: str) -> Array:
-        if isinstance(onlooker := watcher(), Onlooker) and isinstance(array, Tensor):
+        if isinstance(onlooker := watcher(), Onlooker | Tracer) and isinstance(array, Tensor):
             onlooker.label(array, name)
         return array
 

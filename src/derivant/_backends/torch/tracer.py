@@ -1,0 +1,341 @@
+"""Running a PyTorch function once, and writing it down as terms."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from derivant._backends.dialect import UntraceableError
+from derivant._backends.observer import watching
+from derivant._backends.torch import internals, lift
+from derivant._backends.torch.aliases import Aliases, Held
+from derivant._backends.torch.sandbox import overwritten
+from derivant._backends.torch.substitute import mapped, name_of, tensors_within
+from derivant._backends.torch.survey import ModuleState
+from derivant._backends.torch.values import spec_of
+from derivant._errors import BadStateError
+from derivant._graph.specs import is_inexact
+from derivant._graph.terms import Native, Term, called, filled, in_order, next_id
+from derivant._source import calling_line
+
+aten = torch.ops.aten
+_ESCAPES = ("tolist", "numpy", "__array__", "__dlpack__")
+_SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
+
+
+class Tracer:
+    def __init__(self, call: str, arrays: Sequence[Tensor], device: torch.device) -> None:
+        self._call, self._device = call, device
+        self.aliases = Aliases()
+        self.effects: list[Term] = []
+        self.modules: dict[int, ModuleState] = {}
+        self.inputs = [Term("input", (), spec_of(x), i) for i, x in enumerate(arrays)]
+        self._live = {term for term in self.inputs if is_inexact(term.spec.dtype)}
+        """What a gradient can flow to, and all that has been found to lead there."""
+        self._examined = set(self.inputs)
+        self._leaves = set(map(id, arrays))
+        self._resolved: dict[int, Tensor] = {}
+        """Lazy conjugates are copied below autograd. The originals, by their copies' identities."""
+        self._undo: list[Callable[[], Any]] = []
+        self._spoilt: dict[Term, UntraceableError] = {}
+        """What cannot be computed again outside the custom function that made it."""
+        self._inside: tuple[int, set[Held]] | None = None
+        """In a custom function: the first term made there, and its arguments."""
+        self._trouble: UntraceableError | None = None
+        for array, term in zip(arrays, self.inputs, strict=True):
+            self.aliases.define(array, term, given=True)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def meet(module: Module, args: Any) -> None:
+            if threading.get_ident() == thread:
+                self.meet(module)
+
+        try:
+            with (
+                watching(self),
+                torch.nn.modules.module.register_module_forward_pre_hook(meet),
+                internals.function_applications.listening(self._apply),
+                torch.autograd.set_multithreading_enabled(False),
+                _Functions(self),
+                _Operators(self),
+            ):
+                yield
+        finally:
+            for undo in reversed(self._undo):
+                undo()
+            for state in reversed(self.modules.values()):
+                state.restore()
+
+    def meet(self, module: Module) -> None:
+        if not any(module in state.children for state in self.modules.values()):
+            self.modules[id(module)] = ModuleState(module)
+
+    def refuse(self, what: str) -> None:
+        error = UntraceableError.because(self._call, what, calling_line())
+        if self._inside is None:
+            raise error
+        self._trouble = self._trouble or error
+
+    def require_sound(self, roots: Sequence[Term]) -> None:
+        for term in in_order(roots) if self._spoilt else ():
+            if term in self._spoilt:
+                raise self._spoilt[term]
+
+    def _is_live(self, term: Term) -> bool:
+        for part in in_order([term], lambda part: part not in self._examined):
+            if part not in self._examined:
+                self._examined.add(part)
+                carries = part.op != "stop" and (part.op == "call" or is_inexact(part.spec.dtype))
+                source = part.op == "constant" and part.attr.requires_grad
+                if source or (carries and not self._live.isdisjoint(part.args)):
+                    self._live.add(part)
+        return term in self._live
+
+    def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
+        """Autograd passes nothing back through what is detached, or read without grad mode."""
+        tensor = self._resolved.get(id(tensor), tensor)
+        own = id(tensor) in self._leaves or held.term.op == "constant"
+        if torch.is_grad_enabled() and tensor.requires_grad and (own or not tensor.is_leaf):
+            return lambda term: term
+        return lambda term: Term("stop", [term], term.spec) if self._is_live(term) else term
+
+    def read(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        held = self.aliases.find(tensor)
+        term = held.current()
+        earlier = self._inside and term.id < self._inside[0] and term.op != "constant"
+        if earlier and self._inside and held.base not in self._inside[1]:
+            problem = "a custom function reads a computed tensor that is not its argument"
+            raise BadStateError._at(self._call, problem, "pass that tensor to apply.")
+        return self._stopper(tensor, held)(term)
+
+    def label(self, tensor: Tensor, name: str) -> None:
+        held = self.aliases.find(internals.unwrapped(tensor))
+        held.term = Term("label", [held.current()], held.term.spec, name)
+
+    def is_fixed(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether their values are the same at every call."""
+        terms = in_order(self.aliases.find(internals.unwrapped(x)).current() for x in tensors)
+        closed_over = set(map(id, self.aliases.constants))
+        return not any(
+            term.op == "input"
+            or (term.op == "constant" and id(term.attr) in closed_over)
+            or (term.op == "call" and (term.attr.effect or term.attr.custom))
+            for term in terms
+        )
+
+    def _apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._inside is not None or internals.in_functorch():
+            return proceed(cls, *args, **kwargs)
+        given = mapped(self.read, (args, kwargs))
+        bases = {self.aliases.find(x).base for x in tensors_within((args, kwargs))}
+        self._inside, self._trouble, effects = (next_id(), bases), None, len(self.effects)
+        versions = {base: base.version for base in bases}
+        try:
+            result = proceed(cls, *args, **kwargs)
+        finally:
+            self._inside = None
+        if any(base.version != version for base, version in versions.items()):
+            self.refuse(f"{cls.__name__} overwrites its argument")
+        inner = self.effects[effects:]
+        del self.effects[effects:]
+        problem = f"its backward pass reads what {cls.__name__} drew or wrote"
+        error = UntraceableError.because(self._call, problem, calling_line())
+        self._spoilt.update(dict.fromkeys(inner, error))
+        outputs = tensors_within(result)
+        facts = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
+        op = lift.native(
+            cls.__name__, cls.apply, given[0], given[1], list(map(spec_of, outputs)), **facts
+        )
+        for tensor, term in zip(outputs, self._called(op, given), strict=True):
+            self.aliases.define(tensor, term, shared=True)
+        return result
+
+    def _called(self, native: Native, args: Any) -> list[Term]:
+        call, results = called(native, lift.terms_within(args))
+        self.effects += [call] * native.effect
+        return results
+
+    def _terms(
+        self, func: Any, name: str, args: Any, kwargs: Any, outputs: Any, **facts: bool
+    ) -> Any:
+        specs = list(map(spec_of, outputs))
+        if len(specs) == 1 and not facts.get("effect") and func.namespace == "aten":
+            plain = outputs[0].layout is torch.strided and outputs[0].device == self._device
+            if plain and (term := lift.common(name, args, kwargs, specs[0])):
+                return [term]
+        if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
+            func = aten.reshape.default
+        return self._called(lift.native(name, func, args, kwargs, specs, **facts), (args, kwargs))
+
+    def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        schema, aliases = internals.schema(func), self.aliases
+        name, tensors = schema.name, tensors_within((args, kwargs))
+        if name == "lift_fresh" and not aliases.knows(args[0]):
+            return self._literal(func(*args))
+        for generator in (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)):
+            self._undo.append(partial(generator.set_state, generator.get_state()))
+        selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
+        deciding = tensors[name in ("index", "masked_select") :]
+        if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
+            self.refuse(f"the shape of what `{name}` gives depends on values")
+        given = mapped(self.read, (args, kwargs))
+        if name in _SHAPE_ONLY:
+            given = (filled(0, given[0][0].spec), *given[0][1:]), given[1]
+        if written := overwritten(func, args, kwargs):
+            return self._write(func, args, kwargs, given, written)
+        helds = list(map(aliases.find, tensors))
+        stopper = self._stopper(tensors[0], helds[0]) if schema.views else None
+        result = func(*args, **kwargs)
+        outputs = tensors_within(result)
+        if not outputs and result is not None:
+            if not self.is_fixed(tensors) and not name.startswith(("is_same", "sym_", "_has")):
+                self.refuse("Python reads a value")
+            return result
+        if name == "clone" and (args[0].is_conj() or args[0].is_neg()):
+            self._resolved[id(result)] = args[0]
+        if stopper is not None and all(map(aliases.knows, outputs)):
+            self._views(func, given, outputs, helds[0], stopper)
+            return result
+        terms = self._terms(
+            func, name, given[0], given[1], outputs, effect=schema.random or not outputs
+        )
+        for tensor, term in zip(outputs, terms, strict=True):
+            aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
+        return result
+
+    def _checked(self, term: Term) -> Term:
+        if self._inside is not None and self._trouble is not None:
+            term = Term("reshape", [term], term.spec)
+            self._spoilt[term] = self._trouble
+        return term
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        spec = spec_of(tensor)
+        if tensor.ndim or tensor.device != self._device:
+            term = Term("constant", (), spec, tensor.clone())
+        else:
+            term = filled(tensor.item(), spec)
+        self.aliases.define(tensor, self._checked(term))
+        return tensor
+
+    def _views(self, func: Any, given: Any, outputs: Any, parent: Held, stopper: Any) -> None:
+        name = internals.schema(func).name
+        if name == "as_strided":
+            self.aliases.strided(outputs[0], parent.base)
+            return
+        if name == "detach":  # also how autograd saves a result, so each use is judged instead
+            stopper = lambda term: term  # noqa: E731
+        functional = internals.schema(func).functional
+
+        def derive(term: Term) -> list[Term]:
+            args = stopper(term), *given[0][1:]
+            return self._terms(functional, name, args, given[1], outputs, views=True)
+
+        for i, (tensor, term) in enumerate(zip(outputs, derive(parent.current()), strict=True)):
+            self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term)  # type: ignore[misc]
+
+    def _write(self, func: Any, args: Any, kwargs: Any, given: Any, written: list[Tensor]) -> Any:
+        schema, helds = internals.schema(func), list(map(self.aliases.find, written))
+        places = [
+            i for i, x in enumerate(tensors_within((args, kwargs))) if any(x is y for y in written)
+        ]
+        outside = [held for held in helds if held.base.given]
+        if any(held.base.sealed for held in helds):
+            self.refuse(f"`{schema.name}` overwrites what a custom function passed through")
+        for held in outside:
+            if held.base.term.op == "input" or held.layout != held.base.layout:
+                problem = (
+                    f"`{schema.name}` overwrites an argument, or part of a tensor from outside"
+                )
+                raise BadStateError._at(self._call, problem, "work on a clone.")
+            self._undo.append(partial(held.tensor.data.copy_, held.tensor.detach().clone()))
+        result = func(*args, **kwargs)
+        fresh = [y for y in tensors_within(result) if not any(y is x for x in written)]
+        simple = not outside and schema.written == ("self",) and not fresh and not schema.random
+        dtypes = {x.dtype for x in tensors_within((args, kwargs)) if x.is_floating_point()}
+        if (
+            simple
+            and schema.functional is not None
+            and len(dtypes) <= 1
+            and written[0].dtype in dtypes
+            and schema.name not in _COMPARISONS
+        ):
+            terms = self._terms(schema.functional, schema.name, given[0], given[1], written)
+        else:
+            real = {
+                place: x
+                for place, x, held in zip(places, written, helds, strict=False)
+                if held.base.given
+            }
+            call = lift.bound(func, *given)
+            run = partial(_on_copies, call, places[: len(written)], real)
+            specs = list(map(spec_of, (*written, *fresh)))
+            effect = bool(outside) or schema.random
+            terms = self._called(Native(schema.name, object(), run, specs, effect), given)
+        for held, term in zip(helds, terms, strict=False):
+            self.aliases.write(held, self._checked(term))
+        for tensor, term in zip(fresh, terms[len(written) :], strict=True):
+            self.aliases.define(tensor, self._checked(term))
+        return result
+
+
+_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
+
+
+def _on_copies(
+    call: Callable[..., list[Tensor]], places: Sequence[int], real: dict[int, Tensor], *xs: Tensor
+) -> list[Tensor]:
+    """Terms are never overwritten. A tensor from outside, such as a running mean, is set after."""
+    tensors = list(xs)
+    for place in places:
+        tensors[place] = tensors[place].clone(memory_format=torch.contiguous_format)
+    results = call(*tensors)
+    written = [tensors[place] for place in places]
+    for place, tensor in real.items():
+        tensor.data.copy_(tensors[place].detach())
+    return [*written, *(y for y in results if not any(y is x for x in written))]
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(func)
+        if name in _ESCAPES and not self._tracer.is_fixed(args[:1]):
+            self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
+        if name == "register_hook":
+            self._tracer.refuse("a hook changes the backward pass")
+        return func(*args, **kwargs or {})
+
+
+class _Operators(internals.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if internals.is_higher_order(func):
+            self._tracer.refuse(f"it uses torch's `{func.__name__}`")
+            return func(*args, **kwargs or {})
+        with internals.no_function_modes():
+            return self._tracer.operator(func, args, kwargs or {})
+
+
+internals.never_compile(_Operators.__torch_dispatch__)

@@ -1,0 +1,1 @@
+"""Simplified functions, derivatives of any order, and their formulas."""
