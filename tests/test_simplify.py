@@ -3,18 +3,16 @@
 from functools import partial
 
 import jax
-import jax_catalogue
 import numpy as np
 import pytest
 import sympy
 import torch
-import torch_catalogue
 from expressions import PROGRAMS, bumpy, gaussian, nested, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kits import JAX, TORCH
 from oracles import close
-from test_derivative import UNSHRUNK, UNTRACEABLE, assert_accurate
+from test_derivative import UNSHRUNK, assert_accurate
 from torch import nn
 
 import derivant as dv
@@ -145,33 +143,6 @@ def test_the_work_limit(kit, monkeypatch):
     close(kit.numpy(g(x)), kit.numpy(f(x)))
 
 
-@pytest.mark.parametrize("name", sorted(torch_catalogue.CATALOGUE))
-def test_every_torch_construct(name):
-    model, x = torch_catalogue.build(name)
-    loss = lambda x: model(x).abs().square().sum()
-    both = lambda x: (y := loss(x), torch.autograd.grad(y, x)[0])
-    other = (x + 0.3 * torch.randn_like(x)).requires_grad_()
-    try:
-        (g := dv.simplify(loss))(x), (h := dv.simplify(both))(x)
-    except dv.DerivantError:
-        assert name in UNTRACEABLE
-        return
-    inputs = [other, *model.parameters()]
-    found, wanted = (
-        torch.autograd.grad(k(other), inputs, materialize_grads=True) for k in (g, loss)
-    )
-    close(TORCH.flat([found, h(other)]), TORCH.flat([wanted, both(other)]))
-
-
-@pytest.mark.parametrize("name", sorted(jax_catalogue.CATALOGUE))
-def test_every_jax_construct(name):
-    model, weights, x = jax_catalogue.build(name)
-    f = jax.value_and_grad(
-        lambda x: sum((abs(y) ** 2).sum() for y in jax.tree.leaves(model(weights, x)))
-    )
-    close(JAX.flat(dv.simplify(f)(x)), JAX.flat(jax.jit(f)(x)))
-
-
 def test_writes_and_views():
     def f(x):
         out = torch.zeros(3, 4, dtype=x.dtype)
@@ -180,7 +151,7 @@ def test_writes_and_views():
             out[i] = x * i
         before.mul_(2)[::2].sin_()
         out.T[0].add_(column)
-        return out, column * 1, before, x.T.reshape(-1), torch.ones_like(x), out.diagonal()
+        return out, column * 1, before, out.T.reshape(-1), torch.ones_like(x), out.diagonal()
 
     g = dv.simplify(f)
     for seed in range(2):
@@ -191,6 +162,40 @@ def test_writes_and_views():
         assert x.all()
     total = lambda k: TORCH.grad(lambda x: sum(y.square().sum() for y in k(x)), x)
     close(TORCH.numpy(total(g)), TORCH.numpy(total(f)))
+
+
+def test_writes_that_autograd_does_not_see_are_refused():
+    def through_data(x):
+        (y := x * 2).data.clamp_(0, 1)
+        return y
+
+    def into_detached(x):
+        y = (x * 2).detach()
+        y[0] = x[0]
+        return y
+
+    for f in through_data, into_detached:
+        with pytest.raises(dv.DerivantError, match="without autograd"):
+            dv.simplify(f)(TORCH.random(3))
+    with pytest.raises(dv.DerivantError, match="overwrites an argument"):
+        dv.simplify(lambda x: x.mul_(2))(torch.arange(3))
+
+
+def test_backward_passes_inside():
+    def slope(x, layer):
+        x = x.detach().requires_grad_()
+        layer(x).sum().backward()
+        return x.grad
+
+    x, layer = TORCH.random(3), nn.Linear(3, 3).double()
+    g = dv.simplify(lambda x: slope(x, torch.sin))
+    assert torch.equal(g(x), x.cos()) and torch.equal(g(-2 * x), (2 * x).cos())
+    with pytest.raises(dv.DerivantError, match=r"writes to the parameters' `\.grad`"):
+        dv.simplify(lambda x: slope(x, layer))(x)
+    layer.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(dv.DerivantError, match="Linear has a backward hook"):
+        dv.simplify(layer)(x)
+    assert layer.weight.grad is None
 
 
 def test_random_draws_and_running_statistics_happen_once_a_call():

@@ -16,11 +16,13 @@ class UntraceableError(BadStateError):
     """What `f` does depends on more than the shapes of its arguments."""
 
     @classmethod
-    def because(cls, call: str, what: str, line: Line | None) -> "UntraceableError":
+    def because(
+        cls, call: str, what: str, line: Line | None, fix: str | None = None
+    ) -> "UntraceableError":
         return cls._at(
             call,
             f"f cannot be traced once for all values: {what}" + (f" at {line}" if line else ""),
-            "choose with `where` in place of Python's `if`, or move that part outside f.",
+            fix or "choose with `where` in place of an `if`, or move that part outside f.",
         )
 
 

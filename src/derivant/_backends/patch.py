@@ -13,7 +13,7 @@ Listener = Callable[..., Any]
 class Patch:
     """Wraps a method while any thread listens. Other threads' calls go straight through."""
 
-    def __init__(self, owner: type, name: str, *, of_class: bool = False) -> None:
+    def __init__(self, owner: Any, name: str, *, of_class: bool = False) -> None:
         self._owner, self._name, self._of_class = owner, name, of_class
         self._lock, self._users, self._local = threading.Lock(), 0, threading.local()
         self._original = vars(owner).get(name)

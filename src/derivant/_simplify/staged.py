@@ -207,7 +207,8 @@ class Staged:
             simple = simplifier.precomputed(simple)
         plan = self._plan(traced, simple, simplifier, route)
         inputs = [names[i] for i in given.points] + list(_names(given, names, args, kwargs))
-        constants = {id(value): name for name, value in reversed(list(_named(backend, reached)))}
+        closed_over = _named(backend, reachable({"f": self._f})) if labels else ()
+        constants = {id(value): name for name, value in reversed(list(closed_over))}
         simple = replace(simple, is_current=traced.is_current)
         return Staging(simple, plan, inputs, results.paths, results.rebuild, constants)
 

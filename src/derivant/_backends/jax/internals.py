@@ -365,10 +365,11 @@ def _jaxpr_structure(jaxpr: Any, consts: Sequence[Array], *, bodies_only: bool =
     numbers: dict[Any, int] = {}
 
     def atom(var: Any) -> Hashable:
+        aval = var.aval.strip_weak_type() if bodies_only else var.aval
         if not is_literal(var):
-            return numbers.setdefault(var, len(numbers)), var.aval
+            return numbers.setdefault(var, len(numbers)), aval
         scalar = var.aval.shape == () and not is_tracer(var.val)
-        return (np.asarray(var.val).tobytes() if scalar else _Identity(var.val)), var.aval
+        return (np.asarray(var.val).tobytes() if scalar else _Identity(var.val)), aval
 
     def atoms(variables: Sequence[Any]) -> Hashable:
         return tuple(map(atom, variables))

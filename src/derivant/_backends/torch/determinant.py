@@ -4,24 +4,24 @@ import torch
 from torch import Tensor
 
 
-def determinant(matrices: Tensor, depth: int = 3) -> Tensor:
+def determinant(matrices: Tensor, depth: int = 3, *, blind: bool = False) -> Tensor:
     """With derivatives that hold near a singular matrix, where those through the inverse cancel.
 
     A determinant is affine in each entry, so it is the mean of two with one entry moved either
     way. Each such move lifts one small singular value. After three, what is left is of fourth
-    order.
+    order. If `blind`, no value is read to skip a move that is not needed.
     """
-    lift = _lift(matrices.detach()) if depth and matrices.numel() else None
+    lift = _lift(matrices.detach(), blind) if depth and matrices.numel() else None
     if lift is None:
-        return _by_logarithm(matrices)
+        return _by_logarithm(matrices, blind)
     both = torch.stack([matrices + lift, matrices - lift], -3)
-    return determinant(both, depth - 1).mean(-1)
+    return determinant(both, depth - 1, blind=blind).mean(-1)
 
 
-def _by_logarithm(matrices: Tensor) -> Tensor:
+def _by_logarithm(matrices: Tensor, blind: bool) -> Tensor:
     """PyTorch differentiates `det` itself by an SVD, which fails at equal singular values."""
     value = torch.linalg.det(matrices.detach())
-    if (value == 0).any():
+    if blind or (value == 0).any():
         identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
         matrices = matrices.where((value != 0)[..., None, None], identity)
     sign, logarithm = torch.linalg.slogdet(matrices)
@@ -29,7 +29,7 @@ def _by_logarithm(matrices: Tensor) -> Tensor:
     return value * (one * sign / sign.detach() if sign.is_complex() else one)
 
 
-def _lift(matrices: Tensor) -> Tensor | None:
+def _lift(matrices: Tensor, blind: bool) -> Tensor | None:
     """One entry for each matrix that is nearly singular, in the scale of its row and column."""
     sizes = matrices.abs().nan_to_num(0, 0)
     rows = sizes.amax(-1, True)
@@ -41,4 +41,4 @@ def _lift(matrices: Tensor) -> Tensor | None:
     effect, entry = effects.max(-1, True)
     singular = 30 * values[..., -1:] < effect
     chosen = singular & (entry == torch.arange(effects.shape[-1], device=entry.device))
-    return chosen.view_as(scales) * scales if singular.any() else None
+    return chosen.view_as(scales) * scales if blind or singular.any() else None

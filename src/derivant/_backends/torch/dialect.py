@@ -113,7 +113,7 @@ class _Pointwise:
             ones = [
                 x if axis is None else x.new_ones(()) for x, axis in zip(flat, axes, strict=True)
             ]
-            return [y.new_empty(*shape, *y.shape) for y in self._scalar(*ones)]
+            return [y.expand(*shape, *y.shape).clone() for y in self._scalar(*ones)]
         return [y.reshape((*shape, *y.shape[1:])) for y in mapper(self._scalar, axes)(*flat)]
 
     def _program(self, arrays: Sequence[Tensor]) -> Flat:
@@ -181,7 +181,7 @@ class _Torch:
             for module in reachable.values():
                 if isinstance(module, Module):
                     tracer.meet(module)
-            with tracer.installed(), Elementary() if smooth else nullcontext():
+            with tracer.installed(), Elementary(blind=True) if smooth else nullcontext():
                 results = function(*copies)
             outputs = list(map(tracer.read, results))
         tracer.require_sound([*tracer.effects, *outputs])

@@ -116,6 +116,11 @@ def _unfused() -> Iterator[None]:
 
 
 class Elementary(TorchFunctionMode):
+    def __init__(self, *, blind: bool = False) -> None:
+        """If `blind`, it never branches on a value, so that one trace serves for all."""
+        super().__init__()
+        self._blind = blind
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name.endswith("_norm") and func in _NORMS:
@@ -126,7 +131,7 @@ class Elementary(TorchFunctionMode):
         if name in ("det", "linalg_det") and "out" not in kwargs:
             with torch.no_grad():
                 func(*args, **kwargs)
-            return determinant(*args, *kwargs.values())
+            return determinant([*args, *kwargs.values()][0], blind=self._blind)
         if func is functional.hardsigmoid:
             y = functional.hardtanh(args[0] + 3, 0, 6) / 6
             return args[0].copy_(y) if kwargs.get("inplace") else y

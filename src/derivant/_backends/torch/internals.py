@@ -31,6 +31,8 @@ FUNCTION_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: i
 
 function_applications = Patch(torch.autograd.function._SingleLevelFunction, "apply", of_class=True)
 """No mode sees `Function.apply`. It calls this base class, even through an alias made earlier."""
+backward_passes = Patch(torch.autograd, "_engine_run_backward")
+"""A function mode is off while it handles `grad`, and so in any custom backward that this runs."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -140,6 +142,9 @@ class Schema(NamedTuple):
     """Whether a result may share memory with an argument that it does not overwrite."""
 
 
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
 @cache
 def schema(func: Any) -> Schema:
     found = func._schema
@@ -158,7 +163,7 @@ def schema(func: Any) -> Schema:
         overwritten,
         functional,
         torch.Tag.nondeterministic_seeded in func.tags,
-        name == "_unsafe_view" or (not overwritten and any(y.alias_info for y in found.returns)),
+        name in _UNDECLARED_VIEWS or (not overwritten and any(y.alias_info for y in found.returns)),
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.substitute import mapped, tensors_within
@@ -47,11 +48,12 @@ def terms_within(value: Any) -> list[Term]:
 
 def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., list[Tensor]]:
     """A function of the tensors that are to replace the terms among these arguments."""
-    count, rest = len(terms_within((args, kwargs))), args[len(terms_within((args, kwargs))) :]
+    count, direct = len(terms_within((args, kwargs))), internals.callable_of(function)
+    rest = args[count:]
     if all(isinstance(x, Term) for x in args[:count]) and len(args) >= count:
 
         def leading(*tensors: Tensor) -> list[Tensor]:
-            result = function(*tensors, *rest, **kwargs)
+            result = (function if is_dynamo_compiling() else direct)(*tensors, *rest, **kwargs)
             return [result] if type(result) is Tensor else tensors_within(result)
 
         return leading
@@ -69,7 +71,7 @@ def native(
 ) -> Native:
     count = len(terms_within((args, kwargs)))
     linear: tuple[tuple[int, ...], ...] = ()
-    if not facts.get("custom"):
+    if count and not facts.get("custom"):
         if name in _LINEAR:
             linear = ((0,),)
         elif name in ("cat", "stack"):
@@ -77,7 +79,7 @@ def native(
         elif name in _BILINEAR and count == 2:
             linear = (0,), (1,)
     key = function, _frozen((args, kwargs))
-    run = bound(internals.callable_of(function), args, kwargs)
+    run = bound(function, args, kwargs)
     return Native(name, key, run, specs, linear=linear, masks=name.startswith(_MASKS), **facts)
 
 

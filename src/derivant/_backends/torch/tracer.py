@@ -27,6 +27,7 @@ from derivant._source import calling_line
 aten = torch.ops.aten
 _ESCAPES = ("tolist", "numpy", "__array__", "__dlpack__")
 _SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
+_NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
 class Tracer:
@@ -57,6 +58,8 @@ class Tracer:
 
         def meet(module: Module, args: Any) -> None:
             if threading.get_ident() == thread:
+                if internals.has_backward_hooks(module):
+                    self.refuse(f"{type(module).__name__} has a backward hook", _NO_HOOKS)
                 self.meet(module)
 
         try:
@@ -64,6 +67,7 @@ class Tracer:
                 watching(self),
                 torch.nn.modules.module.register_module_forward_pre_hook(meet),
                 internals.function_applications.listening(self._apply),
+                internals.backward_passes.listening(self._backward),
                 torch.autograd.set_multithreading_enabled(False),
                 _Functions(self),
                 _Operators(self),
@@ -75,12 +79,18 @@ class Tracer:
             for state in reversed(self.modules.values()):
                 state.restore()
 
+    def _backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad") and any(x.requires_grad for x in self.aliases.constants):
+            self.refuse("`backward` writes to the parameters' `.grad`", "use torch.autograd.grad.")
+        with _Functions(self):
+            return proceed(*args, **kwargs)
+
     def meet(self, module: Module) -> None:
         if not any(module in state.children for state in self.modules.values()):
             self.modules[id(module)] = ModuleState(module)
 
-    def refuse(self, what: str) -> None:
-        error = UntraceableError.because(self._call, what, calling_line())
+    def refuse(self, what: str, fix: str | None = None) -> None:
+        error = UntraceableError.because(self._call, what, calling_line(), fix)
         if self._inside is None:
             raise error
         self._trouble = self._trouble or error
@@ -197,7 +207,7 @@ class Tracer:
         if written := overwritten(func, args, kwargs):
             return self._write(func, args, kwargs, given, written)
         helds = list(map(aliases.find, tensors))
-        stopper = self._stopper(tensors[0], helds[0]) if schema.views else None
+        stopper = self._stopper(tensors[0], helds[0]) if schema.views and tensors else None
         result = func(*args, **kwargs)
         outputs = tensors_within(result)
         if not outputs and result is not None:
@@ -236,7 +246,8 @@ class Tracer:
         if name == "as_strided":
             self.aliases.strided(outputs[0], parent.base)
             return
-        if name == "detach":  # also how autograd saves a result, so each use is judged instead
+        # Each use is judged instead: autograd saves by `detach`, and a write may bring a gradient.
+        if name == "detach" or (torch.is_grad_enabled() and not self._is_live(parent.current())):
             stopper = lambda term: term  # noqa: E731
         functional = internals.schema(func).functional
 
@@ -255,6 +266,11 @@ class Tracer:
         outside = [held for held in helds if held.base.given]
         if any(held.base.sealed for held in helds):
             self.refuse(f"`{schema.name}` overwrites what a custom function passed through")
+        for tensor, held in zip(written, helds, strict=True):
+            unseen = not (torch.is_grad_enabled() and tensor.requires_grad)
+            if unseen and held.base.tensor.requires_grad and self._is_live(held.base.term):
+                problem = f"`{schema.name}` overwrites a tensor without autograd's knowledge"
+                raise BadStateError._at(self._call, problem, "work on a detached clone.")
         for held in outside:
             if held.base.term.op == "input" or held.layout != held.base.layout:
                 problem = (
@@ -319,7 +335,7 @@ class _Functions(TorchFunctionMode):
         if name in _ESCAPES and not self._tracer.is_fixed(args[:1]):
             self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
         if name == "register_hook":
-            self._tracer.refuse("a hook changes the backward pass")
+            self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
         return func(*args, **kwargs or {})
 
 
