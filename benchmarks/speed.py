@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import derivant as dv
-from benchmarks.workloads import PLAIN, WORKLOADS, Candidates, Workload
+from benchmarks.workloads import JET, PLAIN, WORKLOADS, Candidates, Workload
 
 RESULTS = Path(__file__).parent / "results"
 FINALISTS = 3
@@ -17,7 +17,8 @@ FINALISTS = 3
 
 def setup(workload: Workload, framework: str) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     """Our candidates, the baselines, and their arguments."""
-    both = {"sparse": "stencil", "laplacian": "laplacians"}.get(workload.quantity)
+    modules = {"sparse": "stencil", "laplacian": "laplacians", "derivative": "formulas"}
+    both = modules.get(workload.quantity)
     module = import_module(f"benchmarks.{both or f'{framework}_side'}")
     return getattr(module, f"{framework}_setup" if both else "setup")(workload)
 
@@ -46,10 +47,10 @@ def run(workload: Workload, framework: str) -> str:
         runs = 1 if cold > 1 and workload.cold_floor is None else 4
         return min(seconds(baselines[name], args) for _ in range(runs))
 
-    heats = {name: heat(name) for name in baselines}
+    heats = {name: heat(name) for name in baselines if name != JET}
     finalists = sorted(heats, key=heats.__getitem__)[: FINALISTS if min(heats.values()) < 2 else 1]
     print({name: round(time, 4) for name, time in heats.items()}, file=sys.stderr)
-    names = dict.fromkeys([*finalists, *({PLAIN} & baselines.keys())])
+    names = dict.fromkeys([*finalists, *({PLAIN, JET} & baselines.keys())])
     results = dv.bench(ours | {name: baselines[name] for name in names}, *args, seconds=6)
     RESULTS.mkdir(exist_ok=True)
     results.save(RESULTS / f"{workload.name}-{framework}.json")
@@ -67,23 +68,15 @@ def run(workload: Workload, framework: str) -> str:
         floor_of(ratio.value, floor),
     ]
     rows = [cells]
-    if framework == "jax" and workload.plain_floor:
-        plain = results.ratio(PLAIN, "derivant")
-        speed = f"{plain.value:.3g}× ({plain.low:.3g} to {plain.high:.3g})"
-        theirs = f"{results[PLAIN].median * 1e3:,.3g} ms ({PLAIN})"
-        rows.append(
-            [
-                workload.name,
-                framework,
-                "",
-                theirs,
-                speed,
-                floor_of(plain.value, workload.plain_floor),
-            ]
-        )
+    for name in {PLAIN, JET} & baselines.keys():
+        other = results.ratio(name, "derivant")
+        speed = f"{other.value:.3g}× ({other.low:.3g} to {other.high:.3g})"
+        theirs = f"{results[name].median * 1e3:,.3g} ms ({name})"
+        least = floor_of(other.value, workload.plain_floor) if workload.plain_floor else ""
+        rows.append([workload.name, framework, "", theirs, speed, least])
     if framework == "jax" and workload.cold_floor:
         first = {name: cold_seconds(workload, framework, name) for name in ["derivant", *names]}
-        quickest = min(names, key=first.__getitem__)
+        quickest = min(names.keys() - {JET}, key=first.__getitem__)
         cold = first[quickest] / first["derivant"]
         times = [
             f"{first['derivant']:.3g} s",
@@ -93,6 +86,9 @@ def run(workload: Workload, framework: str) -> str:
         rows.append(
             [f"{workload.name}, cold", framework, *times, floor_of(cold, workload.cold_floor)]
         )
+        if JET in first:
+            cells = [f"{first[JET]:.3g} s ({JET})", f"{first[JET] / first['derivant']:.3g}×", ""]
+            rows.append([f"{workload.name}, cold", framework, "", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -30,6 +30,9 @@ WORKLOADS = [
     Workload("stencil", "sparse", (), 1, {"jax": 1}, cold_floor=3),
     Workload("pinn", "laplacian", (50, 256, 256, 256, 1), 256, {"torch": 2, "jax": 1}),
     Workload("wavefunction", "laplacian", (), 64, {"torch": 3, "jax": 0.9}, 1, 2.5),
+    Workload("gaussian-point", "derivative", (), 1, {"torch": 0.5, "jax": 0.8}),
+    Workload("gaussian", "derivative", (), 10**6, {"torch": 0.5, "jax": 0.8}),
+    Workload("sixth", "derivative", (), 10**6, {"torch": 50, "jax": 4}, cold_floor=2),
 ]
 
 
@@ -43,3 +46,5 @@ def chunk_sizes(size: int, least: int = 1) -> list[int]:
 IMAGE_CHUNKS = (2, 4, 8, 16, 32)
 """Directions at a time, for images. Larger chunks leave the cache, and are much slower."""
 PLAIN = "folx, vmap"
+JET = "jax.experimental.jet"
+"""Reported in a row of its own, with no floor."""
