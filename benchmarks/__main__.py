@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from benchmarks.check import HEADERS
+from benchmarks.formulas import READY
 from benchmarks.pictures import HEADERS as PICTURES
 from benchmarks.workloads import WORKLOADS
 
@@ -28,6 +29,7 @@ def main() -> None:
     names = [workload.name for workload in WORKLOADS] + [
         "memory",
         "detection",
+        "orders",
         "check",
         "planted",
         "operators",
@@ -60,6 +62,9 @@ def main() -> None:
     table("Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference", rows)
     rows = (row("benchmarks.stencil", str(side)) for side in (128, 405) if "detection" in chosen)
     table("Unknowns | Entries | Colours | Detection and colouring | Peak memory", rows)
+    ready = READY if "orders" in chosen else ()
+    rows = (row("benchmarks.formulas", f, name) for name in ready for f in frameworks)
+    table("Derivative | Framework | Operations | First call | Warm call", rows)
     checks = {"check": frameworks, "planted": frameworks, "operators": ("float64", "float32")}
     for name in filter(chosen.__contains__, checks):
         module = f"benchmarks.check.{'speed' if name == 'check' else name}"

@@ -1,15 +1,20 @@
 """Derivatives of scalar functions, beside the formula by hand and nested autodiff."""
 
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
+from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 import derivant as dv
+from benchmarks.speed import seconds
 from benchmarks.workloads import JET, Candidates, Workload
 
 Function = Callable[[Any], Any]
+READY = {"tenth": "order 10 of sixth's function", "network": "order 6 of a tanh MLP 1-64-64-64-1"}
 _TORCH_POINTS = 10_000
 """For the sixth derivative, where nested autograd holds thousands of arrays."""
 
@@ -78,3 +83,29 @@ def torch_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, 
         "nested func.grad": torch.vmap(_nest(torch.func.grad, f, 6)),
     }
     return {"derivant": dv.derivative(f, 6)}, baselines, (torch.tensor(_points(_TORCH_POINTS)),)
+
+
+def ready(framework: str, name: str) -> str:
+    """The first call at 1,000 points, in a process that has made its imports, and a warm one."""
+    xp = import_module("jax.numpy" if framework == "jax" else framework)
+    rng, widths = np.random.default_rng(0), (1, 64, 64, 64, 1)
+    layers = [
+        [xp.asarray(rng.normal(0, m**-0.5, shape).astype(np.float32)) for shape in ((m, n), n)]
+        for m, n in pairwise(widths)
+    ]
+
+    def network(x: Any) -> Any:
+        h = x[None]
+        for weight, bias in layers[:-1]:
+            h = xp.tanh(h @ weight + bias)
+        return (h @ layers[-1][0] + layers[-1][1])[0]
+
+    d = dv.derivative(network, 6) if name == "network" else dv.derivative(partial(bumpy, xp), 10)
+    x = xp.asarray(_points(1000))
+    first, warm = seconds(d, (x,)), min(seconds(d, (x,)) for _ in range(5))
+    cells = READY[name], framework, f"{d.plan(x).after}", f"{first:.2f} s", f"{warm * 1e3:.2g} ms"
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    print(ready(*sys.argv[1:]))

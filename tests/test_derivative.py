@@ -48,6 +48,11 @@ def test_far_out_the_result_is_zero(kit, f, order, dtype):
     assert not kit.numpy(found).any()
 
 
+def test_a_sum_that_takes_back_what_it_added(kit):
+    f = lambda xp, x: (xp.sin(x) + xp.log1p(x**4)) - xp.sin(x)
+    assert_accurate(kit, f, 3, "float32", 4)
+
+
 def test_growth_is_polynomial(kit):
     f, x = partial(bumpy, kit.xp), kit.array(0.4)
     counts = [dv.derivative(f, order).plan(x).after for order in (6, 10, 20)]
@@ -109,6 +114,14 @@ def test_a_module_trains_through_its_derivatives():
     assert len(u_xxx._cache) == 1
 
 
+def test_the_third_derivative_of_layer_norm():
+    """PyTorch's own is wrong, so the oracle is the layer written out."""
+    v, w, x = TORCH.random(4), TORCH.random(4, seed=1), TORCH.array(0.3)
+    written = lambda h: (h - h.mean()) / (h.var(correction=0) + 1e-5).sqrt()
+    found = dv.derivative(lambda x: nn.functional.layer_norm(x * v + w, [4])[0], 3)(x)
+    close(TORCH.numpy(found), TORCH.numpy(nested(TORCH, lambda x: written(x * v + w)[0], 3)(x)))
+
+
 def test_stopped_gradients_and_surrogate_rules(kit):
     surrogate = kit.custom(kit.xp.floor, lambda x, u: (u * kit.xp.cos(x),))
     x = kit.array([0.3, 1.7])
@@ -166,7 +179,9 @@ def test_it_composes(kit):
     close(np.concatenate([kit.flat(y) for y in (mapped, inner, scaled)]), wanted)
 
 
-def test_a_long_chain_needs_no_recursion():
+def test_a_long_chain_needs_no_recursion(monkeypatch):
+    monkeypatch.setattr("derivant._simplify.pipeline.WORK", 10_000)
+
     def f(x):
         for _ in range(400):
             x = x + 1e-3 * x.sin()

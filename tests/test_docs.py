@@ -40,6 +40,13 @@ def test_short_runs_of_the_examples(name, monkeypatch):
         assert example.solve(24) < 0.02
 
 
+def test_the_timing_example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import_module("thousandfold").main(seconds=0.01)
+    printed = capsys.readouterr().out
+    assert "17 operations before, 7 after" in printed and printed.count("results agree") == 2
+
+
 def test_the_fixed_point_example(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     unrolled, implicit = zip(*import_module("fixed_point").main(tmp_path), strict=True)

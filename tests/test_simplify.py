@@ -304,11 +304,20 @@ def test_formulas(kit):
     assert shown._repr_latex_().startswith("$") and r"\mathrm{decay} &=" in shown.latex()
     value = shown.sympy().subs({sympy.Symbol(name): 0.5 for name in ("rate", "params['t']")})
     assert float(value) == pytest.approx(float(f(x, {"t": x})))
-    assert str(dv.formula(lambda y: xp.cumsum(y * w, 0), w)) == "cumsum(w*y)"
+    assert str(dv.formula(lambda y: xp.cumsum(y * w, 0), w)).startswith("cumsum(w*y")
     assert str(dv.formula(lambda y: y / y + xp.exp(xp.log(y)), x)).count("y") == 3
     assert str(dv.formula(lambda y: xp.where(y > 0, y, -0.1 * y), x)).startswith(
         "Piecewise((y, y > 0)"
     )
+
+
+def test_different_operations_look_different(kit):
+    x = kit.random(3, 3)
+    assert str(dv.formula(lambda p: p[0] * p[2] ** 2, x[0])) == "p[0]*p[2]**2"
+    assert str(dv.formula(lambda p: p[1:] - p[:-1], x[0])) == "-p[0:2] + p[1:3]"
+    assert str(dv.formula(lambda p: p[:, None] * p, x[0])) == "p*reshape(p, 3, 1)"
+    for f in (lambda p: p.sum(0) * p.sum(1)), (lambda p: (p + 1)[0] * (p + 1)[1]):
+        assert len(set(dv.formula(f, x).sympy().args)) == 2 and dv.formula(f, x).sympy().is_Mul
 
 
 def test_a_long_formula_has_names(kit):

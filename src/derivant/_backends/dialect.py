@@ -22,7 +22,7 @@ class UntraceableError(BadStateError):
         return cls._at(
             call,
             f"f cannot be traced once for all values: {what}" + (f" at {line}" if line else ""),
-            fix or "choose with `where` in place of an `if`, or move that part outside f.",
+            fix or "use `where` for an `if`, and the framework's functions for math's or NumPy's.",
         )
 
 

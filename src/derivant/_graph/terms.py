@@ -65,6 +65,10 @@ class Native:
     custom: bool = False
     views: bool = False
     """Whether a result may share memory with an argument."""
+    settings: tuple[tuple[int, float], ...] = ()
+    """For formulas: the plain numbers among its arguments, by position."""
+    index: str = ""
+    """For formulas: the subscript that it applies, such as `[1:3]`."""
 
 
 def called(native: Native, args: Sequence[Term]) -> tuple[Term, list[Term]]:

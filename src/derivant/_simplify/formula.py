@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
+from itertools import dropwhile
 from math import isfinite
 from typing import Any
 
@@ -58,17 +59,34 @@ def _is_guard(term: Term) -> bool:
     return tests and which.args[0].op == "exp" and which.args[0] in product.args
 
 
-def _convert(term: Term, args: list[Any]) -> Any:
+def _native(term: Term, args: list[Any], variants: dict[str, list[Any]]) -> Any:
+    """Operations that differ never look alike, or SymPy would merge them."""
+    call = term.args[0]
+    native, args = call.attr, list(args)
+    if native.index and args[0].is_Symbol:
+        return sympy.Symbol(args[0].name + native.index)
+    for position, number in native.settings:
+        args.insert(position, _number(number, "float64"))
+    seen = variants.setdefault(f"{native.name}{native.settings}", [])
+    if (key := call if native.effect else native.key) not in seen:
+        seen.append(key)
+    name = native.name + f"_{seen.index(key) + 1}" * (key != seen[0])
+    return _named(name + f"[{term.attr}]" * (len(native.specs) > 1), *args)
+
+
+def _convert(term: Term, args: list[Any], variants: dict[str, list[Any]]) -> Any:
     op, x, y = term.op, args[0] if args else None, args[-1] if args else None
     if op == "number":
         return _number(term.attr, term.spec.dtype)
-    if op in _UNSEEN or (op == "reshape" and _squeezed(term) == _squeezed(term.args[0])):
+    if op in _UNSEEN or (op == "reshape" and _trailing(term) == _trailing(term.args[0])):
         return x
+    if op in ("reshape", "transpose"):
+        sizes = term.spec.shape if op == "reshape" else term.attr * (len(term.attr) > 2)
+        return _named(op, x, *map(sympy.Integer, sizes))
     if op == "call":
         return args
     if op == "pick":
-        native = term.args[0].attr
-        return _named(native.name + f"[{term.attr}]" * (len(native.specs) > 1), *args[0])
+        return _native(term, args[0], variants)
     if op == "where":
         condition = (
             x
@@ -87,8 +105,9 @@ def _convert(term: Term, args: list[Any]) -> Any:
     return function(*args, evaluate=False) if function else _named(op, *args)
 
 
-def _squeezed(term: Term) -> list[int]:
-    return [size for size in term.spec.shape if size != 1]
+def _trailing(term: Term) -> list[int]:
+    """Leading axes of size 1 make no difference under broadcasting."""
+    return list(dropwhile(lambda size: size == 1, term.spec.shape))
 
 
 _ALGEBRA: dict[str, Callable[[Any, Any], Any]] = {
@@ -134,7 +153,8 @@ class Formula:
             return sympy.Symbol(name)
 
         values: dict[Term, Any] = {}
-        definitions = []
+        definitions, variants = [], dict[str, list[Any]]()
+        labels = {t.args[0]: t.attr for t in terms if t.op == "label"}
         for term in terms:
             if term.op in ("input", "constant"):
                 name = (
@@ -146,13 +166,16 @@ class Formula:
                 sizes[term] = 1
                 continue
             with distribute(False):
-                values[term] = _convert(term, [values[x] for x in term.args])
+                values[term] = _convert(term, [values[x] for x in term.args], variants)
             sizes[term] = (term.op not in _UNSEEN) + sum(sizes[x] for x in term.args)
             nameable = term.op not in (*LEAVES, *COMPARISONS, "call") and term not in last
             symbol = None
-            if named and term.op == "label" and values[term] != sympy.Symbol(term.attr):
-                symbol = fresh(term.attr) if term.attr in claimed else sympy.Symbol(term.attr)
-                claimed.add(term.attr)
+            label = term.attr if term.op == "label" else labels.get(term)
+            if term.op == "label" and term.args[0].op not in LEAVES:
+                label = label if label != labels[term.args[0]] else None
+            if named and label and term.op != "number" and values[term] != sympy.Symbol(label):
+                symbol = fresh(label) if label in claimed else sympy.Symbol(label)
+                claimed.add(label)
             elif is_long and nameable and sizes[term] > (2 if uses[term] > 1 else _LONGEST // 2):
                 symbol = fresh("t")
             if symbol is not None:

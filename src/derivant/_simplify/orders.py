@@ -27,12 +27,8 @@ class _Pusher:
     """First derivatives that the framework supplies. Each kind of operation is traced once."""
 
     def __init__(self, simplifier: Simplifier, b: Builder, call: str) -> None:
-        self._dialect, self._like, self._b, self._call = (
-            simplifier.dialect,
-            simplifier.like,
-            b,
-            call,
-        )
+        self._dialect, self._like = simplifier.dialect, simplifier.like
+        self._b, self._call = b, call
         self._traces: dict[Hashable, Expression] = {}
 
     def __call__(self, operation: Term, slopes: Sequence[Derivative]) -> Sequence[Derivative]:

@@ -4,6 +4,7 @@ Linear operations pass derivatives through, and products follow Leibniz's rule. 
 only its first derivative as terms, since the k-th derivative is the (k - 1)-th of that.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from functools import reduce
 from math import comb, pi, sqrt
@@ -21,6 +22,7 @@ Push = Callable[[Term, Sequence[Derivative]], Sequence[Derivative]]
 """The framework's first derivative of an operation's results, given those of its arguments."""
 
 _LINEAR = ("neg", "reshape", "transpose", "broadcast")
+_SUMS_OPENED = 32
 
 
 def _one_minus(b: Builder, x: Term) -> Term:
@@ -56,6 +58,22 @@ _DIVISORS: dict[str, Callable[[Builder, Term, Term], Term]] = {
     "atan": lambda b, x, y: _one_plus(b, b.apply("mul", x, x)),
 }
 """One over that slope."""
+
+
+def _cancelling(total: Term) -> Counter[Term] | None:
+    """The weights of a sum's parts, if some cancel, as in (a + b) - a.
+
+    Reverse mode cancels them exactly. Adding slopes in the sum's own order would lose b's digits.
+    """
+    weights, queue, cancels = Counter[Term](), [(total, 1)], False
+    for position, (term, sign) in enumerate(queue):
+        if term.op in ("add", "sub", "neg") and position < _SUMS_OPENED:
+            *firsts, last = term.args
+            queue += [*((x, sign) for x in firsts), (last, sign if term.op == "add" else -sign)]
+        elif term.op != "number":
+            cancels |= weights[term] * sign < 0
+            weights[term] += sign
+    return weights if cancels else None
 
 
 class Taylor:
@@ -120,6 +138,12 @@ class Taylor:
         if op in _LINEAR:
             slope = yield args[0], k, False
             return slope and b.make(op, [slope], term.spec, term.attr)
+        if op in ("add", "sub") and (weights := _cancelling(term)):
+            parts = []
+            for part, weight in weights.items():
+                slope = yield part, k, False
+                parts.append(slope and b.times(weight, slope))
+            return self._sum(parts)
         if op in ("add", "sub", "where"):
             first, second = (yield args[-2], k, False), (yield args[-1], k, False)
             if op != "where":

@@ -80,10 +80,17 @@ class _Lifter:
             forward=not any(other.startswith("custom_vjp") for other in inner),
             masks=name in _MASKS,
             custom=any(other.startswith("custom_") for other in inner),
+            index=_subscript(**eqn.params) if name == "slice" else "",
         )
         call, results = called(native, args)
         self.effects += [call] * native.effect
         return results
+
+
+def _subscript(start_indices: Any, limit_indices: Any, strides: Any) -> str:
+    axes = zip(start_indices, limit_indices, strides or [1] * len(start_indices), strict=True)
+    parts = (f"{a}" if b == a + 1 else f"{a}:{b}" + f":{step}" * (step != 1) for a, b, step in axes)
+    return f"[{', '.join(parts)}]"
 
 
 def _linear(eqn: Any) -> tuple[tuple[int, ...], ...]:

@@ -67,7 +67,7 @@ def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[...,
 
 
 def native(
-    name: str, function: Any, args: Any, kwargs: Any, specs: Sequence[Spec], **facts: bool
+    name: str, function: Any, args: Any, kwargs: Any, specs: Sequence[Spec], **facts: Any
 ) -> Native:
     count = len(terms_within((args, kwargs)))
     linear: tuple[tuple[int, ...], ...] = ()
@@ -80,7 +80,22 @@ def native(
             linear = (0,), (1,)
     key = function, _frozen((args, kwargs))
     run = bound(function, args, kwargs)
-    return Native(name, key, run, specs, linear=linear, masks=name.startswith(_MASKS), **facts)
+    facts |= {
+        "masks": name.startswith(_MASKS),
+        "settings": tuple((i, x) for i, x in enumerate(args) if type(x) in (int, float)),
+        "index": "" if facts.get("custom") else _subscript(name, args),
+    }
+    return Native(name, key, run, specs, linear=linear, **facts)
+
+
+def _subscript(name: str, args: Any) -> str:
+    if name not in ("select", "slice") or len(args) < 3:
+        return ""
+    shape = args[0].spec.shape
+    chosen: Any = range(shape[args[1]])[args[2] if name == "select" else slice(*[*args, None][2:5])]
+    if isinstance(chosen, range):
+        chosen = f"{chosen.start}:{chosen.stop}" + f":{chosen.step}" * (chosen.step != 1)
+    return f"[{':, ' * (args[1] % len(shape))}{chosen}]"
 
 
 def common(name: str, args: Sequence[Any], kwargs: dict[str, Any], spec: Spec) -> Term | None:
