@@ -13,7 +13,7 @@ from oracles import close
 from torch import nn
 
 import derivant as dv
-from derivant._operators.budget import parse_budget
+from derivant._backends.budget import parse_budget
 
 
 @contextmanager

@@ -15,6 +15,7 @@ SOURCE = Path(dv.__file__).parent
 FILES = sorted(SOURCE.rglob("*.py"))
 LAYERS = {"_graph": 1, "_backends": 2, "_sparsity": 2, "_operators": 3, "_bench": 3, "_check": 3}
 LAYERS |= {"_explain": 3, "_simplify": 3, "_cli": 4, "__init__.py": 4, "testing.py": 4}
+LAYERS |= {"_ragged": 3, "ragged.py": 4}
 
 
 def imports(path):
@@ -57,6 +58,7 @@ def test_public_names():
         "bench",
         "check",
         "derivative",
+        "enable_compile_cache",
         "formula",
         "grad_graph",
         "graph",
@@ -66,12 +68,14 @@ def test_public_names():
         "laplacian",
         "memory",
         "memory_ratio",
+        "ragged",
         "scope",
         "simplify",
     ]
     assert {name for name in dir(dv) if not name.startswith("_")} == {*dv.__all__, "testing"}
     assert testing.__all__ == ["assert_gradients", "check_grads", "gradcheck", "gradgradcheck"]
     assert [name for name in dir(testing) if not name.startswith("_")] == testing.__all__
+    assert [name for name in dir(dv.ragged) if not name.startswith("_")] == ["map", "plan", "svd"]
     assert (SOURCE / "py.typed").exists()
 
 

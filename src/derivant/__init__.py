@@ -1,5 +1,6 @@
 """Fast, checked derivatives for the JAX and PyTorch code that you already have."""
 
+from derivant import ragged
 from derivant._bench.run import bench
 from derivant._check.api import check
 from derivant._errors import CoupledBatchError, DerivantError, MemoryBudgetError
@@ -8,6 +9,7 @@ from derivant._explain.names import label, scope
 from derivant._operators.jacobian import jacobian
 from derivant._operators.second.hessian import hessian
 from derivant._operators.second.laplacian import laplacian
+from derivant._ragged.cache import enable_compile_cache
 from derivant._simplify.api import derivative, formula, simplify
 
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "bench",
     "check",
     "derivative",
+    "enable_compile_cache",
     "formula",
     "grad_graph",
     "graph",
@@ -26,6 +29,7 @@ __all__ = [
     "laplacian",
     "memory",
     "memory_ratio",
+    "ragged",
     "scope",
     "simplify",
 ]

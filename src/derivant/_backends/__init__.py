@@ -9,6 +9,7 @@ from typing import Any
 
 from derivant._backends.calculus import Calculus
 from derivant._backends.dialect import Dialect
+from derivant._backends.grouping import Grouping
 from derivant._backends.observer import Observer
 from derivant._backends.protocol import Backend
 from derivant._errors import BadTypeError
@@ -35,6 +36,11 @@ def observer(framework: str) -> Observer:
 @cache
 def dialect(framework: str) -> Dialect:
     return import_module(f"{__name__}.{framework}.dialect").DIALECT
+
+
+@cache
+def grouping(framework: str) -> Grouping:
+    return import_module(f"{__name__}.{framework}.grouping").GROUPING
 
 
 def imported() -> list[Backend]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil, floor, log10
 
+from derivant._backends.budget import capacity
 from derivant._backends.protocol import Arrays, Linearization
 from derivant._errors import BadValueError, MemoryBudgetError
 from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array, Spec
-from derivant._operators.budget import capacity
 from derivant._operators.engine.passes import Pull
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget

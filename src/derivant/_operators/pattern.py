@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from derivant._backends.budget import capacity
 from derivant._graph.constants import ancestry
 from derivant._graph.derivative import Reason
 from derivant._graph.program import Program
@@ -15,7 +16,6 @@ from derivant._graph.reach import Moves
 from derivant._graph.specs import Array
 from derivant._graph.steps import Native
 from derivant._graph.work import totals
-from derivant._operators.budget import capacity
 from derivant._operators.moves import probe
 from derivant._operators.structure import Indices, Structure
 from derivant._sparsity.detect import Detector, matrix_of, numbered_sources

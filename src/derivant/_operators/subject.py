@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from derivant import _backends
+from derivant._backends.budget import default_budget, parse_budget
 from derivant._backends.host import is_host_array
 from derivant._backends.protocol import Backend, Linearization
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array, is_complex
-from derivant._operators.budget import default_budget, parse_budget
 from derivant._operators.independence import require_independence
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix

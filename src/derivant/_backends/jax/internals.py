@@ -3,12 +3,15 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import compilation_cache, config
 from jax._src.source_info_util import _source_info_context
 from jax.extend import core, linear_util, source_info_util
+from jax.interpreters import ad, batching, mlir
 
 from derivant._backends.patch import Patch
 from derivant._graph.specs import Array
@@ -316,6 +319,56 @@ def is_staging() -> bool:
     while "Jaxpr" not in type(trace).__name__ and getattr(trace, "parent_trace", None) is not None:
         trace = trace.parent_trace
     return type(trace).__name__ != "EvalTrace"
+
+
+def is_eager() -> bool:
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def trace_context() -> Hashable:
+    """The settings that a trace depends on, such as the default precision."""
+    return config.trace_context()
+
+
+def resizing_primitive(name: str, on_host: Callable[..., Array], traced: Any) -> Any:
+    """A linear primitive with a `shape`, which is its own transpose, and compiles only in `jit`."""
+    primitive = core.Primitive(name)
+
+    def transposed(cotangent: Any, x: Any, *, shape: Any) -> list[Any]:
+        return [primitive.bind(cotangent, shape=x.aval.shape)]
+
+    def batched(xs: Any, axes: Any, *, shape: Any) -> tuple[Array, int]:
+        (x,), (axis,) = xs, axes
+        return primitive.bind(x, shape=(*shape[:axis], x.shape[axis], *shape[axis:])), axis
+
+    primitive.def_impl(on_host)
+    primitive.def_abstract_eval(lambda x, *, shape: x.update(shape=shape))
+    mlir.register_lowering(primitive, mlir.lower_fun(traced, multiple_results=False))
+    ad.deflinear2(primitive, transposed)
+    batching.primitive_batchers[primitive] = batched
+    return primitive
+
+
+def mend_compile_cache(folder: Path) -> None:
+    """Remove what a killed writer left. JAX would never replace it, or write any other entry."""
+    from filelock import FileLock
+
+    with FileLock(folder / ".lockfile", timeout=60):
+        for entry in folder.glob("*-cache"):
+            stamp, mended = entry.with_name(entry.name[:-5] + "atime"), folder / ".mended"
+            if stamp.exists() and mended.exists() and _is_older(entry, mended):
+                continue
+            try:
+                compilation_cache.decompress_executable(entry.read_bytes())
+                stamp.touch()
+            except Exception:  # each compressor has errors of its own
+                entry.unlink()
+                stamp.unlink(missing_ok=True)
+        (folder / ".mended").touch()
+
+
+def _is_older(first: Path, second: Path) -> bool:
+    return first.stat().st_mtime_ns < second.stat().st_mtime_ns
 
 
 def marker(array: Array) -> Array:

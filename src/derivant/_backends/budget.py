@@ -17,7 +17,7 @@ _AMOUNT = re.compile(
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def parse_budget(memory: object, call: str) -> int | None:
+def parse_budget(memory: object, call: str, name: str = "memory") -> int | None:
     if memory is None:
         return None
     amount = math.nan
@@ -30,7 +30,7 @@ def parse_budget(memory: object, call: str) -> int | None:
     if not 0 <= amount < math.inf:
         raise BadValueError._at(
             call,
-            f"cannot read memory={memory!r} as an amount of memory",
+            f"cannot read {name}={memory!r} as an amount of memory",
             'give a number of bytes, or a string such as "512MB" or "2GiB".',
         )
     return int(amount)
@@ -43,6 +43,10 @@ def capacity(device: Device) -> int:
 def default_budget(device: Device) -> int:
     """A share of the total, not of what is free, so that plans do not change from step to step."""
     return capacity(device) // 8
+
+
+def host_budget() -> int:
+    return _host_memory() // 8
 
 
 @cache

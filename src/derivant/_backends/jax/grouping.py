@@ -1,0 +1,87 @@
+"""JAX, for `dv.ragged`."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from derivant._backends.grouping import Grouping, Unsuited
+from derivant._backends.jax import internals
+from derivant._backends.jax.ragged.resize import placement
+from derivant._backends.jax.ragged.tracing import Signature, Tracing
+from derivant._graph.specs import Array, Shape
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _svd(matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any) -> Any:
+    u, s, vh = jnp.linalg.svd(matrix.astype(dtype), full_matrices=full)
+    u, s, vh = u[:, :rank], s[:rank], vh[:rank]
+    u, vh = signs(u, vh, len(s), jnp.concatenate)
+    return (u, s, vh), jnp.isfinite(matrix).all()
+
+
+class _Jax:
+    signature = staticmethod(Signature.of)
+    tracing = Tracing
+    is_followed = staticmethod(internals.is_tracer)
+
+    def shapes(self, signature: Any) -> list[Shape]:
+        return [leaf.shape for leaf in signature.arrays]
+
+    def eager(self, f: Callable[[Any], Any]) -> None:
+        return None
+
+    def mode(self) -> Hashable:
+        if internals.is_staging() or not internals.is_eager():
+            raise Unsuited("a JAX transform cannot follow work into it")
+        return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+    @contextmanager
+    def in_mode(self, mode: Any) -> Iterator[None]:
+        with jax.enable_x64(mode[0]), jax.default_matmul_precision(mode[1]):
+            yield
+
+    def on_host(self, array: Array) -> bool:
+        return all(device.platform == "cpu" for device in array.devices())
+
+    def to_numpy(self, array: Array) -> Any:
+        return np.asarray(array)
+
+    def placer(self, like: Array) -> Callable[[Any], Array]:
+        where = placement(like)
+        if where is not None and len(where.device_set) > 1:
+            where = min(where.addressable_devices, key=lambda device: device.id)
+        return lambda x: jax.device_put(np.asarray(x), where)
+
+    def svd(
+        self, matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any, device: Any
+    ) -> tuple[Array, Array, Array] | None:
+        wide = dtype in ("float64", "complex128") or jax.config.jax_enable_x64
+        with jax.enable_x64(wide):  # which another thread has not inherited
+            matrix = matrix if device is None else jax.device_put(matrix, device)
+            factors, finite = _svd(matrix, dtype, rank, full, signs)
+        return factors if internals.is_tracer(finite) or finite else None
+
+    def use_cache(self, folder: Path, limit: int, *, writable: bool) -> None:
+        # To keep to a limit JAX takes a lock and notes each read, which both need to write.
+        settings = {
+            "jax_enable_compilation_cache": True,
+            "jax_compilation_cache_dir": str(folder),
+            "jax_compilation_cache_max_size": limit if writable else -1,
+            "jax_persistent_cache_min_compile_time_secs": 0 if writable else float("inf"),
+            "jax_persistent_cache_min_entry_size_bytes": -1,
+        }
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        if writable:
+            internals.mend_compile_cache(folder)
+
+
+GROUPING: Grouping = _Jax()

@@ -1,0 +1,146 @@
+"""Tracing a function once for each signature of its items."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from numbers import Number
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from derivant._backends.grouping import Layout, Polynomial, Sketch, Unsuited
+from derivant._backends.jax import internals
+from derivant._backends.jax.linearize import NEEDS_VALUES
+from derivant._backends.jax.ragged.outline import CUSTOM, Outline
+from derivant._backends.jax.ragged.program import ARRAYS, Program, Traced
+from derivant._backends.jax.ragged.resize import placement
+from derivant._backends.jax.ragged.rules import RULES
+from derivant._graph.specs import Array, Shape
+from derivant._source import raised_at
+
+_ONE_LEAF = jax.tree.structure(0)
+
+
+class Leaf(NamedTuple):
+    shape: Shape
+    dtype: Any
+    weak: bool
+    where: Any
+
+
+class Signature(NamedTuple):
+    tree: Any
+    leaves: tuple[Any, ...]
+    """A `Leaf` for each array. Any other comes with its type."""
+
+    @classmethod
+    def of(cls, tree: Any) -> "Signature":
+        leaves, structure = (
+            ([tree], _ONE_LEAF) if isinstance(tree, ARRAYS) else jax.tree.flatten(tree)
+        )
+        return cls(structure, tuple(map(_leaf, leaves)))
+
+    @property
+    def arrays(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Leaf)]
+
+    def filled(self, arrays: Sequence[Array]) -> Any:
+        given = iter(arrays)
+        return self.tree.unflatten(
+            [next(given) if isinstance(x, Leaf) else x[1] for x in self.leaves]
+        )
+
+
+def _leaf(x: Any) -> Any:
+    if not isinstance(x, ARRAYS):
+        return type(x), x
+    aval = x.aval if isinstance(x, jax.Array) else jax.typeof(x)
+    return Leaf(aval.shape, aval.dtype, aval.weak_type, placement(x))
+
+
+class Tracing:
+    """The arrays of a `partial`, or of a function that is a pytree, are read at each call."""
+
+    def __init__(self, f: Callable[[Any], Any]) -> None:
+        parts = (f.func, f.args, f.keywords) if type(f) is partial else (f, (), {})
+        try:
+            hash(signature := Signature.of(parts))
+            self.shared = [x for x in jax.tree.leaves(parts) if isinstance(x, ARRAYS)]
+        except (TypeError, ValueError):
+            signature, self.shared = Signature.of((lambda item: f(item), (), {})), []
+        self._function = signature
+        self.key: Hashable = signature, internals.trace_context()
+
+    def sketch(self, signature: Any, shapes: Sequence[Shape] | None = None) -> Sketch:
+        leaves, count, results = signature.arrays, len(self.shared), list[Signature]()
+        if shapes is not None:
+            leaves = [leaf._replace(shape=s) for leaf, s in zip(leaves, shapes, strict=True)]
+
+        def flat(*arrays: Array) -> list[Array]:
+            given = self._function.filled(arrays[:count]), signature.filled(arrays[count:])
+            (f, args, kwargs), item = given
+            before = jax.tree.leaves(given)
+            found, tree = jax.tree.flatten(f(*args, item, **kwargs))
+            if [*map(id, before)] != [*map(id, jax.tree.leaves(given))]:
+                raise Unsuited("f changes its own state, or its item")
+            results.append(Signature(tree, tuple(map(_result, found))))
+            return [y for y in found if isinstance(y, jax.Array)]
+
+        like = (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak)
+            for x in (*self._function.arrays, *leaves)
+        )
+        try:
+            closed = jax.make_jaxpr(flat)(*like)
+        except Unsuited:
+            raise
+        except Exception as error:
+            what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
+            line = raised_at(error)
+            raise Unsuited(f"f {what}" + (f" at {line}" if line else "")) from None
+        if closed.effects:
+            raise Unsuited("f has effects, which keep their order")
+        outline, places = Outline(closed), tuple(leaf.where for leaf in leaves)
+        ops = list(filter(None, outline.ops))
+        sharded = any(where is not None and len(where.device_set) > 1 for where in places)
+        return Sketch(
+            (tuple(outline.tokens), places, tuple(leaf.weak for leaf in leaves)),
+            np.array(outline.numbers, np.int64),
+            np.array(outline.is_size),
+            list(outline.given.values()),
+            len(ops),
+            Polynomial.of(outline.seconds),
+            Polynomial.of(list(outline.nbytes)),
+            not sharded and all(op.elementwise or op.name in RULES for op in ops),
+            any(map(internals.is_tracer, outline.given.values())),
+            Traced(outline, count, results[0].filled, sharded),
+        )
+
+    def program(self, template: Sketch, layout: Layout, batch: int) -> Program:
+        return Program(template, layout, batch)
+
+    def same(self, first: Any, second: Any) -> bool:
+        if first is second or isinstance(first, jax.Array) or isinstance(second, jax.Array):
+            return first is second
+        first, second = np.asarray(first), np.asarray(second)
+        return first.shape == second.shape and first.tobytes() == second.tobytes()
+
+    def difference(self, first: Sketch, second: Sketch) -> tuple[str, bool]:
+        ours, theirs = first.native.outline, second.native.outline
+        for a, b, op, other in zip(ours.tokens, theirs.tokens, ours.ops, theirs.ops, strict=False):
+            if a != b and op and other and op.name == other.name and a[2] == b[2]:
+                what = "its custom rule" if op.name in CUSTOM else "it"
+                return f"{op} changes with the size, and {what} cannot be masked", True
+            if a != b and (op or other):
+                return f"f does other operations at other sizes, from {op or other}", False
+            if a != b:
+                break
+        return "f takes or returns other things at other sizes", False
+
+
+def _result(y: Any) -> Any:
+    if isinstance(y, jax.Array):
+        return Leaf(y.shape, y.dtype, False, None)
+    if not isinstance(y, Number | str | bytes | np.generic):
+        raise Unsuited(f"f returns a {type(y).__name__}, which is no JAX array")
+    return type(y), y

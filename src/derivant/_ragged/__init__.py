@@ -1,0 +1,1 @@
+"""`dv.ragged`: many shapes without many compiles."""

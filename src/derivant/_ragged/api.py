@@ -1,0 +1,85 @@
+"""`dv.ragged.map` and `dv.ragged.plan`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from derivant._backends.budget import host_budget, parse_budget
+from derivant._backends.grouping import Unsuited
+from derivant._calls import require_callable
+from derivant._errors import BadValueError
+from derivant._ragged import remote
+from derivant._ragged.groups import Group, Plan
+from derivant._ragged.items import Failed, Items
+from derivant._ragged.mapping import Mapping
+from derivant._ragged.tasks import require_executor
+
+Pad = bool | Literal["auto"]
+
+
+def map(
+    f: Callable[[Any], Any],
+    items: Any,
+    *,
+    pad: Pad = "auto",
+    memory: int | str | None = None,
+    executor: Any = None,
+    progress: bool | None = None,
+) -> Any:
+    """`[f(item) for item in items]`, or a dict for a mapping, without a compile for each shape.
+
+    Args:
+        f: A pure function of one item. In JAX, give it weights by `functools.partial`.
+        items: A list or mapping of arrays or pytrees. A mapping may load lazily.
+        pad: In JAX, `True` insists on padded buckets, and `False` forbids them.
+        memory: The most working memory, beyond that of one call of `f`.
+        executor: A `concurrent.futures` executor to share the items among.
+        progress: Whether to show a bar. By default long runs on a terminal do.
+    """
+    call, results = "dv.ragged.map", list[Any]()
+    source, budget = _read(call, f, items, pad, memory)
+    require_executor(executor, call)
+    for window in source.windows(budget // 2):
+        with _reported(source, len(results)):
+            if executor is None:
+                results += Mapping(f, window, pad, budget, progress).run()
+            else:
+                results += remote.run(f, window, pad, budget, progress, executor, call)
+    return source.like(results)
+
+
+def plan(
+    f: Callable[[Any], Any], items: Any, *, pad: Pad = "auto", memory: int | str | None = None
+) -> Plan:
+    """How `map` would group the items, and why. It traces `f`, or in PyTorch calls it twice."""
+    source, budget = _read("dv.ragged.plan", f, items, pad, memory)
+    groups, start = list[Group](), 0
+    for window in source.windows(budget // 2):
+        with _reported(source, start):
+            for group in Mapping(f, window, pad, budget, None).groups():
+                positions = [start + position for position in group.positions]
+                groups.append(group._replace(positions=positions, run=None))
+        start += len(window)
+    return Plan(groups, budget)
+
+
+def _read(call: str, f: Any, items: Any, pad: Any, memory: Any) -> tuple[Items, int]:
+    require_callable(call, {"f": f})
+    if not isinstance(pad, bool) and not (isinstance(pad, str) and pad == "auto"):
+        raise BadValueError._at(call, f"pad is {pad!r}", 'give True, False or "auto".')
+    budget = parse_budget(memory, call)
+    return Items(items, call, "items"), host_budget() if budget is None else budget
+
+
+@contextmanager
+def _reported(items: Items, start: int) -> Iterator[None]:
+    try:
+        yield
+    except Failed as failure:
+        position, reason = failure.args
+        problem = f"f failed on {items.name(start + position)}: {reason}"
+        fix = "call f on that item alone to see more."
+        raise BadValueError._at(items.call, problem, fix) from failure.__cause__
+    except Unsuited as reason:
+        problem = f"pad=True, but the items cannot be padded: {reason}"
+        raise BadValueError._at(items.call, problem, 'use pad="auto".') from None

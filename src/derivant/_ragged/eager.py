@@ -1,0 +1,76 @@
+"""Exact groups, for a framework that compiles nothing. Batching saves the cost of each launch."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+from derivant._backends.grouping import Eager, Grouping, Survey, Unsuited
+from derivant._ragged.groups import EXACT, SINGLY, Group, even
+from derivant._ragged.items import Failed, described
+
+_LAUNCH, _VMAP, _SECONDS_PER_FLOP, _SECONDS_PER_BYTE = 2e-6, 8e-5, 2e-11, 1e-10
+_FEWEST, _SMALLEST_GROUP = 256, 8
+"""With fewer items in sizeable groups, finding out whether batching pays costs too much."""
+_CACHE = 4e6
+
+
+class EagerPlanner:
+    def __init__(self, eager: Eager, grouping: Grouping, items: Sequence[Any], budget: int) -> None:
+        self._eager, self._grouping, self._items, self._budget = eager, grouping, items, budget
+        self.done: dict[int, Any] = {}
+        """The results of the calls that it watched."""
+        self._compared, self._obstacle = False, ""
+
+    def _survey(self, position: int) -> Survey:
+        try:
+            survey = self._eager.survey(self._items[position])
+        except Exception as error:
+            raise Failed(position, described(error)) from error
+        self.done[position] = survey.result
+        return survey
+
+    def groups(self, sort: Callable[[], Mapping[Hashable, list[int]]]) -> list[Group]:
+        """The first item is watched, and then the largest, by which the others are judged."""
+        kinds = sort() if len(self._items) >= _FEWEST else {}
+        kinds = {kind: found for kind, found in kinds.items() if len(found) >= _SMALLEST_GROUP}
+        if sum(map(len, kinds.values())) < _FEWEST:
+            return [Group(SINGLY, [], reason="too few items share a shape")]
+        shapes = {kind: self._grouping.shapes(kind) for kind in kinds}
+        sizes = {kind: max(1, sum(map(prod, found))) for kind, found in shapes.items()}
+        largest = max(sizes, key=sizes.__getitem__)
+        survey = self._survey(0)
+        if not survey.obstacle and kinds[largest][0]:
+            survey = self._survey(kinds[largest][0])
+        if survey.obstacle:
+            return [Group(SINGLY, [], reason=survey.obstacle)]
+        launches, groups = _LAUNCH * (survey.operations + 1), []
+        for kind, found in kinds.items():
+            share = sizes[kind] / sizes[largest]
+            nbytes = share * survey.nbytes + 8 * sizes[kind]
+            seconds = share * survey.flops * _SECONDS_PER_FLOP + nbytes * _SECONDS_PER_BYTE
+            found = [position for position in found if position not in self.done]
+            batch = even(len(found), min(self._budget, _CACHE) / nbytes)
+            # Stacking is a copy, and a batch is further from the processor than one item.
+            if batch * (launches - _LAUNCH / 2 - seconds / 2) > _VMAP + 3 * launches:
+                cost = {"nbytes": batch * nbytes, "seconds": len(found) * seconds}
+                groups.append(Group(EXACT, found, shapes[kind], batch, self._run, **cost))  # type: ignore[arg-type]
+            else:
+                groups.append(Group(SINGLY, [], reason="batching would save too little"))
+        return groups
+
+    def _run(self, positions: Sequence[int]) -> list[Any]:
+        """Some operators' batching rules are right for the first element only, so one is tested."""
+        if self._obstacle:
+            raise Unsuited(self._obstacle)
+        items = [self._items[position] for position in positions]
+        try:
+            results = self._eager.batched(items)
+        except Exception as error:
+            self._obstacle = "" if self._compared else described(error)
+            raise
+        if not self._compared:
+            if not self._eager.agree(self._eager.survey(items[-1]).result, results[-1]):
+                self._obstacle = "vmap gives another result"
+                raise Unsuited(self._obstacle)
+            self._compared = True
+        return results

@@ -1,0 +1,106 @@
+"""Planning and running a map over items that are all in memory."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from derivant import _backends
+from derivant._backends.grouping import Grouping, Unsuited
+from derivant._progress import progress_bar
+from derivant._ragged.eager import EagerPlanner
+from derivant._ragged.groups import SINGLY, Group
+from derivant._ragged.items import Failed, described
+from derivant._ragged.traced import TracedPlanner
+
+_SECONDS_PER_TRACE, _SECONDS_PER_CALL = 0.01, 1e-3
+
+
+class Mapping:
+    def __init__(
+        self, f: Callable[[Any], Any], items: Sequence[Any], pad: Any, budget: int, progress: Any
+    ) -> None:
+        self._f, self._items, self._pad, self._budget = f, items, pad, budget
+        self._progress, self._done = progress, dict[int, Any]()
+
+    def _call(self, position: int) -> Any:
+        try:
+            return self._f(self._items[position])
+        except Exception as error:
+            raise Failed(position, described(error)) from error
+
+    def _grouping(self) -> Grouping | None:
+        """That of the first item. For NumPy arrays, that of its result."""
+        owners = _backends.owners(self._items[0])
+        if not owners and _backends.imported():
+            self._done[0] = self._call(0)
+            owners = [b for b in _backends.owners(self._done[0]) if _is_numpy(b, self._items[0])]
+            owners = [b for b in owners if _backends.grouping(b.name).eager(self._f) is None]
+        return _backends.grouping(owners[0].name) if len(owners) == 1 else None
+
+    def _kinds(self, grouping: Grouping) -> dict[Hashable, list[int]]:
+        kinds: dict[Hashable, list[int]] = {}
+        signature = grouping.signature
+        for position, item in enumerate(self._items):
+            try:
+                kinds.setdefault(signature(item), []).append(position)
+            except (TypeError, ValueError, RuntimeError):  # it is left to f, alone
+                continue
+        return kinds
+
+    def _grouped(self) -> list[Group]:
+        if not self._items or (grouping := self._grouping()) is None:
+            return [Group(SINGLY, [], reason="the items are not arrays of f's framework")]
+        if (eager := grouping.eager(self._f)) is not None:
+            planner = EagerPlanner(eager, grouping, self._items, self._budget)
+            self._done = planner.done
+            return planner.groups(lambda: self._kinds(grouping))
+        tracing, kinds = grouping.tracing(self._f), self._kinds(grouping)
+        assert tracing is not None
+        traced = TracedPlanner(tracing, grouping, self._items, self._pad, self._budget)
+        seconds = _SECONDS_PER_TRACE * traced.unseen(kinds)
+        with progress_bar(seconds > 0 and self._progress, "Tracing", len(kinds), seconds) as tick:
+            groups = traced.groups(kinds, tick)
+        if self._pad is True and (refused := [g.reason for g in groups if g.route == SINGLY]):
+            raise Unsuited(refused[0])
+        return groups
+
+    def groups(self) -> list[Group]:
+        """Whatever no group takes is called one by one, in order."""
+        found = self._grouped()
+        groups = [group for group in found if group.route != SINGLY]
+        left = np.ones(len(self._items), bool)
+        for group in groups:
+            left[group.positions] = False
+        reasons = dict.fromkeys(group.reason for group in found if group.route == SINGLY)
+        rest = Group(SINGLY, np.flatnonzero(left).tolist(), reason="; ".join([*reasons][:3]))
+        return groups + [rest] * bool(rest.positions)
+
+    def run(self) -> list[Any]:
+        groups, results = self.groups(), [None] * len(self._items)
+        rest = [i for group in groups if group.run is None for i in group.positions]
+        seconds = sum(group.seconds for group in groups) + _SECONDS_PER_CALL * len(rest)
+        with progress_bar(self._progress, "Mapping", len(results), seconds) as tick:
+            for group in groups:
+                for start in range(0, len(group.positions) if group.run else 0, group.batch):
+                    chunk, found = group.positions[start : start + group.batch], None
+                    with suppress(Exception):  # the plain call will raise it, if it is f's own
+                        found = group.run and group.run(chunk)
+                    if found is None:
+                        rest += chunk
+                        continue
+                    for position, result in zip(chunk, found, strict=True):
+                        results[position] = result
+                        if tick:
+                            tick()
+            for position in sorted(rest):
+                done = position in self._done
+                results[position] = self._done[position] if done else self._call(position)
+                if tick:
+                    tick()
+        return results
+
+
+def _is_numpy(backend: Any, item: Any) -> bool:
+    return any(isinstance(leaf, np.ndarray) for leaf in backend.flatten(item)[0])

@@ -1,0 +1,168 @@
+"""The SVD of one NumPy matrix, by the quickest method that is as accurate as LAPACK's.
+
+The eigenvectors of AᴴA are the right singular vectors, but forming it squares the condition
+number. That is harmless in two cases: if single precision is asked for and double is used, or if
+the values that are wanted are all close to the largest.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from derivant._graph.specs import Spec, wide_dtype
+from derivant._ragged.svd.eigen import leading
+
+DIRECT, GRAM, WIDE_GRAM = "LAPACK", "Gram matrix", "Gram matrix in double precision"
+_SMALL = 32
+"""Up to this many columns, no shortcut pays."""
+_SPREAD = 4.0
+"""The largest σ₁/σₖ at which a Gram matrix in the input's own precision will do."""
+_SOUND = 2e-4
+"""Below this share of σ₁, Av/σ is not orthogonal to single precision."""
+_BLOCK = 512
+"""Rows that are widened at a time."""
+
+
+class Factored(NamedTuple):
+    u: Any
+    s: Any
+    vh: Any
+    method: str
+
+
+def working_bytes(spec: Spec, rank: int | None, full: bool) -> int:
+    """A bound for any method, beside the input and the result."""
+    short, long = sorted(spec.shape)
+    entries = 5 * short * long + 5 * short**2 + 2 * long**2 * full
+    if rank is not None and rank < short > _SMALL and spec.dtype in ("float32", "complex64"):
+        entries = short * (long + _BLOCK) + 5 * short**2 + 4 * long * rank
+    return Spec((entries,), wide_dtype(spec.dtype)).nbytes
+
+
+def _adjoint(a: Any) -> Any:
+    return a.conj().T if a.dtype.kind == "c" else a.T
+
+
+def _direct(a: Any, full: bool = False) -> tuple[Any, Any, Any]:
+    try:
+        return np.linalg.svd(a, full)
+    except np.linalg.LinAlgError:  # divide and conquer may not converge where QR iteration does
+        return linalg.svd(a, full, lapack_driver="gesvd")
+
+
+def _gram(a: Any, dtype: Any) -> Any:
+    if a.dtype == dtype:
+        return _adjoint(a) @ a
+    total, step = np.zeros((a.shape[1],) * 2, dtype), max(_BLOCK, a.shape[1])
+    for start in range(0, len(a), step):
+        block = a[start : start + step].astype(dtype)
+        total += _adjoint(block) @ block
+    return total
+
+
+def _times(a: Any, v: Any) -> Any:
+    product = np.empty((len(a), v.shape[1]), v.dtype)
+    for start in range(0, len(a), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        np.matmul(a[rows].astype(v.dtype, copy=False), v, out=product[rows])
+    return product
+
+
+def _leading(a: Any, rank: int, dtype: Any) -> tuple[Any, Any, Any]:
+    """A small SVD within the subspace makes both factors orthonormal, whatever the spectrum."""
+    v = np.linalg.qr(leading(_gram(a, dtype), rank).astype(wide_dtype(a.dtype.name)))[0]
+    u, s, turn = _direct(_times(a, v))
+    return u, s, turn @ _adjoint(v)
+
+
+def _thin(a: Any) -> tuple[Any, Any, Any]:
+    """For single precision."""
+    squares, v = np.linalg.eigh(_gram(a, wide_dtype(a.dtype.name)))
+    squares, v = squares[::-1], np.ascontiguousarray(v[:, ::-1])
+    if squares[0] < _SPREAD**2 * squares[-1]:
+        s = np.sqrt(squares)
+        return a @ (v / s).astype(a.dtype), s, _adjoint(v)
+    u = _times(a, v)
+    s = np.sqrt(np.einsum("ij,ij->j", u.conj() if u.dtype.kind == "c" else u, u).real)
+    if (np.diff(s) > 0).any():
+        order = np.argsort(-s, kind="stable")
+        u, s, v = u[:, order], s[order], v[:, order]
+    sound = int(np.count_nonzero(s > _SOUND * s[0]))
+    u[:, :sound] /= s[:sound]
+    if sound < len(s):
+        u[:, sound:] = _orthonormal_beside(u[:, :sound], u[:, sound:], 1e-10 * s[0])
+    return u, s, _adjoint(v)
+
+
+def _orthonormal_beside(basis: Any, columns: Any, noise: float) -> Any:
+    """Noise far below single precision gives a direction to a column that is zero."""
+    columns = columns + np.random.default_rng(0).normal(0, noise / len(basis) ** 0.5, columns.shape)
+    for _ in range(2):
+        columns, r = np.linalg.qr(columns - basis @ (_adjoint(basis) @ columns))
+        columns *= np.where(np.diagonal(r).real < 0, -1, 1)
+    return columns
+
+
+def _looks_flat(a: Any) -> bool:
+    """Whether σ₁ seems near the typical singular value. It only decides what is tried first."""
+    v = np.random.default_rng(0).standard_normal(a.shape[1]).astype(a.dtype)
+    for _ in range(3):
+        v = _adjoint(a) @ (a @ (v / np.linalg.norm(v)))
+    return bool(np.linalg.norm(v) < 0.6 * _SPREAD**2 * np.linalg.norm(a) ** 2 / a.shape[1])
+
+
+def _tall(a: Any, rank: int, full: bool, is_zero: bool) -> Factored:
+    columns, single = a.shape[1], a.dtype.name in ("float32", "complex64")
+    if not full and not is_zero and rank and columns > _SMALL:
+        with suppress(np.linalg.LinAlgError):
+            if rank <= columns // 2 and _looks_flat(a):
+                u, s, vh = _leading(a, rank, a.dtype)
+                if s[0] <= _SPREAD * s[-1]:
+                    return Factored(u, s, vh, GRAM)
+            if single and rank <= columns // 2:
+                return Factored(*_leading(a, rank, wide_dtype(a.dtype.name)), WIDE_GRAM)
+            if single:
+                return Factored(*_thin(a), WIDE_GRAM)
+    return Factored(*_direct(a, full), DIRECT)
+
+
+def _phases(columns: Any) -> Any:
+    """Of each column's first entry that is within 1% of its largest."""
+    sizes, each = abs(columns), np.arange(columns.shape[1])
+    first = ((sizes >= 0.99 * sizes[sizes.argmax(0), each]) * 1).argmax(0)
+    return columns[first, each] / sizes[first, each]
+
+
+def canonical(u: Any, vh: Any, rank: int, join: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Signs that depend on the matrix alone, for any framework's arrays. `join` stacks rows."""
+    paired, extra = vh[:rank], vh[rank:]
+    if 0 not in u.shape:
+        turns = _phases(u)
+        u, paired = u * turns.conj(), paired * turns[:rank, None]
+    if 0 in extra.shape:
+        return u, paired
+    return u, join([paired, extra * _phases(extra.T).conj()[:, None]])
+
+
+def factor(a: Any, rank: int | None, full: bool) -> Factored | None:
+    """`None` if the matrix is not finite."""
+    parts = (a.real, a.imag) if a.dtype.kind == "c" else (a,)
+    largest = np.max([(x.max(initial=0), -x.min(initial=0)) for x in parts])
+    if not np.isfinite(largest):
+        return None
+    exponent = int(np.frexp(largest)[1])
+    exponent *= abs(exponent) > 8
+    if exponent:  # so that no square overflows or vanishes
+        a = a * 2.0 ** -(exponent // 2) * 2.0 ** -(exponent - exponent // 2)
+    rank = min(*a.shape, *([] if rank is None else [rank]))
+    wide = a.shape[0] < a.shape[1]
+    u, s, vh, method = _tall(a.T if wide else a, rank, full, not largest)
+    u, vh = (vh.T, u.T) if wide else (u, vh)
+    u, vh = (
+        np.ascontiguousarray(x, a.dtype) for x in ((u, vh) if full else (u[:, :rank], vh[:rank]))
+    )
+    u, vh = canonical(u, vh, rank, np.concatenate)
+    return Factored(u, np.ldexp(s[:rank], exponent).astype(a.real.dtype), vh, method)
