@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from benchmarks.check import HEADERS
 from benchmarks.formulas import READY
 from benchmarks.pictures import HEADERS as PICTURES
+from benchmarks.ragged import HEADERS as RAGGED
 from benchmarks.workloads import WORKLOADS
 
 FRAMEWORKS = ("torch", "jax")
@@ -34,6 +35,7 @@ def main() -> None:
         "planted",
         "operators",
         *PICTURES,
+        *RAGGED,
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(names)}")
@@ -73,6 +75,8 @@ def main() -> None:
         table(
             PICTURES[name], filter(None, (row("benchmarks.pictures", name, f) for f in frameworks))
         )
+    for name in filter(chosen.__contains__, RAGGED):
+        table(RAGGED[name], [row("benchmarks.ragged", name)])
 
 
 main()

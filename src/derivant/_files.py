@@ -3,6 +3,8 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from derivant._errors import BadValueError
@@ -16,11 +18,16 @@ def writable(call: str, path: str | os.PathLike[str]) -> Path:
     return target.resolve()
 
 
-def write_whole(target: Path, content: bytes) -> None:
-    """If this fails, a file already at `target` is left as it was."""
+@contextmanager
+def drafted(target: Path) -> Iterator[Path]:
+    """Gives a path to write. If that fails, a file already at `target` is left as it was."""
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.write_bytes(content)
+        yield (draft := Path(folder, "draft"))
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    with drafted(target) as draft:
+        draft.write_bytes(content)

@@ -1,4 +1,4 @@
-"""`derivant explain` and `derivant check`."""
+"""`derivant explain`, `derivant check` and `derivant svd`."""
 
 import argparse
 import sys
@@ -17,10 +17,13 @@ from derivant._files import writable, write_whole
 from derivant._text import printable
 
 PASSED, FAILED, UNUSABLE = range(3)
+INTERRUPTED = 130
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="derivant", description="Examine a function's gradient.")
+    parser = argparse.ArgumentParser(
+        prog="derivant", description="Examine a function's gradient, or factor a checkpoint."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     summaries = {
         "explain": "write one page with the graph, the memory report and the gradient check",
@@ -46,10 +49,22 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--framework", choices=target.FRAMEWORKS, help="if the file has both")
         if name == "explain":
             command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
+    summary = "write low-rank factors of every matrix in a safetensors checkpoint"
+    command = commands.add_parser("svd", help=summary, description=summary)
+    command.add_argument("model", metavar="MODEL", help="a file, an index of shards, or a folder")
+    command.add_argument("--rank", type=int, required=True, help="singular values to keep")
+    command.add_argument("-o", "--output", required=True, metavar="OUT.safetensors")
+    command.add_argument("--base", metavar="MODEL", help="factor the difference from this one")
+    command.add_argument("--memory", metavar="AMOUNT", help="the most working memory, such as 2GB")
     return parser
 
 
 def _run(options: argparse.Namespace) -> int:
+    if options.command == "svd":
+        from derivant._cli import factor
+
+        factor.run(options.model, options.base, options.rank, options.output, options.memory)
+        return PASSED
     explaining = options.command == "explain"
     if explaining and not options.output.lower().endswith(".html"):
         raise UsageError(f"the page is HTML, but {options.output!r} does not end in .html")
@@ -78,6 +93,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(options)
+    except KeyboardInterrupt:
+        print("derivant: interrupted", file=sys.stderr)
+        return INTERRUPTED
     except (UsageError, DerivantError, OSError) as error:
         lines = [line for line in str(error).splitlines() if not line.startswith("  Called at")]
         print("derivant: " + "\n".join(map(printable, lines)), file=sys.stderr)

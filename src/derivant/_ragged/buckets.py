@@ -23,25 +23,32 @@ def choose(
     """Positions in `sketches`, for each bucket. `extents` has the sizes of each one's inputs.
 
     Each axis is cut at the powers of one ratio, and the cheapest ratio is taken. Unless `always`,
-    a bucket that does not pay is split into exact groups.
+    a bucket that does not pay is split into exact groups. Neighbours are joined where that pays.
     """
     first, numbers = sketches[0], np.array([sketch.numbers for sketch in sketches])
     compiling = compile_seconds(first)
     alone = compiling + REPEATS * counts * np.array([first.seconds(row) for row in numbers])
     nbytes = np.array([first.nbytes(row) for row in numbers])
 
+    def cost(cell: list[int]) -> float:
+        bound = numbers[cell].max(0)
+        fits = first.nbytes(bound) - nbytes[cell].min() <= budget
+        return compiling + REPEATS * counts[cell].sum() * first.seconds(bound) if fits else np.inf
+
     def cut(ratio: float) -> tuple[float, list[list[int]]]:
         cells: dict[bytes, list[int]] = {}
         for i, rungs in enumerate(np.ceil(np.log(extents) / np.log(ratio) - 1e-9).astype(int)):
             cells.setdefault(rungs.tobytes(), []).append(i)
-        total, buckets = 0.0, []
+        kept: list[list[int]] = []
         for cell in cells.values():
-            bound = numbers[cell].max(0)
-            padded = compiling + REPEATS * counts[cell].sum() * first.seconds(bound)
-            fits = first.nbytes(bound) - nbytes[cell].min() <= budget
-            together = fits and (always or padded < alone[cell].sum())
-            total += padded if together else alone[cell].sum() * (1e6 if always else 1)
-            buckets += [cell] if together else [[i] for i in cell]
-        return total, buckets
+            pays = cost(cell) < (np.inf if always else alone[cell].sum())
+            kept += [cell] if pays else [[i] for i in cell]
+        buckets: list[list[int]] = []
+        for cell in sorted(kept, key=lambda cell: nbytes[cell].max()):
+            if buckets and cost(buckets[-1] + cell) < cost(buckets[-1]) + cost(cell):
+                cell = buckets.pop() + cell
+            buckets.append(cell)
+        return sum(map(cost, buckets)), buckets
 
-    return min(map(cut, _RATIOS), key=lambda found: found[0])[1]
+    # If told to pad, it does not count a cut that leaves every size alone.
+    return min(map(cut, _RATIOS), key=lambda c: (always and len(c[1]) == len(sketches), c[0]))[1]

@@ -48,7 +48,6 @@ class EagerPlanner:
             share = sizes[kind] / sizes[largest]
             nbytes = share * survey.nbytes + 8 * sizes[kind]
             seconds = share * survey.flops * _SECONDS_PER_FLOP + nbytes * _SECONDS_PER_BYTE
-            found = [position for position in found if position not in self.done]
             batch = even(len(found), min(self._budget, _CACHE) / nbytes)
             # Stacking is a copy, and a batch is further from the processor than one item.
             if batch * (launches - _LAUNCH / 2 - seconds / 2) > _VMAP + 3 * launches:

@@ -17,8 +17,9 @@ class Items:
             problem = f"{name} is a {type(given).__name__}"
             raise BadTypeError._at(call, problem, "pass a list or a dict.")
         self.call, self._name, self._is_mapping = call, name, isinstance(given, Mapping)
-        self._source: Any = given if self._is_mapping else list(given)
-        self.keys: Sequence[Any] = list(given) if self._is_mapping else range(len(self._source))
+        source: Any = given if self._is_mapping else list(given)
+        self._source = source
+        self.keys: Sequence[Any] = [*given] if self._is_mapping else range(len(source))
         self.lazy = self._is_mapping and not isinstance(given, dict)
         """Whether reading a value may load it."""
 

@@ -1,18 +1,19 @@
 """Planning and running a map over items that are all in memory."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from derivant import _backends
-from derivant._backends.grouping import Grouping, Unsuited
+from derivant._backends.grouping import Batched, Grouping, Unsuited
 from derivant._progress import progress_bar
 from derivant._ragged.eager import EagerPlanner
 from derivant._ragged.groups import SINGLY, Group
 from derivant._ragged.items import Failed, described
 from derivant._ragged.traced import TracedPlanner
+from derivant._text import printable
 
 _SECONDS_PER_TRACE, _SECONDS_PER_CALL = 0.01, 1e-3
 
@@ -78,28 +79,36 @@ class Mapping:
         return groups + [rest] * bool(rest.positions)
 
     def run(self) -> list[Any]:
-        groups, results = self.groups(), [None] * len(self._items)
+        groups, results, trouble = self.groups(), [None] * len(self._items), ""
         rest = [i for group in groups if group.run is None for i in group.positions]
         seconds = sum(group.seconds for group in groups) + _SECONDS_PER_CALL * len(rest)
         with progress_bar(self._progress, "Mapping", len(results), seconds) as tick:
-            for group in groups:
-                for start in range(0, len(group.positions) if group.run else 0, group.batch):
-                    chunk, found = group.positions[start : start + group.batch], None
-                    with suppress(Exception):  # the plain call will raise it, if it is f's own
-                        found = group.run and group.run(chunk)
-                    if found is None:
-                        rest += chunk
-                        continue
-                    for position, result in zip(chunk, found, strict=True):
-                        results[position] = result
-                        if tick:
-                            tick()
+            for run, chunk in _chunks(groups):
+                try:
+                    found = run(chunk)
+                except Exception as error:  # the plain call will raise it, if it is f's own
+                    rest, trouble = [*rest, *chunk], trouble or described(error)
+                    continue
+                for position, result in zip(chunk, found, strict=True):
+                    results[position] = result
+                    if tick:
+                        tick()
             for position in sorted(rest):
                 done = position in self._done
                 results[position] = self._done[position] if done else self._call(position)
                 if tick:
                     tick()
+        if trouble:
+            message = f"derivant: some items ran one by one, since a batch failed: {trouble}"
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=3)
         return results
+
+
+def _chunks(groups: Sequence[Group]) -> Iterator[tuple[Batched, Sequence[int]]]:
+    for group in groups:
+        if group.run is not None:
+            for start in range(0, len(group.positions), group.batch):
+                yield group.run, group.positions[start : start + group.batch]
 
 
 def _is_numpy(backend: Any, item: Any) -> bool:

@@ -1,6 +1,6 @@
 """Running tasks on an executor, a few at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ def _unusable(call: str, error: BaseException) -> BadStateError:
 
 def completed(
     tasks: Iterable[Task], executor: Any, call: str, *, budget: int, most: int
-) -> Iterator[tuple[Any, Any]]:
+) -> Generator[tuple[Any, Any], None, None]:
     """Each task's tag and result. At most `most` are pending, within `budget` unless just one."""
     pending: dict[Future[Any], tuple[Any, int]] = {}
 

@@ -236,7 +236,7 @@ class TracedPlanner:
             items, each = [self._items[i] for i in positions], [sketches[i] for i in positions]
             return bucket.program(self._tracing.shared, items, each)
 
-        for bucket, housed in sorted(rooms.items(), key=lambda room: room[0].shapes):
+        for bucket, housed in sorted(rooms.items(), key=lambda room: list(room[0].shapes)):
             template, positions = bucket.template, [i for kind in housed for i in kinds[kind]]
             seconds = len(positions) * template.seconds(template.numbers)
             useful = sum(len(kinds[kind]) * self._sketch(kind).own_seconds for kind in housed)

@@ -40,7 +40,7 @@ class _Jax:
     def mode(self) -> Hashable:
         if internals.is_staging() or not internals.is_eager():
             raise Unsuited("a JAX transform cannot follow work into it")
-        return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+        return jax.enable_x64.value, jax.default_matmul_precision.value
 
     @contextmanager
     def in_mode(self, mode: Any) -> Iterator[None]:
@@ -62,7 +62,7 @@ class _Jax:
     def svd(
         self, matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any, device: Any
     ) -> tuple[Array, Array, Array] | None:
-        wide = dtype in ("float64", "complex128") or jax.config.jax_enable_x64
+        wide = dtype in ("float64", "complex128") or jax.enable_x64.value
         with jax.enable_x64(wide):  # which another thread has not inherited
             matrix = matrix if device is None else jax.device_put(matrix, device)
             factors, finite = _svd(matrix, dtype, rank, full, signs)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.grouping import Grouping, Survey, Unsuited
+from derivant._backends.patch import Patch
 from derivant._backends.torch import BACKEND, internals
 from derivant._backends.torch.flops import flops
 from derivant._backends.torch.sandbox import overwritten
@@ -20,6 +21,7 @@ from derivant._graph.specs import Shape
 from derivant._source import calling_line
 
 _ONE_LEAF = internals.flatten(torch.empty(0))[1]
+_hooks = Patch(Tensor, "register_hook")
 
 
 class _Surveyor(internals.DispatchMode):
@@ -32,6 +34,10 @@ class _Surveyor(internals.DispatchMode):
 
     def _object(self, what: str) -> None:
         self.obstacle = self.obstacle or what + (f" at {line}" if (line := calling_line()) else "")
+
+    def custom(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._object("f has a custom backward or a hook, which would see a whole batch,")
+        return proceed(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -68,7 +74,11 @@ class _Eager:
         self._f = f
 
     def survey(self, item: Any) -> Survey:
-        with _Surveyor() as seen:
+        with (
+            _Surveyor() as seen,
+            internals.function_applications.listening(seen.custom),
+            _hooks.listening(seen.custom),
+        ):
             result = self._f(item)
         return Survey(result, seen.operations, seen.flops, seen.nbytes, seen.obstacle)
 
@@ -79,8 +89,8 @@ class _Eager:
             if tree is _ONE_LEAF
             else [*zip(*(internals.flatten(x)[0] for x in items), strict=True)]
         )
-        stacks = [torch.stack(row) for row in rows if isinstance(row[0], Tensor)]
-        versions, found = list(map(internals.version, stacks)), []
+        stacks = [torch.stack(list(row)) for row in rows if isinstance(row[0], Tensor)]
+        versions, found = list(map(internals.version, stacks)), list[Any]()
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             given = iter(tensors)
@@ -118,7 +128,7 @@ def _close(x: Any, y: Any) -> bool:
     return torch.allclose(x, y, 0, allowed, equal_nan=True)
 
 
-def _leaf(x: Any) -> Hashable:
+def _leaf(x: Any) -> Any:
     return (x.shape, x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else (type(x), x)
 
 

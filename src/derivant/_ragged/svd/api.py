@@ -96,7 +96,7 @@ def factor_all(
 
 def _grouping(matrix: Any) -> Grouping | None:
     owner = next((backend for backend in _backends.imported() if backend.owns(matrix)), None)
-    return owner and _backends.grouping(owner.name)
+    return _backends.grouping(owner.name) if owner else None
 
 
 class _Run:

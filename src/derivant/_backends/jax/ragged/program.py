@@ -43,7 +43,8 @@ class _Interpreter:
         return [jnp.asarray(values[y]) for y in body.outputs]
 
     def _read(self, slots: Any) -> Any:
-        return self._numbers[slots] if np.isscalar(slots) else [*map(self._read, slots)]
+        many = isinstance(slots, range | np.ndarray)
+        return [*map(self._read, slots)] if many else self._numbers[slots]
 
     def _apply(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         outline, params = self._outline, op.eqn.params
@@ -74,6 +75,8 @@ class _Interpreter:
             return rule(c)
         except Unsuited as reason:
             raise Unsuited(f"{op} {reason}") from None
+        except Exception as error:
+            raise Unsuited(f"{op} cannot be masked: its rule raised {error!r:.80}") from error
 
 
 class _Form:

@@ -45,6 +45,6 @@ def stacked(arrays: Sequence[Array], shape: Shape, count: int) -> Any:
         return padded + padded[-1:] * (count - len(arrays))
     whole = np.zeros((count, *shape), arrays[0].dtype)
     for i, x in enumerate(arrays):
-        whole[(i, *map(slice, x.shape))] = x
+        whole[i][tuple(map(slice, x.shape))] = x
     whole[len(arrays) :] = whole[len(arrays) - 1]
     return whole if (where := placement(arrays[0])) is None else jax.device_put(whole, where)

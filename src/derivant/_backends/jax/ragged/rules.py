@@ -1,6 +1,7 @@
 """How each primitive is run on padded operands. Teach `dv.ragged.map` a new one here."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -39,6 +40,7 @@ ELEMENTWISE = {
     *("lgamma", "digamma", "polygamma", "igamma", "igammac", "zeta", "erf_inv", "eq_to", "lt_to"),
     *("le_to", "bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "one_minus_square"),
 }
+_MODES = lax.GatherScatterMode
 _UNSORTED = {"indices_are_sorted": False, "unique_indices": False}
 
 
@@ -74,7 +76,7 @@ def elementwise(c: Call) -> Sequence[Array]:
 
 
 def custom_elementwise(c: Call) -> Sequence[Array]:
-    """Its rule sums for a broadcast operand, so padding repeats real entries, and gets no weight."""
+    """Its rule sums for a broadcast operand, so padding repeats real entries, with no weight."""
     if not all(len(y) == len(c.results[0]) and all(map(same, y, c.results[0])) for y in c.results):
         raise Unsuited("has results of several shapes")
     if not any(_broadcast_operands(c)):
@@ -115,7 +117,7 @@ def _reshape(c: Call) -> Sequence[Array]:
     before, after = _runs(sizes), _runs(c.results[0])
     if len(before) == len(after) and all(map(same, before[:-2], after[:-2])):
         return [x.reshape(c.shape)]  # the last padded axis leads all that follows it
-    flat, index = jnp.zeros(c.shape, np.int32), []
+    flat, index = jnp.zeros(c.shape, np.int32), list[Array]()
     for axis, size in enumerate(c.results[0]):
         flat = flat * size + positions(c.shape, axis)
     for size in reversed(sizes):
@@ -294,24 +296,29 @@ def _fourier(c: Call) -> Sequence[Array]:
     return c.bind()
 
 
-def _confined(c: Call, axes: Sequence[int], widths: Sequence[Size]) -> Array:
-    """Indices that treat the true end of each axis as the mode says. Those of padding are -1."""
+def _confined(c: Call, axes: Sequence[int], widths: Sequence[Size], mode: Any) -> Array:
+    """Indices that stop at the true end of each axis if `mode` clips, or else are -1 past it."""
     if varies(*(widths[axis] for axis in axes)):
         raise Unsuited("indexes a window whose width depends on a size")
     index = c.operands[1].astype(int)
-    if axes:
-        last = jnp.stack([jnp.asarray(c.sizes[0][axis] - widths[axis], int) for axis in axes])
-        last = jnp.broadcast_to(last, index.shape)
-        clips = c["mode"] == lax.GatherScatterMode.CLIP
-        clips |= c.eqn.primitive.name == "gather" and c["mode"].name == "PROMISE_IN_BOUNDS"
-        index = jnp.clip(index, 0, last) if clips else choose(index <= last, index, -1)
-    return index
+    last = jnp.stack([jnp.asarray(c.sizes[0][axis] - widths[axis], int) for axis in axes])
+    last = jnp.broadcast_to(last, index.shape)
+    return jnp.clip(index, 0, last) if mode == _MODES.CLIP else choose(index <= last, index, -1)
 
 
 @_rule("gather", "slice_sizes")
 def _gather(c: Call) -> Sequence[Array]:
-    index = _confined(c, c["dimension_numbers"].start_index_map, c["slice_sizes"])
-    return c.sealed(c.bind(c.operands[0], index, **_UNSORTED))
+    x, axes, mode = c.operands[0], c["dimension_numbers"].start_index_map, c["mode"]
+    if not varies(*(sizes[axis] for axis in axes for sizes in (c.sizes[0], c["slice_sizes"]))):
+        return c.sealed(c.bind(**_UNSORTED))
+    index = partial(_confined, c, axes, c["slice_sizes"])
+    if mode != _MODES.PROMISE_IN_BOUNDS:
+        return c.sealed(c.bind(x, index(mode), **_UNSORTED))
+    # Where the promise is broken, JAX clips the index and drops the gradient.
+    (y,) = c.bind(x, index(_MODES.CLIP), **_UNSORTED)
+    dropping = _UNSORTED | {"mode": _MODES.FILL_OR_DROP, "fill_value": False}
+    (kept,) = c.bind(jnp.ones(x.shape, bool), index(mode), **dropping)
+    return c.sealed([lax.select(kept, y, lax.stop_gradient(y))])
 
 
 @_rule("scatter scatter-add scatter-sub scatter-min scatter-max")
@@ -324,8 +331,8 @@ def _scatter(c: Call) -> Sequence[Array]:
         varies(w) and not same(w, n) for w, n in zip(widths, c.sizes[0], strict=True)
     ):
         raise Unsuited("writes a window whose width depends on a size")
-    index = masked(_confined(c, axes, widths), c.sizes[1], -1)
-    dropping = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False}
+    index = masked(_confined(c, axes, widths, c["mode"]), c.sizes[1], -1)
+    dropping = {"mode": _MODES.FILL_OR_DROP, "indices_are_sorted": False}
     return c.sealed(c.bind(c.masked(0), index, c.masked(2), **dropping))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from derivant._backends.grouping import Layout, Polynomial, Sketch, Unsuited
 from derivant._backends.jax import internals
 from derivant._backends.jax.linearize import NEEDS_VALUES
-from derivant._backends.jax.ragged.outline import CUSTOM, Outline
+from derivant._backends.jax.ragged.outline import CUSTOM, Op, Outline
 from derivant._backends.jax.ragged.program import ARRAYS, Program, Traced
 from derivant._backends.jax.ragged.resize import placement
 from derivant._backends.jax.ragged.rules import RULES
@@ -111,7 +111,7 @@ class Tracing:
             len(ops),
             Polynomial.of(outline.seconds),
             Polynomial.of(list(outline.nbytes)),
-            not sharded and all(op.elementwise or op.name in RULES for op in ops),
+            not sharded and all(map(_is_batchable, ops)),
             any(map(internals.is_tracer, outline.given.values())),
             Traced(outline, count, results[0].filled, sharded),
         )
@@ -136,6 +136,11 @@ class Tracing:
             if a != b:
                 break
         return "f takes or returns other things at other sizes", False
+
+
+def _is_batchable(op: Op) -> bool:
+    """A custom backward need not be linear, and would be given the sum over a batch."""
+    return (op.elementwise or op.name in RULES) and op.name != "custom_vjp_call"
 
 
 def _result(y: Any) -> Any:
