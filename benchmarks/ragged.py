@@ -92,12 +92,17 @@ def small_arrays() -> Iterator[str]:
 
     w = torch.tensor(arrays(1, range(16, 17))[0] / 4)
     block, wide = partial(attention, torch, torch.softmax, w), torch.randn(256, 256) / 16
+
+    def two(x: Any) -> Any:
+        return x.square().sum()
+
     for name, f, items, floor in [
         ("10,000 of 4 to 35 rows", block, arrays(10_000, range(4, 36)), 3),
         ("100,000 of 4 to 35 rows", block, arrays(100_000, range(4, 36)), None),
         ("10,000 of 4 to 35 rows, only summed", torch.sum, arrays(10_000, range(4, 36)), 0.8),
+        ("10,000 of 4 to 35 rows, two operations", two, arrays(10_000, range(4, 36)), 0.8),
+        ("1,000 of 4 to 1,003 rows, two operations", two, arrays(1000, range(4, 1004)), 0.8),
         ("1,000 of 4 to 259 rows", block, arrays(1000, range(4, 260)), 0.8),
-        ("1,000 of 4 to 1,003 rows, only summed", torch.sum, arrays(1000, range(4, 1004)), 0.8),
         ("300 of 4 to 35 rows", block, arrays(300, range(4, 36)), 0.8),
         ("20 of 4 to 23 rows", block, arrays(20, range(4, 24)), 0.8),
         ("300 of 256×256, one product", wide.mm, arrays(300, range(256, 257), 256), 0.8),

@@ -178,7 +178,7 @@ def test_torch_calls_f_once_for_a_group():
     found[1].zero_()
     assert found[3].all()
     assert routes(lambda x: x @ x.T, [torch.zeros(300, 300)] * 300) == {"one by one"}
-    batch = dv.ragged.plan(torch.sin, items, memory=2000).groups[0]
+    batch = dv.ragged.plan(lambda x: x.sin().cos(), items, memory=2000).groups[0]
     assert batch.nbytes <= 2000
 
 

@@ -162,9 +162,10 @@ def test_no_framework_and_no_main_guard_is_needed():
     code = """
 import sys; sys.modules["jax"] = sys.modules["torch"] = None
 import numpy as np, derivant as dv
-print([f.S.tolist() for f in dv.ragged.svd([np.eye(2), np.eye(1)])], dv.ragged.map(len, [np.eye(2)]))
+items = [np.eye(2), np.eye(1)]
+print([f.S.tolist() for f in dv.ragged.svd(items)], dv.ragged.map(len, items))
 """
-    assert python(code) == "[[1.0, 1.0], [1.0]] [2]\n"
+    assert python(code) == "[[1.0, 1.0], [1.0]] [2, 1]\n"
 
 
 def test_bad_input():

@@ -110,10 +110,13 @@ def run(path: str, base_path: str | None, rank: int, output: str, memory: str | 
         }
         shapes = {name: model.specs[name].shape for name in matrices}
         metadata = {"format": _FORMAT, "version": _VERSION, "shapes": json.dumps(shapes)}
+        draft.touch()
+        mode = draft.stat().st_mode  # the usual one, where safetensors would make it private
         try:
             save_file(tensors, draft, metadata | {"difference": json.dumps(base is not None)})
         except SafetensorError as error:
             raise UsageError(f"cannot write {output!r} ({error})") from None
+        draft.chmod(mode)
     kept = {name: float(np.linalg.norm(found.S.astype(float))) for name, found in factors.items()}
     rows = [("tensor", "shape", "rank", "energy kept")]
     for name, norm in matrices.norms.items():

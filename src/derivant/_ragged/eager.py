@@ -11,6 +11,9 @@ from derivant._ragged.items import Failed, described
 _LAUNCH, _VMAP, _SECONDS_PER_FLOP, _SECONDS_PER_BYTE = 2e-6, 8e-5, 2e-11, 1e-10
 _FEWEST, _SMALLEST_GROUP = 256, 8
 """With fewer items in sizeable groups, finding out whether batching pays costs too much."""
+_FEWEST_OPERATIONS = 2
+"""Stacking and unstacking an item cost about as much as one launch."""
+_TOO_LITTLE = "batching would save too little"
 _CACHE = 4e6
 
 
@@ -31,17 +34,18 @@ class EagerPlanner:
 
     def groups(self, sort: Callable[[], Mapping[Hashable, list[int]]]) -> list[Group]:
         """The first item is watched, and then the largest, by which the others are judged."""
-        kinds = sort() if len(self._items) >= _FEWEST else {}
-        kinds = {kind: found for kind, found in kinds.items() if len(found) >= _SMALLEST_GROUP}
+        if len(self._items) < _FEWEST:
+            return [Group(SINGLY, [], reason="there are too few items for batching to pay")]
+        survey = self._survey(0)
+        if survey.obstacle or survey.operations < _FEWEST_OPERATIONS:
+            return [Group(SINGLY, [], reason=survey.obstacle or _TOO_LITTLE)]
+        kinds = {kind: found for kind, found in sort().items() if len(found) >= _SMALLEST_GROUP}
         if sum(map(len, kinds.values())) < _FEWEST:
             return [Group(SINGLY, [], reason="too few items share a shape")]
         shapes = {kind: self._grouping.shapes(kind) for kind in kinds}
         sizes = {kind: max(1, sum(map(prod, found))) for kind, found in shapes.items()}
         largest = max(sizes, key=sizes.__getitem__)
-        survey = self._survey(0)
-        if not survey.obstacle and kinds[largest][0]:
-            survey = self._survey(kinds[largest][0])
-        if survey.obstacle:
+        if kinds[largest][0] and (survey := self._survey(kinds[largest][0])).obstacle:
             return [Group(SINGLY, [], reason=survey.obstacle)]
         launches, groups = _LAUNCH * (survey.operations + 1), []
         for kind, found in kinds.items():
@@ -51,10 +55,10 @@ class EagerPlanner:
             batch = even(len(found), min(self._budget, _CACHE) / nbytes)
             # Stacking is a copy, and a batch is further from the processor than one item.
             if batch * (launches - _LAUNCH / 2 - seconds / 2) > _VMAP + 3 * launches:
-                cost = {"nbytes": batch * nbytes, "seconds": len(found) * seconds}
-                groups.append(Group(EXACT, found, shapes[kind], batch, self._run, **cost))  # type: ignore[arg-type]
+                group = Group(EXACT, found, shapes[kind], batch, self._run)
+                groups.append(group._replace(nbytes=batch * nbytes, seconds=len(found) * seconds))
             else:
-                groups.append(Group(SINGLY, [], reason="batching would save too little"))
+                groups.append(Group(SINGLY, [], reason=_TOO_LITTLE))
         return groups
 
     def _run(self, positions: Sequence[int]) -> list[Any]:

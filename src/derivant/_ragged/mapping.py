@@ -25,9 +25,13 @@ class Mapping:
         self._f, self._items, self._pad, self._budget = f, items, pad, budget
         self._progress, self._done = progress, dict[int, Any]()
 
-    def _call(self, position: int) -> Any:
+    def _singly(self, positions: Sequence[int], results: list[Any], tick: Any) -> None:
+        f, items, done = self._f, self._items, self._done
         try:
-            return self._f(self._items[position])
+            for position in positions:
+                results[position] = done[position] if position in done else f(items[position])
+                if tick:
+                    tick()
         except Exception as error:
             raise Failed(position, described(error)) from error
 
@@ -35,7 +39,8 @@ class Mapping:
         """That of the first item. For NumPy arrays, that of its result."""
         owners = _backends.owners(self._items[0])
         if not owners and _backends.imported():
-            self._done[0] = self._call(0)
+            self._singly([0], first := [None], None)
+            self._done[0] = first[0]
             owners = [b for b in _backends.owners(self._done[0]) if _is_numpy(b, self._items[0])]
             owners = [b for b in owners if _backends.grouping(b.name).eager(self._f) is None]
         return _backends.grouping(owners[0].name) if len(owners) == 1 else None
@@ -93,11 +98,7 @@ class Mapping:
                     results[position] = result
                     if tick:
                         tick()
-            for position in sorted(rest):
-                done = position in self._done
-                results[position] = self._done[position] if done else self._call(position)
-                if tick:
-                    tick()
+            self._singly(sorted(rest), results, tick)
         if trouble:
             message = f"derivant: some items ran one by one, since a batch failed: {trouble}"
             warnings.warn(printable(message), RuntimeWarning, stacklevel=3)

@@ -20,7 +20,7 @@ from derivant._ragged import buckets
 from derivant._ragged.groups import EXACT, PADDED, SINGLY, Group, even
 
 _MOST_FUNCTIONS, _MOST_SIGNATURES = 8, 20_000
-_MOST_BATCHED, _BATCH_SECONDS = 32, 3e-4
+_MOST_BATCHED, _BATCH_SECONDS = 32, 2.5e-3
 """A longer batch saves no more launches than it loses by leaving the cache."""
 
 

@@ -50,7 +50,8 @@ class _Surveyor(internals.DispatchMode):
             self._object("f uses sparse, nested or subclassed tensors")
             return result
         written = overwritten(func, args, kwargs)
-        if schema.random:
+        given = schema.defaults | dict(zip(schema.arguments, args, strict=False)) | kwargs
+        if schema.random and given.get("dropout_p") != 0:
             self._object("f draws random numbers")
         elif torch.Tag.dynamic_output_shape in func.tags and schema.name != "index":
             self._object("a shape depends on values")
