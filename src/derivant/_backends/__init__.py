@@ -65,7 +65,9 @@ def candidates(tree: Any, call: str, name: str) -> list[Backend]:
     found = found or imported() or [_load(f) for f in _FRAMEWORKS if find_spec(f)][:1]
     if not found:
         raise BadTypeError._at(
-            call, "neither JAX nor PyTorch is installed", "pip install jax, or pip install torch."
+            call,
+            "neither JAX nor PyTorch is installed",
+            'pip install "derivant[jax]" or "derivant[torch]".',
         )
     return found
 

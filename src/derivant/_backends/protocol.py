@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from derivant._backends.sweep import Sweep
+from derivant._backends.team import Team
 from derivant._graph.derivative import Derivative, Reason
 from derivant._graph.graph import Graph
 from derivant._graph.specs import Array, Shape, Spec
@@ -24,6 +25,8 @@ class Device(NamedTuple):
     """Bytes, for a device with memory of its own."""
     fuses: bool
     """Whether a compiler fuses neighbouring operations."""
+    workers: int = 1
+    """How many like it share a chunk loop."""
 
 
 class Tree(Protocol):
@@ -47,6 +50,9 @@ class Arrays(Protocol):
     def full(self, shape: Shape, value: complex, dtype: str) -> Array: ...
 
     def arange(self, start: int, stop: int) -> Array: ...
+
+    def draws(self, count: int) -> Array:
+        """The numbers up to `count`, kept where `signs` reads them."""
 
     def noise(self, spec: Spec, seed: int) -> Array:
         """Standard normal values, drawn without touching the framework's random state."""
@@ -211,8 +217,10 @@ class Backend(Protocol):
     def paths(self, tree: Any) -> list[str]:
         """The key path of each leaf, such as `['w'][0]`."""
 
-    def arrays(self, leaves: Sequence[Any]) -> Arrays:
-        """Operations on the device of `leaves`."""
+    def arrays(self, leaves: Sequence[Any], team: Any = None) -> Arrays:
+        """Operations on the device of `leaves`, whose chunk loops `team` shares."""
+
+    def team(self, devices: Any, call: str) -> Team: ...
 
     def linearize(self, function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
         """Run `function` once, and record its derivative."""
@@ -226,6 +234,9 @@ class Backend(Protocol):
 
     def compile_counter(self) -> AbstractContextManager[Callable[[], int]]:
         """Gives a function that says how many compiles there have been so far."""
+
+    def true_float32(self) -> AbstractContextManager[Any]:
+        """Inside it, products of float32 are not rounded to TF32, as accelerators may do."""
 
     def environment(self) -> dict[str, Any]:
         """Versions and thread counts, for benchmark records."""

@@ -12,6 +12,7 @@ from derivant._graph.specs import Array
 class Loop(NamedTuple):
     size: int
     chunk: int
+    start: int = 0
 
     @property
     def trips(self) -> int:
@@ -20,7 +21,7 @@ class Loop(NamedTuple):
     def windows(self) -> list[tuple[int, int]]:
         """The start and size of each chunk."""
         starts = range(0, self.size, self.chunk)
-        return [(start, min(self.chunk, self.size - start)) for start in starts]
+        return [(self.start + start, min(self.chunk, self.size - start)) for start in starts]
 
 
 class Write(NamedTuple):
@@ -51,6 +52,8 @@ class Sweep:
     """`body(chunk_sizes, operands)` gives one piece for each write."""
     pure: bool = True
     """Whether `body` reads no arrays but its operands."""
+    split: int | None = None
+    """The loop that is shared among workers, if there are several."""
     compiled: dict[Any, Any] = field(default_factory=dict)
     """A place for the back end to keep what it compiles."""
 

@@ -1,9 +1,11 @@
 """`dv.check`, and the validation of its options."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from difflib import get_close_matches
 from typing import Any
 
+from derivant import _backends
 from derivant._calls import argument_position, require_callable, split_wrt, whole_number
 from derivant._check.options import Options
 from derivant._check.report import Report
@@ -71,6 +73,14 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
 
 
 def answer(request: Request) -> Report:
+    """TF32 would leave float32 with three digits, and make a right rule look wrong."""
+    with ExitStack() as stack:
+        for backend in _backends.imported():
+            stack.enter_context(backend.true_float32())
+        return _answer(request)
+
+
+def _answer(request: Request) -> Report:
     subject, notes = subject_of(request)
     if not subject.calculus.transforms and request.options.orders.stop > 2:
         raise BadValueError._at(

@@ -136,12 +136,10 @@ class Estimator:
 
         # Squares are taken about the first probe's term, so that they do not cancel.
         operands = [seed, *constants, *bases]
-        first = xp.stop_gradient(terms(xp.arange(0, 1), list(map(xp.stop_gradient, operands)))[0])
+        first = xp.stop_gradient(terms(xp.draws(1), list(map(xp.stop_gradient, operands)))[0])
         first = xp.where(abs(first) < inf, first, 0)
         specs = [self._result, self._result._replace(dtype=real)]
-        total, squares = self._sweep(
-            sums, xp.arange(0, self.probes), [first, *operands], specs, tick
-        )
+        total, squares = self._sweep(sums, xp.draws(self.probes), [first, *operands], specs, tick)
         value = exact + first + total / self.probes
         if self.probes == 1:
             return value, xp.full(self._result.shape, float("nan"), real)
@@ -168,7 +166,7 @@ class Estimator:
         fixed = compute_constants(xp, other.uses, list(map(xp.stop_gradient, slots)))
         specs = [Spec((self.rank, samples, self._width), real)]
         specs.append(Spec((self.rank, *self._result.shape), self._result.dtype))
-        sketch, pilots = self._sweep(sketched, xp.arange(0, self.rank), [seed, *fixed], specs, None)
+        sketch, pilots = self._sweep(sketched, xp.draws(self.rank), [seed, *fixed], specs, None)
         sketch = xp.where(abs(sketch) < inf, sketch, 0)
         basis = xp.permute(xp.orthonormal(xp.permute(sketch, (1, 2, 0))), (2, 0, 1))
 
@@ -180,7 +178,7 @@ class Estimator:
 
         (exact,) = self._sweep(along, basis, constants, [self._result], None)
         fixed = [seed, *map(xp.stop_gradient, constants), basis]
-        (trials,) = self._sweep(tried, xp.arange(0, self.rank), fixed, specs[1:], None)
+        (trials,) = self._sweep(tried, xp.draws(self.rank), fixed, specs[1:], None)
         # Signs see a diagonal without noise, and projecting them gives that up.
         plain, deflated = ((abs(t - t.mean(0)) ** 2).sum(0).sum(1) for t in (pilots, trials))
         helps = (deflated < _LENIENCE * plain)[:, None]

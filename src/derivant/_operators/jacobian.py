@@ -14,6 +14,7 @@ def jacobian(
     batched: bool = False,
     memory: int | str | None = None,
     has_aux: bool = False,
+    devices: Any = None,
 ) -> Jacobian:
     """The Jacobian of `f` at `x`, as an operator. `f` runs once, and no matrix is formed.
 
@@ -25,15 +26,17 @@ def jacobian(
         memory: The most working memory of one call, in bytes or as a string such as "512MB", on
             top of one ordinary gradient and the result. By default an eighth of the device's.
         has_aux: Whether `f` returns a pair, whose second part goes to `J.aux` untouched.
+        devices: A JAX mesh, or a `torch.distributed` process group whose ranks all pass the same
+            `f` and `x`. Samples or directions are shared among them, each within `memory`.
 
     Raises:
         CoupledBatchError: If `batched` is true and samples depend on each other.
     """
-    return with_subject(_jacobian, "dv.jacobian", f, x, batched, memory, has_aux)
+    return with_subject(_jacobian, "dv.jacobian", f, x, batched, memory, has_aux, devices)
 
 
 def _jacobian(subject: Subject) -> Jacobian:
     linearization = subject.backend.linearize(subject, subject.point, subject.call)
     outputs, (results, aux) = subject.outputs, linearization.aux
-    matrix = subject.matrix(linearization, outputs)
+    matrix = subject.matrix(subject.shared(linearization), outputs)
     return Jacobian(matrix, outputs, subject.inputs, outputs.tree.unflatten(results), aux)

@@ -160,7 +160,8 @@ def runner(
     """The recipe as a function of the slots, with a progress bar where one is due."""
 
     def run(slots: Sequence[Array]) -> tuple[Array, Array]:
-        wanted = request.progress if recipe.structure.xp.is_concrete(slots) else False
+        xp = recipe.structure.xp
+        wanted = request.progress if xp.is_concrete(slots) and xp.device.workers == 1 else False
         with progress_bar(wanted, request.call, recipe.trips, recipe.cost.seconds) as tick:
             return recipe(slots, pull, tick)
 

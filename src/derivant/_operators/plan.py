@@ -76,6 +76,9 @@ def explain(
             loop[role] = size, label.size
         chunks += [loop] if loop else []
     notes = [note.explain(graph) for note in (*remarks, *recipe.candidate.notes)]
+    workers = choice.structure.xp.device.workers
+    for role in dict.fromkeys(c.split.role for c in recipe.chunkings if c.split):
+        notes.append(f"{workers} devices share the {role}; work and memory are for each")
     program = choice.structure.program(choice.structure.forward)
     if graph is not None and recipe.candidate.route in ("stream", "contract"):
         origins = {s.origin for s in getattr(program, "steps", ()) if isinstance(s, Native)}

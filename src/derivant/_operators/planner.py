@@ -100,7 +100,8 @@ class _Contest:
 
         for flops, candidate, jobs in sorted(drafts, key=lambda draft: draft[0]):
             fitting = (self.seconds(r) for r in self.recipes if r.cost.peak_bytes <= budget)
-            if flops / speeds(structure.xp.device).flops > min(fitting, default=inf):
+            device = structure.xp.device
+            if flops / speeds(device).flops / device.workers > min(fitting, default=inf):
                 self._reject(candidate, f"slower, with at least {format_flops(flops)}")
                 continue
             # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.

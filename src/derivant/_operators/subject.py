@@ -1,12 +1,14 @@
 """The user's function and point, checked, as a function from real arrays to real arrays."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from derivant import _backends
 from derivant._backends.budget import default_budget, parse_budget
 from derivant._backends.host import is_host_array
 from derivant._backends.protocol import Backend, Linearization
+from derivant._backends.team import Team, agree, announcing
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array, is_complex
 from derivant._operators.independence import require_independence
@@ -31,14 +33,24 @@ class Subject:
         batched: bool,
         budget: int | None,
         has_aux: bool,
+        team: Team | None,
     ) -> None:
         self.call, self.backend, self._f, self._has_aux = call, backend, f, has_aux
         self.inputs, self._leaves = take_apart(backend, x, "x")
         _check_inputs(self.inputs, x, call)
         self.batch = _batch_size(self.inputs, None, call) if batched else None
         self.point = [self._leaves[position] for position in self.inputs.positions]
-        self.xp = backend.arrays(self.point)
-        self.budget = default_budget(self.xp.device) if budget is None else budget
+        self.xp, self._shared = backend.arrays(self.point), backend.arrays(self.point, team)
+        self.budget = default_budget(self._shared.device) if budget is None else budget
+        if team is not None:
+            self.point = team.placed(self.point)
+            facts = ", ".join(map(str, self.inputs.specs)) + " as a batch" * batched
+            self.budget = agree(team, call, "x", facts, team.digest(self.point), self.budget)
+
+    def shared(self, linearization: Linearization) -> Linearization:
+        """With its chunk loops shared among the devices."""
+        alone = self._shared.device.workers == 1
+        return linearization if alone else replace(linearization, arrays=self._shared)
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[list[Array], tuple[list[Any], Any]]:
         """The real and imaginary parts of f(x); and beside them all its leaves, and `aux`."""
@@ -76,20 +88,35 @@ def with_subject(
     batched: bool,
     memory: Any,
     has_aux: bool,
+    devices: Any,
 ) -> T:
     if not callable(f):
         problem = f"f is a {type(f).__name__}, which cannot be called"
         raise BadTypeError._at(call, problem, f"pass the function first: {call}(f, x).")
     budget = parse_budget(memory, call)
-    *others, last = _backends.candidates(x, call, "x")
+    found = _backends.candidates(x, call, "x")
+    *others, last = [b for b in found if type(devices).__module__.startswith(b.name)] or found
+
+    def using(backend: Backend) -> T:
+        team = None if devices is None else backend.team(devices, call)
+        with announcing(team):
+            result: Any = use(
+                subject := Subject(call, backend, f, x, batched, budget, has_aux, team)
+            )
+        if team is not None:
+            leaves = backend.flatten(result.value)[0]
+            digest = team.digest([leaves[position] for position in subject.outputs.positions])
+            agree(team, call, "f(x)", ", ".join(map(str, subject.outputs.specs)), digest)
+        return result
+
     # With NumPy arguments, the framework is the first whose arrays f accepts.
     for backend in others:
         try:
-            return use(Subject(call, backend, f, x, batched, budget, has_aux))
+            return using(backend)
         except WrongFrameworkError:
             continue
     try:
-        return use(Subject(call, last, f, x, batched, budget, has_aux))
+        return using(last)
     except WrongFrameworkError as error:
         problem = f"x is given to {_backends.title(last)}, but f uses {error.args[0]}"
         raise _backends.mixed(call, problem) from error.__cause__

@@ -1,7 +1,7 @@
 """The JAX back end."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.linearize import linearize
+from derivant._backends.jax.team import Devices
 from derivant._backends.jax.trace import trace
 from derivant._backends.protocol import Backend, Tree
 from derivant._graph.specs import Array
@@ -22,6 +23,7 @@ class _Jax:
     arrays = staticmethod(arrays_for)
     linearize = staticmethod(linearize)
     trace = staticmethod(trace)
+    team = Devices.of
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, jax.Array)
@@ -54,6 +56,9 @@ class _Jax:
             yield events.__len__
         finally:
             jax.monitoring.unregister_event_duration_listener(listen)
+
+    def true_float32(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
 
     def environment(self) -> dict[str, Any]:
         return {"versions": {"jax": jax.__version__, "jaxlib": version("jaxlib")}}

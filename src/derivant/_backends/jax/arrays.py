@@ -14,7 +14,9 @@ from jax import lax
 from derivant._backends.jax import guard, loops
 from derivant._backends.jax.convolution import with_channels_last
 from derivant._backends.jax.internals import folded, is_tracer
-from derivant._backends.protocol import Arrays, Device
+from derivant._backends.jax.team import Devices
+from derivant._backends.protocol import Arrays, Device, Tick
+from derivant._backends.sweep import Sweep
 from derivant._graph.specs import Array, Shape, Spec, with_size
 from derivant._graph.steps import Labels
 
@@ -24,14 +26,24 @@ _IN_BOUNDS = "promise_in_bounds"
 @dataclass(frozen=True, eq=False)
 class _Arrays:
     device: Device
+    team: Devices | None = None
 
     add_at = staticmethod(loops.add_at)
-    sweep = staticmethod(loops.sweep)
     guarded = staticmethod(guard.guarded)
     require = staticmethod(guard.require)
     at_once = staticmethod(jax.ensure_compile_time_eval)
     inverse = staticmethod(jnp.linalg.inv)
     exp = staticmethod(jnp.exp)
+
+    def sweep(
+        self, sweep: Sweep, operands: Sequence[Array], totals: Sequence[Array], tick: Tick | None
+    ) -> list[Array]:
+        if self.team is None or sweep.split is None or not sweep.pure:
+            return loops.sweep(sweep, operands, totals, tick)
+        return self.team.sweep(sweep, operands, totals)
+
+    def draws(self, count: int) -> Array:
+        return self.arange(0, count)
 
     def spec(self, array: Array) -> Spec:
         return Spec(tuple(array.shape), str(array.dtype))
@@ -173,14 +185,17 @@ class _Arrays:
         return guard.is_concrete(arrays)
 
 
-def arrays_for(leaves: Sequence[Any]) -> Arrays:
+def arrays_for(leaves: Sequence[Any], team: Devices | None = None) -> Arrays:
+    if team is not None:
+        return _on(team.mesh.local_devices[0], team if team.size > 1 else None)
     placed = (x for x in leaves if isinstance(x, jax.Array) and not is_tracer(x))
     array = next(placed, None)
-    return _on(jax.local_devices()[0] if array is None else min(array.devices(), key=str))
+    devices = jax.local_devices()[:1] if array is None else array.sharding.addressable_devices
+    return _on(min(devices, key=str), None)
 
 
 @cache
-def _on(device: Any) -> Arrays:
+def _on(device: Any, team: Devices | None) -> Arrays:
     stats = None if device.platform == "cpu" else device.memory_stats()
-    memory = stats.get("bytes_limit") if stats else None
-    return _Arrays(Device(device.platform, device.device_kind, memory, fuses=True))
+    memory, workers = stats.get("bytes_limit") if stats else None, team.size if team else 1
+    return _Arrays(Device(device.platform, device.device_kind, memory, True, workers), team)

@@ -67,7 +67,7 @@ def sweep(
     # One scan for the whole chunks, and one for each way of ending in a shorter chunk.
     runs = [
         [(0, chunk, size // chunk), (size - size % chunk, size % chunk, int(size % chunk > 0))]
-        for size, chunk in sweep.loops
+        for size, chunk, _ in sweep.loops
     ]
     for run in product(*runs):
         firsts, sizes, counts = zip(*run, strict=True)

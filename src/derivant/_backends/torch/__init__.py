@@ -10,6 +10,8 @@ from derivant._backends.protocol import Backend, Tree
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for
 from derivant._backends.torch.linearize import linearize
+from derivant._backends.torch.switches import true_float32
+from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.trace import trace
 from derivant._graph.specs import Array
 
@@ -19,6 +21,8 @@ class _Torch:
     arrays = staticmethod(arrays_for)
     linearize = staticmethod(linearize)
     trace = staticmethod(trace)
+    true_float32 = staticmethod(true_float32)
+    team = Ranks.of
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor)

@@ -1,6 +1,5 @@
 """Array operations in PyTorch."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,9 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derivant._backends.protocol import Arrays, Device
+from derivant._backends.protocol import Arrays, Device, Tick
+from derivant._backends.sweep import Sweep
 from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
+from derivant._backends.torch.switches import quiet_vmap
+from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.values import spec_of
 from derivant._graph.specs import Array, Shape, Spec, with_size
 
@@ -28,8 +30,7 @@ def vmap(
         count = len(args[mapped.index(True)])
         if count > 1:
             try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "There is a performance drop")
+                with quiet_vmap():
                     return torch.vmap(function, tuple(0 if m else None for m in mapped))(*args)
             except torch.OutOfMemoryError:
                 raise
@@ -48,26 +49,37 @@ def vmap(
 class _Arrays:
     device: Device
     place: torch.device
+    team: Ranks | None = None
 
     spec = staticmethod(spec_of)
     einsum = staticmethod(einsum)
     vmap = staticmethod(vmap)
     exp = staticmethod(torch.exp)
     add_at = staticmethod(loops.add_at)
-    sweep = staticmethod(loops.sweep)
+
+    def sweep(
+        self, sweep: Sweep, operands: Sequence[Array], totals: Sequence[Array], tick: Tick | None
+    ) -> list[Array]:
+        return loops.sweep(
+            sweep, operands, totals, tick, None if sweep.split is None else self.team
+        )
 
     def asarray(self, value: Any) -> Array:
         if isinstance(value, Tensor):
             return value.to(self.place)
         if isinstance(value, np.ndarray | np.generic):
             value = np.array(value)
-        return torch.as_tensor(value, device=self.place)
+        # A plain copy to an accelerator would wait for all the work before it.
+        return torch.as_tensor(value, device="cpu").to(self.place, non_blocking=True)
 
     def full(self, shape: Shape, value: complex, dtype: str) -> Array:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.place)
 
     def arange(self, start: int, stop: int) -> Array:
         return torch.arange(start, stop, device=self.place)
+
+    def draws(self, count: int) -> Array:
+        return torch.arange(count, device="cpu")
 
     def noise(self, spec: Spec, seed: int) -> Array:
         generator = torch.Generator(self.place).manual_seed(seed)
@@ -107,11 +119,11 @@ class _Arrays:
         return torch.where(condition, yes, no)
 
     def take(self, array: Array, index: Any, axis: int) -> Array:
-        return array.index_select(axis, torch.as_tensor(index, device=self.place))
+        return array.index_select(axis, self.asarray(index))
 
     def put(self, array: Array, index: Any, axis: int, size: int) -> Array:
         zeros = array.new_zeros(with_size(tuple(array.shape), axis, size))
-        return zeros.index_add_(axis, torch.as_tensor(index, device=self.place), array)
+        return zeros.index_add_(axis, self.asarray(index), array)
 
     def sparse(self, values: Array, rows: Any, columns: Any, shape: Shape) -> Any:
         places = np.stack([rows, columns]).astype("int64")
@@ -194,15 +206,16 @@ class _Arrays:
             raise error
 
 
-def arrays_for(leaves: Sequence[Any]) -> Arrays:
+def arrays_for(leaves: Sequence[Any], team: Ranks | None = None) -> Arrays:
     places = (leaf.device for leaf in leaves if isinstance(leaf, Tensor))
-    return _on(next(places, None) or torch.get_default_device())
+    place = next(places, None) or torch.get_default_device()
+    return _on(place, team if team and team.size > 1 else None)
 
 
 @cache
-def _on(place: torch.device) -> Arrays:
+def _on(place: torch.device, team: Ranks | None) -> Arrays:
     name, memory = place.type, None
     if place.type == "cuda":
         properties = torch.cuda.get_device_properties(place)
         name, memory = properties.name, properties.total_memory
-    return _Arrays(Device(place.type, name, memory, fuses=False), place)
+    return _Arrays(Device(place.type, name, memory, False, team.size if team else 1), place, team)

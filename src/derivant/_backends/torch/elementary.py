@@ -5,18 +5,17 @@ derivatives, and the second of weight normalisation. Fused attention, recurrent 
 hard sigmoid have no second.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.determinant import determinant
+from derivant._backends.torch.switches import unfused
 
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -102,19 +101,6 @@ _NORMS: dict[Any, Callable[..., Tensor]] = {
 _NORMS[internals.weight_norm] = _weight_norm
 
 
-@contextmanager
-def _unfused() -> Iterator[None]:
-    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    before = [library.enabled for library in libraries]
-    try:
-        for library in libraries:
-            library.enabled = False
-        yield
-    finally:
-        for library, enabled in zip(libraries, before, strict=True):
-            library.enabled = enabled
-
-
 class Elementary(TorchFunctionMode):
     def __init__(self, *, blind: bool = False) -> None:
         """If `blind`, it never branches on a value, so that one trace serves for all."""
@@ -136,6 +122,6 @@ class Elementary(TorchFunctionMode):
             y = functional.hardtanh(args[0] + 3, 0, 6) / 6
             return args[0].copy_(y) if kwargs.get("inplace") else y
         if name in _ATTENTION or name in _RECURRENT:
-            with sdpa_kernel(SDPBackend.MATH) if name in _ATTENTION else _unfused():
+            with unfused():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)

@@ -16,6 +16,7 @@ from derivant._backends.torch import BACKEND, internals
 from derivant._backends.torch.flops import flops
 from derivant._backends.torch.sandbox import overwritten
 from derivant._backends.torch.substitute import tensors_within
+from derivant._backends.torch.switches import quiet_vmap
 from derivant._backends.torch.values import is_plain
 from derivant._graph.specs import Shape
 from derivant._source import calling_line
@@ -101,7 +102,8 @@ class _Eager:
                 raise Unsuited("f returns something other than tensors")
             return [y for y in found[0] if isinstance(y, Tensor)]
 
-        batches = iter(torch.vmap(flat)(*stacks))
+        with quiet_vmap():
+            batches = iter(torch.vmap(flat)(*stacks))
         if versions != list(map(internals.version, stacks)):
             raise Unsuited("f overwrites its item")
         columns = [

@@ -1,7 +1,6 @@
 """Everything that touches PyTorch's private interfaces."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -17,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from derivant._backends.patch import Patch
 from derivant._errors import BadStateError
+from derivant._settings import process_wide
 
 no_function_modes = torch._C.DisableTorchFunction
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
@@ -81,38 +81,21 @@ def active_transform() -> str | None:
     return "forward-mode AD" if torch.autograd.forward_ad._current_level >= 0 else None
 
 
-class _Uncompiled:
-    """Runs `torch.compile`d code eagerly: compiled, its backward pass is opaque and first-order.
-
-    The stance is global, so it is restored by the last thread that leaves.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def __call__(self, call: str) -> Iterator[None]:
-        with self._lock:
-            if not self._users and "torch._dynamo" in sys.modules:
-                try:
-                    self._restore.enter_context(torch.compiler.set_stance("force_eager"))
-                except RuntimeError:
-                    raise BadStateError._at(
-                        call,
-                        "PyTorch operators cannot be made inside torch.compile",
-                        "decorate the function that calls Derivant with @torch.compiler.disable.",
-                    ) from None
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._restore.close()
-
-
-uncompiled = _Uncompiled()
+@process_wide
+@contextmanager
+def uncompiled(call: str) -> Iterator[None]:
+    """Runs `torch.compile`d code eagerly: compiled, its backward pass is opaque and first-order."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            try:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            except RuntimeError:
+                raise BadStateError._at(
+                    call,
+                    "PyTorch operators cannot be made inside torch.compile",
+                    "decorate the function that calls Derivant with @torch.compiler.disable.",
+                ) from None
+        yield
 
 
 def compile_count() -> int:

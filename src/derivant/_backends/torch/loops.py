@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from derivant._backends.protocol import Tick
 from derivant._backends.sweep import Sweep
+from derivant._backends.torch.team import Ranks
+from derivant._errors import BadStateError
 
 
 @contextmanager
@@ -64,12 +66,35 @@ def _run(
             tick()
 
 
+def _run_shared(
+    sweep: Sweep,
+    operands: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    tick: Any,
+    team: Ranks | None,
+) -> None:
+    if team is None:
+        return _run(sweep, operands, totals, tick)
+    parts = list(map(torch.zeros_like, totals))
+    _run(sweep, operands, parts, tick)
+    team.add_up(parts)
+    for total, part in zip(totals, parts, strict=True):
+        total.add_(part)
+
+
 def sweep(
-    sweep: Sweep, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
+    sweep: Sweep,
+    operands: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    tick: Tick | None,
+    team: Ranks | None,
 ) -> list[Tensor]:
+    if torch.is_grad_enabled() and not sweep.pure:
+        team = None  # its gradient does not pass through its operands, so it could not be summed
+    sweep = team.share(sweep, totals) if team else sweep
     if sweep.pure and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
-        return list(_Recomputed.apply(sweep, tick, *totals, *operands))
-    _run(sweep, operands, totals, tick)
+        return list(_Recomputed.apply((sweep, team), tick, *totals, *operands))
+    _run_shared(sweep, operands, totals, tick, team)
     return list(totals)
 
 
@@ -77,11 +102,11 @@ class _Recomputed(torch.autograd.Function):
     """A whole loop as one autograd node, which keeps only the operands."""
 
     @staticmethod
-    def forward(ctx: Any, sweep: Sweep, tick: Tick | None, *tensors: Tensor) -> Any:
-        count = len(tensors) - len(sweep.reads)
+    def forward(ctx: Any, work: Any, tick: Tick | None, *tensors: Tensor) -> Any:
+        ctx.sweep, ctx.team = work
+        count = len(tensors) - len(ctx.sweep.reads)
         totals, operands = tensors[:count], tensors[count:]
-        _run(sweep, operands, totals, tick)
-        ctx.sweep = sweep
+        _run_shared(ctx.sweep, operands, totals, tick, ctx.team)
         ctx.save_for_backward(*operands)
         ctx.mark_dirty(*totals)
         ctx.set_materialize_grads(False)
@@ -92,6 +117,12 @@ class _Recomputed(torch.autograd.Function):
         sweep, operands = ctx.sweep, ctx.saved_tensors
         wanted = ctx.needs_input_grad[-len(operands) :]
         sums = [torch.zeros_like(x) if w else None for x, w in zip(operands, wanted, strict=True)]
+        if team := ctx.team:
+            if torch.is_grad_enabled():
+                problem = "a result that ranks have shared can be differentiated only once"
+                raise BadStateError._at("backward", problem, "leave out devices=, or create_graph.")
+            cotangents = tuple(u if u is None else u / team.size for u in cotangents)
+            team.add_up(cotangents)
         with full_precision():
             for starts, sizes in sweep.chunks():
                 gradients = _chunk_gradients(sweep, operands, wanted, cotangents, starts, sizes)
@@ -101,6 +132,8 @@ class _Recomputed(torch.autograd.Function):
                     if gradient is not None:
                         window.add_(gradient)
                 del gradients, gradient
+        if team:
+            team.add_up(sums)
         return None, None, *cotangents, *sums
 
 

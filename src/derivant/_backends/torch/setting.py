@@ -1,5 +1,6 @@
 """Running a PyTorch function again and again, and leaving all that it touches as it was."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -15,6 +16,8 @@ from derivant._backends.torch.survey import ModuleState, Survey
 from derivant._backends.torch.values import spec_of
 from derivant._graph.specs import Spec
 from derivant._text import counted
+
+_turn = threading.RLock()
 
 
 class TorchSetting:
@@ -153,7 +156,9 @@ def replayed_randomness() -> AbstractContextManager[None]:
 
 @contextmanager
 def isolated(call: str) -> Iterator[None]:
+    """One thread at a time, since the random state and modules' buffers are put back."""
     with (
+        _turn,
         replayed_randomness(),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -40,12 +40,16 @@ class Cost(NamedTuple):
         return Cost(*(a + b for a, b in zip(self, other, strict=True)))
 
 
-def estimate(schedule: Schedule, chunk: Mapping[Label, int], device: Device) -> Cost:
+def estimate(
+    schedule: Schedule, chunk: Mapping[Label, int], device: Device, split: Label | None = None
+) -> Cost:
+    """For one worker, if several share the loop over `split`."""
     speed, width = speeds(device), itemsize(schedule.dtype)
     trips, filled = 1, 1.0
     for label, size in chunk.items():
-        count = -(-label.size // size)
-        trips, filled = trips * count, filled * label.size / (count * size)
+        whole = -(-label.size // device.workers) if label == split else label.size
+        count = -(-whole // size)
+        trips, filled = trips * count, filled * whole / (count * size)
 
     def points(dims: Dims) -> int:
         count = 1

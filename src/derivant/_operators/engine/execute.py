@@ -65,6 +65,7 @@ class Executable:
             tuple(write for write, _ in self._each),
             partial(self._body, None),
             chunking.job.pure,
+            None if chunking.split is None else self._labels.index(chunking.split),
         )
 
     @property

@@ -1,7 +1,7 @@
 """Grouping summands into loops, and sizing each loop's chunks for speed within a budget."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from derivant._backends.protocol import Device
@@ -19,6 +19,8 @@ class Chunking(NamedTuple):
     job: "Job"
     chunk: Mapping[Label, int]
     cost: Cost
+    split: Label | None = None
+    """The label that workers share."""
 
 
 class Job:
@@ -46,31 +48,39 @@ class Job:
                 schedule.add(summand, products)
         return self._schedules[looped]
 
-    def chunked(self, chunk: Mapping[Label, int]) -> Chunking:
+    def chunked(self, chunk: Mapping[Label, int], split: Label | None = None) -> Chunking:
         chunk = {label: size for label, size in chunk.items() if size < label.size}
-        return Chunking(self, chunk, estimate(self.schedule(frozenset(chunk)), chunk, self.device))
+        cost = estimate(self.schedule(frozenset(chunk)), chunk, self.device, split)
+        return Chunking(self, chunk, cost, split)
 
     def fit(self, *budgets: float) -> Chunking:
         """The fastest chunks found within the first budget that any fit; or else the smallest."""
         for budget in budgets:
-            found = self._search(budget)
+            searches = (self._search(budget, split) for split in self._splits())
+            found = min(searches, key=partial(_badness, budget))
             if found.cost.peak_bytes <= budget:
                 break
         return found
 
-    def _search(self, budget: float) -> Chunking:
+    def _splits(self) -> Sequence[Label | None]:
+        """Samples where there are enough, since they may be sharded and need no summing."""
+        if (workers := self.device.workers) == 1:
+            return [None]
+        labels = self._divisible()
+        samples = [a for a in labels if a.role == "samples" and a.size >= workers]
+        return samples[:1] or labels[:3] or [None]
+
+    def _search(self, budget: float, split: Label | None) -> Chunking:
         """Change the chunk size of one label at a time, for as long as that helps."""
-
-        def badness(chunking: Chunking) -> tuple[float, float]:
-            return max(chunking.cost.peak_bytes, budget), chunking.cost.seconds
-
-        best, labels = self.chunked({}), self._divisible()
+        badness, labels = partial(_badness, budget), self._divisible()
+        share = {} if split is None else {split: -(-split.size // self.device.workers)}
+        best = self.chunked(share, split)
         patience = _MOST_SLOWDOWN * best.cost.seconds + _UNNOTICED_SECONDS
         while True:
             moves = [
-                self.chunked({**best.chunk, label: size})
+                self.chunked({**best.chunk, label: size}, split)
                 for label in labels
-                for size in _chunk_sizes(label.size)
+                for size in _chunk_sizes(share.get(label, label.size))
             ]
             found = min((m for m in moves if m.cost.seconds <= patience), key=badness, default=best)
             if badness(found) >= badness(best):
@@ -95,6 +105,10 @@ class Job:
             for label in weights.keys() & labels:
                 weights[label] += instruction.entries * extent(labels)
         return sorted(weights, key=weights.__getitem__, reverse=True)[:_MOST_LABELS]
+
+
+def _badness(budget: float, chunking: Chunking) -> tuple[float, float]:
+    return max(chunking.cost.peak_bytes, budget), chunking.cost.seconds
 
 
 def _chunk_sizes(size: int) -> list[int]:

@@ -26,13 +26,14 @@ def hessian(
     batched: bool = False,
     memory: int | str | None = None,
     has_aux: bool = False,
+    devices: Any = None,
 ) -> "Hessian":
     """The Jacobian of the gradient of `f` at `x`, as an operator whose `value` is f(x).
 
     `f` gives one number, or with `batched=True` one for each sample. The arguments and the members
     are those of `jacobian`.
     """
-    return with_subject(_hessian, "dv.hessian", f, x, batched, memory, has_aux)
+    return with_subject(_hessian, "dv.hessian", f, x, batched, memory, has_aux, devices)
 
 
 def _hessian(subject: Subject) -> "Hessian":
@@ -54,7 +55,8 @@ def _hessian(subject: Subject) -> "Hessian":
     results, aux = matrix.linearization.aux
     forward: Forward | str = trace.obstacle or "the Hessian is empty"
     if trace.forward is not None and not matrix.structure.layout.is_empty:
-        forward = Forward.of(trace.forward, subject.layout(outputs), subject.point, subject.budget)
+        graph = subject.shared(trace.forward)
+        forward = Forward.of(graph, subject.layout(outputs), subject.point, subject.budget)
     value = outputs.tree.unflatten(results)
     return Hessian(matrix, nesting.gradient_leaves(0), subject.inputs, value, aux, _forward=forward)
 

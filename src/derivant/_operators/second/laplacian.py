@@ -35,17 +35,18 @@ def laplacian(
     memory: int | str | None = None,
     weights: Any = None,
     progress: bool | None = None,
+    devices: Any = None,
 ) -> Laplacian:
     """The value, the gradient and the Laplacian Σ ∂²f/∂xᵢ² of each entry of f(x).
 
-    `f`, `x`, `batched` and `memory` are as for `jacobian`.
+    `f`, `x`, `batched`, `memory` and `devices` are as for `jacobian`.
 
     Args:
         weights: Shaped like one sample of `x`, to give Σ wᵢ ∂²f/∂xᵢ² instead.
         progress: Whether to show a progress bar. By default, for long runs in a terminal.
     """
     use = partial(_laplacian, weights=weights, request=Request(_CALL, None, progress))
-    return with_subject(use, _CALL, f, x, batched, memory, False)
+    return with_subject(use, _CALL, f, x, batched, memory, False, devices)
 
 
 def _laplacian(subject: Subject, weights: Any, request: Request) -> Laplacian:
@@ -55,7 +56,8 @@ def _laplacian(subject: Subject, weights: Any, request: Request) -> Laplacian:
     if trace.forward is None or subject.layout(subject.outputs).is_empty:
         rows, (results, _) = _by_nesting(nesting, extras, request)
     else:
-        forward = Forward.of(trace.forward, subject.layout(subject.outputs), point, subject.budget)
+        graph = subject.shared(trace.forward)
+        forward = Forward.of(graph, subject.layout(subject.outputs), point, subject.budget)
         if split_program(forward.structure) is None:
             nesting.first_order(point)  # tests that the samples are independent
         others, first, second = (

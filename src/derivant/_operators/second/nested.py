@@ -60,7 +60,7 @@ class Nesting:
             raise _no_second_derivative(self.subject.call, error, graph) from error
         leaves = self.gradient_leaves(entry)
         symmetric = self.trace.symmetric and leaves is self.subject.inputs
-        return self.subject.matrix(linearization, leaves, symmetric)
+        return self.subject.matrix(self.subject.shared(linearization), leaves, symmetric)
 
     def _gradient(self, first: Matrix, entry: int) -> list[Array]:
         """As real arrays, one for each component."""

@@ -1,0 +1,60 @@
+"""Devices or processes that share chunk loops, and making sure that they do the same thing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from derivant._errors import BadValueError
+from derivant._graph.specs import Array
+
+
+class DisagreementError(BadValueError):
+    """Every process raises it at the same step."""
+
+
+class Team(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def placed(self, arrays: Sequence[Array]) -> list[Array]:
+        """Where the team can read them. What is there already stays as it is."""
+
+    def gathered(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each process's message, in order. It holds only what JSON can."""
+
+    def digest(self, arrays: Sequence[Array]) -> list[float]:
+        """A few numbers that differ if the values do, where processes hold copies."""
+
+
+def agree(
+    team: Team, call: str, about: str, facts: str, digest: Sequence[float] = (), budget: int = 0
+) -> int:
+    """Raises on every process unless all say the same. Gives the least of their budgets."""
+    messages = team.gathered({"facts": facts, "digest": list(digest), "budget": budget})
+    for rank, message in enumerate(messages):
+        if "error" in message:
+            problem = f"rank {rank} failed with {message['error']}"
+            raise DisagreementError._at(call, problem, "see that rank's error.")
+    first, fix = messages[0], "give every rank the same f and x, or leave devices out."
+    for rank, message in enumerate(messages):
+        if message["facts"] != first["facts"]:
+            told = f"rank 0 has {first['facts']}, and rank {rank} has {message['facts']}"
+            raise DisagreementError._at(call, f"the ranks disagree about {about}: {told}", fix)
+        scale = np.nan_to_num(np.abs(first["digest"])).max(initial=0)
+        if not np.allclose(message["digest"], first["digest"], 0, 1e-4 * scale, equal_nan=True):
+            problem = f"ranks 0 and {rank} disagree about the values of {about}"
+            raise DisagreementError._at(call, problem, fix)
+    return min(message["budget"] for message in messages)
+
+
+@contextmanager
+def announcing(team: Team | None) -> Iterator[None]:
+    """A process that fails tells the others, which would otherwise wait for it at `agree`."""
+    try:
+        yield
+    except Exception as error:
+        if team is not None and not isinstance(error, DisagreementError):
+            team.gathered({"error": f"{type(error).__name__}: {str(error).splitlines()[:1]}"[:200]})
+        raise

@@ -1,0 +1,72 @@
+"""A `torch.distributed` process group, whose ranks each take a share of a chunk loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, distributed
+
+from derivant._backends.sweep import Sweep
+from derivant._backends.team import agree
+from derivant._errors import BadStateError, BadTypeError
+
+_CALL = "an operator with devices="
+
+
+@dataclass(frozen=True)
+class Ranks:
+    group: Any
+    """A weak reference, since plans outlive a group."""
+    size: int
+    rank: int
+
+    @classmethod
+    def of(cls, group: Any, call: str) -> "Ranks":
+        if not distributed.is_available() or not isinstance(group, distributed.ProcessGroup):
+            problem = f"devices is a {type(group).__name__}"
+            fix = "for PyTorch, pass a process group of this rank, such as dist.group.WORLD."
+            raise BadTypeError._at(call, problem, fix)
+        return cls(ref(group), group.size(), group.rank())
+
+    def _group(self) -> Any:
+        if (group := self.group()) is None or not distributed.is_initialized():
+            raise BadStateError._at(_CALL, "the process group is gone", "make the operator anew.")
+        return group
+
+    def placed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+        return list(arrays)
+
+    def gathered(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        messages = [message] * self.size
+        with torch.inference_mode(False):
+            distributed.all_gather_object(messages, message, self._group())
+        return messages
+
+    def digest(self, arrays: Sequence[Tensor]) -> list[float]:
+        """The norm, and a sum in which order matters."""
+        found = []
+        for x in arrays:
+            x = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+            x = x.flatten().to(torch.promote_types(x.dtype, torch.float32))
+            found += [x.norm(), x @ torch.arange(len(x), device=x.device).cos().to(x.dtype)]
+        return [float(number) for number in found]
+
+    def share(self, sweep: Sweep, totals: Sequence[Tensor]) -> Sweep:
+        """This rank's part, once it is known that all are about to run the same loop."""
+        assert sweep.split is not None
+        shapes = [tuple(total.shape) for total in totals]
+        agree(self, _CALL, "what to compute", f"{[tuple(x[:2]) for x in sweep.loops]} for {shapes}")
+        loops, whole = list(sweep.loops), sweep.loops[sweep.split]
+        start, stop = (whole.size * rank // self.size for rank in (self.rank, self.rank + 1))
+        loops[sweep.split] = whole._replace(size=stop - start, start=start)
+        return replace(sweep, loops=tuple(loops))
+
+    def add_up(self, tensors: Sequence[Tensor | None]) -> None:
+        """In place, over the ranks."""
+        for x in tensors:
+            if x is not None:
+                whole = x.contiguous()
+                distributed.all_reduce(whole, group=self._group())
+                x.copy_(whole)

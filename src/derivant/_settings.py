@@ -1,0 +1,30 @@
+"""Changing a setting of the whole process, for as long as any thread needs it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class process_wide(Generic[T]):
+    """Decorates a context manager, which the first thread enters and the last one leaves."""
+
+    def __init__(self, change: Callable[..., AbstractContextManager[T]]) -> None:
+        self._change, self._lock, self._users = change, threading.Lock(), 0
+        self._restore = ExitStack()
+
+    @contextmanager
+    def __call__(self, *args: Any) -> Iterator[T]:
+        with self._lock:
+            if not self._users:
+                self._value = self._restore.enter_context(self._change(*args))
+            self._users += 1
+        try:
+            yield self._value
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._restore.close()

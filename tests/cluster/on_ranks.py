@@ -1,0 +1,89 @@
+"""Run by `test_distributed.py`: operators on each of two gloo ranks."""
+
+import copy
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.testing import assert_close
+
+import derivant as dv
+
+RANK = int(sys.argv[1])
+distributed.init_process_group("gloo", f"file://{sys.argv[2]}", timedelta(seconds=120), 2, RANK)
+GROUP = distributed.group.WORLD
+torch.manual_seed(0)
+torch.set_default_dtype(torch.float64)
+model = nn.Sequential(nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh())
+X = torch.randn(5, 7, requires_grad=True)
+
+
+def with_gradients(y):
+    return y, torch.autograd.grad(y.sin().sum(), [X, *model.parameters()], materialize_grads=True)
+
+
+def dense(x):
+    return torch.func.vmap(torch.func.jacrev(model))(x)
+
+
+for route in None, "stream", "contract", "loop":
+    J = dv.jacobian(model, X, batched=True, devices=GROUP)
+    assert_close(*map(with_gradients, (J.squared_norm(route=route), dense(X).square().sum((1, 2)))))
+    J = dv.jacobian(model, X[0], devices=GROUP)
+    assert_close(*map(with_gradients, (J.dense(route=route), dense(X[:1])[0])))
+assert "2 devices share the" in repr(J.plan("dense"))
+hessians = torch.func.vmap(torch.func.jacrev(torch.func.jacrev(model)))(X)
+found = dv.laplacian(model, X, batched=True, devices=GROUP).laplacian
+assert_close(*map(with_gradients, (found, torch.einsum("boii->bo", hessians))))
+with torch.inference_mode():
+    found = dv.hessian(lambda x: model(x)[0], X[0], devices=GROUP).dense()
+assert_close(found, hessians[0, 0])
+
+# Each rank does half of the products.
+with torch.no_grad():
+    wide, x, flops = (
+        nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)),
+        torch.ones(8, 64),
+        [],
+    )
+    for devices in None, GROUP:
+        J = dv.jacobian(wide, x, batched=True, devices=devices)
+        with torch.profiler.profile(with_flops=True) as profile:
+            J.squared_norm(route="stream")
+        flops.append(sum(event.flops for event in profile.events()))
+    assert 0.45 * flops[0] < flops[1] < 0.55 * flops[0]
+
+# Each rank has samples of its own, and then both share all of them.
+for shared in False, True:
+    ours, alone = nn.parallel.DistributedDataParallel(copy.deepcopy(model)), copy.deepcopy(model)
+    optimiser = torch.optim.SGD([*ours.parameters(), *alone.parameters()], 0.1)
+    for step in range(3):
+        x = torch.randn(6, 7)
+        mine = {"x": x, "devices": GROUP} if shared else {"x": x[3 * RANK : 3 * RANK + 3]}
+        for J in dv.jacobian(ours, batched=True, **mine), dv.jacobian(alone, x, batched=True):
+            (J.value.square().mean() + J.squared_norm().mean()).backward()
+        optimiser.step(), optimiser.zero_grad()
+        assert_close([*ours.parameters()], [*alone.parameters()], msg=f"at step {step}")
+
+for f, x, message in [
+    (model, X[: 2 + RANK], r"disagree about x: rank 0 has float64\[2,7\], and rank 1 has"),
+    (model, X[RANK], "disagree about the values of x"),
+    (lambda x: x[: 2 + RANK], X, r"disagree about f\(x\)"),
+    (lambda x: x * (1 + RANK), X, r"disagree about the values of f\(x\)"),
+    (model, X[:, : 7 - RANK].long() if RANK else X, "no real floating leaf"),
+]:
+    with pytest.raises(dv.DerivantError, match=message):
+        dv.jacobian(f, x, devices=GROUP)
+with pytest.raises(dv.DerivantError if RANK else ZeroDivisionError, match="by zero"):
+    dv.laplacian(lambda x: x.sin() * (1 / RANK), X, devices=GROUP)
+J = dv.jacobian(model, X, batched=True, devices=GROUP)
+with pytest.raises(dv.DerivantError, match="disagree about what to compute"):
+    J.trace() if RANK else J.dense()
+with pytest.raises(dv.DerivantError, match="differentiated only once"):
+    torch.autograd.grad(J.trace().sum(), X, create_graph=True)
+distributed.destroy_process_group()
+with pytest.raises(dv.DerivantError, match="group is gone"):
+    J.trace()
+print("passed")
