@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.lib import _jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,6 +19,8 @@ jax.config.update("jax_num_cpu_devices", 1 if PORT else 4)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_disable_most_optimizations", True)
 if PORT:
+    # JAX has no option for gloo's address, and would take that of the host's name.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     address = f"127.0.0.1:{PORT}"
     jax.distributed.initialize(
         address, 2, RANK, cluster_detection_method="deactivate", coordinator_bind_address=address
@@ -83,18 +86,16 @@ else:
     close(dv.jacobian(partial(f, W), pinned, batched=True, devices=MESH).squared_norm(), norms)
 
     typed = jax.make_mesh((4,), ("d",), (AxisType.Explicit,))
-    x, w = sharded(X, typed, "d"), sharded(W, typed)
-    norm = lambda w, x: dv.jacobian(partial(f, w), x, batched=True, devices=typed).squared_norm()
-    close(norm(w, x), norms)
-    with jax.set_mesh(typed):
-        found = jax.jit(jax.grad(lambda w, x: norm(w, x).sum()))(w, x)
-        close(
-            dv.laplacian(partial(f, w), x, batched=True, devices=typed)[2],
-            np.trace(hessians, 0, 2, 3),
-        )
-    close(
-        found, jax.jit(jax.grad(lambda w: (jax.vmap(jax.jacrev(partial(f, w)))(X) ** 2).sum()))(W)
-    )
+    close(dv.jacobian(partial(f, W), X, batched=True, devices=typed).squared_norm(), norms)
+    with pytest.raises(dv.DerivantError, match="explicit axes"):
+        dv.jacobian(jnp.sin, sharded(X, typed, "d"), devices=typed)
+
+    def native(x):
+        step = lambda h, row: (jnp.sin(h * row), None)
+        return jax.lax.scan(step, jnp.fft.fft(x).real, W)[0]
+
+    found = dv.jacobian(native, x, batched=True, devices=MESH).dense()
+    close(found, jax.jit(jax.vmap(jax.jacrev(native)))(X))
 
     matrices = [jax.device_put(X[:n]) for n in (8, 8, 8, 3, 8)]
     for a, factors in zip(

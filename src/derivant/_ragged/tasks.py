@@ -48,7 +48,7 @@ def completed(
                 yield from some()
             try:
                 future = executor.submit(task.run)
-            except RuntimeError as error:
+            except Exception as error:  # each kind of executor has its own
                 raise _unusable(call, error) from error
             if not isinstance(future, Future):
                 future.cancel()

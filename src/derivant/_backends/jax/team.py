@@ -1,9 +1,13 @@
-"""A JAX mesh, whose devices each take a share of a chunk loop."""
+"""A JAX mesh, whose devices each take a share of a chunk loop.
+
+The shares are an axis of `vmap`, which is sharded. `shard_map` would refuse the recorded
+operations, whose types name the mesh of the arrays that they were recorded on.
+"""
 
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +29,7 @@ _MESSAGE_BYTES = 1024
 @dataclass(frozen=True)
 class Devices:
     mesh: Mesh
+    call: str = field(compare=False)
 
     @classmethod
     def of(cls, mesh: Any, call: str) -> "Devices":
@@ -32,7 +37,7 @@ class Devices:
             problem = f"devices is a {type(mesh).__name__}"
             fix = 'for JAX, pass a mesh, such as jax.sharding.Mesh(jax.devices(), "d").'
             raise BadTypeError._at(call, problem, fix)
-        return cls(mesh)
+        return cls(Mesh(mesh.devices, mesh.axis_names), call)
 
     @property
     def size(self) -> int:
@@ -40,6 +45,12 @@ class Devices:
 
     def placed(self, arrays: Sequence[Array]) -> list[Array]:
         def place(x: Array) -> Array:
+            if jax.typeof(x).sharding.mesh.explicit_axes:
+                raise BadTypeError._at(
+                    self.call,
+                    "x is on a mesh with explicit axes, whose types would forbid most routes",
+                    "shard it on jax.sharding.Mesh(devices, names), whose axes are automatic.",
+                )
             pinned = not internals.is_tracer(x) and x.committed
             elsewhere = pinned and x.sharding.device_set != set(self.mesh.devices.flat)
             return jax.device_put(x, NamedSharding(self.mesh, P())) if elsewhere else x
@@ -91,8 +102,27 @@ class _Part:
     def _is_whole(self) -> bool:
         return self.each * self.mesh.size == self.sweep.loops[self.loop].size
 
-    def _spec(self, axis: int | None) -> Any:
-        return P() if axis is None else P(*[None] * axis, self.mesh.axis_names)
+    def _shares(self, x: Array, axis: int = 0) -> Array:
+        spec = P(*[None] * axis, self.mesh.axis_names)
+        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+    def _cut(self, x: Array, axes: Sequence[int]) -> Array:
+        """With a first axis for the devices. An idle one repeats the last one's work."""
+        count, each = self.mesh.size, self.each
+        if self._is_whole and len(axes) == 1:
+            x = x.reshape(*x.shape[: axes[0]], count, each, *x.shape[axes[0] + 1 :])
+            return self._shares(jnp.moveaxis(x, axes[0], 0))
+
+        def window(x: Array, start: Array) -> Array:
+            for axis in axes:
+                x = lax.dynamic_slice_in_dim(x, start, each, axis)
+            return x
+
+        return self._shares(jax.vmap(window, (None, 0))(x, self._starts))
+
+    @property
+    def _starts(self) -> Any:
+        return self.first + np.minimum(np.arange(self.mesh.size), self.active - 1) * self.each
 
     def _axis_of(self, position: int, total: Array) -> int | None:
         """The axis along which each device writes its own block, and needs no other's."""
@@ -105,40 +135,33 @@ class _Part:
         return None
 
     def __call__(self, operands: Sequence[Array], totals: Sequence[Array]) -> list[Array]:
-        names, count, sweep = self.mesh.axis_names, self.mesh.size, self.sweep
+        count, sweep = self.mesh.size, self.sweep
         cuts = [[axis for axis, loop in reads if loop == self.loop] for reads in sweep.reads]
-        sharded = [axes[0] if self._is_whole and len(axes) == 1 else None for axes in cuts]
         blocks = [self._axis_of(position, total) for position, total in enumerate(totals)]
         own = list(sweep.loops)
         own[self.loop] = Loop(self.each, min(self.each, own[self.loop].chunk))
 
         def moved(write: Write, start: Array) -> Write:
-            shifts = [start * (i == self.loop) * n for i, n in zip(*write[2:], strict=True)]
-            offsets = tuple(a + b for a, b in zip(write.offsets, shifts, strict=True))
+            axes = zip(write.offsets, write.loops, write.strides, strict=True)
+            offsets = tuple(at + start * step if i == self.loop else at for at, i, step in axes)
             return write if blocks[write.total] is not None else write._replace(offsets=offsets)
 
-        def local(*operands: Array) -> list[Array]:
-            # An idle device repeats the last one's work, which is finite if that is, and drops it.
-            index = lax.axis_index(names)
-            start, mine = self.first + jnp.minimum(index, self.active - 1) * self.each, []
-            for x, axes, axis in zip(operands, cuts, sharded, strict=True):
-                for cut in axes if axis is None else ():
-                    x = lax.dynamic_slice_in_dim(x, start, self.each, cut)
-                mine.append(x)
+        def local(start: Array, mine: Sequence[Array]) -> list[Array]:
             shapes = (
                 y.shape if axis is None else with_size(y.shape, axis, y.shape[axis] // count)
                 for y, axis in zip(totals, blocks, strict=True)
             )
             zeros = [jnp.zeros(shape, y.dtype) for shape, y in zip(shapes, totals, strict=True)]
             writes = tuple(moved(write, start) for write in sweep.writes)
-            found = loops.sweep(replace(sweep, loops=tuple(own), writes=writes), mine, zeros, None)
-            return [
-                lax.psum(jnp.where(index < self.active, y, 0), names) if axis is None else y
-                for y, axis in zip(found, blocks, strict=True)
-            ]
+            return loops.sweep(replace(sweep, loops=tuple(own), writes=writes), mine, zeros, None)
 
-        specs: Any = {
-            "in_specs": tuple(map(self._spec, sharded)),
-            "out_specs": list(map(self._spec, blocks)),
-        }
-        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(*operands)
+        def joined(parts: Array, axis: int | None, total: Array) -> Array:
+            if axis is not None:
+                return self._shares(jnp.moveaxis(parts, 0, axis).reshape(total.shape), axis)
+            busy = (np.arange(count) < self.active).reshape(-1, *[1] * total.ndim)
+            return jnp.where(busy, parts, 0).sum(0)
+
+        given = [self._cut(x, axes) if axes else x for x, axes in zip(operands, cuts, strict=True)]
+        mapped = jax.vmap(local, (0, [0 if axes else None for axes in cuts]))
+        found = map(self._shares, mapped(self._shares(jnp.asarray(self._starts)), given))
+        return list(map(joined, found, blocks, totals))

@@ -1,0 +1,105 @@
+"""A streamed Jacobian on two single-threaded workers, against one."""
+
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+import derivant as dv
+from benchmarks.speed import floor_of
+
+HEADER = "Framework | Shared | One worker | Two workers | Speed-up | Floor"
+WIDTHS, BATCH, FLOOR = (512, 512, 512, 512), 64, 1.6
+
+
+def _network(xp: Any) -> Callable[[Any], Any]:
+    rng = np.random.default_rng(0)
+    weights = [rng.standard_normal(shape, np.float32) / 23 for shape in pairwise(WIDTHS)]
+    *hidden, last = map(xp.asarray, weights)
+
+    def f(x: Any) -> Any:
+        for w in hidden:
+            x = xp.tanh(x @ w)
+        return x @ last
+
+    return f
+
+
+def _joined(framework: str, rank: int, count: int, port: str, store: str) -> tuple[Any, Any]:
+    if framework == "torch":
+        import torch
+
+        torch.distributed.init_process_group("gloo", f"file://{store}", None, count, rank)
+        return torch, torch.distributed.group.WORLD
+    import jax
+    from jax._src.lib import _jax
+
+    make, address = _jax.make_gloo_tcp_collectives, f"127.0.0.1:{port}"
+    _jax.make_gloo_tcp_collectives = lambda **options: make(**options, hostname="127.0.0.1")
+    jax.distributed.initialize(
+        address,
+        count,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    return jax.numpy, jax.sharding.Mesh(jax.devices(), "d")
+
+
+def work(framework: str, shared: str, rank: int, count: int, port: str, store: str) -> float:
+    """The whole call, with the forward pass. The median of nine."""
+    xp, devices = _joined(framework, rank, count, port, store)
+    f, times = _network(xp), []
+    x = np.random.default_rng(1).standard_normal((BATCH, WIDTHS[0]), np.float32)
+    batched = shared == "samples"
+
+    def norm(x: Any) -> Any:
+        J = dv.jacobian(f, x if batched else x[:8], batched=batched, devices=devices)
+        return J.squared_norm(route="stream").sum()
+
+    run = norm if framework == "torch" else sys.modules["jax"].jit(norm)
+    for _ in range(10):
+        start = perf_counter()
+        float(run(xp.asarray(x)))
+        times.append(perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def seconds(framework: str, shared: str, count: int) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.workers", framework, shared]
+        processes = [
+            subprocess.Popen(
+                ["taskset", "-c", str(core), *command, *map(str, (i, count, port)), f"{folder}/s"],
+                stdout=subprocess.PIPE,
+                env=environment,
+            )
+            for i, core in enumerate(sorted(os.sched_getaffinity(0))[:count])
+        ]
+        return max(float(process.communicate()[0].split()[-1]) for process in processes)
+
+
+def row(framework: str, shared: str) -> str:
+    rounds = [(seconds(framework, shared, 1), seconds(framework, shared, 2)) for _ in range(3)]
+    one, two = map(min, zip(*rounds, strict=True))
+    cells = f"{one * 1e3:.0f} ms", f"{two * 1e3:.0f} ms", f"{one / two:.2f}×"
+    return f"| {' | '.join([framework, shared, *cells, floor_of(one / two, FLOOR)])} |"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        framework, shared, rank, count, port, store = sys.argv[1:]
+        print(work(framework, shared, int(rank), int(count), port, store))
+    else:
+        print(row(sys.argv[1], "samples"), row(sys.argv[1], "directions"), sep="\n")
