@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -17,12 +16,13 @@ import derivant as dv
 from benchmarks.speed import floor_of
 
 HEADER = "Framework | Shared | One worker | Two workers | Speed-up | Floor"
-WIDTHS, BATCH, FLOOR = (512, 512, 512, 512), 64, 1.6
+SHAPES, FLOOR = {"samples": (64, 512), "directions": (2048,)}, 1.6
+"""Of the input of a square MLP with three layers. Both take 34 GFLOP."""
 
 
-def _network(xp: Any) -> Callable[[Any], Any]:
+def _network(xp: Any, width: int) -> Callable[[Any], Any]:
     rng = np.random.default_rng(0)
-    weights = [rng.standard_normal(shape, np.float32) / 23 for shape in pairwise(WIDTHS)]
+    weights = [rng.standard_normal((width, width), np.float32) / width**0.5 for _ in range(3)]
     *hidden, last = map(xp.asarray, weights)
 
     def f(x: Any) -> Any:
@@ -57,12 +57,12 @@ def _joined(framework: str, rank: int, count: int, port: str, store: str) -> tup
 def work(framework: str, shared: str, rank: int, count: int, port: str, store: str) -> float:
     """The whole call, with the forward pass. The median of nine."""
     xp, devices = _joined(framework, rank, count, port, store)
-    f, times = _network(xp), []
-    x = np.random.default_rng(1).standard_normal((BATCH, WIDTHS[0]), np.float32)
+    f, times = _network(xp, SHAPES[shared][-1]), []
+    x = np.random.default_rng(1).standard_normal(SHAPES[shared], np.float32)
     batched = shared == "samples"
 
     def norm(x: Any) -> Any:
-        J = dv.jacobian(f, x if batched else x[:8], batched=batched, devices=devices)
+        J = dv.jacobian(f, x, batched=batched, devices=devices)
         return J.squared_norm(route="stream").sum()
 
     run = norm if framework == "torch" else sys.modules["jax"].jit(norm)
@@ -70,6 +70,8 @@ def work(framework: str, shared: str, rank: int, count: int, port: str, store: s
         start = perf_counter()
         float(run(xp.asarray(x)))
         times.append(perf_counter() - start)
+    if framework == "torch":
+        xp.distributed.destroy_process_group()
     return statistics.median(times[1:])
 
 

@@ -117,16 +117,15 @@ def test_a_thousand_steps(kit):
     step = lambda weights: kit.map(
         lambda w, g: kit.stop_gradient(w - 1e-3 * g), weights, kit.grad(loss, weights)
     )
-    step, first = jax.jit(step) if kit is JAX else step, None
+    step, counts = jax.jit(step) if kit is JAX else step, []
+    first = (jax.jit(loss) if kit is JAX else loss)(weights)
     with BACKEND.compile_counter() as compiles:
         for i in range(1000):
             weights = step(weights)
-            if i == 0:
-                first = float(loss(weights))
             if i in (50, 999):
                 gc.collect()
-                now = compiles(), len(gc.get_objects()), len(jax.live_arrays())
-                early = now if i == 50 else early
+                counts.append((compiles(), len(gc.get_objects()), len(jax.live_arrays())))
+    early, now = counts
     assert now[0] == early[0] and now[1] < early[1] + 200 and now[2] <= early[2]
     assert loss(weights) < first / 2
 

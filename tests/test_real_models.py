@@ -16,6 +16,8 @@ from oracles import close
 
 import derivant as dv
 
+pytestmark = pytest.mark.slow
+
 
 def flax_network():
     class Block(nn.Module):
@@ -75,6 +77,10 @@ def test_jax_operators(in_jax):
 
 def test_jax_second_derivatives(in_jax):
     apply, w, x = in_jax
+    if "solve" in apply.__qualname__:
+        with pytest.raises(dv.DerivantError, match="cannot be differentiated"):
+            dv.laplacian(partial(apply, w), x)
+        apply, w = solve(diffrax.DirectAdjoint())  # the default has no second derivative
     hessians = jax.jit(jax.jacrev(jax.jacrev(partial(apply, w))))(x)
     close(dv.laplacian(partial(apply, w), x).laplacian, np.trace(hessians, 0, 1, 2), 1e-8)
     close(dv.derivative(lambda t: apply(w, t * x), 2)(1.0), hessians @ x @ x, 1e-8)
@@ -129,7 +135,7 @@ def near(found, wanted):
 
 
 def test_torch_operators(in_torch):
-    model, f, x = in_torch
+    _, f, x = in_torch
     dense = TORCH.array(TORCH.jacobian(f, x, batched=True))
     J = dv.jacobian(f, x, batched=True)
     near(J.squared_norm(), dense.square().sum((1, 2)))
@@ -153,7 +159,7 @@ def test_torch_second_derivatives(in_torch):
 
 
 def test_torch_checks_and_pictures(in_torch, tmp_path):
-    model, f, x = in_torch
+    _, f, x = in_torch
     loss = lambda x: f(x).square().sum()
     assert (report := dv.check(loss, x[:1])).ok, report
     assert dv.memory(loss, x).saved_bytes > 0

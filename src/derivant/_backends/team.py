@@ -1,5 +1,7 @@
 """Devices or processes that share chunk loops, and making sure that they do the same thing."""
 
+import json
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -8,6 +10,9 @@ import numpy as np
 
 from derivant._errors import BadValueError
 from derivant._graph.specs import Array
+from derivant._text import described
+
+_TEXT_BYTES = 300
 
 
 class DisagreementError(BadValueError):
@@ -21,26 +26,33 @@ class Team(Protocol):
     def placed(self, arrays: Sequence[Array]) -> list[Array]:
         """Where the team can read them. What is there already stays as it is."""
 
-    def gathered(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each process's message, in order. It holds only what JSON can."""
+    def gathered(self, message: Any) -> Any:
+        """A row for each process, from a NumPy vector of bytes that has one length for all."""
 
     def digest(self, arrays: Sequence[Array]) -> list[float]:
-        """A few numbers that differ if the values do, where processes hold copies."""
+        """Two numbers that differ if the values do, where processes hold copies."""
+
+
+def _exchange(team: Team, text: str, **numbers: Any) -> list[dict[str, Any]]:
+    if len(whole := text.encode(errors="replace")) > _TEXT_BYTES:
+        text = f"{whole[:_TEXT_BYTES].decode(errors='ignore')}… ({zlib.crc32(whole):x})"
+    message = json.dumps({"text": text, **numbers}).encode().ljust(7 * _TEXT_BYTES)
+    return [json.loads(row.tobytes()) for row in team.gathered(np.frombuffer(message, np.uint8))]
 
 
 def agree(
     team: Team, call: str, about: str, facts: str, digest: Sequence[float] = (), budget: int = 0
 ) -> int:
     """Raises on every process unless all say the same. Gives the least of their budgets."""
-    messages = team.gathered({"facts": facts, "digest": list(digest), "budget": budget})
+    messages = _exchange(team, facts, digest=list(digest), budget=budget)
     for rank, message in enumerate(messages):
-        if "error" in message:
-            problem = f"rank {rank} failed with {message['error']}"
+        if "failed" in message:
+            problem = f"rank {rank} failed with {message['text']}"
             raise DisagreementError._at(call, problem, "see that rank's error.")
     first, fix = messages[0], "give every rank the same f and x, or leave devices out."
     for rank, message in enumerate(messages):
-        if message["facts"] != first["facts"]:
-            told = f"rank 0 has {first['facts']}, and rank {rank} has {message['facts']}"
+        if message["text"] != first["text"]:
+            told = f"rank 0 has {first['text']}, and rank {rank} has {message['text']}"
             raise DisagreementError._at(call, f"the ranks disagree about {about}: {told}", fix)
         scale = np.nan_to_num(np.abs(first["digest"])).max(initial=0)
         if not np.allclose(message["digest"], first["digest"], 0, 1e-4 * scale, equal_nan=True):
@@ -56,5 +68,5 @@ def announcing(team: Team | None) -> Iterator[None]:
         yield
     except Exception as error:
         if team is not None and not isinstance(error, DisagreementError):
-            team.gathered({"error": f"{type(error).__name__}: {str(error).splitlines()[:1]}"[:200]})
+            _exchange(team, described(error), failed=True)
         raise

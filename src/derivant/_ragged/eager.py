@@ -6,7 +6,8 @@ from typing import Any
 
 from derivant._backends.grouping import Eager, Grouping, Survey, Unsuited
 from derivant._ragged.groups import EXACT, SINGLY, Group, even
-from derivant._ragged.items import Failed, described
+from derivant._ragged.items import Failed
+from derivant._text import described
 
 _LAUNCH, _VMAP, _SECONDS_PER_FLOP, _SECONDS_PER_BYTE = 2e-6, 8e-5, 2e-11, 1e-10
 _FEWEST, _SMALLEST_GROUP = 256, 8

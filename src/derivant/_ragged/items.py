@@ -50,10 +50,6 @@ class Items:
         return dict(zip(self.keys, results, strict=True)) if self._is_mapping else results
 
 
-def described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
 def weight(item: Any) -> int:
     """The bytes of its arrays."""
     backends = _backends.owners(item) or _backends.imported()

@@ -11,9 +11,9 @@ from derivant._backends.grouping import Batched, Grouping, Unsuited
 from derivant._progress import progress_bar
 from derivant._ragged.eager import EagerPlanner
 from derivant._ragged.groups import SINGLY, Group
-from derivant._ragged.items import Failed, described
+from derivant._ragged.items import Failed
 from derivant._ragged.traced import TracedPlanner
-from derivant._text import printable
+from derivant._text import described, printable
 
 _SECONDS_PER_TRACE, _SECONDS_PER_CALL = 0.01, 1e-3
 

@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, 
 from typing import Any, NamedTuple
 
 from derivant._errors import BadStateError, BadTypeError
-from derivant._ragged.items import described
+from derivant._text import described
 
 
 class Task(NamedTuple):

@@ -28,6 +28,7 @@ from derivant._simplify.pipeline import Simplifier
 from derivant._simplify.plan import Plan
 from derivant._simplify.rules import DROP, RULES
 from derivant._source import raised_at
+from derivant._text import described
 
 _MOST_TRACES = 64
 
@@ -144,11 +145,10 @@ class Staged:
         except Exception as error:
             if orders is None or isinstance(error, DerivantError):
                 raise
-            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             where = f"at {line} " if (line := raised_at(error)) else ""
             raise BadTypeError._at(
                 self._call,
-                f"f cannot take scalars: {where}it raised {reason}",
+                f"f cannot take scalars: {where}it raised {described(error)}",
                 "write f for one point, as in lambda x, t: net(stack([x, t])).",
             ) from error
         simplifier, route = Simplifier(speak, like, self._exact, labels), ""

@@ -4,8 +4,6 @@ The shares are an axis of `vmap`, which is sharded. `shard_map` would refuse the
 operations, whose types name the mesh of the arrays that they were recorded on.
 """
 
-import json
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,8 +20,6 @@ from derivant._backends.jax import internals, loops
 from derivant._backends.sweep import Loop, Sweep, Write
 from derivant._errors import BadTypeError
 from derivant._graph.specs import Array, with_size
-
-_MESSAGE_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -57,18 +53,14 @@ class Devices:
 
         return list(map(place, arrays))
 
-    def gathered(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+    def gathered(self, message: Any) -> Any:
         count = len({device.process_index for device in self.mesh.devices.flat})
         if count == 1 or count != jax.process_count():
             return [message]
         from jax.experimental.multihost_utils import process_allgather
 
-        if len(facts := message.get("facts", "")) > 200:
-            message = message | {"facts": f"{facts[:150]}… ({zlib.crc32(facts.encode()):x})"}
-        text = json.dumps(message, ensure_ascii=False).encode().ljust(_MESSAGE_BYTES)
         with internals.eagerly():
-            rows = process_allgather(np.frombuffer(text, np.uint8))
-        return [json.loads(row.tobytes()) for row in rows]
+            return process_allgather(message)
 
     def digest(self, arrays: Sequence[Array]) -> list[float]:
         return []

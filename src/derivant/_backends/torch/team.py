@@ -38,20 +38,26 @@ class Ranks:
     def placed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         return list(arrays)
 
-    def gathered(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        messages = [message] * self.size
+    def gathered(self, message: Any) -> Any:
+        group = self._group()
+        on_host = "gloo" in distributed.get_backend_config(group)
+        mine = torch.tensor(
+            message, device="cpu" if on_host else torch.accelerator.current_accelerator()
+        )
         with torch.inference_mode(False):
-            distributed.all_gather_object(messages, message, self._group())
-        return messages
+            rows = [torch.empty_like(mine) for _ in range(self.size)]
+            distributed.all_gather(rows, mine, group)
+        return [row.numpy(force=True) for row in rows]
 
     def digest(self, arrays: Sequence[Tensor]) -> list[float]:
         """The norm, and a sum in which order matters."""
-        found = []
+        found = [0.0, 0.0]
         for x in arrays:
             x = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
             x = x.flatten().to(torch.promote_types(x.dtype, torch.float32))
-            found += [x.norm(), x @ torch.arange(len(x), device=x.device).cos().to(x.dtype)]
-        return [float(number) for number in found]
+            waves = torch.arange(len(x), device=x.device).cos().to(x.dtype)
+            found = [found[0] + float(x.norm()), found[1] + float(x @ waves)]
+        return found
 
     def share(self, sweep: Sweep, totals: Sequence[Tensor]) -> Sweep:
         """This rank's part, once it is known that all are about to run the same loop."""
