@@ -1,82 +1,89 @@
-"""Runs each benchmark in a process of its own, and prints Markdown tables."""
+"""Runs each benchmark in a process of its own, and writes its rows into `docs/benchmarks.md`."""
 
 import argparse
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from benchmarks.check import HEADERS
-from benchmarks.formulas import READY
-from benchmarks.pictures import HEADERS as PICTURES
-from benchmarks.ragged import HEADERS as RAGGED
+from benchmarks import check, formulas, page, pictures, ragged, workers
 from benchmarks.workloads import WORKLOADS
 
 FRAMEWORKS = ("torch", "jax")
+NAMES = [workload.name for workload in WORKLOADS]
+SPEED = "Workload | Framework | Derivant | Best baseline | Speed-up (95% interval) | Floor"
+Commands = Iterable[Sequence[str]]
+
+TABLES: dict[str, tuple[str, Commands]] = {
+    "memory": (
+        "Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference",
+        [
+            ("memory", framework, route, str(batch), mode)
+            for framework in FRAMEWORKS
+            for route, batches in (("default", (64, 640)), ("stream", (1, 10)))
+            for mode in ("value", "gradient")
+            for batch in batches
+            if (route, mode, batch) != ("stream", "gradient", 10)  # minutes under the profiler
+        ],
+    ),
+    "detection": (
+        "Unknowns | Entries | Colours | Detection and colouring | Peak memory",
+        [("stencil", "128"), ("stencil", "405")],
+    ),
+    "orders": (
+        "Derivative | Framework | Operations | First call | Warm call",
+        [("formulas", framework, name) for name in formulas.READY for framework in FRAMEWORKS],
+    ),
+    "check": (check.HEADERS["check"], [("check.speed", name) for name in FRAMEWORKS]),
+    "planted": (check.HEADERS["planted"], [("check.planted", name) for name in FRAMEWORKS]),
+    "operators": (
+        check.HEADERS["operators"],
+        [("check.operators", "float64"), ("check.operators", "float32")],
+    ),
+    **{
+        name: (header, [("pictures", name, framework) for framework in FRAMEWORKS])
+        for name, header in pictures.HEADERS.items()
+    },
+    **{name: (header, [("ragged", name)]) for name, header in ragged.HEADERS.items()},
+    "workers": (workers.HEADER, [("workers", name) for name in FRAMEWORKS]),
+}
 
 
-def row(*command: str) -> str:
-    arguments = [sys.executable, "-m", *command]
-    return subprocess.run(arguments, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+def measured(commands: Commands) -> list[str]:
+    rows = []
+    for module, *arguments in commands:
+        command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        print(printed, end="", flush=True)
+        rows += [line for line in printed.splitlines() if line.startswith("|")]
+    return rows
 
 
-def table(header: str, rows: Iterable[str]) -> None:
-    for position, text in enumerate(rows):
-        if not position:
-            print(f"\n| {header} |\n|{'---|' * (header.count('|') + 1)}")
-        print(text, flush=True)
+def _place(row: str) -> tuple[int, int]:
+    name, framework, *_ = page.cells(row)
+    return NAMES.index(name.removesuffix(", cold")), FRAMEWORKS.index(framework)
 
 
 def main() -> None:
-    names = [workload.name for workload in WORKLOADS] + [
-        "memory",
-        "detection",
-        "orders",
-        "check",
-        "planted",
-        "operators",
-        *PICTURES,
-        *RAGGED,
-    ]
+    names = [*NAMES, *TABLES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(names)}")
-    parser.add_argument("--framework", choices=FRAMEWORKS)
+    parser.add_argument("--framework", choices=FRAMEWORKS, help="only this one; the page is kept")
+    parser.add_argument("--keep-page", action="store_true", help="only print the rows")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
-    chosen = options.names or names
-    frameworks = [options.framework] if options.framework else FRAMEWORKS
-
-    rows = (
-        row("benchmarks.speed", workload.name, framework)
-        for workload in WORKLOADS
-        for framework in frameworks
-        if workload.name in chosen and framework in workload.floors
-    )
-    table("Workload | Framework | Derivant | Best baseline | Speed-up (95% interval) | Floor", rows)
-    rows = (
-        row("benchmarks.memory", framework, route, str(batch), mode)
-        for framework in (frameworks if "memory" in chosen else ())
-        for route, batches in (("default", (64, 640)), ("stream", (1, 10)))
-        for mode in ("value", "gradient")
-        for batch in batches
-        if (route, mode, batch) != ("stream", "gradient", 10)  # minutes under the profiler
-    )
-    table("Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference", rows)
-    rows = (row("benchmarks.stencil", str(side)) for side in (128, 405) if "detection" in chosen)
-    table("Unknowns | Entries | Colours | Detection and colouring | Peak memory", rows)
-    ready = READY if "orders" in chosen else ()
-    rows = (row("benchmarks.formulas", f, name) for name in ready for f in frameworks)
-    table("Derivative | Framework | Operations | First call | Warm call", rows)
-    checks = {"check": frameworks, "planted": frameworks, "operators": ("float64", "float32")}
-    for name in filter(chosen.__contains__, checks):
-        module = f"benchmarks.check.{'speed' if name == 'check' else name}"
-        table(HEADERS[name], (row(module, argument) for argument in checks[name]))
-    for name in filter(chosen.__contains__, PICTURES):
-        table(
-            PICTURES[name], filter(None, (row("benchmarks.pictures", name, f) for f in frameworks))
-        )
-    for name in filter(chosen.__contains__, RAGGED):
-        table(RAGGED[name], [row("benchmarks.ragged", name)])
+    left_out = set(FRAMEWORKS) - {options.framework} if options.framework else set()
+    speed = {w.name: [("speed", w.name, f) for f in FRAMEWORKS if f in w.floors] for w in WORKLOADS}
+    for name in options.names or names:
+        header, commands = TABLES.get(name) or (SPEED, speed[name])
+        print(f"\n| {header} |", flush=True)
+        rows = measured(command for command in commands if left_out.isdisjoint(command))
+        if not options.keep_page and not left_out:
+            page.write(
+                *(("speed", header, rows, _place) if name in speed else (name, header, rows))
+            )
+            page.draw()
 
 
-main()
+if __name__ == "__main__":
+    main()

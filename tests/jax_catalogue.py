@@ -5,7 +5,6 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import lax
 from kits import JAX
 
@@ -32,6 +31,8 @@ def flax_model(module, shape):
 
 
 def nnx_model():
+    from flax import nnx  # which may lag behind the newest JAX
+
     rngs = nnx.Rngs(0)
     options = {"rngs": rngs, "param_dtype": jnp.float64}
     graph, state = nnx.split(

@@ -7,6 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import derivant as dv
+from benchmarks import page as report
+from benchmarks.__main__ import SPEED, TABLES, _place
+from derivant import testing  # noqa: F401
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -21,6 +26,20 @@ def test_code_blocks(page, tmp_path, monkeypatch, capsys):
     for block in BLOCKS[page]:
         exec(compile(block, page, "exec"), names)
     assert capsys.readouterr().out
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"::: derivant\.(\S+)", (ROOT / "docs/api.md").read_text("utf-8")))
+    inner = (f"{name}.{x}" for name in ("ragged", "testing") for x in getattr(dv, name).__all__)
+    assert {*dv.__all__, *inner} - listed == {"ragged"}
+
+
+def test_the_benchmark_page_is_rewritten_in_place(tmp_path):
+    (copy := tmp_path / "page.md").write_text(report.PAGE.read_text("utf-8"), "utf-8")
+    assert all(report.rows_of(name, copy) for name in TABLES)
+    before = report.speedups(copy)
+    report.write("speed", SPEED, ["| wide | torch | 1 ms | 2 ms | 2× | 8× MISSED |"], _place, copy)
+    assert report.speedups(copy) == [("wide (torch)", 2, 8), *before[1:]]
 
 
 def test_links():

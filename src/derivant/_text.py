@@ -34,3 +34,17 @@ def counted(count: int, noun: str) -> str:
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def aligned(rows: Sequence[Sequence[str]], right: str) -> list[str]:
+    """`right` has an "r" for each column that is aligned right. Empty columns are left out."""
+    from rich.cells import cell_len
+
+    widths, lines = [max(map(cell_len, column)) for column in zip(*rows, strict=True)], []
+    for row in rows:
+        cells = []
+        for cell, width, side in zip(row, widths, right.ljust(len(row)), strict=True):
+            gap = " " * (width - cell_len(cell))
+            cells += [gap + cell if side == "r" else cell + gap] * bool(width)
+        lines.append("  ".join(cells).rstrip())
+    return lines

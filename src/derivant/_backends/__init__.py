@@ -67,7 +67,7 @@ def candidates(tree: Any, call: str, name: str) -> list[Backend]:
         raise BadTypeError._at(
             call,
             "neither JAX nor PyTorch is installed",
-            'pip install "derivant[jax]" or "derivant[torch]".',
+            "pip install jax, or pip install torch.",
         )
     return found
 

@@ -20,7 +20,7 @@ from derivant._files import drafted, writable
 from derivant._graph.specs import Spec
 from derivant._ragged.items import Items
 from derivant._ragged.svd.api import factor_all
-from derivant._text import counted, printable
+from derivant._text import aligned, counted, printable
 
 _CALL, _FORMAT, _VERSION = "derivant svd", "derivant-svd", "1"
 
@@ -76,15 +76,6 @@ def _interruptible() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _table(rows: list[tuple[str, ...]]) -> str:
-    rows = [tuple(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(f"{cell:{'>' if i else '<'}{widths[i]}}" for i, cell in enumerate(row))
-        for row in rows
-    )
-
-
 def _share(kept: float, whole: float) -> str:
     return f"{min(1, kept / whole) ** 2:.1%}" if whole else "all zero"
 
@@ -121,9 +112,9 @@ def run(path: str, base_path: str | None, rank: int, output: str, memory: str | 
     rows = [("tensor", "shape", "rank", "energy kept")]
     for name, norm in matrices.norms.items():
         shape = "×".join(map(str, shapes[name]))
-        rows.append((name, shape, str(len(factors[name].S)), _share(kept[name], norm)))
+        rows.append((printable(name), shape, str(len(factors[name].S)), _share(kept[name], norm)))
     totals = (float(np.linalg.norm([*found.values()])) for found in (kept, matrices.norms))
-    print(_table([*rows, ("all", "", "", _share(*totals))]))
+    print(*aligned([*rows, ("all", "", "", _share(*totals))], " rrr"), sep="\n")
     for name in matrices.unreadable:
         print(f"Left out {printable(name)}, which is {model.specs[name].dtype}")
     others = len(model.specs) - len(matrices) - len(matrices.unreadable)

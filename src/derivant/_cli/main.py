@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
 
 from derivant._backends import observer
 from derivant._check.api import check
@@ -72,6 +73,8 @@ def _run(options: argparse.Namespace) -> int:
     values = [inputs.load(text, position) for position, text in enumerate(options.arg)]
     f, module = target.load(options.target)
     framework = options.framework or target.framework_of(f, module)
+    if not find_spec(framework):
+        raise UsageError(f"{framework} is not installed: pip install {framework}")
     import_module(framework)
     args = [observer(framework).array(*pair) for pair in values]
     target.require_arguments(f, len(args))

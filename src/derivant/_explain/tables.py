@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from rich.cells import cell_len
 
 from derivant._graph.specs import Spec
-from derivant._text import counted, format_bytes, format_flops, printable
+from derivant._text import aligned, counted, format_bytes, format_flops, printable
 
 if TYPE_CHECKING:
     from derivant._explain.memory import Memory, Residual
@@ -24,17 +23,10 @@ def place(file: str | None, line: int | None) -> str:
 
 
 def _table(title: str, rows: Sequence[Sequence[str]], right: str, rest: str = "") -> Iterator[str]:
-    """`right` has an "r" for each column that is aligned right. Empty columns are left out."""
     if not rows:
         return
     yield f"\n{title}"
-    widths = [max(map(cell_len, column)) for column in zip(*rows[:_ROWS], strict=True)]
-    for row in rows[:_ROWS]:
-        cells = []
-        for cell, width, side in zip(row, widths, right.ljust(len(row)), strict=True):
-            gap = " " * (width - cell_len(cell))
-            cells += [gap + cell if side == "r" else cell + gap] * bool(width)
-        yield ("  " + "  ".join(cells)).rstrip()
+    yield from (f"  {line}" for line in aligned(rows[:_ROWS], right))
     if len(rows) > _ROWS:
         yield f"  and {len(rows) - _ROWS:,} more, in {rest}"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from derivant._backends.grouping import Batched
 from derivant._graph.specs import Shape
-from derivant._text import counted, format_bytes, printable
+from derivant._text import aligned, counted, format_bytes, printable
 
 PADDED, EXACT, SINGLY = "padded", "exact", "one by one"
 _MOST_ROWS = 24
@@ -59,11 +59,8 @@ class Plan:
                     format_bytes(group.nbytes) * bool(group.nbytes),
                 )
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"Plan for {counted(count, 'item')}{programs}, within {format_bytes(self.budget)}"]
-        for row in rows if count else ():
-            cells = (f"{c:{'<' if i < 2 else '>'}{widths[i]}}" for i, c in enumerate(row))
-            lines.append(f"  {'  '.join(cells)}".rstrip())
+        lines += [f"  {line}" for line in aligned(rows, "  rrrr") if count]
         if (more := len(self.groups) - _MOST_ROWS) > 0:
             lines.append(f"  and {counted(more, 'more group')}")
         lines += [f"  why: {reason}" for reason in self.reasons[:_MOST_ROWS]]

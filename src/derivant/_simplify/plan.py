@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from derivant._text import counted, printable
+from derivant._text import aligned, counted, printable
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,9 +35,10 @@ class Plan:
         else:
             counts = f"{counted(self.before, 'operation')} before, {self.after:,} after"
         lines = [f"{self._title}: {counts}"]
-        width = max(map(len, self.rules), default=0)
-        for name, count in self.rules.items():
-            kind = "changes rounding" if name in self._rounding else "exact"
-            lines.append(f"  {name:{width}}  {count:5,} ×  {kind}")
+        rows = [
+            (name, f"{count:,} ×", "changes rounding" if name in self._rounding else "exact")
+            for name, count in self.rules.items()
+        ]
+        lines += [f"  {line}" for line in aligned(rows, " r")]
         lines += ["  stopped at the work limit"] * (not self.finished)
         return "\n".join(map(printable, lines))
