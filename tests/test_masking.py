@@ -178,6 +178,11 @@ def test_ties_at_infinity_share_the_gradient_among_real_entries():
     assert [x.tolist() for x in found] == [[0.5] * 2, [0.25] * 4]
 
 
+def test_padding_loses_to_nan_in_top_k():
+    items = [jnp.asarray(np.copysign(np.full(n, np.nan), -1)) for n in (2, 5)]
+    assert dv.ragged.map(lambda x: lax.top_k(x, 2)[1], items, pad=True)[0].tolist() == [0, 1]
+
+
 def test_a_branch_on_the_size_is_never_missed():
     def f(x):
         if len(x) == 7:

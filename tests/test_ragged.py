@@ -56,6 +56,40 @@ def test_containers(kit):
     assert dv.ragged.map(lambda item: len(item[1]), [(x, {1, 2})]) == [2]
 
 
+def test_dicts_keep_their_order():
+    f = lambda p, item: dict(zip("za", [*p["inner"].values(), *item.values()][::2], strict=True))
+    p, item = (
+        {"inner": {"b": jnp.ones(1), "a": jnp.zeros(1)}},
+        {"y": jnp.ones(2), "x": jnp.zeros(2)},
+    )
+    (found,) = dv.ragged.map(partial(f, p), [item])
+    assert [(key, y.tolist()) for key, y in found.items()] == [("z", [1]), ("a", [1, 1])]
+
+
+def test_host_arithmetic_keeps_its_digits():
+    with jax.enable_x64(False):
+        times = [1.7e9 + np.arange(n) for n in (2, 3)]
+        assert dv.ragged.map(lambda x: jnp.asarray(x - x[0]), times)[1].tolist() == [0, 1, 2]
+        items = [(jnp.ones(n), 1.7e9, 1.7e9 + n) for n in (2, 3)]
+        assert dv.ragged.map(lambda d: d[0] * (d[2] - d[1]), items)[1].tolist() == [3] * 3
+
+
+def test_draws_in_python_are_made_for_each_item(kit):
+    rng, items = np.random.default_rng(0), [kit.array([1.0])] * 300
+    found = dv.ragged.map(lambda x: (x + 0) * rng.normal(), items)
+    close(kit.flat(found), np.random.default_rng(0).normal(size=300))
+
+
+def test_what_vmap_would_change_is_not_batched():
+    table, tokens = nn.Embedding(3, 1, scale_grad_by_freq=True), [torch.arange(2)] * 300
+    sum(dv.ragged.map(lambda i: table(i).sum(), tokens)).backward()
+    assert table.weight.grad.flatten().tolist() == [300, 300, 0]
+    items = [(torch.zeros(4).half(), torch.tensor(0.9999))] * 299 + [
+        (torch.zeros(4).half(), torch.tensor(5.0))
+    ]
+    assert not dv.ragged.map(lambda d: (d[0] + 1 > d[1]).any(), items)[7]
+
+
 def test_numpy_items():
     items = [random(n) for n in range(2, 6)]
     found = dv.ragged.map(lambda x: x * 2, items)

@@ -1,6 +1,7 @@
 """What a function can reach in Python, and replaying the random state among it."""
 
 import inspect
+import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -76,6 +77,9 @@ class Randomness:
             elif type(x) is random.Random:
                 self._accessors.append((x.getstate, x.setstate))
         self._states = [read() for read, _ in self._accessors]
+
+    def has_moved(self) -> bool:
+        return pickle.dumps([read() for read, _ in self._accessors]) != pickle.dumps(self._states)
 
     def rewind(self) -> None:
         for (_, write), state in zip(self._accessors, self._states, strict=True):

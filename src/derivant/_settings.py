@@ -1,5 +1,6 @@
 """Changing a setting of the whole process, for as long as any thread needs it."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -28,3 +29,16 @@ class process_wide(Generic[T]):
                 self._users -= 1
                 if not self._users:
                     self._restore.close()
+
+
+@process_wide
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Pauses the collector of cycles."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -32,8 +32,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
-def described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def described(error: BaseException, width: int = 200) -> str:
+    text = f"{type(error).__name__}: {first_line(error)}" if str(error) else type(error).__name__
+    return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def aligned(rows: Sequence[Sequence[str]], right: str) -> list[str]:

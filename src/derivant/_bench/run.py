@@ -1,11 +1,10 @@
 """`dv.bench`: timing that waits for results, and keeps compiling apart from running."""
 
-import gc
 import os
 import platform
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import ceil, inf
@@ -21,6 +20,7 @@ from derivant._backends.protocol import Backend
 from derivant._bench.agreement import disagreement, leaves, numbers
 from derivant._bench.results import Results, Timing
 from derivant._errors import BadTypeError, BadValueError
+from derivant._settings import no_collection
 
 _CALL = "dv.bench"
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
@@ -99,7 +99,7 @@ class _Run:
 
     def _sample(self) -> float:
         function, args = self.function, self.args
-        with _no_collection():
+        with no_collection():
             start = perf_counter()
             for _ in range(self.calls):
                 self.wait(function(*args))
@@ -128,17 +128,6 @@ def _arrays(tree: Any) -> list[tuple[Backend, list[Any]]]:
 def _wait(found: Sequence[tuple[Backend, list[Any]]]) -> None:
     for backend, arrays in found:
         backend.wait(arrays)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _first_calls(runs: Mapping[str, _Run], args: Sequence[Any], check: bool | float) -> bool:

@@ -16,7 +16,7 @@ from derivant._check import tape
 from derivant._check.culprit import Culprit, blamed, raised_at
 from derivant._check.differences import CLEARLY, Vector, differentiate
 from derivant._check.examine import examine
-from derivant._check.findings import Fault, Mode, first_line
+from derivant._check.findings import Fault, Mode
 from derivant._check.gauge import Gauge, weighted
 from derivant._check.nonfinite import birthplace
 from derivant._check.options import Options
@@ -24,6 +24,7 @@ from derivant._check.problem import Direction, Problem, widest
 from derivant._check.slips import slip
 from derivant._check.tape import Key, Site, Step
 from derivant._graph.specs import Array
+from derivant._text import described
 
 _MOST_REPEATS = {Role.BUILT_IN: 8, Role.CUSTOM: 512, Role.HOOK: 8}
 """How many calls at one site are checked."""
@@ -56,7 +57,7 @@ class Blame:
         try:
             culprits = self._culprits(fault, cuts)
         except Exception as error:
-            self.notes.append(f"the search for the cause stopped at {first_line(error)}")
+            self.notes.append(f"the search for the cause stopped at {described(error)}")
             culprits = []
         if not culprits and fault.cause and (place := raised_at(fault.cause)):
             culprits = [Culprit(place[0], Role.CUSTOM, place[1])]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from derivant._check.differences import Vector, rms
-from derivant._check.findings import MISMATCHES, Fault, Finding, Mode, Outcome, entry, first_line
+from derivant._check.findings import MISMATCHES, Fault, Finding, Mode, Outcome, entry
 from derivant._check.gauge import ShapeChangedError
 from derivant._check.options import Options
 from derivant._check.precision import at_best_precision
@@ -16,6 +16,7 @@ from derivant._check.reference import against_reference
 from derivant._check.rows import MalformedError
 from derivant._check.trials import Control
 from derivant._graph.specs import Array
+from derivant._text import described
 
 _REPEATABLE = 1e-3
 
@@ -104,7 +105,7 @@ def _raised(problem: Problem, error: Exception, title: str) -> Finding:
         kind = "size"
     elif "returned an invalid gradient" in text or "rule must produce" in text:
         kind = "device" if "expected device" in text else "shape"
-    return Finding(kind, f"differentiating raises {first_line(error)}", title)
+    return Finding(kind, f"differentiating raises {described(error)}", title)
 
 
 def _nonfinite_derivative(problem: Problem, mode: Mode, rng: np.random.Generator) -> Finding | None:

@@ -114,9 +114,3 @@ class Outcome:
 def entry(place: Place) -> str:
     text = place.name + (str(list(place.indices)) if place.indices else "")
     return text if place.imaginary is None else f"{'Im' if place.imaginary else 'Re'} {text}"
-
-
-def first_line(error: BaseException, width: int = 200) -> str:
-    lines = str(error).strip().splitlines()
-    text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
-    return text if len(text) <= width else text[: width - 1] + "…"

@@ -8,13 +8,13 @@ import numpy as np
 from derivant._backends.calculus import Calculus, Function
 from derivant._backends.host import is_host_array
 from derivant._check.arguments import Arguments, Results
-from derivant._check.findings import Mode, first_line
+from derivant._check.findings import Mode
 from derivant._check.rows import MalformedError
 from derivant._check.subject import Given
 from derivant._errors import BadValueError
 from derivant._graph.specs import Array
 from derivant._source import definition
-from derivant._text import counted
+from derivant._text import counted, described
 
 
 def rules(
@@ -93,7 +93,7 @@ def projection(
         except Exception as error:
             raise BadValueError._at(
                 call,
-                f"project failed: {first_line(error)}",
+                f"project failed: {described(error)}",
                 "map a direction of one argument to another of the same shape. To constrain only "
                 "some arguments, pass a dict from their positions to such functions.",
             ) from error

@@ -6,13 +6,14 @@ from time import perf_counter
 import numpy as np
 
 from derivant._check.differences import CLEARLY, rms
-from derivant._check.findings import Mode, Outcome, first_line
+from derivant._check.findings import Mode, Outcome
 from derivant._check.full import Full
 from derivant._check.gauge import DECIDED, Gauge
 from derivant._check.probes import Probes
 from derivant._check.problem import Direction, Problem
 from derivant._check.sensitivity import Bounds, relative
 from derivant._progress import progress_bar
+from derivant._text import described
 
 _MOST_COLUMNS, _MOST_ROWS = 100, 256
 _RUNS_PER_INPUT = 30
@@ -86,7 +87,7 @@ def _is_constant(problem: Problem) -> bool:
 def _doubt(gauge: Gauge, name: str, bounds: Bounds) -> str:
     if not np.isfinite(bounds.errors).all():
         reason = (
-            "is not finite" if gauge.failure is None else f"raises ({first_line(gauge.failure)})"
+            "is not finite" if gauge.failure is None else f"raises ({described(gauge.failure)})"
         )
         return (
             f"some entries of {name} cannot be differenced: f {reason} or is not smooth on both "

@@ -10,11 +10,12 @@ import numpy as np
 from derivant._check import batching
 from derivant._check.differences import rms
 from derivant._check.evidence import number
-from derivant._check.findings import Fault, Finding, Mode, Outcome, first_line
+from derivant._check.findings import Fault, Finding, Mode, Outcome
 from derivant._check.gauge import norm
 from derivant._check.problem import dot, widened
 from derivant._check.trials import Control, Trial
 from derivant._graph.specs import Array, epsilon
+from derivant._text import described
 
 _UNDEFINED_IN_TURN = 4
 
@@ -30,7 +31,7 @@ def holds(name: str, control: Control, modes: Sequence[Mode]) -> Outcome:
     except Exception as error:
         if "vmap" in name or problem.calculus.is_unsupported(error, forward=False):
             return Outcome(skipped={name: error})
-        message = f"{_SITUATIONS.get(name, 'the rule')} raises {first_line(error)}"
+        message = f"{_SITUATIONS.get(name, 'the rule')} raises {described(error)}"
         finding = Finding(name, message, problem.subject.title(Mode.REVERSE))
         return Outcome([Fault(finding, Mode.REVERSE, cause=error)])
 
@@ -49,7 +50,7 @@ def _determinism(control: Control) -> Outcome:
         results = control.run(twice)
         first, second = problem.gradients(results[:count]), problem.gradients(results[count:])
     except Exception as error:
-        outcome.notes.append(f"a second backward pass of one graph raises {first_line(error)}")
+        outcome.notes.append(f"a second backward pass of one graph raises {described(error)}")
         first, second = control.gradients, problem.pull(control.cotangent)
     # An input whose gradient is all rounding error is measured against the others.
     size = max(np.abs(first[leaf]).max() * typical[leaf] for leaf in problem.leaves)

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from derivant._check.findings import KINDS, VERDICTS, Fault, Finding, Outcome, first_line
+from derivant._check.findings import KINDS, VERDICTS, Fault, Finding, Outcome
 from derivant._check.heatmap import page
-from derivant._text import printable
+from derivant._text import described, printable
 
 _SHOWN = 4
 _HEADLINES = {
@@ -78,7 +78,7 @@ class Report:
             yield f"  tested: {', '.join(self._tested)}"
             reasons: dict[str, list[str]] = {}
             for name, error in self._skipped.items():
-                reasons.setdefault(first_line(error, 90), []).append(name)
+                reasons.setdefault(described(error, 90), []).append(name)
             for reason, names in reasons.items():
                 yield f"  not available: {', '.join(names)} ({reason})"
         yield from (f"  {note}" for note in self._notes)

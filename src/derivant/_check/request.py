@@ -13,12 +13,12 @@ from derivant._backends.calculus import Calculus, Setting
 from derivant._calls import argument_names
 from derivant._check import given
 from derivant._check.arguments import Arguments, Results, Variable, variable
-from derivant._check.findings import first_line
 from derivant._check.options import Options
 from derivant._check.subject import Subject
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array
 from derivant._reach import Randomness, reachable
+from derivant._text import described
 
 
 class RaisedError(BadValueError):
@@ -137,7 +137,7 @@ class _Builder:
             except Exception as error:
                 raise RaisedError._at(
                     self._call,
-                    f"{label} raised {first_line(error)}",
+                    f"{label} raised {described(error)}",
                     f"make {label}(*args) run; its traceback is above. If an argument must not "
                     "be differentiated, name the others in wrt=.",
                 ) from error

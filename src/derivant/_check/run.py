@@ -7,13 +7,14 @@ import numpy as np
 from derivant._check import tape
 from derivant._check.blame import Blame
 from derivant._check.examine import examine
-from derivant._check.findings import Mode, Outcome, first_line
+from derivant._check.findings import Mode, Outcome
 from derivant._check.options import Options
 from derivant._check.problem import Problem
 from derivant._check.report import Report
 from derivant._check.subject import Subject
 from derivant._errors import BadValueError
 from derivant._graph.specs import Array
+from derivant._text import described
 
 _EXPLAINED = 6
 """How many faults are searched for a cut. One cut spoils the gradient of all that precedes it."""
@@ -72,7 +73,7 @@ def _cotangents(problem: Problem, options: Options) -> list[Array]:
 
 
 def _nothing_ran(order: int, total: Outcome) -> str:
-    reason = "".join(f": {first_line(error)}" for error in list(total.skipped.values())[:1])
+    reason = "".join(f": {described(error)}" for error in list(total.skipped.values())[:1])
     advice = " If an argument is not meant to be differentiated, name the others in wrt=."
     return f"f has no derivative of order {order} to check{reason}" + advice * (order == 1)
 
@@ -91,6 +92,6 @@ def _examined(problem: Problem, options: Options, *, cuts: bool = True) -> tuple
         held = Problem(tape.holding(problem.subject, blame.cuts))
         held, second = _examined(held, options, cuts=False)
     except Exception as error:
-        doubt = f"the rest of the derivative could not be tested: {first_line(error)}"
+        doubt = f"the rest of the derivative could not be tested: {described(error)}"
         return problem, replace(outcome, faults=faults + rest, doubts=[doubt])
     return held, replace(second, faults=lost + second.faults, skipped=outcome.skipped)

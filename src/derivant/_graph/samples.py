@@ -81,7 +81,7 @@ def per_sample(program: Program, count: int) -> PerSample:
     leading = tuple(
         value is not None
         and isinstance(fate, Position)
-        and _stride(shapes[value], fate) * count == prod(shapes[value])
+        and fate.stride(shapes[value]) * count == prod(shapes[value])
         for value, fate in zip(program.sinks, ends, strict=True)
     )
     split = replace(program, shapes=local, steps=steps)
@@ -121,7 +121,7 @@ def _follow(
         apart = (step.right[other.axis], other.inner) == (label, position.inner)
         return everywhere((apart and _find(step.after, label, position)) or Lost(step.origin))
     if isinstance(step, Reshape):
-        stride = _stride(shapes[step.inputs[0]], position)
+        stride = position.stride(shapes[step.inputs[0]])
         return everywhere(_locate(shapes[step.outputs[0]], stride, count) or Lost(step.origin))
     cut = isinstance(step, Slice | Join) and step.axis == position.axis
     return everywhere(Lost(step.origin) if cut or len(set(positions.values())) > 1 else position)
@@ -174,10 +174,6 @@ def _find(labels: Labels, label: Hashable, like: Position) -> Position | None:
 
 def _split(use: Use, labels: Labels, label: Hashable, like: Position) -> Use:
     return Use(use.constant, _find(labels, label, like))
-
-
-def _stride(shape: Shape, position: Position) -> int:
-    return position.inner * prod(shape[position.axis + 1 :])
 
 
 def _locate(shape: Shape, stride: int, count: int) -> Position | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from derivant._graph.constants import Constant
@@ -20,6 +21,10 @@ class Position(NamedTuple):
 
     axis: int
     inner: int
+
+    def stride(self, shape: Sequence[int]) -> int:
+        """The entries from one sample to the next."""
+        return self.inner * prod(shape[self.axis + 1 :])
 
 
 class Use(NamedTuple):

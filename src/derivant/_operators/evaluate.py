@@ -25,7 +25,7 @@ from derivant._graph.steps import (
     Step,
     Use,
 )
-from derivant._operators.engine.passes import PassWork
+from derivant._operators.engine.passes import PassWork, launches
 
 _SAMPLE, _DIRECTION = object(), object()
 _FEW_FILLED = 4
@@ -71,8 +71,7 @@ class Evaluator:
                 flops += work.flops(step, shapes)
                 entries += [program.size(value) for value in step.inputs if value in units]
         entries += [program.size(value) for value in program.sinks if value in units]
-        calls = len(program.steps) + 8 * sum(isinstance(step, Native) for step in program.steps)
-        return PassWork(flops, sum(entries), max(entries), calls + 2)
+        return PassWork(flops, sum(entries), max(entries), launches(program) + 2)
 
     def __call__(
         self, seeds: Sequence[Array | Units], samples: int, constants: Sequence[Array]
@@ -260,13 +259,13 @@ class Evaluator:
     def _merge(self, x: Array, at: Position) -> Array:
         """From samples × directions × one sample's shape, to directions × the batch's shape."""
         count, directions, *shape = x.shape
-        x = x.reshape((count, directions, -1, at.inner * prod(shape[at.axis + 1 :])))
+        x = x.reshape((count, directions, -1, at.stride(shape)))
         x = self.xp.permute(x, (1, 2, 0, 3))
         return x.reshape((directions, *whole_shape(tuple(shape), at, count)))
 
     def _unmerge(self, y: Array, at: Position, count: int) -> Array:
         directions, *shape = y.shape
-        y = y.reshape((directions, -1, count, at.inner * prod(shape[at.axis + 1 :])))
+        y = y.reshape((directions, -1, count, at.stride(shape)))
         local = with_size(tuple(shape), at.axis, shape[at.axis] // count)
         return self.xp.permute(y, (2, 0, 1, 3)).reshape((count, directions, *local))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from derivant._calls import whole_number
 from derivant._errors import BadStateError, BadTypeError, BadValueError
 from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array
@@ -53,9 +54,7 @@ def estimate(
 ) -> tuple[Array, Array]:
     """The value and its standard error, as samples × entries. Must be called inside a session."""
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull
-    if not isinstance(probes, Integral) or isinstance(probes, bool) or int(probes) < 1:
-        error = BadValueError if isinstance(probes, Integral) else BadTypeError
-        raise error._at(request.call, f"probes is {probes!r}", "give an integer of at least 1.")
+    probes = whole_number(request.call, "probes", probes, least=1)
     negative = isinstance(seed, Integral) and int(seed) < 0
     if isinstance(seed, bool) or negative or (state := xp.seed(seed)) is None:
         raise (BadValueError if negative else BadTypeError)._at(
@@ -72,10 +71,10 @@ def estimate(
         return value, xp.full(tuple(value.shape), 0, structure.layout.real_dtype)
 
     def plan() -> tuple[Estimator, Callable[..., tuple[Array, Array]]]:
-        estimator = Estimator(structure, kind, int(probes), matrix.budget)
+        estimator = Estimator(structure, kind, probes, matrix.budget)
         return estimator, xp.compile(partial(estimator, pull=None, tick=None))
 
-    estimator, compiled = structure.remember(("estimate", kind, int(probes), matrix.budget), plan)
+    estimator, compiled = structure.remember(("estimate", kind, probes, matrix.budget), plan)
     if estimator.least_bytes > matrix.budget:
         raise over_budget(request.call, "estimate", matrix.budget, estimator.least_bytes)
     wanted = request.progress if xp.is_concrete(slots) else False

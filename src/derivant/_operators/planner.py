@@ -94,7 +94,7 @@ class _Contest:
                     summands = summands_of(structure, task, offer)
                     jobs = group(summands, structure.dtype, structure.xp.device)
                 except MismatchError:
-                    self._reject(offer, "two paths split an axis in different ways")
+                    self._reject(offer, routes.MISMATCH.text)
                 else:
                     drafts.append((sum(job.chunked({}).cost.flops for job in jobs), offer, jobs))
 

@@ -24,6 +24,10 @@ def all_of(xp: Arrays, conditions: Sequence[Array]) -> Array:
     return reduce(and_, conditions) if conditions else xp.full((), True, "bool")
 
 
+def is_finite(xp: Arrays, array: Array) -> Array:
+    return abs(xp.stop_gradient(array).sum()) < inf
+
+
 def _peak(xp: Arrays, array: Array) -> Array:
     """The largest finite magnitude. A NaN, such as 0 × ∞ in another sample, is no evidence."""
     size = abs(xp.stop_gradient(array))
@@ -48,7 +52,7 @@ def keeps_samples_apart(
 
     def restrict(array: Array, mask: Array, at: Position) -> Array:
         shape: Shape = tuple(array.shape)
-        parts = array.reshape((-1, count, at.inner * prod(shape[at.axis + 1 :])))
+        parts = array.reshape((-1, count, at.stride(shape)))
         return xp.where(mask[:, None], parts, 0).reshape(shape)
 
     def test(mask: Array) -> list[Array]:

@@ -8,7 +8,7 @@ from derivant._operators.engine.passes import Pull
 from derivant._operators.evaluate import compute_constants
 from derivant._operators.matrix import Matrix, Request, runner
 from derivant._operators.planner import choose
-from derivant._operators.probes import all_of
+from derivant._operators.probes import all_of, is_finite
 from derivant._operators.routes.loop import evaluated, linearity
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
@@ -122,7 +122,7 @@ def _direct(structure: Structure, transposed: bool, native: bool) -> tuple[_Prod
                 leaves[leaf] = leaves[leaf] + flat * (unit * wanted)
         result = xp.concatenate(leaves, 1)
         passed = [] if structure.linear else [linearity(structure).test(slots, pull)]
-        passed += [abs(xp.stop_gradient(result).sum()) < float("inf")] * discards
+        passed += [is_finite(xp, result)] * discards
         return result, all_of(xp, passed)
 
     compiled = xp.compile(run) if structure.pure else run

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
-from math import inf
 
 from derivant._backends.protocol import Tick
 from derivant._graph.derivative import Reason
@@ -11,7 +10,7 @@ from derivant._operators.engine.cost import Cost
 from derivant._operators.engine.execute import Executable
 from derivant._operators.engine.jobs import Chunking
 from derivant._operators.engine.passes import Pull
-from derivant._operators.probes import all_of, epsilon
+from derivant._operators.probes import all_of, epsilon, is_finite
 from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Kind, Task
@@ -86,7 +85,7 @@ class Recipe:
 
         passed = [check.test(slots, pull) for check in self.candidate.checks]
         if self._can_overflow:
-            passed.append(abs(xp.stop_gradient(result).sum()) < inf)
+            passed.append(is_finite(xp, result))
         if self._can_cancel:
             # The rounding error of a Gram form is about epsilon times the magnitude.
             squares, magnitude = xp.stop_gradient(result), xp.stop_gradient(totals[MAGNITUDE])

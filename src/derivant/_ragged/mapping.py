@@ -92,7 +92,8 @@ class Mapping:
                 try:
                     found = run(chunk)
                 except Exception as error:  # the plain call will raise it, if it is f's own
-                    rest, trouble = [*rest, *chunk], trouble or described(error)
+                    reason = str(error) if isinstance(error, Unsuited) else described(error)
+                    rest, trouble = [*rest, *chunk], trouble or reason
                     continue
                 for position, result in zip(chunk, found, strict=True):
                     results[position] = result

@@ -15,12 +15,10 @@ from derivant._backends.dialect import Dialect, Flat, UntraceableError
 from derivant._backends.jax import BACKEND, internals
 from derivant._backends.jax.lift import lift
 from derivant._backends.jax.linearize import NEEDS_VALUES
-from derivant._backends.jax.unfold import spec_of
+from derivant._backends.jax.values import ARRAYS, spec_of
 from derivant._graph.specs import Array, Spec, is_complex, is_inexact
 from derivant._graph.terms import Expression, Term
 from derivant._source import raised_at
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, float, complex)
 
 
 def _operation(term: Term, *xs: Any) -> Any:
@@ -88,7 +86,7 @@ def _mapped(expression: Expression, count: int, constants: Any, *arrays: Array) 
 
 class _Jax:
     def is_array(self, leaf: Any) -> bool:
-        return isinstance(leaf, _ARRAYS)
+        return isinstance(leaf, ARRAYS)
 
     def signature(self, arrays: Sequence[Array], *, shapes: bool = True) -> Hashable:
         avals = [jax.typeof(x) for x in arrays]

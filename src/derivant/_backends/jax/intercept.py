@@ -9,7 +9,8 @@ import jax
 from derivant._backends.calculus import Call, Function, Handler, Role
 from derivant._backends.jax import internals
 from derivant._backends.jax.evaluate import UNROLLED, evaluate, open_up
-from derivant._graph.specs import Array, is_inexact
+from derivant._backends.jax.values import is_floating
+from derivant._graph.specs import Array
 from derivant._source import Line, calling_line, in_package, is_users
 
 
@@ -26,7 +27,7 @@ def intercept(function: Function, handler: Handler) -> Function:
 
 
 def _is_floating(value: Any) -> bool:
-    return is_inexact(str(getattr(jax.typeof(value), "dtype", "")))
+    return is_floating(jax.typeof(value))
 
 
 class _Interceptor:

@@ -17,7 +17,9 @@ from derivant._backends.patch import Patch
 from derivant._graph.specs import Array
 from derivant._source import Line, first_users, is_users
 
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr")
+CHECKPOINTS = ("remat2", "checkpoint")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", *CHECKPOINTS)
 
 
 def is_tracer(value: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from derivant._backends.jax import internals, markers
 from derivant._backends.jax.evaluate import equations
-from derivant._backends.jax.unfold import spec_of
+from derivant._backends.jax.values import is_floating, spec_of
 from derivant._graph.functions import COMPARISONS, FUNCTIONS
 from derivant._graph.specs import Array, Spec, is_inexact
 from derivant._graph.terms import Expression, Native, Term, called, filled, number_in, unused
@@ -22,7 +22,6 @@ _LINEAR = {
 _JOINTLY = {"pad": (0, 1), "dynamic_update_slice": (0, 1), "scatter-add": (0, 2), "complex": (0, 1)}
 _BILINEAR = ("dot_general", "conv_general_dilated")
 _MASKS = ("clamp", "select_n", "custom_jvp_call", "reduce_max", "reduce_min", "cond")
-_CHECKPOINTS = ("remat2", "checkpoint")
 
 
 def lift(closed: Any, *, smooth: bool) -> Expression:
@@ -65,7 +64,7 @@ class _Lifter:
 
     def _equation(self, eqn: Any, args: list[Term]) -> Sequence[Term]:
         name, specs = eqn.primitive.name, [spec_of(var.aval) for var in eqn.outvars]
-        if (body := internals.called(eqn)) and (self._smooth or name not in _CHECKPOINTS):
+        if (body := internals.called(eqn)) and (self._smooth or name not in internals.CHECKPOINTS):
             return self.jaxpr(body, args)
         if len(specs) == 1 and (term := _common(eqn, args, specs[0])):
             return [term]
@@ -113,7 +112,7 @@ def _key(eqn: Any) -> Hashable:
         return body
     moving = range(eqn.params["num_consts"], len(eqn.invars))
     try:
-        rule = internals.rule_of(eqn, [i for i in moving if _is_floating(eqn.invars[i])])
+        rule = internals.rule_of(eqn, [i for i in moving if is_floating(eqn.invars[i].aval)])
     except Exception:  # a rule that nothing has needed may be unable to run
         return object()
     for inner in (e for top in internals.opened(rule)[0].eqns for e in equations(top)):
@@ -126,10 +125,6 @@ def _key(eqn: Any) -> Hashable:
         ):
             return object()
     return body, internals.structure({"call_jaxpr": rule}, bodies_only=True)
-
-
-def _is_floating(var: Any) -> bool:
-    return is_inexact(spec_of(var.aval).dtype)
 
 
 def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:

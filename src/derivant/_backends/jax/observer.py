@@ -13,7 +13,8 @@ from derivant._backends.jax import BACKEND, hlo, internals, markers
 from derivant._backends.jax.linearize import NEEDS_VALUES
 from derivant._backends.jax.shadow import shadow
 from derivant._backends.jax.tags import Tagger
-from derivant._backends.jax.unfold import Unfolding, spec_of
+from derivant._backends.jax.unfold import Unfolding
+from derivant._backends.jax.values import ARRAYS, spec_of
 from derivant._backends.observer import Footprint, Observer, Request, watcher
 from derivant._errors import BadTypeError, BadValueError
 from derivant._graph.execution import Execution, Value
@@ -22,7 +23,7 @@ from derivant._graph.specs import Array, is_inexact
 from derivant._source import raised_at
 from derivant._text import printable
 
-_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, float, complex)
+_ARRAYS = (*ARRAYS, jax.ShapeDtypeStruct)
 _Run = Callable[[Sequence[Any]], Any]
 """Calls f on its arguments."""
 

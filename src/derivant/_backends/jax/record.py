@@ -10,6 +10,7 @@ import numpy as np
 from derivant._backends.jax import expansions, internals
 from derivant._backends.jax.convolution import channels_last
 from derivant._backends.jax.rules import RULES
+from derivant._backends.jax.values import spec_of
 from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
 from derivant._graph.constants import Constant
 from derivant._graph.graph import Graph, Mark, Meaning, Node
@@ -100,8 +101,7 @@ class Recorder:
     arrays: dict[int, Array] = field(default_factory=dict)
 
     def value(self, var: Any) -> int:
-        aval = var.aval
-        self.specs.append(Spec(getattr(aval, "shape", ()), str(getattr(aval, "dtype", "token"))))
+        self.specs.append(spec_of(var.aval))
         return len(self.specs) - 1
 
     def constant(self, var: Any, array: Array) -> int:

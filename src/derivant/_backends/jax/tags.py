@@ -9,9 +9,10 @@ import jax
 
 from derivant._backends.jax import internals, markers
 from derivant._backends.jax.evaluate import TRACED, evaluate, open_up
+from derivant._backends.jax.values import is_floating
 from derivant._backends.observer import watching
 from derivant._graph.execution import Region
-from derivant._graph.specs import Array, is_inexact
+from derivant._graph.specs import Array
 from derivant._source import Line, calling_line, in_package
 
 KINDS = {"scan": "scan", "while": "while", "cond": "cond", "remat2": "checkpoint"}
@@ -113,7 +114,7 @@ class Tagger:
 
 
 def _followed(array: Array, position: int) -> Array:
-    floating = is_inexact(str(getattr(jax.typeof(array), "dtype", "")))
+    floating = is_floating(jax.typeof(array))
     return markers.labelled(array, "", position) if floating else array
 
 
@@ -124,7 +125,7 @@ def _described(name: str, params: dict[str, Any]) -> tuple[str, str]:
     if (body := internals.body_of(name, params)) is not None:
         title = str(params.get("name", name))
         return ("op", title.strip("_")) if is_librarys(body) else ("jit", title)
-    if name.startswith(("custom_jvp_call", "custom_vjp_call")):
+    if name.startswith(internals.CUSTOM):
         title, file = internals.custom_function(params)
         return "op" if file is not None and in_package(file, "jax") else "custom", title
     return "op", name

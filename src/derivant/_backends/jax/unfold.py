@@ -9,6 +9,7 @@ import numpy as np
 
 from derivant._backends.jax import BACKEND, internals, markers
 from derivant._backends.jax.tags import KINDS, Tagger, branch, is_librarys
+from derivant._backends.jax.values import spec_of
 from derivant._graph.execution import Execution, Op, Phase, Region, Value, summary
 from derivant._graph.specs import Array, Spec
 from derivant._source import Line
@@ -26,10 +27,6 @@ class _Place(NamedTuple):
     evaluated: bool = False
     caller: Line | None = None
     """Inside a library's function, whose cached jaxpr remembers its first caller's lines."""
-
-
-def spec_of(aval: Any) -> Spec:
-    return Spec(tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", "token")))
 
 
 def _nbytes(aval: Any) -> int:

@@ -32,7 +32,7 @@ def _run(closed: Any, inputs: Sequence[Array]) -> Sequence[Array]:
 def _step(eqn: Any, operands: Sequence[Array]) -> Sequence[Array]:
     name, params = eqn.primitive.name, dict(eqn.params)
     operands = list(map(widened, operands))
-    if name in ("custom_jvp_call", "custom_vjp_call"):
+    if name in internals.CUSTOM:
         # Derivatives are taken before widening, so the rule has already had its say.
         return _run(params["call_jaxpr"], operands)
     if (results := open_up(name, params, operands, _run, TRACED)) is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.values import is_plain, spec_of
+from derivant._backends.torch.values import address, is_plain, spec_of
 from derivant._graph.specs import Spec
 from derivant._graph.terms import Native, Term, called
 
@@ -53,10 +53,6 @@ def _layout(tensor: Tensor) -> Hashable:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), *bits
 
 
-def _address(tensor: Tensor) -> int:
-    return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
-
-
 def _positions(view: Tensor, base: Held) -> Tensor:
     """Where each entry of a view is in its base, counted row by row."""
     offset, shape, strides, *_ = base.layout
@@ -94,7 +90,7 @@ class Aliases:
         held = self._tensors.get(id(tensor))
         if held is not None and held.layout == _layout(tensor):
             return held
-        base = self._bases.get(_address(tensor))
+        base = self._bases.get(address(tensor))
         closed_over = base is None or (base.given and base.term.op != "input" and not base.version)
         twin = base and base.views.get(_layout(tensor))
         if twin and not (closed_over and tensor.requires_grad and tensor.is_leaf):
@@ -109,7 +105,7 @@ class Aliases:
         return [held.term for held in self._tensors.values()]
 
     def knows(self, tensor: Tensor) -> bool:
-        return _address(tensor) in self._bases
+        return address(tensor) in self._bases
 
     def define(
         self, tensor: Tensor, term: Term, *, given: bool = False, shared: bool = False
@@ -117,9 +113,9 @@ class Aliases:
         """If `shared`, it may lie in the memory of another value, which keeps its own term."""
         self._tensors[id(tensor)] = held = Held(tensor, term, _layout(tensor), given=given)
         held.views[held.layout] = held
-        before = self._bases.get(_address(tensor))
+        before = self._bases.get(address(tensor))
         if not shared or before is None or before.tensor is tensor:
-            self._bases[_address(tensor)] = held
+            self._bases[address(tensor)] = held
         else:
             held.sealed = before.sealed = True
         return held

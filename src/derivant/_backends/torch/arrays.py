@@ -15,7 +15,7 @@ from derivant._backends.protocol import Arrays, Device, Tick
 from derivant._backends.sweep import Sweep
 from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
-from derivant._backends.torch.switches import quiet_vmap
+from derivant._backends.torch.switches import quiet
 from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.values import spec_of
 from derivant._graph.specs import Array, Shape, Spec, with_size
@@ -30,7 +30,7 @@ def vmap(
         count = len(args[mapped.index(True)])
         if count > 1:
             try:
-                with quiet_vmap():
+                with quiet():
                     return torch.vmap(function, tuple(0 if m else None for m in mapped))(*args)
             except torch.OutOfMemoryError:
                 raise

@@ -1,6 +1,5 @@
 """PyTorch's own derivatives, for the checker."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from traceback import walk_tb
 from typing import Any
@@ -14,6 +13,7 @@ from derivant._backends.calculus import HEALED, Calculus, Function
 from derivant._backends.torch import BACKEND, internals, layouts
 from derivant._backends.torch.intercept import intercept
 from derivant._backends.torch.setting import TorchSetting
+from derivant._backends.torch.switches import quiet
 from derivant._backends.torch.values import spec_of
 from derivant._source import is_users
 
@@ -118,8 +118,7 @@ class _Torch:
 
     def vmap(self, function: Function) -> Function:
         def mapped(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
+            with quiet():
                 return torch.func.vmap(function)(arrays)
 
         return mapped

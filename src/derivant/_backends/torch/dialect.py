@@ -16,13 +16,10 @@ from derivant._backends.torch.elementary import Elementary
 from derivant._backends.torch.emit import emit, is_elementwise
 from derivant._backends.torch.setting import isolated
 from derivant._backends.torch.tracer import Tracer
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.values import is_floating, spec_of
 from derivant._graph.specs import Spec
 from derivant._graph.terms import Expression, in_order, unused
-
-
-def _is_floating(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+from derivant._text import first_line
 
 
 def _device(arrays: Sequence[Tensor]) -> torch.device:
@@ -121,7 +118,7 @@ class _Pointwise:
         try:
             expression = DIALECT.trace(batched, arrays, self._call, {})
         except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             message = f"derivant: {self._call} loops over the points, because vmap fails: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
             return partial(self._mapped, _loop)
@@ -176,7 +173,7 @@ class _Torch:
     ) -> Expression:
         with internals.at_top_level(), isolated(call), _uncached_casts():
             copies = [layouts.copy(internals.first_sample(x).detach()) for x in arrays]
-            copies = [x.requires_grad_(_is_floating(x)) for x in copies]
+            copies = [x.requires_grad_(is_floating(x)) for x in copies]
             tracer = Tracer(call, copies, _device(arrays))
             for module in reachable.values():
                 if isinstance(module, Module):
@@ -206,7 +203,7 @@ class _Torch:
     def example(self, spec: Spec, like: Sequence[Tensor]) -> Tensor:
         with internals.at_top_level():
             zeros = torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=_device(like))
-            return zeros + 0.5 if _is_floating(zeros) else zeros
+            return zeros + 0.5 if is_floating(zeros) else zeros
 
     def push(
         self, function: Flat, arrays: Sequence[Tensor], tangents: Mapping[int, Tensor]

@@ -12,7 +12,7 @@ from derivant._backends.torch import internals
 from derivant._backends.torch.layer_rules import resamples_unevenly
 from derivant._backends.torch.operation import Hole, HostCall, Operator, template, tensors_of
 from derivant._backends.torch.record import READ_SHAPE_ONLY, Recorder
-from derivant._backends.torch.values import is_plain, spec_of, tensors_in
+from derivant._backends.torch.values import is_floating, is_plain, spec_of, tensors_in
 from derivant._graph.graph import Mark, Node
 from derivant._graph.specs import Spec
 
@@ -81,7 +81,7 @@ class ForwardRecorder(Recorder):
             return result
         if schema.name in READ_SHAPE_ONLY and not schema.written:
             return func(*args, **kwargs)
-        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+        given = schema.bound(args, kwargs)
         written = [tensor for name in schema.written for tensor in tensors_of(given.get(name))]
         active = {id(x) for x in tensors_in(args, kwargs) if self.is_active(x)}
         if any(id(x) not in active and values.may_vary([x], {}) for x in written):
@@ -99,7 +99,7 @@ class ForwardRecorder(Recorder):
         results = written or tensors_of(result)
         if schema.views and len(results) == 1 and values.is_known(results[0]):
             return result  # only an alias
-        if not any(y.is_floating_point() or y.is_complex() for y in results):
+        if not any(is_floating(y) for y in results):
             return result
         if isinstance(result, tuple | list) and len(tensors_of(result)) < len(result):
             op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))

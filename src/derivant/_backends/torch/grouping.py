@@ -16,9 +16,10 @@ from derivant._backends.torch import BACKEND, internals
 from derivant._backends.torch.flops import flops
 from derivant._backends.torch.sandbox import overwritten
 from derivant._backends.torch.substitute import tensors_within
-from derivant._backends.torch.switches import quiet_vmap
-from derivant._backends.torch.values import is_plain
+from derivant._backends.torch.switches import quiet
+from derivant._backends.torch.values import is_floating, is_plain
 from derivant._graph.specs import Shape
+from derivant._reach import Randomness, reachable
 from derivant._source import calling_line
 
 _ONE_LEAF = internals.flatten(torch.empty(0))[1]
@@ -51,13 +52,17 @@ class _Surveyor(internals.DispatchMode):
             self._object("f uses sparse, nested or subclassed tensors")
             return result
         written = overwritten(func, args, kwargs)
-        given = schema.defaults | dict(zip(schema.arguments, args, strict=False)) | kwargs
+        given = schema.defaults | schema.bound(args, kwargs)
         if schema.random and given.get("dropout_p") != 0:
             self._object("f draws random numbers")
         elif torch.Tag.dynamic_output_shape in func.tags and schema.name != "index":
             self._object("a shape depends on values")
         elif torch.Tag.data_dependent_output in func.tags:
             self._object("f reads a value")
+        elif given.get("scale_grad_by_freq") or given.get("sparse"):
+            self._object("a gradient would be counted over a whole batch")
+        elif _promotes_by_rank(inputs):
+            self._object("a scalar tensor is rounded to a narrower dtype, as a batch would not be,")
         elif not self._made.issuperset(map(internals.storage_address, written)):
             self._object("f overwrites its item, or state of its own,")
         self.operations += 1
@@ -68,6 +73,14 @@ class _Surveyor(internals.DispatchMode):
         return result
 
 
+def _promotes_by_rank(tensors: Sequence[Tensor]) -> bool:
+    return any(
+        not x.ndim and y.ndim and torch.result_type(x, y) != torch.promote_types(x.dtype, y.dtype)
+        for x in tensors
+        for y in (tensors if not x.ndim else ())
+    )
+
+
 internals.never_compile(_Surveyor.__torch_dispatch__)
 
 
@@ -76,13 +89,15 @@ class _Eager:
         self._f = f
 
     def survey(self, item: Any) -> Survey:
+        randomness = Randomness(list(reachable({"f": self._f}).values()))
         with (
             _Surveyor() as seen,
             internals.function_applications.listening(seen.custom),
             _hooks.listening(seen.custom),
         ):
             result = self._f(item)
-        return Survey(result, seen.operations, seen.flops, seen.nbytes, seen.obstacle)
+        obstacle = "f draws random numbers in Python" if randomness.has_moved() else seen.obstacle
+        return Survey(result, seen.operations, seen.flops, seen.nbytes, obstacle)
 
     def batched(self, items: Sequence[Any]) -> list[Any]:
         leaves, tree = internals.flatten(items[0])
@@ -102,7 +117,7 @@ class _Eager:
                 raise Unsuited("f returns something other than tensors")
             return [y for y in found[0] if isinstance(y, Tensor)]
 
-        with quiet_vmap():
+        with quiet():
             batches = iter(torch.vmap(flat)(*stacks))
         if versions != list(map(internals.version, stacks)):
             raise Unsuited("f overwrites its item")
@@ -124,15 +139,26 @@ def _close(x: Any, y: Any) -> bool:
         return type(x) is type(y) and x == y
     if (x.shape, x.dtype) != (y.shape, y.dtype):
         return False
-    if not (x.is_floating_point() or x.is_complex()) or not x.numel():
+    if not is_floating(x) or not x.numel():
         return torch.equal(x, y)
     x, y = x.detach(), y.detach()
-    allowed = torch.finfo(x.dtype).eps ** 0.5 * x.abs().nan_to_num(0, 0).max().item()
+    allowed = (
+        torch.finfo(torch.bfloat16 if internals.any_autocast() else x.dtype).eps ** 0.5
+        * x.abs().nan_to_num(0, 0).max().item()
+    )
     return torch.allclose(x, y, 0, allowed, equal_nan=True)
 
 
+def _exact(x: Any) -> Any:
+    return repr(x) if isinstance(x, float) else x  # which tells 0.0 from -0.0
+
+
 def _leaf(x: Any) -> Any:
-    return (x.shape, x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else (type(x), x)
+    return (
+        (x.shape, x.dtype, x.device, x.requires_grad)
+        if isinstance(x, Tensor)
+        else (type(x), _exact(x))
+    )
 
 
 class _Torch:

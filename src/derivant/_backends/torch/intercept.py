@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.calculus import Call, Function, Handler, Role
 from derivant._backends.torch import internals, layouts
 from derivant._backends.torch.substitute import mapped, name_of, tensors_within, works_in_place
+from derivant._backends.torch.values import is_floating
 from derivant._source import Line, calling_line, definition, in_package
 
 _STOPS = {"detach", "detach_", "data", "tensor", "new_tensor"}
@@ -35,7 +36,7 @@ def intercept(function: Function, handler: Handler) -> Function:
 
 def _is_floating(value: Any) -> bool:
     dense = isinstance(value, Tensor) and value.layout is torch.strided
-    return dense and (value.is_floating_point() or value.is_complex())
+    return dense and is_floating(value)
 
 
 def _floating(tree: Any) -> list[Tensor]:

@@ -124,6 +124,9 @@ class Schema(NamedTuple):
     views: bool
     """Whether a result may share memory with an argument that it does not overwrite."""
 
+    def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.arguments, args, strict=False)) | kwargs
+
 
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 

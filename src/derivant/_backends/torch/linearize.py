@@ -1,7 +1,7 @@
 """Running a PyTorch function once, and recording the backward pass that defines its derivative."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,43 +9,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from derivant._backends.protocol import Arrays, Linearization, Traced
+from derivant._backends.protocol import Linearization, Traced
 from derivant._backends.torch import internals, layer_rules  # noqa: F401  (registers its rules)
-from derivant._backends.torch.arrays import arrays_for, vmap
+from derivant._backends.torch.arrays import arrays_for
+from derivant._backends.torch.backward import Tape, as_arrays, grad_mode, record_backward
 from derivant._backends.torch.inference import AdoptInferenceTensors
 from derivant._backends.torch.loops import full_precision
 from derivant._backends.torch.record import Recorder
 from derivant._backends.torch.watch import Watch
 from derivant._errors import BadStateError, BadValueError
-from derivant._graph.derivative import Derivative, Reason, extract_derivative
-from derivant._graph.graph import Node
+from derivant._graph.derivative import Derivative
 from derivant._graph.specs import Array
-
-
-@dataclass(frozen=True, eq=False)
-class _Tape:
-    """The autograd graph of one forward pass."""
-
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    checkpoints: Sequence[Any]
-
-    def backward(self, cotangents: Sequence[Tensor], create_graph: bool) -> Sequence[Tensor | None]:
-        return internals.backward(
-            self.outputs, cotangents, self.inputs, self.checkpoints, create_graph
-        )
-
-    def pull(self, stacked: Sequence[Tensor], trainable: bool) -> Sequence[Tensor]:
-        wanted = trainable or any(u.requires_grad for u in stacked)
-        create_graph = wanted and torch.is_grad_enabled()
-
-        def row(*cotangents: Tensor) -> list[Tensor]:
-            found = zip(self.backward(cotangents, create_graph), self.inputs, strict=True)
-            return [torch.zeros_like(x) if g is None else g.to_dense() for g, x in found]
-
-        placed = [u.to(y.device) for u, y in zip(stacked, self.outputs, strict=True)]
-        rows = vmap(row, [True] * len(placed))(*placed)
-        return [gradients.to(self.inputs[0].device) for gradients in rows]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -152,9 +126,9 @@ class Run:
         return list(filter(internals.is_custom, self.nodes))
 
     @cached_property
-    def tape(self) -> _Tape:
+    def tape(self) -> Tape:
         checkpoints = list(filter(internals.is_reentrant_checkpoint, self.custom))
-        return _Tape(self.anchors, self.outputs, checkpoints)
+        return Tape(self.anchors, self.outputs, checkpoints)
 
     @cached_property
     def trainable(self) -> bool:
@@ -177,7 +151,7 @@ class Run:
     def linearization(self, *, uses_inputs: bool = False) -> Linearization:
         self.recorder.ran_python = bool(self.custom)
         with grad_mode(True), full_precision():
-            recording = _record_backward(self.recorder, self.tape, self.trainable)
+            recording = record_backward(self.recorder, self.tape, self.trainable)
         check_parameters_are_used(self.inputs, recording.reached or not uses_inputs, self.call)
         tape, connected = self.tape, self.trainable and recording.untrainable is None
         return self.linearization_of(
@@ -193,7 +167,7 @@ class Run:
         self, derivative: Derivative, held: Sequence[Any], **fields: Any
     ) -> Linearization:
         xp, connected = arrays_for(self.inputs), self.trainable and not fields.get("untrainable")
-        slots = [x if connected else x.detach() for x in _as_arrays(xp, held)]
+        slots = [x if connected else x.detach() for x in as_arrays(xp, held)]
         # What f itself writes to, such as running statistics, will change again at its next call.
         read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
         unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
@@ -202,98 +176,9 @@ class Run:
         return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
 
 
-def _as_arrays(xp: Arrays, held: Sequence[Any]) -> list[Tensor]:
-    with grad_mode(True):
-        return [xp.asarray(x) if isinstance(x, Tensor) else xp.full((), x, "float64") for x in held]
-
-
 def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Linearization:
     run = Run.start(function, inputs, call, lambda copies: Recorder())
     return run.linearization(uses_inputs=True)
-
-
-@dataclass(frozen=True)
-class _Recording:
-    derivative: Derivative
-    slots: Sequence[Tensor]
-    obstacle: Reason | None
-    untrainable: str | None
-    reached: bool
-    """Whether any gradient arrived."""
-
-
-def _record_backward(recorder: Recorder, tape: _Tape, trainable: bool) -> _Recording:
-    untrainable = None
-    try:
-        inputs, gradients = _run_backward(recorder, tape, trainable)
-    except RuntimeError as error:
-        if not trainable:
-            raise
-        untrainable = f"a backward fails under create_graph=True ({str(error).splitlines()[0]})"
-        inputs, gradients = _run_backward(recorder, tape, False)
-    graph = recorder.graph(inputs, gradients)
-    if trainable and untrainable is None and (severed := recorder.severed(graph, gradients)):
-        untrainable = f"the backward leaves autograd at {severed.describe()}"
-
-    derivative, filled = extract_derivative(graph)
-    slots = _as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
-    obstacles: list[tuple[str, Node | None]] = list(recorder.obstacles)
-    if trainable and untrainable is None and recorder.second_rule is not None:
-        obstacles.append(("{op} has a custom second derivative", recorder.second_rule))
-    if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
-        obstacles.append(("the backward pass overwrites a tensor that it has read", None))
-    if not obstacles and recorder.ran_python:
-        if recorder.skipped_work:
-            gradients = tape.backward(_probes(tape), False)
-        if not _replays(derivative, slots, _probes(tape), gradients):
-            obstacles.append(("a custom backward does work that PyTorch does not see", None))
-    obstacle = None
-    if obstacles:
-        text, node = obstacles[0]
-        obstacle = Reason(text.replace("{op}", node.describe()) if node else text)
-    return _Recording(
-        derivative, slots, obstacle, untrainable, any(g is not None for g in gradients)
-    )
-
-
-def _probes(tape: _Tape) -> list[Tensor]:
-    """Cotangents that are not constant, which would hide much: softmax maps ones to zero."""
-    return [
-        torch.linspace(1, -0.6, y.numel(), dtype=y.dtype, device=y.device).view(y.shape)
-        for y in tape.outputs
-    ]
-
-
-def _run_backward(
-    recorder: Recorder, tape: _Tape, create_graph: bool
-) -> tuple[list[int], Sequence[Tensor | None]]:
-    cotangents = _probes(tape)
-    inputs = [recorder.values.define(u, varying=True, zero=False) for u in cotangents]
-    with recorder.recording(backward=True):
-        return inputs, tape.backward(cotangents, create_graph)
-
-
-def _replays(
-    derivative: Derivative,
-    slots: Sequence[Tensor],
-    probes: Sequence[Tensor],
-    gradients: Sequence[Tensor | None],
-) -> bool:
-    """Whether the recording gives what the backward pass gave. An extension kernel is unseen."""
-    with torch.no_grad():
-        try:
-            results = derivative.run(arrays_for(probes), slots, probes)
-        except RuntimeError:
-            return False
-        for ours, theirs in zip(results, gradients, strict=True):
-            if theirs is not None and theirs.numel():
-                gap = (theirs - (0 if ours is None else ours)).nan_to_num(0, 0, 0).abs().max()
-                if (
-                    gap
-                    > 16 * torch.finfo(theirs.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max()
-                ):
-                    return False
-    return True
 
 
 def _anchor(x: Tensor, enabled: bool) -> Tensor:
@@ -323,12 +208,3 @@ def _refuse_transforms(call: str) -> None:
             "pass the whole batch with batched=True in place of vmap, and differentiate the "
             "result with .backward() or torch.autograd.grad.",
         )
-
-
-@contextmanager
-def grad_mode(enabled: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(enabled))
-        yield

@@ -22,7 +22,7 @@ from derivant._graph.execution import Execution, Op, Phase, Region, Value, summa
 from derivant._source import calling_line
 
 _CUTS = ("detach", "data")
-_ESCAPES = ("tolist", "numpy", "__array__")
+_ESCAPES = ("tolist", "numpy", "__array__", "__dlpack__")
 _UNFUSED = (
     "On meta tensors PyTorch uses no fused attention or recurrent kernel, and a fused one saves "
     "different values."

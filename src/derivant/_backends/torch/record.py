@@ -147,7 +147,7 @@ class Recorder:
         self.ran_python |= self.backward and not built_in
         if not (schema.written or schema.name in _TRACKED or values.may_vary(args, kwargs)):
             return func(*args, **kwargs)
-        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+        given = schema.bound(args, kwargs)
         op, arrays = _operator(func, schema, given, self.backward)
         inputs = [values.read(x) if isinstance(x, Tensor) else values.new(_SCALAR) for x in arrays]
         varying = not values.varying.isdisjoint(inputs)

@@ -1,8 +1,6 @@
 """Running a PyTorch function and its backward pass, and then undoing what they changed."""
 
-import gc
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,8 +14,10 @@ from derivant._backends.torch import internals, layouts
 from derivant._backends.torch.setting import isolated
 from derivant._backends.torch.substitute import tensors_within
 from derivant._backends.torch.survey import ModuleState
-from derivant._backends.torch.values import is_plain, spec_of
+from derivant._backends.torch.switches import quiet
+from derivant._backends.torch.values import is_floating, is_plain, spec_of
 from derivant._errors import BadStateError, BadTypeError
+from derivant._settings import no_collection
 
 
 def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -27,12 +27,8 @@ def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
         names = "running_mean", "running_var"  # the schemas of batch normalisation do not say
     if not names:
         return []
-    given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+    given = schema.bound(args, kwargs)
     return tensors_within([given.get(name) for name in names])
-
-
-def _is_floating(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 class Sandbox:
@@ -115,20 +111,19 @@ class Sandbox:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Cycles are not collected meanwhile, so that only autograd frees memory."""
-        thread, collecting = threading.get_ident(), gc.isenabled()
+        thread = threading.get_ident()
         self._first, self.leaves, self.anchors = internals.next_sequence_number(), {}, {}
 
         def meet(module: Module, args: Any) -> None:
             if threading.get_ident() == thread:
                 self._meet(module)
 
-        gc.disable()
         try:
             with ExitStack() as stack:
+                stack.enter_context(no_collection())
                 stack.enter_context(isolated(self.request.call))
                 stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(meet))
-                stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
+                stack.enter_context(quiet())
                 for module in list(self.modules):
                     self._meet(module)
                 if self.meta:
@@ -136,8 +131,6 @@ class Sandbox:
                 yield
         finally:
             self.restore()
-            if collecting:
-                gc.enable()
 
     def restore(self) -> None:
         for tensor, contents in reversed(self._contents.values()):
@@ -155,7 +148,7 @@ class Sandbox:
             if id(tensor) not in copies:
                 leaf = self._detached(tensor)
                 wanted = tracked and (self._wanted is None or id(tensor) in self._wanted)
-                if _is_floating(leaf) and (wanted or (tensor.requires_grad and not tracked)):
+                if is_floating(leaf) and (wanted or (tensor.requires_grad and not tracked)):
                     self.leaves[id(leaf)] = leaf.requires_grad_()
                 self.anchors[id(leaf)] = copies[id(tensor)] = found = layouts.copy(leaf)
                 self._name(found, self.names.get(id(tensor), ""))
@@ -173,7 +166,7 @@ class Sandbox:
             return tensor
         if tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) >= self._first:
             return tensor
-        asked = self._wanted is not None and id(tensor) in self._wanted and _is_floating(tensor)
+        asked = self._wanted is not None and id(tensor) in self._wanted and is_floating(tensor)
         # A leaf that has no name may be one that f made for a derivative of its own.
         left_out = self._wanted is not None and not asked
         left_out &= id(tensor) in self.names or isinstance(tensor, torch.nn.Parameter)

@@ -13,7 +13,7 @@ from derivant._backends.calculus import Function
 from derivant._backends.torch import internals, layouts
 from derivant._backends.torch.substitute import Substitution
 from derivant._backends.torch.survey import ModuleState, Survey
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.values import is_floating, spec_of
 from derivant._graph.specs import Spec
 from derivant._text import counted
 
@@ -57,7 +57,7 @@ class TorchSetting:
         if isinstance(target, Module):
             tensors: list[Tensor] = [x for x in target.parameters() if x.requires_grad]
         elif isinstance(target, Tensor):
-            tensors = [target] if target.is_floating_point() or target.is_complex() else []
+            tensors = [target] if is_floating(target) else []
         else:
             return None
         return self._named([x for x in tensors if id(x) in (self._closed or {})])

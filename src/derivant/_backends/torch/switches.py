@@ -29,9 +29,11 @@ def unfused() -> Iterator[None]:
 
 @process_wide
 @contextmanager
-def quiet_vmap() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Without the warnings that are about our own use of `vmap` and hooks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
         yield
 
 

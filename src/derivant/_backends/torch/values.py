@@ -26,6 +26,10 @@ def spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
 
 
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
 
@@ -72,7 +76,7 @@ class Values:
     def may_vary(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether any of an operator's arguments lies in a storage that holds a cotangent."""
         for tensor in tensors_in(args, kwargs):
-            storage = self._storages.get(_address(tensor))
+            storage = self._storages.get(address(tensor))
             if storage is not None and storage.varying:
                 return True
         return False
@@ -130,15 +134,15 @@ class Values:
         return value
 
     def _locate(self, tensor: Tensor) -> tuple[_Storage, Layout | None]:
-        address, layout = _address(tensor), Layout.of(tensor) if is_plain(tensor) else None
-        storage = self._storages.get(address)
+        key, layout = address(tensor), Layout.of(tensor) if is_plain(tensor) else None
+        storage = self._storages.get(key)
         if storage is None:
             claim = tensor if layout is None else internals.claim_address(tensor)
-            storage = self._storages[address] = _Storage(claim, {}, layout)
+            storage = self._storages[key] = _Storage(claim, {}, layout)
         return storage, layout
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
 
 

@@ -26,12 +26,15 @@ class PassWork(NamedTuple):
     """Entries of a whole chunk that an ordinary gradient needs too, and the budget leaves out."""
 
 
+def launches(program: Program) -> int:
+    return len(program.steps) + 8 * sum(isinstance(step, Native) for step in program.steps)
+
+
 def work_of(program: Program) -> PassWork:
     """For one dense seed."""
     values = [*program.sources, *(value for step in program.steps for value in step.outputs)]
     flops, entries = totals(program)
-    calls = len(program.steps) + 8 * sum(isinstance(step, Native) for step in program.steps)
-    return PassWork(flops, entries, max(map(program.size, values), default=1), calls)
+    return PassWork(flops, entries, max(map(program.size, values), default=1), launches(program))
 
 
 @dataclass(frozen=True, eq=False)

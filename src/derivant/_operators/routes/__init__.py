@@ -17,7 +17,7 @@ ROUTES = ("stream", "contract", "colour", "laplacian", "loop")
 _WORTH_TRYING = 4
 """A mode with this many times the directions of the other is not planned."""
 _MOST_SOURCES = 16
-_MISMATCH = Reason("two paths split an axis in different ways")
+MISMATCH = Reason("two paths split an axis in different ways")
 
 
 def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
@@ -93,7 +93,7 @@ def _from_strands(
             try:
                 terms += method(strand)
             except (NoExpansionError, MismatchError) as error:
-                failures.append(error.reason if isinstance(error, NoExpansionError) else _MISMATCH)
+                failures.append(error.reason if isinstance(error, NoExpansionError) else MISMATCH)
                 terms += streamed
         if len(failures) == len(strands):
             yield Rejection("contract", title, failures[0])

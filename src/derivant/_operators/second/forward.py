@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
 
 from derivant._backends.protocol import Linearization
 from derivant._graph.second.expansion import primal_values
@@ -10,6 +9,7 @@ from derivant._graph.specs import Array, complex_dtype, is_complex
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix, Request, warn_of_fallback
 from derivant._operators.planner import Choice
+from derivant._operators.probes import is_finite
 from derivant._operators.routes.laplacian import gradient_rows
 from derivant._operators.structure import Expansion, structure_of
 from derivant._operators.tasks import Kind, Task
@@ -55,7 +55,7 @@ class Forward:
 
         def fast(arrays: Sequence[Array]) -> tuple[Array, Array]:
             result = self._run(task, request, arrays[: len(given)], len(weights))
-            return result, abs(xp.stop_gradient(result).sum()) < inf
+            return result, is_finite(xp, result)
 
         def slow(arrays: Sequence[Array]) -> Array:
             if concrete:

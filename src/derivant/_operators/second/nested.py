@@ -13,6 +13,7 @@ from derivant._operators.products import product
 from derivant._operators.subject import Subject, WrongFrameworkError
 from derivant._operators.trees import Leaves
 from derivant._source import raised_at
+from derivant._text import first_line
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Nesting:
 
 
 def _no_second_derivative(call: str, error: Exception, graph: Graph | None) -> BadStateError:
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    cause = first_line(error)
     line = raised_at(error)
     place = f" at {line}" if line else ""
     for node in graph.nodes if graph and not line else ():

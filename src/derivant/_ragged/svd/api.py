@@ -118,7 +118,7 @@ class _Run:
         if matrix.ndim != 2:
             problem = f"{items.name(position)} has shape {tuple(matrix.shape)}"
             raise BadValueError._at(items.call, problem, "reshape it to two axes, or leave it out.")
-        dtype = str(matrix.dtype).removeprefix("torch.")
+        dtype = getattr(matrix.dtype, "name", str(matrix.dtype)).removeprefix("torch.")
         whole = dtype.startswith(("int", "uint", "bool"))
         if not (whole or is_real(dtype) or is_complex(dtype)) or dtype == "float128":
             problem = f"{items.name(position)} is {dtype}"

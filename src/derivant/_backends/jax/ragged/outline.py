@@ -7,13 +7,12 @@ import jax
 import numpy as np
 
 from derivant._backends.jax import internals
+from derivant._backends.jax.internals import CHECKPOINTS, CUSTOM
 from derivant._backends.jax.ragged.rules import ELEMENTWISE, SETTINGS
-from derivant._backends.jax.unfold import spec_of
-from derivant._graph.specs import is_inexact, itemsize
+from derivant._backends.jax.values import is_floating, spec_of
+from derivant._graph.specs import itemsize
 from derivant._source import in_package
 
-CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-CHECKPOINTS = ("remat2", "checkpoint")
 _SECONDS_PER_ENTRY, _SECONDS_PER_PRODUCT = 1.5e-10, 5e-11
 
 
@@ -179,7 +178,7 @@ class Outline:
 
 def _rule(eqn: Any) -> Any:
     """What a function's custom rule does, as a jaxpr."""
-    moving = [i for i, var in enumerate(eqn.invars) if is_inexact(spec_of(var.aval).dtype)]
+    moving = [i for i, var in enumerate(eqn.invars) if is_floating(var.aval)]
     moving = [i for i in moving if i >= eqn.params["num_consts"]]
     if eqn.primitive.name == "custom_jvp_call":
         return internals.rule_of(eqn, moving)

@@ -12,13 +12,14 @@ import numpy as np
 from derivant._backends.grouping import Layout, Sketch, Unsuited
 from derivant._backends.jax import internals
 from derivant._backends.jax.evaluate import TRACED, open_up
+from derivant._backends.jax.internals import CHECKPOINTS, CUSTOM
 from derivant._backends.jax.ragged import rules
 from derivant._backends.jax.ragged.masks import Call, Size, varies
-from derivant._backends.jax.ragged.outline import CHECKPOINTS, CUSTOM, Body, Op, Outline
+from derivant._backends.jax.ragged.outline import Body, Op, Outline
 from derivant._backends.jax.ragged.resize import resize, stacked
 from derivant._graph.specs import Array
 
-ARRAYS = (jax.Array, np.ndarray, np.generic, float, complex)
+ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
 class Traced(NamedTuple):

@@ -285,8 +285,12 @@ def _sort(c: Call) -> Sequence[Array]:
 
 @_rule("top_k")
 def _top(c: Call) -> Sequence[Array]:
-    """Padding comes last, and so loses any tie."""
-    return c.bind(c.masked(0, neutral("max", c.operands[0].dtype)))
+    """Padding comes last, and so loses any tie. The least float of all is a negative NaN."""
+    dtype = c.operands[0].dtype
+    least = neutral("max", dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        least = np.array(-1, f"i{dtype.itemsize}").view(dtype)
+    return c.bind(c.masked(0, least))
 
 
 @_rule("fft")

@@ -1,7 +1,7 @@
 """Tracing a function once for each signature of its items."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -10,12 +10,14 @@ import numpy as np
 
 from derivant._backends.grouping import Layout, Polynomial, Sketch, Unsuited
 from derivant._backends.jax import internals
+from derivant._backends.jax.internals import CUSTOM
 from derivant._backends.jax.linearize import NEEDS_VALUES
-from derivant._backends.jax.ragged.outline import CUSTOM, Op, Outline
+from derivant._backends.jax.ragged.outline import Op, Outline
 from derivant._backends.jax.ragged.program import ARRAYS, Program, Traced
 from derivant._backends.jax.ragged.resize import placement
 from derivant._backends.jax.ragged.rules import RULES
 from derivant._graph.specs import Array, Shape
+from derivant._reach import Randomness, reachable
 from derivant._source import raised_at
 
 _ONE_LEAF = jax.tree.structure(0)
@@ -32,13 +34,15 @@ class Signature(NamedTuple):
     tree: Any
     leaves: tuple[Any, ...]
     """A `Leaf` for each array. Any other comes with its type."""
+    orders: Any
+    """Of the keys of its dicts, which JAX would sort."""
 
     @classmethod
-    def of(cls, tree: Any) -> "Signature":
-        leaves, structure = (
-            ([tree], _ONE_LEAF) if isinstance(tree, ARRAYS) else jax.tree.flatten(tree)
-        )
-        return cls(structure, tuple(map(_leaf, leaves)))
+    def of(cls, tree: Any, leaf: Callable[[Any], Any] | None = None) -> "Signature":
+        if isinstance(tree, ARRAYS):
+            return cls(_ONE_LEAF, ((leaf or _leaf)(tree),), ())
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(map(leaf or _leaf, leaves)), _orders(tree))
 
     @property
     def arrays(self) -> list[Leaf]:
@@ -46,16 +50,33 @@ class Signature(NamedTuple):
 
     def filled(self, arrays: Sequence[Array]) -> Any:
         given = iter(arrays)
-        return self.tree.unflatten(
-            [next(given) if isinstance(x, Leaf) else x[1] for x in self.leaves]
-        )
+        leaves = [next(given) if isinstance(x, Leaf) else x[1] for x in self.leaves]
+        return _reordered(self.tree.unflatten(leaves), self.orders)
+
+
+def _dicts(tree: Any) -> list[Any]:
+    return [x for x in jax.tree.leaves(tree, lambda x: type(x) is dict) if type(x) is dict]
+
+
+def _orders(tree: Any) -> Any:
+    return tuple((tuple(found), _orders([*found.values()])) for found in _dicts(tree))
+
+
+def _reordered(tree: Any, orders: Any) -> Any:
+    for found, (keys, inner) in zip(_dicts(tree) if orders else (), orders, strict=True):
+        for key in keys:
+            found[key] = found.pop(key)
+        _reordered([*found.values()], inner)
+    return tree
 
 
 def _leaf(x: Any) -> Any:
+    """Python's numbers stay as they are, since `f` may compute with all their digits."""
     if not isinstance(x, ARRAYS):
-        return type(x), x
-    aval = x.aval if isinstance(x, jax.Array) else jax.typeof(x)
-    return Leaf(aval.shape, aval.dtype, aval.weak_type, placement(x))
+        return type(x), x, isinstance(x, float) and repr(x)
+    if isinstance(x, jax.Array):
+        return Leaf(x.shape, x.dtype, x.aval.weak_type, placement(x))
+    return Leaf(x.shape, x.dtype, False, None)
 
 
 class Tracing:
@@ -68,8 +89,12 @@ class Tracing:
             self.shared = [x for x in jax.tree.leaves(parts) if isinstance(x, ARRAYS)]
         except (TypeError, ValueError):
             signature, self.shared = Signature.of((lambda item: f(item), (), {})), []
-        self._function = signature
+        self._f, self._function = f, signature
         self.key: Hashable = signature, internals.trace_context()
+
+    @cached_property
+    def _reached(self) -> list[Any]:
+        return list(reachable({"f": self._f}).values())
 
     def sketch(self, signature: Any, shapes: Sequence[Shape] | None = None) -> Sketch:
         leaves, count, results = signature.arrays, len(self.shared), list[Signature]()
@@ -80,12 +105,16 @@ class Tracing:
             given = self._function.filled(arrays[:count]), signature.filled(arrays[count:])
             (f, args, kwargs), item = given
             before = jax.tree.leaves(given)
-            found, tree = jax.tree.flatten(f(*args, item, **kwargs))
+            result = f(*args, item, **kwargs)
             if [*map(id, before)] != [*map(id, jax.tree.leaves(given))]:
                 raise Unsuited("f changes its own state, or its item")
-            results.append(Signature(tree, tuple(map(_result, found))))
-            return [y for y in found if isinstance(y, jax.Array)]
+            results.append(Signature.of(result, _result))
+            return [y for y in jax.tree.leaves(result) if isinstance(y, jax.Array)]
 
+        for leaf in (*self._function.arrays, *leaves):
+            if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True):
+                raise Unsuited(f"tracing would narrow NumPy's {leaf.dtype}: convert it first")
+        randomness = Randomness(self._reached)
         like = (
             jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak)
             for x in (*self._function.arrays, *leaves)
@@ -98,6 +127,12 @@ class Tracing:
             what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
             line = raised_at(error)
             raise Unsuited(f"f {what}" + (f" at {line}" if line else "")) from None
+        finally:
+            drew = randomness.has_moved()
+            if drew:
+                randomness.rewind()
+        if drew:
+            raise Unsuited("f draws random numbers in Python")
         if closed.effects:
             raise Unsuited("f has effects, which keep their order")
         outline, places = Outline(closed), tuple(leaf.where for leaf in leaves)

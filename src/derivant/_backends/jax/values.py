@@ -1,0 +1,19 @@
+"""What JAX's arrays and abstract values are, in the terms of the rest of the library."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from derivant._graph.specs import Spec, is_inexact
+
+ARRAYS = (jax.Array, np.ndarray, np.generic, float, complex)
+"""What is traced when it is an argument."""
+
+
+def spec_of(aval: Any) -> Spec:
+    return Spec(tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", "token")))
+
+
+def is_floating(aval: Any) -> bool:
+    return is_inexact(spec_of(aval).dtype)
