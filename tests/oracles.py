@@ -164,5 +164,5 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
                 rows = forward._run(task, Request("test"), given, weights is not None)
             found.append((candidate.method, rows[:, 0], rows[:, 1:].swapaxes(1, 2)))
 
-    with_subject(run, "test", f, x, batched, None, False)
+    with_subject(run, "test", f, x, batched, None, False, None)
     return found

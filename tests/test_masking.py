@@ -19,6 +19,14 @@ W = JAX.random(3, 3)
 double = JAX.custom(lambda x: x * 1, lambda x, u: (2 * jnp.clip(u, -1, 1),))
 
 
+@jax.custom_jvp
+def centred(x):
+    return jnp.exp(x - x.mean(0))
+
+
+centred.defjvp(lambda xs, ts: (y := centred(*xs), y * (ts[0] + ts[0].sum(0) / len(y) ** 2)))
+
+
 def convolve(w, x, stride, padding, **options):
     kernel, layout = jnp.stack([w, w.T, w * w]), ("NHC", "HIO", "NHC")
     return lax.conv_general_dilated(
@@ -105,6 +113,7 @@ FUNCTIONS = {
         jax.nn.softplus(jax.nn.relu(x @ w)) + double(x @ w),
         jnp.logaddexp(x / x, w[0]) + double(w).sum(),
     ],
+    "a forward rule that mixes entries": lambda w, x: centred(jnp.log(abs(x @ w))),
     "recurrences": lambda w, x: [recurrent(w, x, False), recurrent(w, x, True)],
     "control flow": lambda w, x: [
         lax.scan(lambda h, row: (jnp.sin(h * row - h.mean(0)), h.sum()), 1 / x, w),
@@ -176,6 +185,13 @@ def test_ties_at_infinity_share_the_gradient_among_real_entries():
     f, items = lambda x: x.max(), [jnp.full(n, -jnp.inf) for n in (2, 4)]
     found = jax.grad(lambda items: sum(dv.ragged.map(f, items, pad=True)))(items)
     assert [x.tolist() for x in found] == [[0.5] * 2, [0.25] * 4]
+
+
+def test_a_forward_rule_holds_at_second_order():
+    items = [JAX.random(n, 3) for n in (2, 4)]
+    total = lambda m, a: sum((y**2).sum() for y in m(lambda x: centred(a * x), items))
+    mappers = partial(dv.ragged.map, pad=True), map
+    close(*(jax.jit(jax.grad(jax.grad(partial(total, m))))(0.7) for m in mappers))
 
 
 def test_padding_loses_to_nan_in_top_k():

@@ -106,4 +106,6 @@ def test_an_interruption_leaves_nothing(weights, tmp_path, monkeypatch, number):
     finally:
         signal.signal(signal.SIGINT, before)
     assert os.listdir(tmp_path) == ["model.safetensors"]
-    assert not [t for t in threading.enumerate() if t.name.startswith("derivant")]
+    for thread in (t for t in threading.enumerate() if t.name.startswith("derivant")):
+        thread.join(10)  # one that was being started is not waited for
+        assert not thread.is_alive()

@@ -103,7 +103,7 @@ def _raised(problem: Problem, error: Exception, title: str) -> Finding:
     text, kind = str(error), "raises"
     if "number of gradients" in text or "same container (pytree) structure" in text:
         kind = "size"
-    elif "returned an invalid gradient" in text or "rule must produce" in text:
+    elif "returned an invalid gradient" in text or "must produce an output" in text:
         kind = "device" if "expected device" in text else "shape"
     return Finding(kind, f"differentiating raises {described(error)}", title)
 

@@ -18,7 +18,7 @@ from derivant._operators.tasks import Candidate, Kind, Rejection, Task
 from derivant._text import format_bytes, format_flops
 
 _GUARD_LAUNCHES = 8
-_SLOT_COPIES, _LEAST_SHARE = 3, 0.25
+_SLOT_COPIES, _LEAST_SHARE = 6, 0.25
 """An outer gradient sums a cotangent for each slot, and copies it. Chunks leave room for that."""
 _HANDICAPS = {"stream": 1.0, "loop": 1.05, "contract": 1.1, "colour": 1.2, "laplacian": 1.0}
 """Where the costs are close, the route whose cost is best known is the safer guess."""

@@ -13,6 +13,7 @@ from derivant._backends.jax.values import is_floating, spec_of
 from derivant._graph.specs import itemsize
 from derivant._source import in_package
 
+_RULE_DEPTH = 3
 _SECONDS_PER_ENTRY, _SECONDS_PER_PRODUCT = 1.5e-10, 5e-11
 
 
@@ -31,7 +32,7 @@ class Op(NamedTuple):
     settings: dict[str, Any]
     """For each parameter that may change with a size, an array of slots."""
     bodies: dict[int, Body]
-    """By the identity of their jaxprs."""
+    """By the identity of their jaxprs. For a `custom_jvp`, its function at 0 and its rule at 1."""
     elementwise: bool
 
     @property
@@ -64,6 +65,8 @@ class Outline:
 
     def __init__(self, closed: Any, *, in_rule: bool = False) -> None:
         self._in_rule = in_rule
+        self._rules: list[tuple[Any, Op]] = []
+        """The rules that are being read, and the calls that they belong to."""
         self.avals: list[Any] = []
         self.slots: list[range] = []
         self.numbers, self.is_size = [1], [True]
@@ -74,7 +77,10 @@ class Outline:
         self.ops: list[Op | None] = []
         """The source of each token."""
         self.seconds: list[tuple[float, Sequence[int]]] = []
+        self._again: list[tuple[Op, Op]] = []
         self.body = self._body(closed, None, ())
+        for inner, outer in self._again:  # a rule that calls its own function
+            inner.bodies.update(outer.bodies)
 
     @property
     def nbytes(self) -> Iterator[tuple[float, Sequence[int]]]:
@@ -152,6 +158,9 @@ class Outline:
             settings[key] = np.reshape(slots, found.shape)
         if name in CUSTOM:
             fixed, elementwise = _custom(eqn)
+            op = Op(eqn, place, tuple(inputs), outputs, {}, {}, False)
+            if not elementwise and self._opened(op, trips):
+                return op
         elif not bodies:
             fixed = internals.structure({k: v for k, v in params.items() if k not in settings})
         op = Op(eqn, place, tuple(inputs), outputs, settings, {}, elementwise)
@@ -161,6 +170,36 @@ class Outline:
         if outputs and not bodies:
             self.seconds.append(self._work(op, trips))
         return op
+
+    def _opened(self, op: Op, trips: Sequence[int]) -> bool:
+        """Read a `custom_jvp`'s function and rule, so that each can be masked."""
+        eqn, token = op.eqn, (op.eqn.primitive, "opened", self._kinds([*op.inputs, *op.outputs]))
+        plain = op.name == "custom_jvp_call" and not eqn.params["num_consts"]
+        if not plain or not all(is_floating(var.aval) for var in eqn.outvars):
+            return False
+        for rule, outer in self._rules[-1:]:
+            jaxpr = internals.opened(rule)[0]
+            same = internals.rule_source(eqn.params) == internals.rule_source(outer.eqn.params)
+            if same and list(eqn.invars) == list(jaxpr.invars[: len(outer.inputs)]):
+                self._note((*token, "again"), op)
+                self._again.append((op, outer))
+                return True
+        try:
+            rule = _rule(eqn) if len(self._rules) < _RULE_DEPTH else None
+        except Exception:  # a rule that nothing has needed may be unable to run
+            rule = None
+        if rule is None:
+            return False
+        self._note(token, op)
+        op.bodies[0], work = (
+            self._body(eqn.params["call_jaxpr"], op.place, trips),
+            len(self.seconds),
+        )
+        self._rules.append((rule, op))
+        op.bodies[1] = self._body(rule, op.place, trips)
+        self._rules.pop()
+        del self.seconds[work:]
+        return True
 
     def _work(self, op: Op, trips: Sequence[int]) -> tuple[float, Sequence[int]]:
         slots, params = [*trips, *self.slots[op.outputs[0]]], op.eqn.params

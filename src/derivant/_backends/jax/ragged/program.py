@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from derivant._backends.jax.ragged import rules
 from derivant._backends.jax.ragged.masks import Call, Size, varies
 from derivant._backends.jax.ragged.outline import Body, Op, Outline
 from derivant._backends.jax.ragged.resize import resize, stacked
+from derivant._backends.jax.values import is_floating
 from derivant._graph.specs import Array
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -43,6 +45,27 @@ class _Interpreter:
             values.update(zip(op.outputs, results, strict=True))
         return [jnp.asarray(values[y]) for y in body.outputs]
 
+    def _custom(self, op: Op, operands: list[Array]) -> Sequence[Array]:
+        """A rule may be traced long after, so the tracers that it needs are its arguments."""
+        outline, moving = self._outline, [is_floating(var.aval) for var in op.eqn.invars]
+        tree: Any
+        known, tree = jax.tree.flatten((self._numbers, self._given))
+        traced = list({id(x): x for x in known if internals.is_tracer(x)}.values())
+        places = {id(x): i for i, x in enumerate(traced)}
+        parts = [(places.get(id(x)), None if id(x) in places else x) for x in known]
+
+        def run(body: int, traced: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+            numbers, given = tree.unflatten([x if i is None else traced[i] for i, x in parts])
+            return _Interpreter(outline, numbers, given).run(op.bodies[body], inputs)
+
+        def rule(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+            found = run(1, primals[0], [*primals[1], *compress(tangents[1], moving)])
+            return found[: len(op.outputs)], found[len(op.outputs) :]
+
+        function = jax.custom_jvp(lambda traced, inputs: run(0, traced, inputs))
+        function.defjvp(rule)
+        return function(traced, operands)
+
     def _read(self, slots: Any) -> Any:
         many = isinstance(slots, range | np.ndarray)
         return [*map(self._read, slots)] if many else self._numbers[slots]
@@ -57,6 +80,8 @@ class _Interpreter:
         if op.name in CHECKPOINTS:
             run = partial(self.run, *op.bodies.values())
             return jax.checkpoint(run, policy=params["policy"])(operands)
+        if op.bodies and op.name in CUSTOM:
+            return self._custom(op, operands)
         if op.bodies:
             flow = TRACED._replace(scan=partial(rules.scan, settings.get("length")))
             found = open_up(

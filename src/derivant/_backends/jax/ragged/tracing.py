@@ -175,7 +175,8 @@ class Tracing:
 
 def _is_batchable(op: Op) -> bool:
     """A custom backward need not be linear, and would be given the sum over a batch."""
-    return (op.elementwise or op.name in RULES) and op.name != "custom_vjp_call"
+    opened = op.name in CUSTOM and bool(op.bodies)
+    return (op.elementwise or opened or op.name in RULES) and op.name != "custom_vjp_call"
 
 
 def _result(y: Any) -> Any:
