@@ -6,7 +6,9 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SELECT ?= not slow
 
 .PHONY: test test-all suite lint browser newest versions installs gpu demo bench docs
-test: lint docs newest suite
+test:
+	$(MAKE) -j 2 --output-sync lint browser newest docs
+	$(MAKE) suite
 
 # With Diffrax and pretrained networks, which are downloaded.
 test-all:

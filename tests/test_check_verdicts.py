@@ -149,6 +149,7 @@ def test_one_wrong_sign_in_a_thousand(kit):
     assert finding.error < 1e-9
 
 
+@pytest.mark.slow
 def test_a_zero_backward_at_a_million(kit):
     f = kit.custom(lambda x: 2 * x, lambda x, u: (0 * u,))
     finding = only(dv.check(f, kit.random(10**6)), "wrong")

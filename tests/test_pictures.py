@@ -292,6 +292,7 @@ def test_a_transformer_is_collapsed():
     assert "× 6  h.0 … h.5" in repr(picture)
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_operations(tmp_path):
     choices = np.random.default_rng(0).integers(2, size=34_000).tolist()
 
