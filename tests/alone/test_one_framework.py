@@ -83,7 +83,7 @@ def test_control_flow():
     weights = 0.5 ** np.arange(3, -1, -1)[:, None]
     close(dv.jacobian(recurrent, x).squared_norm(), ((weights * np.cos(X)) ** 2).sum())
     close(dv.laplacian(recurrent, x).laplacian, -(weights * np.sin(X)).sum(0))
-    close(dv.ragged.map(recurrent, [x, x[:1]], pad=True)[1], np.sin(X[0]))
+    close(dv.ragged.map(recurrent, [x, x[:2]], pad=True)[1], [0.5, 1] @ np.sin(X[:2]))
     assert dv.check(recurrent, x).ok and dv.memory(lambda x: recurrent(x).sum(), x).saved_bytes
 
 
