@@ -42,3 +42,26 @@ def _seeded():
 def _few_executables():
     yield
     jax.clear_caches()
+
+
+HALVED = {
+    "test_jax_catalogue.py": ["test_per_sample_jacobians", "test_tangent_kernel"],
+    "test_torch_catalogue.py": [
+        "test_gradients_of_the_norm_match_differences",
+        "test_per_sample_jacobians",
+        "test_jacobian_in_the_parameters",
+    ],
+    "test_second_catalogue.py": ["test_jax_laplacians_match_nested_reverse_mode"],
+    "test_staged_catalogues.py": ["test_jax"],
+    "test_saved.py": ["test_every_jax_construct"],
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every other case of the longest catalogue tests is left to `make test-all`."""
+    for file, names in HALVED.items():
+        for turn, name in enumerate(names):
+            cases = [item for item in items if (item.path.name, item.originalname) == (file, name)]
+            for item in cases[turn % 2 :: 2]:
+                item.add_marker(pytest.mark.slow)

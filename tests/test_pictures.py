@@ -275,6 +275,7 @@ def test_the_compiled_stage_of_torch():
     assert not model[1].num_batches_tracked and not model[1].running_mean.any()
 
 
+@pytest.mark.slow
 def test_a_long_recurrence_is_folded(kit):
     f, args = models.gru(kit.xp, kit.array)
     picture = dv.grad_graph(f, *args)
