@@ -53,7 +53,9 @@ def assert_accurate(a, rank):
     assert [x.shape for x in found] == [(len(a), k), (k,), (k, a.shape[1])]
     assert found.U.dtype == found.Vh.dtype == a.dtype and (np.diff(found.S) <= 0).all()
     theirs = errors(a, linalg.svd(a, False), k).max() if a.size else 0
-    assert errors(a, found, k).max() <= max(3 * theirs, 30 * np.finfo(a.dtype).eps)
+    # LAPACK's own residuals jump between a few ulps and 50, with the last bits of its input.
+    ulps = 20 if found.S.dtype == np.float32 else 100
+    assert errors(a, found, k).max() <= max(3 * theirs, ulps * np.finfo(a.dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
