@@ -15,7 +15,7 @@ test-all:
 	$(MAKE) test SELECT=""
 
 suite: browser $(VENV)/.installed
-	$(BIN)/pytest -q -n 2 -m "$(SELECT)" $(OPTIONS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "$(SELECT)" $(OPTIONS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -53,6 +53,8 @@ HALVED = {
     ],
     "test_second_catalogue.py": ["test_jax_laplacians_match_nested_reverse_mode"],
     "test_staged_catalogues.py": ["test_jax"],
+    "test_operator.py": ["test_pytrees"],
+    "test_composition.py": ["test_chunked_results_have_the_right_gradient"],
     "test_saved.py": ["test_every_jax_construct"],
 }
 

@@ -295,6 +295,7 @@ def test_a_derivative_that_is_all_rounding_error():
 
 
 @pytest.mark.parametrize("width", [4, 24])
+@pytest.mark.slow
 def test_rules_with_rounded_constants_or_series(width):
     weights, apply = TORCH.mlp(width, width, width, 1, activation=torch.nn.functional.hardsigmoid)
     assert_correct(dv.check(apply, weights, TORCH.random(width)), 1e-4)

@@ -87,6 +87,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         dv.ragged.svd(items, executor=spare)
 
 
+@pytest.mark.slow
 def test_a_pool_of_processes():
     layer, items = torch.nn.Linear(2, 2), [torch.ones(n, 2) for n in (1, 2)]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:

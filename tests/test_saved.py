@@ -241,6 +241,7 @@ def test_the_compilers_figure_is_xlas():
     [models.mlp, models.resnet, partial(models.distilgpt2, 1, 64, pretrained=False)],
     ids=["mlp", "resnet", "distilgpt2"],
 )
+@pytest.mark.slow
 def test_the_predicted_peak_is_the_allocators(build):
     f, args = build()
     m = dv.memory(f, *args, wrt=0)
