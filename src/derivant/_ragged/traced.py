@@ -141,8 +141,8 @@ class TracedPlanner:
 
     def _is_worth(self, sketch: Sketch, bucket: _Bucket) -> bool:
         bound = bucket.template.numbers
-        extra = sketch.seconds(bound) - sketch.seconds(sketch.numbers)
-        cheap = extra < max(buckets.LAUNCH, sketch.seconds(sketch.numbers))
+        extra = sketch.seconds(bound) - sketch.own_seconds
+        cheap = extra < max(buckets.LAUNCH, sketch.own_seconds)
         return cheap and sketch.nbytes(bound) - sketch.nbytes(sketch.numbers) <= self._budget
 
     def _house(self, family: _Family, counts: dict[Hashable, int]) -> None:
@@ -183,7 +183,7 @@ class TracedPlanner:
         return reason
 
     def _bucket(self, template: Sketch, shapes: Any, layout: Layout, count: int) -> _Bucket:
-        seconds, nbytes = template.seconds(template.numbers), template.nbytes(template.numbers)
+        seconds, nbytes = template.own_seconds, template.nbytes(template.numbers)
         most = min(
             _MOST_BATCHED, _BATCH_SECONDS / (seconds + 1e-9), self._budget / (2 * nbytes + 1)
         )
@@ -238,7 +238,7 @@ class TracedPlanner:
 
         for bucket, housed in sorted(rooms.items(), key=lambda room: list(room[0].shapes)):
             template, positions = bucket.template, [i for kind in housed for i in kinds[kind]]
-            seconds = len(positions) * template.seconds(template.numbers)
+            seconds = len(positions) * template.own_seconds
             useful = sum(len(kinds[kind]) * self._sketch(kind).own_seconds for kind in housed)
             groups.append(
                 Group(
