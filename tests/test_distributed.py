@@ -45,6 +45,15 @@ def test_forced_host_devices():
     run("on_a_mesh.py", [])
 
 
+def test_explicit_axes_and_shard_map():
+    run("on_typed_axes.py", [])
+
+
+@pytest.mark.slow
+def test_the_catalogue_on_explicit_axes_and_in_shard_map():
+    run("on_typed_axes.py", ["catalogue"])
+
+
 def test_two_jax_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

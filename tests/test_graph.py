@@ -1,7 +1,6 @@
 """The recorded backward pass: its meanings, lines and scopes."""
 
 import jax
-import pytest
 import torch
 from kits import JAX
 from torch import nn
@@ -9,12 +8,16 @@ from torch_catalogue import Model
 
 import derivant as dv
 from derivant._backends import owners
-from derivant._graph.graph import Graph, Meaning
+from derivant._graph.graph import Meaning
 
 
 def record(f, x):
     graph = owners(x)[0].linearize(lambda xs: ([f(xs[0])], None), [x], "test").derivative.graph
-    graph.validate()
+    pending = [value for node in graph.nodes for value in node.outputs]
+    assert len({*pending, *graph.inputs}) == len(pending) + len(graph.inputs)
+    for node in graph.nodes:
+        assert set(pending).isdisjoint(node.inputs)
+        del pending[: len(node.outputs)]
     return graph
 
 
@@ -51,12 +54,6 @@ def test_library_functions_take_the_line_of_their_call():
         assert {node.site.line.number for node in record(f, JAX.random(2)).nodes} == {
             f.__code__.co_firstlineno
         }
-
-
-def test_validation_finds_nodes_out_of_order():
-    graph = record(lambda x: x.sin().sin(), torch.ones(2))
-    with pytest.raises(AssertionError, match="before it is computed"):
-        Graph(graph.specs, graph.nodes[::-1], graph.inputs, graph.outputs).validate()
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -10,7 +10,8 @@ from test_pictures import HOSTILE
 from torch import nn
 
 import derivant as dv
-from derivant._explain.view import first_view, lay_out
+from derivant._explain.opening import first_view
+from derivant._explain.view import lay_out
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 FLAGS += ["--disable-background-networking", "--disable-component-update"]

@@ -7,6 +7,11 @@ from numbers import Integral
 from typing import Any
 
 from derivant._errors import BadTypeError, BadValueError
+from derivant._text import printable
+
+
+def function_name(f: Any) -> str:
+    return printable(str(getattr(getattr(f, "func", f), "__name__", type(f).__name__)))
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:

@@ -45,10 +45,16 @@ def calling_line() -> Line | None:
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
 
 
+def raised_in(error: BaseException) -> tuple[str, Line] | None:
+    """The innermost function of the user's that `error` passed through, and the line in it."""
+    for frame, number in reversed(list(walk_tb(error.__traceback__))):
+        if is_users((code := frame.f_code).co_filename):
+            return code.co_qualname, Line(code.co_filename, number)
+    return None
+
+
 def raised_at(error: BaseException) -> Line | None:
-    """The innermost line of the user's that `error` passed through."""
-    frames = reversed(list(walk_tb(error.__traceback__)))
-    return first_users(Line(frame.f_code.co_filename, number) for frame, number in frames)
+    return (place := raised_in(error)) and place[1]
 
 
 def definition(function: object) -> Line | None:

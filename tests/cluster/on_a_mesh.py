@@ -87,8 +87,6 @@ else:
 
     typed = jax.make_mesh((4,), ("d",), (AxisType.Explicit,))
     close(dv.jacobian(partial(f, W), X, batched=True, devices=typed).squared_norm(), norms)
-    with pytest.raises(dv.DerivantError, match="explicit axes"):
-        dv.jacobian(jnp.sin, sharded(X, typed, "d"), devices=typed)
 
     def native(x):
         step = lambda h, row: (jnp.sin(h * row), None)

@@ -7,6 +7,8 @@ from datetime import timedelta
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed import fsdp, tensor
+from torch.distributed.tensor import parallel
 from torch.testing import assert_close
 
 import derivant as dv
@@ -66,6 +68,36 @@ for shared in False, True:
             (J.value.square().mean() + J.squared_norm().mean()).backward()
         optimiser.step(), optimiser.zero_grad()
         assert_close([*ours.parameters()], [*alone.parameters()], msg=f"at step {step}")
+
+# A sharded batch stays so.
+mesh = tensor.init_device_mesh("cpu", (2,))
+spread, whole = tensor.distribute_module(copy.deepcopy(model), mesh), X.detach()[:4]
+x = tensor.distribute_tensor(whole, mesh, [tensor.Shard(0)])
+found = (
+    dv.jacobian(spread, x, batched=True).squared_norm(),
+    dv.laplacian(spread, x, batched=True).laplacian,
+)
+hessians = torch.func.vmap(torch.func.jacrev(torch.func.jacrev(model)))(whole)
+wanted = dense(whole).square().sum((1, 2)), torch.einsum("boii->bo", hessians)
+for y, z in zip(found, wanted, strict=True):
+    assert y.placements == x.placements
+    assert_close(y.full_tensor(), z)
+    (gradient,) = torch.autograd.grad(y.sum(), spread[0].weight, retain_graph=True)
+    assert_close(gradient.full_tensor(), *torch.autograd.grad(z.sum(), model[0].weight))
+with pytest.raises(dv.DerivantError, match="evenly sharded batch"):
+    dv.jacobian(spread, x)
+
+# PyTorch loses the second derivative of a tensor-parallel layer, and FSDP frees its weights.
+styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+even = nn.Sequential(nn.Linear(7, 4), nn.Tanh(), nn.Linear(4, 7))
+halves = parallel.parallelize_module(copy.deepcopy(even), mesh, styles)
+norms = dv.jacobian(halves, whole, batched=True).squared_norm()
+assert_close(norms, torch.func.vmap(torch.func.jacrev(even))(whole).square().sum((1, 2)))
+for attempt in norms.sum().backward, lambda: dv.laplacian(halves, whole, batched=True):
+    with pytest.raises(dv.DerivantError, match="leaves autograd at `_c10d"):
+        attempt()
+with pytest.raises(dv.DerivantError, match="as FSDP does"):
+    dv.jacobian(fsdp.fully_shard(even, mesh=mesh), whole, batched=True)
 
 for f, x, message in [
     (model, X[: 2 + RANK], r"disagree about x: rank 0 has float64\[2,7\], and rank 1 has"),

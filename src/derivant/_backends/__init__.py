@@ -47,12 +47,15 @@ def imported() -> list[Backend]:
     return [_load(framework) for framework in _FRAMEWORKS if sys.modules.get(framework)]
 
 
+def owner(leaf: Any) -> Backend | None:
+    return next((backend for backend in imported() if backend.owns(leaf)), None)
+
+
 def owners(tree: Any) -> list[Backend]:
     """The back ends that have arrays in `tree`."""
+    if found := owner(tree):
+        return [found]
     backends = imported()
-    for backend in backends:
-        if backend.owns(tree):
-            return [backend]
     leaves = [leaf for backend in backends for leaf in backend.flatten(tree)[0]]
     return [backend for backend in backends if any(map(backend.owns, leaves))]
 

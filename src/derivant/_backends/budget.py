@@ -45,8 +45,8 @@ def default_budget(device: Device) -> int:
     return capacity(device) // 8
 
 
-def host_budget() -> int:
-    return _host_memory() // 8
+def host_budget(asked: int | None) -> int:
+    return _host_memory() // 8 if asked is None else asked
 
 
 @cache

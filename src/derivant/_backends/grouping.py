@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from derivant._backends.protocol import Device
 from derivant._graph.specs import Array, Shape
 
 Batched = Callable[[Sequence[Any]], list[Any]]
@@ -114,6 +115,7 @@ class Survey(NamedTuple):
     """Why calls cannot be batched or reordered."""
 
 
+@runtime_checkable
 class Eager(Protocol):
     """`f`, in a framework that compiles nothing."""
 
@@ -122,7 +124,9 @@ class Eager(Protocol):
     def batched(self, items: Sequence[Any]) -> list[Any]:
         """For items of one signature. May raise anything."""
 
-    def agree(self, first: Any, second: Any) -> bool: ...
+    @property
+    def tolerance(self) -> float | None:
+        """How far a batch may round differently, if its dtypes do not say."""
 
 
 class Grouping(Protocol):
@@ -131,9 +135,7 @@ class Grouping(Protocol):
 
     def shapes(self, signature: Hashable) -> list[Shape]: ...
 
-    def tracing(self, f: Callable[[Any], Any]) -> Tracing | None: ...
-
-    def eager(self, f: Callable[[Any], Any]) -> Eager | None: ...
+    def subject(self, f: Callable[[Any], Any], device: Device) -> Tracing | Eager: ...
 
     def mode(self) -> Hashable:
         """This thread's settings, for a worker. Raises `Unsuited` under a transform."""

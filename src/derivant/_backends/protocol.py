@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from derivant._backends.border import Border
 from derivant._backends.sweep import Sweep
 from derivant._backends.team import Team
 from derivant._graph.derivative import Derivative, Reason
@@ -219,6 +220,8 @@ class Backend(Protocol):
 
     def arrays(self, leaves: Sequence[Any], team: Any = None) -> Arrays:
         """Operations on the device of `leaves`, whose chunk loops `team` shares."""
+
+    def border(self, point: Sequence[Array], batch: int | None, call: str) -> Border: ...
 
     def team(self, devices: Any, call: str) -> Team: ...
 

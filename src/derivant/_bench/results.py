@@ -5,13 +5,12 @@ import os
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from io import StringIO
 from typing import Any
 
 from derivant._bench.statistics import Ratio, paired_ratio
 from derivant._errors import BadValueError
 from derivant._files import writable, write_whole
-from derivant._text import counted, format_seconds, printable
+from derivant._text import aligned, counted, format_seconds, printable
 
 FORMAT, VERSION = "derivant.bench", 1
 
@@ -72,38 +71,19 @@ class Results(Mapping[str, Timing]):
         write_whole(writable("r.save", path), (json.dumps(record, indent=1) + "\n").encode())
 
     def __repr__(self) -> str:
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
-
         fastest = min(self, key=lambda name: self[name].median)
-        table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 1))
-        for title in "", "first call", "median", "against the fastest":
-            table.add_column(
-                title, justify="right" if title in ("first call", "median") else "left"
-            )
-        notes = []
+        rows, notes = [("", "first call", "median", "against the fastest")], []
         for name, timing in self.items():
             verdict = "fastest" if name == fastest else str(self.ratio(name, fastest))
-            cells = printable(name), *map(format_seconds, (timing.first_call, timing.median))
-            table.add_row(*map(Text, (*cells, verdict if len(self) > 1 else "")))
+            first, median = map(format_seconds, (timing.first_call, timing.median))
+            rows.append((printable(name), first, median, verdict if len(self) > 1 else ""))
             if timing.recompiles:
                 notes.append(
                     f"{printable(name)} compiled again ({counted(timing.recompiles, 'time')}) "
                     "after warming up, so its median includes compiling."
                 )
-        buffer = StringIO()
-        Console(file=buffer, width=200, color_system=None, force_jupyter=False).print(table)
         rounds = counted(len(self[fastest].times), "round")
-        agreed = (
-            ""
-            if len(self) == 1
-            else "; results agree"
-            if self.checked
-            else "; results NOT compared"
-        )
+        agreed = "; results agree" if self.checked else "; results NOT compared" * (len(self) > 1)
         devices, threads = self.environment["devices"], self.environment["threads"]
         summary = f"{rounds} on {', '.join(devices)}, {counted(threads, 'thread')}{agreed}"
-        return "\n".join(
-            [*(line.rstrip() for line in buffer.getvalue().splitlines()), summary, *notes]
-        )
+        return "\n".join([*aligned(rows, " rr"), summary, *notes])

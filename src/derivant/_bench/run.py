@@ -16,8 +16,8 @@ import numpy as np
 
 import derivant
 from derivant import _backends
+from derivant._backends.agreement import disagreement, leaves, numbers
 from derivant._backends.protocol import Backend
-from derivant._bench.agreement import disagreement, leaves, numbers
 from derivant._bench.results import Results, Timing
 from derivant._errors import BadTypeError, BadValueError
 from derivant._settings import no_collection

@@ -13,7 +13,7 @@ import numpy as np
 
 from derivant._backends.calculus import Call, Role
 from derivant._check import tape
-from derivant._check.culprit import Culprit, blamed, raised_at
+from derivant._check.culprit import Culprit, blamed
 from derivant._check.differences import CLEARLY, Vector, differentiate
 from derivant._check.examine import examine
 from derivant._check.findings import Fault, Mode
@@ -24,6 +24,7 @@ from derivant._check.problem import Direction, Problem, widest
 from derivant._check.slips import slip
 from derivant._check.tape import Key, Site, Step
 from derivant._graph.specs import Array
+from derivant._source import raised_in
 from derivant._text import described
 
 _MOST_REPEATS = {Role.BUILT_IN: 8, Role.CUSTOM: 512, Role.HOOK: 8}
@@ -59,20 +60,20 @@ class Blame:
         except Exception as error:
             self.notes.append(f"the search for the cause stopped at {described(error)}")
             culprits = []
-        if not culprits and fault.cause and (place := raised_at(fault.cause)):
+        if not culprits and fault.cause and (place := raised_in(fault.cause)):
             culprits = [Culprit(place[0], Role.CUSTOM, place[1])]
         return [blamed(fault, culprit) for culprit in culprits] or [fault]
 
     def _culprits(self, fault: Fault, cuts: bool) -> list[Culprit]:
         problem, subject, kind = self._problem, self._problem.subject, fault.finding.kind
         if kind == "cut":
-            place = fault.cause and raised_at(fault.cause)
+            place = fault.cause and raised_in(fault.cause)
             return [Culprit("conversion to NumPy or Python", Role.CUT, place[1])] if place else []
         first = subject.nesting[0] if subject.nesting else fault.mode
         if first in subject.rules and kind not in _KINKS:
             assert first is not None
             _, name, line = subject.rules[first]
-            line = ((fault.cause and raised_at(fault.cause)) or (name, line))[1]
+            line = ((fault.cause and raised_in(fault.cause)) or (name, line))[1]
             return [
                 Culprit(name, Role.CUSTOM, line, hint=_slip(problem, fault, fault.finding.input))
             ]

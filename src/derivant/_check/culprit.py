@@ -1,12 +1,11 @@
 """An operation at fault, and attaching it to a finding."""
 
 from dataclasses import replace
-from traceback import walk_tb
 from typing import NamedTuple
 
 from derivant._backends.calculus import Call, Role
 from derivant._check.findings import Fault
-from derivant._source import Line, is_users
+from derivant._source import Line
 
 _ROLES = {
     Role.BUILT_IN: "built-in operation",
@@ -42,10 +41,3 @@ def blamed(fault: Fault, culprit: Culprit) -> Fault:
     text = f"{_ROLES[role]} `{name}`" + (f" at {line}" if line else "")
     text += f", defined at {defined}" if defined else ""
     return replace(fault, finding=finding, culprit=text)
-
-
-def raised_at(error: BaseException) -> tuple[str, Line] | None:
-    """The user's innermost function in a traceback, and the line in it."""
-    frames = [(frame.f_code, number) for frame, number in walk_tb(error.__traceback__)]
-    found = [(c.co_qualname, Line(c.co_filename, n)) for c, n in frames if is_users(c.co_filename)]
-    return found[-1] if found else None

@@ -9,7 +9,7 @@ from derivant._check.differences import CLEARLY, Difference, Vector
 from derivant._check.findings import Excerpt, Fault, Finding, Mode, entry
 from derivant._check.gauge import Gauge, Reading
 from derivant._check.problem import Direction, Problem, dot
-from derivant._check.rows import unit
+from derivant._check.rows import around, unit
 
 _EXCERPT = 9
 
@@ -114,15 +114,10 @@ def kinked_entry(
     return Fault(finding, mode, leaf, cotangent, direction)
 
 
-def _around(middle: int, size: int) -> range:
-    start = max(0, min(middle - _EXCERPT // 2, size - _EXCERPT))
-    return range(start, min(size, start + _EXCERPT))
-
-
 def excerpt_around(gauge: Gauge, mode: Mode, leaf: int, position: int, row: int) -> Excerpt:
     rules = gauge.rules
-    rows = _around(row, rules.outputs.size)
-    positions = _around(position, rules.inputs.sizes[leaf])
+    rows = around(row, rules.outputs.size, _EXCERPT)
+    positions = around(position, rules.inputs.sizes[leaf], _EXCERPT)
     directions = [gauge.column(leaf, column)[0] for column in positions]
     if mode is Mode.FORWARD:
         analytic = np.array([rules.push(direction)[rows] for direction in directions])

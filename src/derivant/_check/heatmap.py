@@ -7,6 +7,7 @@ import numpy as np
 
 from derivant._check.differences import Vector
 from derivant._check.findings import Excerpt, entry
+from derivant._check.rows import around
 from derivant._text import printable
 
 _MOST_CELLS, _SIDE = 40, 200
@@ -19,13 +20,10 @@ def page(lines: Sequence[str], excerpt: Excerpt | None) -> str:
     return f'<div><pre style="white-space:pre-wrap">{text}</pre>{pictures}</div>'
 
 
-def _window(wrong: Vector) -> slice:
-    start = max(0, min(int(wrong.argmax()) - _MOST_CELLS // 2, len(wrong) - _MOST_CELLS))
-    return slice(start, start + _MOST_CELLS)
-
-
 def _pictures(excerpt: Excerpt) -> str:
-    window = _window(excerpt.wrong.any(1)), _window(excerpt.wrong.any(0))
+    sides = excerpt.wrong.any(1), excerpt.wrong.any(0)
+    shown = (around(int(wrong.argmax()), len(wrong), _MOST_CELLS) for wrong in sides)
+    window = tuple(slice(part.start, part.stop) for part in shown)
     rows, columns = (
         [escape(printable(entry(place))) for place in places[part]]
         for places, part in zip((excerpt.rows, excerpt.columns), window, strict=True)

@@ -51,6 +51,11 @@ def unit(size: int, position: int, length: float = 1.0) -> Vector:
     return vector
 
 
+def around(middle: int, size: int, most: int) -> range:
+    start = max(0, min(middle - most // 2, size - most))
+    return range(start, min(size, start + most))
+
+
 def analytic_rows(
     pull: Callable[[Vector], Sequence[Vector]], size: int, rows: Iterable[int]
 ) -> Iterable[Sequence[Vector]]:

@@ -67,7 +67,7 @@ class _Adviser:
         forward = execution.forward
         self._turn, self._last = len(forward), last_reads(execution, forward)
         self._read = {x.buffer for op in forward for x in op.inputs}
-        saved = [b for b in execution.buffers if b.saved and not b.given]
+        saved = execution.saved
         self._stacks = {b.source: b for b in saved if b.source is not None}
         readers: dict[Buffer, list[Op]] = {buffer: [] for buffer in saved}
         for op in execution.ops:

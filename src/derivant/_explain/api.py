@@ -7,12 +7,11 @@ from typing import Any
 from derivant._backends import candidates, mixed, observer
 from derivant._backends.observer import Observer, Request
 from derivant._backends.protocol import Backend
-from derivant._calls import argument_names, require_callable, split_wrt
+from derivant._calls import argument_names, function_name, require_callable, split_wrt
 from derivant._errors import BadTypeError, BadValueError
 from derivant._explain.memory import Memory, ratio_of
 from derivant._explain.picture import Picture
 from derivant._reach import Randomness, reachable
-from derivant._text import printable
 
 _STAGES = ("traced", "compiled")
 
@@ -33,7 +32,7 @@ def grad_graph(f: Callable[..., Any], *args: Any, wrt: Any = None, values: bool 
     if not isinstance(values, bool):
         raise BadTypeError._at("dv.grad_graph", f"values is {values!r}", "give True or False.")
     with _asking("dv.grad_graph", f, args, wrt, values) as (seer, request):
-        return Picture(seer.gradient(request), f"Gradient of {_title(f)}", gradient=True)
+        return Picture(seer.gradient(request), f"Gradient of {function_name(f)}", gradient=True)
 
 
 def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
@@ -49,8 +48,8 @@ def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
         raise BadValueError._at("dv.graph", f"stage is {stage!r}", 'give "traced" or "compiled".')
     with _asking("dv.graph", f, args) as (seer, request):
         if stage == "compiled":
-            return Picture(seer.compiled(request), f"{_title(f)}, compiled", gradient=False)
-        return Picture(seer.traced(request), _title(f), gradient=False)
+            return Picture(seer.compiled(request), f"{function_name(f)}, compiled", gradient=False)
+        return Picture(seer.traced(request), function_name(f), gradient=False)
 
 
 def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
@@ -59,17 +58,13 @@ def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
     The arguments are those of `grad_graph`. `f` runs, or is traced, twice.
     """
     with _asking("dv.memory", f, args, wrt) as (seer, request):
-        return Memory(seer.footprint(request), _title(f))
+        return Memory(seer.footprint(request), function_name(f))
 
 
 def memory_ratio(f: Callable[..., Any], *args: Any, wrt: Any = None) -> float:
     """The bytes that reverse mode saves, over the most that a plain evaluation needs at once."""
     with _asking("dv.memory_ratio", f, args, wrt) as (seer, request):
         return ratio_of(seer.footprint(request, measure=False))
-
-
-def _title(f: Any) -> str:
-    return printable(str(getattr(getattr(f, "func", f), "__name__", type(f).__name__)))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from functools import cached_property
 from derivant._backends.observer import Footprint
 from derivant._explain.advice import Advice, advise
 from derivant._explain.tables import memory_text
-from derivant._graph.execution import NAMED, Buffer, Execution, Value
+from derivant._graph.execution import NAMED, Buffer, Value
 from derivant._graph.lifetimes import forward_peak, timeline
 from derivant._graph.specs import Shape
 
@@ -43,10 +43,6 @@ class Input:
     saved: bool
 
 
-def saved_buffers(execution: Execution) -> list[Buffer]:
-    return [buffer for buffer in execution.buffers if buffer.saved and not buffer.given]
-
-
 def made_as(buffer: Buffer) -> Value:
     """The value that an operation put in it, seen through branches and scans."""
     while buffer.source is not None and buffer.value and buffer.value.stands_for is None:
@@ -59,7 +55,7 @@ def made_as(buffer: Buffer) -> Value:
 
 
 def ratio_of(footprint: Footprint) -> float:
-    saved = sum(buffer.nbytes for buffer in saved_buffers(footprint.execution))
+    saved = sum(buffer.nbytes for buffer in footprint.execution.saved)
     return saved / max(forward_peak(footprint.plain), 1)
 
 
@@ -83,7 +79,7 @@ class Memory:
         execution = footprint.execution
         labels = {y.buffer: y.label for op in execution.ops for y in op.outputs if y.label}
         residuals, scopes = [], dict[str, int]()
-        for buffer in saved_buffers(execution):
+        for buffer in execution.saved:
             value = made_as(buffer)
             op, label = value.maker, value.label or labels.get(buffer)
             assert op is not None and buffer.value is not None

@@ -5,7 +5,7 @@ from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from derivant._explain.folding import cut, fold
-from derivant._explain.memory import made_as, saved_buffers
+from derivant._explain.memory import made_as
 from derivant._explain.rows import Row, number
 from derivant._graph.execution import Execution, Op, Region, Value
 from derivant._graph.specs import is_inexact
@@ -135,7 +135,7 @@ class Outline:
                 row = row.parent
 
     def _total(self) -> None:
-        for buffer in saved_buffers(self.execution):
+        for buffer in self.execution.saved:
             if maker := made_as(buffer).maker:
                 self._row_of[maker].saved += buffer.nbytes
         for row in reversed(self.rows):

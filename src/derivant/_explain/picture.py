@@ -10,11 +10,11 @@ from derivant._calls import require_callable, whole_number
 from derivant._errors import BadTypeError, BadValueError
 from derivant._explain.dot import dot, rendered
 from derivant._explain.export import as_json
-from derivant._explain.memory import saved_buffers
 from derivant._explain.nodes import Face, Style, face, heading, sides
+from derivant._explain.opening import first_view, to_depth
 from derivant._explain.outline import Outline
 from derivant._explain.page import page
-from derivant._explain.view import first_view, lay_out, to_depth
+from derivant._explain.view import lay_out
 from derivant._files import writable, write_whole
 from derivant._graph.execution import Execution
 from derivant._text import counted, format_bytes
@@ -48,7 +48,7 @@ class Picture:
         forward = len(execution.forward)
         if not self._gradient:
             return f"{self._title}: {counted(forward, 'operation')}"
-        saved = format_bytes(sum(buffer.nbytes for buffer in saved_buffers(execution)))
+        saved = format_bytes(sum(buffer.nbytes for buffer in execution.saved))
         counts = (
             f"{counted(forward, 'operation')} forward, {len(execution.ops) - forward:,} backward"
         )

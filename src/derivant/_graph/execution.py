@@ -149,6 +149,11 @@ class Execution:
     def forward(self) -> list[Op]:
         return [op for op in self.ops if op.phase == "forward"]
 
+    @property
+    def saved(self) -> list[Buffer]:
+        """What the forward pass computes and keeps for the backward pass."""
+        return [buffer for buffer in self.buffers if buffer.saved and not buffer.given]
+
 
 def summary(array: Any) -> str:
     """A NumPy array's entries if they are few, and otherwise their range."""

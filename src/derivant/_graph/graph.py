@@ -110,16 +110,6 @@ class Graph:
     zeros: frozenset[int] = field(default_factory=frozenset)
     """Values that are zero whatever the data, such as the result of `zeros_like`."""
 
-    def validate(self) -> None:
-        computed = [value for node in self.nodes for value in node.outputs]
-        pending = set(computed)
-        if len(pending) != len(computed) or pending & set(self.inputs):
-            raise AssertionError("a value is defined twice")
-        for node in self.nodes:
-            if pending & set(node.inputs):
-                raise AssertionError(f"{node.describe()} reads a value before it is computed")
-            pending -= set(node.outputs)
-
     def run(self, known: Mapping[int, Array]) -> list[Array | None]:
         """Run the native operations again, given the inputs and constants."""
         values = dict(known)

@@ -55,8 +55,7 @@ def wide_dtype(dtype: str) -> str:
 
 
 _FORMATS = {
-    "float64": (52, -1022),
-    "complex128": (52, -1022),
+    **dict.fromkeys(("float64", "complex128", "float128", "complex256"), (52, -1022)),
     "float32": (23, -126),
     "complex64": (23, -126),
     "float16": (10, -24),

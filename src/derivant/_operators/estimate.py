@@ -12,12 +12,13 @@ from math import inf
 from typing import Any, NamedTuple
 
 from derivant._backends.protocol import Tick
+from derivant._backends.speeds import speeds
 from derivant._backends.sweep import Loop, Sweep, Write
 from derivant._graph.program import Program
 from derivant._graph.specs import Array, Spec, complex_dtype, epsilon, is_complex, itemsize
-from derivant._operators.engine.cost import speeds
 from derivant._operators.engine.passes import Pull
 from derivant._operators.evaluate import compute_constants
+from derivant._operators.products import one_pass
 from derivant._operators.routes import loop
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind
@@ -160,7 +161,7 @@ class Estimator:
 
         def sketched(draws: Array, operands: Sequence[Array]) -> list[Array]:
             u = self._signs(operands[0], _SKETCH, draws, height)
-            y = _product(structure, other, forward, operands[1:], None, u)
+            y = self._times(other, forward, operands[1:], None, u)
             return [y.real + y.imag if self._complex else y, self._term(u, y)]
 
         fixed = compute_constants(xp, other.uses, list(map(xp.stop_gradient, slots)))
@@ -198,9 +199,19 @@ class Estimator:
         return self.structure.xp.signs(seed, stream, draws, spec)
 
     def _product(self, constants: Sequence[Array], pull: Pull, v: Array) -> Array:
-        return _product(
-            self.structure, self._derivative, self.structure.forward, constants, pull, v
-        )
+        return self._times(self._derivative, self.structure.forward, constants, pull, v)
+
+    def _times(
+        self,
+        derivative: loop.WholeBatch,
+        forward: bool,
+        constants: Sequence[Array],
+        pull: Pull,
+        v: Array,
+    ) -> Array:
+        side = self.structure.layout.sides(forward)[0]
+        leaves = [v[:, :, side.window(leaf)] for leaf in range(len(side.specs))]
+        return one_pass(self.structure, derivative, forward, constants, pull, leaves)
 
     def _term(self, v: Array, y: Array) -> Array:
         if self.kind is Kind.NORM:
@@ -232,28 +243,3 @@ class Estimator:
         )
         totals = [xp.full(shape, 0, dtype) for shape, dtype in specs]
         return xp.sweep(sweep, [looped, *operands], totals, tick)
-
-
-def _product(
-    structure: Structure,
-    derivative: loop.WholeBatch,
-    forward: bool,
-    constants: Sequence[Array],
-    pull: Pull,
-    vectors: Array,
-) -> Array:
-    """J or Jᵀ times real vectors. A complex output's two parts each take them in turn."""
-    xp, (sources, sinks) = structure.xp, structure.layout.sides(forward)
-    leaves: list[Any] = [0] * len(sinks.specs)
-    for wanted in dict.fromkeys(part.unit for part in sources.components):
-        seeds = [
-            xp.cast(vectors[:, :, sources.window(leaf)], dtype).reshape((len(vectors), *shape))
-            if unit == wanted
-            else xp.full((len(vectors), *shape), 0, dtype)
-            for leaf, unit, (shape, dtype) in sources.components
-        ]
-        results = derivative.apply(constants, pull, seeds)
-        for (leaf, unit, _), y in zip(sinks.components, results, strict=True):
-            flat = xp.cast(y, structure.dtype).reshape((*vectors.shape[:2], sinks.sizes[leaf]))
-            leaves[leaf] = leaves[leaf] + (flat if unit * wanted == 1 else flat * (unit * wanted))
-    return leaves[0] if len(leaves) == 1 else xp.concatenate(leaves, 2)

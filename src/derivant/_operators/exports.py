@@ -117,7 +117,7 @@ def linear_operator(matrix: Matrix, transposed: bool, conjugated: bool, call: st
 
     return LinearOperator(
         tuple(layout.samples * side.size for side in layout.sides(transposed)),
-        partial(times, transposed, conjugated),
-        partial(times, not transposed, not conjugated),
+        partial(matrix.border.ours, times, transposed, conjugated),
+        partial(matrix.border.ours, times, not transposed, not conjugated),
         dtype=np.dtype(layout.dtype),
     )

@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, floor, log10
 
+from derivant._backends.border import Border
 from derivant._backends.budget import capacity
 from derivant._backends.protocol import Arrays, Linearization
 from derivant._errors import BadValueError, MemoryBudgetError
@@ -42,6 +43,7 @@ class Matrix:
     linearization: Linearization
     structure: Structure
     budget: int
+    border: Border = field(default_factory=Border)
 
     @property
     def xp(self) -> Arrays:

@@ -1,8 +1,9 @@
 """The operator that `dv.jacobian` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from functools import partial, wraps
+from typing import Any, Literal, TypeVar, cast
 
 from derivant._errors import BadValueError
 from derivant._graph.derivative import Reason
@@ -18,6 +19,7 @@ from derivant._operators.trees import Leaves, nested
 from derivant._progress import progress_bar
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 Per = Literal["input", "output"] | None
 
 _NORMS = {None: Kind.NORM, "input": Kind.COLUMN_NORMS, "output": Kind.ROW_NORMS}
@@ -32,6 +34,16 @@ _QUANTITIES = {
     "sparse": Kind.SPARSE,
 }
 _ESTIMATED = {name: _QUANTITIES[name] for name in ("squared_norm", "trace", "diagonal")}
+
+
+def member(method: F) -> F:
+    """For a member that takes or gives arrays."""
+
+    @wraps(method)
+    def call(self: "Jacobian", *args: Any, **kwargs: Any) -> Any:
+        return self._matrix.border.ours(lambda xs, named: method(self, *xs, **named), args, kwargs)
+
+    return cast(F, call)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +89,7 @@ class Jacobian:
             f"<{type(self).__name__} of shape {self.shape}, {self._matrix.structure.layout.dtype}>"
         )
 
+    @member
     def __matmul__(self, vector: Any) -> Any:
         """The product with a vector shaped like x. It is shaped like f(x)."""
         request, xp = Request("J.T @ u" if self._transposed else "J @ v"), self._matrix.xp
@@ -86,6 +99,7 @@ class Jacobian:
             result = finish(self._conj(result))
         return self._rows.split(result, self._sides[0])
 
+    @member
     def squared_norm(
         self, *, per: Per = None, route: str | None = None, progress: bool | None = None
     ) -> Any:
@@ -101,15 +115,18 @@ class Jacobian:
         leaves = self._columns if per == "input" else self._rows
         return leaves.split(result, self._sides[per == "input"])
 
+    @member
     def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The trace of a square Jacobian."""
         return self._unbatched(self._compute(Kind.TRACE, Request("J.trace", route, progress)))
 
+    @member
     def diagonal(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The diagonal of a square Jacobian, shaped like x."""
         result = self._compute(Kind.DIAGONAL, Request("J.diagonal", route, progress))
         return self._columns.split(result, self._sides[1])
 
+    @member
     def gram(
         self, *, center: bool = False, route: str | None = None, progress: bool | None = None
     ) -> Array:
@@ -117,15 +134,18 @@ class Jacobian:
         kind = Kind.CENTRED_GRAM if center else Kind.GRAM
         return self._unbatched(self._compute(kind, Request("J.gram", route, progress)))
 
+    @member
     def dense(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The matrix."""
         return self._unbatched(self._compute(Kind.DENSE, Request("J.dense", route, progress)))
 
+    @member
     def blocks(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The matrix in the nested layout of `jax.jacobian` and `torch.func.jacrev`."""
         dense = self._compute(Kind.DENSE, Request("J.blocks", route, progress))
         return nested(dense, self._rows, self._columns, *self._sides)
 
+    @member
     def sparse(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The matrix as a JAX BCOO array or a PyTorch COO tensor. It may store some zeros."""
         request, matrix = Request("J.sparse", route, progress), self._matrix
@@ -134,6 +154,7 @@ class Jacobian:
             values = finish(self._conj(values))
         return matrix.xp.sparse(self._unbatched(values), *entries, self.shape)
 
+    @member
     def estimate(
         self, quantity: str, *, probes: int = 32, seed: Any, progress: bool | None = None
     ) -> Estimate:
@@ -157,6 +178,7 @@ class Jacobian:
         call = "J.as_linear_operator"
         return exports.linear_operator(self._matrix, self._transposed, self._conjugated, call)
 
+    @member
     def columns(
         self, *, route: str | None = None, progress: bool | None = None
     ) -> Iterator[tuple[slice, Array]]:
@@ -166,20 +188,26 @@ class Jacobian:
         recipes = [matrix.choose(task, request).recipe for _, task in tasks]
         seconds = sum(recipe.cost.seconds for recipe in recipes if recipe)
 
+        def block(start: int, task: Task) -> Array:
+            with matrix.linearization.session(request.call) as finish:
+                which = matrix.xp.arange(start, start + task.width)
+                return self._unbatched(finish(self._conj(matrix.compute(task, request, [which]))))
+
         def iterate() -> Iterator[tuple[slice, Array]]:
             wanted = progress if matrix.xp.is_concrete(matrix.linearization.slots) else False
             with progress_bar(wanted, request.call, len(tasks), seconds) as tick:
                 for start, task in tasks:
                     first = self._sides[1].window(task.leaf).start + start
-                    with matrix.linearization.session(request.call) as finish:
-                        which = matrix.xp.arange(start, start + task.width)
-                        block = finish(self._conj(matrix.compute(task, request, [which])))
-                    yield slice(first, first + task.width), self._unbatched(block)
+                    yield (
+                        slice(first, first + task.width),
+                        matrix.border.ours(partial(block, start, task)),
+                    )
                     if tick is not None:
                         tick()
 
         return iterate()
 
+    @member
     def plan(
         self,
         quantity: str = "squared_norm",

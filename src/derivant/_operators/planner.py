@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
+from derivant._backends.speeds import speeds
 from derivant._graph.derivative import Reason
 from derivant._operators import routes
-from derivant._operators.engine.cost import speeds
 from derivant._operators.engine.jobs import Job, group
 from derivant._operators.engine.network import MismatchError
 from derivant._operators.quantities import summands_of

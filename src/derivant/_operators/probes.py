@@ -8,16 +8,12 @@ from operator import and_
 import numpy as np
 
 from derivant._backends.protocol import Arrays
-from derivant._graph.specs import Array, Shape, Spec, is_complex, itemsize
+from derivant._graph.specs import Array, Shape, Spec, epsilon, working_dtype
 from derivant._graph.steps import Position
 
 Map = Callable[[Sequence[Array]], Sequence[Array]]
 _ROUNDINGS = 64
 _SCALES = (2.0**-20, 2.0**10)
-
-
-def epsilon(dtype: str) -> float:
-    return {8: 2.0**-52, 4: 2.0**-23}.get(itemsize(dtype) // (1 + is_complex(dtype)), 2.0**-10)
 
 
 def all_of(xp: Arrays, conditions: Sequence[Array]) -> Array:
@@ -63,7 +59,7 @@ def keeps_samples_apart(
         verdicts = []
         for y, at in zip(apply(seeds), outputs, strict=True):
             if prod(y.shape):
-                tolerance = _ROUNDINGS * min(epsilon(xp.spec(y).dtype), epsilon("float32"))
+                tolerance = _ROUNDINGS * epsilon(working_dtype(xp.spec(y).dtype))
                 verdicts.append(_peak(xp, restrict(y, ~mask, at)) <= tolerance * _peak(xp, y))
         return [all_of(xp, verdicts)]
 
@@ -86,6 +82,7 @@ def acts_linearly(xp: Arrays, apply: Map, specs: Sequence[Spec]) -> Array:
                 y[0] + y[1] - y[2],
                 *(y[3 + i] / scale - y[0] for i, scale in enumerate(_SCALES)),
             ]
-            tolerance = _ROUNDINGS * epsilon(xp.spec(y).dtype) * _peak(xp, y[:3])
+            rounding = min(epsilon(xp.spec(y).dtype), epsilon("float16"))  # or much would pass
+            tolerance = _ROUNDINGS * rounding * _peak(xp, y[:3])
             verdicts += [_peak(xp, gap) <= tolerance for gap in gaps]
     return all_of(xp, verdicts)

@@ -9,7 +9,7 @@ from derivant._operators.evaluate import compute_constants
 from derivant._operators.matrix import Matrix, Request, runner
 from derivant._operators.planner import choose
 from derivant._operators.probes import all_of, is_finite
-from derivant._operators.routes.loop import evaluated, linearity
+from derivant._operators.routes import loop
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
 
@@ -80,50 +80,51 @@ def _direct(structure: Structure, transposed: bool, native: bool) -> tuple[_Prod
     """The product in one pass, if there is one, and whether its result has to be tested."""
     if structure.layout.is_empty:
         return None, False
-    xp, layout, forward, count = (
-        structure.xp,
-        structure.layout,
-        not transposed,
-        structure.slot_count,
-    )
-    program = None if native else structure.program(forward)
+    xp, forward, count = structure.xp, not transposed, structure.slot_count
     discards = structure.discards and not native
-    ours = evaluated(structure, program, forward) if isinstance(program, Program) else None
-    if ours is None and forward != structure.forward:
+    if not native and isinstance(program := structure.program(forward), Program):
+        derivative = loop.evaluated(structure, program, forward)
+    elif forward == structure.forward:
+        derivative = loop.native(structure)
+    else:
         return None, False
-    sources, sinks = layout.sides(forward)
-    units = list(dict.fromkeys(part.unit for part in sources.components))
 
     def run(arrays: Sequence[Array], pull: Pull) -> tuple[Array, Array]:
-        slots, vector = arrays[:count], arrays[count:]
-        # A complex output's real and imaginary parts each take the vector in turn.
-        stacked = [
-            xp.concatenate(
-                [
-                    xp.cast(vector[leaf], spec.dtype if ours is None else structure.dtype).reshape(
-                        (1, *spec.shape)
-                    )
-                    if wanted == unit
-                    else xp.full((1, *spec.shape), 0, spec.dtype)
-                    for wanted in units
-                ],
-                0,
-            )
-            for leaf, unit, spec in sources.components
-        ]
-        if ours is None:
-            results = structure.natively(slots, pull, stacked)
-        else:
-            results = ours.apply(compute_constants(xp, ours.uses, slots), None, stacked)
-        leaves = [xp.full((), 0, layout.dtype)] * len(sinks.specs)
-        for (leaf, unit, _), ys in zip(sinks.components, results, strict=True):
-            for wanted, y in zip(units, ys, strict=True):
-                flat = xp.cast(y, layout.dtype).reshape((layout.samples, sinks.sizes[leaf]))
-                leaves[leaf] = leaves[leaf] + flat * (unit * wanted)
-        result = xp.concatenate(leaves, 1)
-        passed = [] if structure.linear else [linearity(structure).test(slots, pull)]
+        slots, vector = arrays[:count], [leaf[None] for leaf in arrays[count:]]
+        constants = compute_constants(xp, derivative.uses, slots)
+        result = one_pass(structure, derivative, forward, constants, pull, vector)[0]
+        result = xp.cast(result, structure.layout.dtype)
+        passed = [] if structure.linear else [loop.linearity(structure).test(slots, pull)]
         passed += [is_finite(xp, result)] * discards
         return result, all_of(xp, passed)
 
-    compiled = xp.compile(run) if structure.pure else run
-    return compiled, discards or not structure.linear
+    return xp.compile(run) if structure.pure else run, discards or not structure.linear
+
+
+def one_pass(
+    structure: Structure,
+    derivative: loop.WholeBatch,
+    forward: bool,
+    constants: Sequence[Array],
+    pull: Pull,
+    vectors: Sequence[Array],
+) -> Array:
+    """J or Jᵀ times real vectors, whose leaves are vectors × samples × entries, as is the result.
+
+    A complex output's real and imaginary parts each take them in turn.
+    """
+    xp, (sources, sinks), lead = structure.xp, structure.layout.sides(forward), vectors[0].shape[:2]
+    parts: list[list[Array]] = [[] for _ in sinks.specs]
+    for wanted in dict.fromkeys(part.unit for part in sources.components):
+        seeds = [
+            vectors[leaf].reshape((lead[0], *shape))
+            if unit == wanted
+            else xp.full((lead[0], *shape), 0, dtype)
+            for leaf, unit, (shape, dtype) in sources.components
+        ]
+        results = derivative.apply(constants, pull, seeds)
+        for (leaf, unit, _), y in zip(sinks.components, results, strict=True):
+            flat = xp.cast(y, structure.dtype).reshape((*lead, sinks.sizes[leaf]))
+            parts[leaf].append(flat if unit * wanted == 1 else flat * (unit * wanted))
+    # Always a new array, since a pass may give back its own seed.
+    return xp.concatenate([sum(some[1:], some[0]) for some in parts], 2)

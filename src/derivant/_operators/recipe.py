@@ -5,12 +5,12 @@ from functools import cached_property, reduce
 
 from derivant._backends.protocol import Tick
 from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array, Spec, complex_dtype, is_complex
+from derivant._graph.specs import Array, Spec, complex_dtype, epsilon, is_complex
 from derivant._operators.engine.cost import Cost
 from derivant._operators.engine.execute import Executable
 from derivant._operators.engine.jobs import Chunking
 from derivant._operators.engine.passes import Pull
-from derivant._operators.probes import all_of, epsilon, is_finite
+from derivant._operators.probes import all_of, is_finite
 from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Kind, Task

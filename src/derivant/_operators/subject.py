@@ -39,11 +39,17 @@ class Subject:
         self.inputs, self._leaves = take_apart(backend, x, "x")
         _check_inputs(self.inputs, x, call)
         self.batch = _batch_size(self.inputs, None, call) if batched else None
-        self.point = [self._leaves[position] for position in self.inputs.positions]
+        point = [self._leaves[position] for position in self.inputs.positions]
+        self.border = backend.border(point, self.batch, call)
+        self.point = self.border.inward(point)
+        if self.point is not point:
+            self.inputs = replace(self.inputs, specs=take_apart(backend, self.point, "x")[0].specs)
+            self.batch = self.batch and self.inputs.specs[0].shape[0]
         self.xp, self._shared = backend.arrays(self.point), backend.arrays(self.point, team)
         self.budget = default_budget(self._shared.device) if budget is None else budget
         if team is not None:
-            self.point = team.placed(self.point)
+            with self.border.inside():
+                self.point = team.placed(self.point)
             facts = ", ".join(map(str, self.inputs.specs)) + " as a batch" * batched
             self.budget = agree(team, call, "x", facts, team.digest(self.point), self.budget)
 
@@ -54,17 +60,22 @@ class Subject:
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[list[Array], tuple[list[Any], Any]]:
         """The real and imaginary parts of f(x); and beside them all its leaves, and `aux`."""
-        x = self.inputs.build(arrays, self._leaves)
-        value, aux = _call(self.backend, self._f, x, self._has_aux, self.call)
-        self.outputs, results = take_apart(self.backend, value, "f(x)", self.xp)
+        value, aux = self.border.theirs(self._run, arrays)
+        self.outputs, leaves = take_apart(
+            self.backend, own := self.border.inward(value), "f(x)", self.xp
+        )
         _check_outputs(self.outputs, value, self.call)
         if self.batch is not None:
             _batch_size(self.outputs, self.batch, self.call)
         parts = []
         for position, spec in zip(self.outputs.positions, self.outputs.specs, strict=True):
-            y = results[position]
+            y = leaves[position]
             parts += [y.real, y.imag] if is_complex(spec.dtype) else [y]
-        return parts, (results, aux)
+        return parts, (leaves if own is value else self.backend.flatten(value)[0], aux)
+
+    def _run(self, arrays: Sequence[Array]) -> tuple[Any, Any]:
+        x = self.inputs.build(arrays, self._leaves)
+        return _call(self.backend, self._f, x, self._has_aux, self.call)
 
     def layout(self, outputs: Leaves) -> Layout:
         batched = self.batch is not None
@@ -77,7 +88,7 @@ class Subject:
         structure = structure_of(linearization, self.layout(outputs), symmetric)
         if self.batch is not None:
             require_independence(structure, linearization, self.call)
-        return Matrix(linearization, structure, self.budget)
+        return Matrix(linearization, structure, self.budget, self.border)
 
 
 def with_subject(
@@ -100,9 +111,10 @@ def with_subject(
     def using(backend: Backend) -> T:
         team = None if devices is None else backend.team(devices, call)
         with announcing(team):
-            result: Any = use(
-                subject := Subject(call, backend, f, x, batched, budget, has_aux, team)
-            )
+            subject = Subject(call, backend, f, x, batched, budget, has_aux, team)
+            with subject.border.inside():
+                result: Any = use(subject)
+            result = subject.border.outward(result)
         if team is not None:
             leaves = backend.flatten(result.value)[0]
             digest = team.digest([leaves[position] for position in subject.outputs.positions])

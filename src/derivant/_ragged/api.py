@@ -39,7 +39,7 @@ def map(
     call, results = "dv.ragged.map", list[Any]()
     source, budget = _read(call, f, items, pad, memory)
     require_executor(executor, call)
-    for window in source.windows(budget // 2):
+    for window in source.windows(host_budget(budget) // 2):
         with _reported(source, len(results)):
             if executor is None:
                 results += Mapping(f, window, pad, budget, progress).run()
@@ -53,22 +53,22 @@ def plan(
 ) -> Plan:
     """How `map` would group the items, and why. It traces `f`, or in PyTorch calls it twice."""
     source, budget = _read("dv.ragged.plan", f, items, pad, memory)
-    groups, start = list[Group](), 0
-    for window in source.windows(budget // 2):
+    groups, start, used = list[Group](), 0, host_budget(budget)
+    for window in source.windows(host_budget(budget) // 2):
         with _reported(source, start):
-            for group in Mapping(f, window, pad, budget, None).groups():
+            mapping = Mapping(f, window, pad, budget, None)
+            for group in mapping.groups():
                 positions = [start + position for position in group.positions]
                 groups.append(group._replace(positions=positions, run=None))
-        start += len(window)
-    return Plan(groups, budget)
+        start, used = start + len(window), mapping.budget
+    return Plan(groups, used)
 
 
-def _read(call: str, f: Any, items: Any, pad: Any, memory: Any) -> tuple[Items, int]:
+def _read(call: str, f: Any, items: Any, pad: Any, memory: Any) -> tuple[Items, int | None]:
     require_callable(call, {"f": f})
     if not isinstance(pad, bool) and not (isinstance(pad, str) and pad == "auto"):
         raise BadValueError._at(call, f"pad is {pad!r}", 'give True, False or "auto".')
-    budget = parse_budget(memory, call)
-    return Items(items, call, "items"), host_budget() if budget is None else budget
+    return Items(items, call, "items"), parse_budget(memory, call)
 
 
 @contextmanager

@@ -4,22 +4,27 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from math import prod
 from typing import Any
 
+from derivant._backends.agreement import disagreement, numbers
 from derivant._backends.grouping import Eager, Grouping, Survey, Unsuited
+from derivant._backends.speeds import Speeds
 from derivant._ragged.groups import EXACT, SINGLY, Group, even
 from derivant._ragged.items import Failed
 from derivant._text import described
 
-_LAUNCH, _VMAP, _SECONDS_PER_FLOP, _SECONDS_PER_BYTE = 2e-6, 8e-5, 2e-11, 1e-10
+_LAUNCH, _VMAP = 2e-6, 8e-5
+"""Seconds, for an operator that the user calls directly, and for entering `vmap`."""
 _FEWEST, _SMALLEST_GROUP = 256, 8
 """With fewer items in sizeable groups, finding out whether batching pays costs too much."""
 _FEWEST_OPERATIONS = 2
 """Stacking and unstacking an item cost about as much as one launch."""
 _TOO_LITTLE = "batching would save too little"
-_CACHE = 4e6
 
 
 class EagerPlanner:
-    def __init__(self, eager: Eager, grouping: Grouping, items: Sequence[Any], budget: int) -> None:
+    def __init__(
+        self, eager: Eager, grouping: Grouping, items: Sequence[Any], budget: int, speeds: Speeds
+    ) -> None:
+        self._speeds = speeds
         self._eager, self._grouping, self._items, self._budget = eager, grouping, items, budget
         self.done: dict[int, Any] = {}
         """The results of the calls that it watched."""
@@ -48,12 +53,12 @@ class EagerPlanner:
         largest = max(sizes, key=sizes.__getitem__)
         if kinds[largest][0] and (survey := self._survey(kinds[largest][0])).obstacle:
             return [Group(SINGLY, [], reason=survey.obstacle)]
-        launches, groups = _LAUNCH * (survey.operations + 1), []
+        launches, speeds, groups = _LAUNCH * (survey.operations + 1), self._speeds, []
         for kind, found in kinds.items():
             share = sizes[kind] / sizes[largest]
             nbytes = share * survey.nbytes + 8 * sizes[kind]
-            seconds = share * survey.flops * _SECONDS_PER_FLOP + nbytes * _SECONDS_PER_BYTE
-            batch = even(len(found), min(self._budget, _CACHE) / nbytes)
+            seconds = share * survey.flops / speeds.small_flops + nbytes / speeds.uncached_bytes
+            batch = even(len(found), min(self._budget, speeds.cache) / nbytes)
             # Stacking is a copy, and a batch is further from the processor than one item.
             if batch * (launches - _LAUNCH / 2 - seconds / 2) > _VMAP + 3 * launches:
                 group = Group(EXACT, found, shapes[kind], batch, self._run)
@@ -73,8 +78,12 @@ class EagerPlanner:
             self._obstacle = "" if self._compared else described(error)
             raise
         if not self._compared:
-            if not self._eager.agree(self._eager.survey(items[-1]).result, results[-1]):
+            if not self._agree(self._eager.survey(items[-1]).result, results[-1]):
                 self._obstacle = "vmap gives another result"
                 raise Unsuited(self._obstacle)
             self._compared = True
         return results
+
+    def _agree(self, alone: Any, batched: Any) -> bool:
+        alike = self._grouping.signature(alone) == self._grouping.signature(batched)
+        return alike and not disagreement(numbers(alone), numbers(batched), self._eager.tolerance)

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from derivant import _backends
-from derivant._backends.grouping import Batched, Grouping, Unsuited
+from derivant._backends.budget import default_budget, host_budget
+from derivant._backends.grouping import Batched, Eager, Grouping, Unsuited
+from derivant._backends.protocol import Backend
+from derivant._backends.speeds import speeds
 from derivant._progress import progress_bar
 from derivant._ragged.eager import EagerPlanner
 from derivant._ragged.groups import SINGLY, Group
@@ -20,9 +23,15 @@ _SECONDS_PER_TRACE, _SECONDS_PER_CALL = 0.01, 1e-3
 
 class Mapping:
     def __init__(
-        self, f: Callable[[Any], Any], items: Sequence[Any], pad: Any, budget: int, progress: Any
+        self,
+        f: Callable[[Any], Any],
+        items: Sequence[Any],
+        pad: Any,
+        budget: int | None,
+        progress: Any,
     ) -> None:
-        self._f, self._items, self._pad, self._budget = f, items, pad, budget
+        self._f, self._items, self._pad, self._asked = f, items, pad, budget
+        self.budget = host_budget(budget)
         self._progress, self._done = progress, dict[int, Any]()
 
     def _singly(self, positions: Sequence[int], results: list[Any], tick: Any) -> None:
@@ -35,15 +44,15 @@ class Mapping:
         except Exception as error:
             raise Failed(position, described(error)) from error
 
-    def _grouping(self) -> Grouping | None:
-        """That of the first item. For NumPy arrays, that of its result."""
+    def _backend(self) -> Backend | None:
+        """That of the first item. For NumPy arrays, that of its result, if it traces."""
         owners = _backends.owners(self._items[0])
         if not owners and _backends.imported():
             self._singly([0], first := [None], None)
             self._done[0] = first[0]
             owners = [b for b in _backends.owners(self._done[0]) if _is_numpy(b, self._items[0])]
-            owners = [b for b in owners if _backends.grouping(b.name).eager(self._f) is None]
-        return _backends.grouping(owners[0].name) if len(owners) == 1 else None
+            owners = [b for b in owners if b.arrays([]).device.fuses]
+        return owners[0] if len(owners) == 1 else None
 
     def _kinds(self, grouping: Grouping) -> dict[Hashable, list[int]]:
         kinds: dict[Hashable, list[int]] = {}
@@ -56,15 +65,17 @@ class Mapping:
         return kinds
 
     def _grouped(self) -> list[Group]:
-        if not self._items or (grouping := self._grouping()) is None:
+        if not self._items or (backend := self._backend()) is None:
             return [Group(SINGLY, [], reason="the items are not arrays of f's framework")]
-        if (eager := grouping.eager(self._f)) is not None:
-            planner = EagerPlanner(eager, grouping, self._items, self._budget)
+        device = backend.arrays(backend.flatten(self._items[0])[0]).device
+        self.budget = default_budget(device) if self._asked is None else self._asked
+        grouping = _backends.grouping(backend.name)
+        if isinstance(subject := grouping.subject(self._f, device), Eager):
+            planner = EagerPlanner(subject, grouping, self._items, self.budget, speeds(device))
             self._done = planner.done
             return planner.groups(lambda: self._kinds(grouping))
-        tracing, kinds = grouping.tracing(self._f), self._kinds(grouping)
-        assert tracing is not None
-        traced = TracedPlanner(tracing, grouping, self._items, self._pad, self._budget)
+        kinds = self._kinds(grouping)
+        traced = TracedPlanner(subject, grouping, self._items, self._pad, self.budget)
         seconds = _SECONDS_PER_TRACE * traced.unseen(kinds)
         with progress_bar(seconds > 0 and self._progress, "Tracing", len(kinds), seconds) as tick:
             groups = traced.groups(kinds, tick)

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from derivant import _backends
+from derivant._backends.budget import host_budget
 from derivant._backends.grouping import Unsuited
 from derivant._errors import BadStateError
 from derivant._progress import progress_bar
@@ -24,7 +25,9 @@ def _process() -> Hashable:
     return _RUN, os.getpid()
 
 
-def _work(f: Any, items: Any, pad: Any, budget: int, modes: Any, caller: Any, call: str) -> Any:
+def _work(
+    f: Any, items: Any, pad: Any, budget: int | None, modes: Any, caller: Any, call: str
+) -> Any:
     with ExitStack() as stack:
         for name, mode in modes.items():
             import_module(name)
@@ -45,7 +48,7 @@ def run(
     f: Callable[[Any], Any],
     items: Sequence[Any],
     pad: Any,
-    budget: int,
+    budget: int | None,
     progress: Any,
     executor: Any,
     call: str,
@@ -69,7 +72,9 @@ def run(
 
     with (
         progress_bar(progress, "Mapping", -(-len(items) // step), len(items) / 1e3) as tick,
-        closing(completed(tasks(), executor, call, budget=budget, most=_TASKS)) as finished,
+        closing(
+            completed(tasks(), executor, call, budget=host_budget(budget), most=_TASKS)
+        ) as finished,
     ):
         for chunk, found in finished:
             if isinstance(found, Failed):

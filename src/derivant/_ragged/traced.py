@@ -31,7 +31,6 @@ class _Bucket:
     layout: Layout
     program: Program
     batch: int
-    padded: bool
     reason: str = ""
 
 
@@ -189,8 +188,7 @@ class TracedPlanner:
         )
         batch = even(count, most) if template.batchable else 1
         program = self._tracing.program(template, layout, batch)
-        padded = bool((layout.columns >= 0).any())
-        return _Bucket(template, shapes, layout, program, batch, padded)
+        return _Bucket(template, shapes, layout, program, batch)
 
     def _pad_some(self, family: _Family, kinds: Sequence[Hashable], counts: Any) -> None:
         if len(family.members) < 2:
@@ -242,7 +240,7 @@ class TracedPlanner:
             useful = sum(len(kinds[kind]) * self._sketch(kind).own_seconds for kind in housed)
             groups.append(
                 Group(
-                    PADDED if bucket.padded else EXACT,
+                    PADDED if (bucket.layout.columns >= 0).any() else EXACT,
                     positions,
                     bucket.shapes,
                     bucket.batch,

@@ -9,7 +9,7 @@ import numpy as np
 from derivant._backends import candidates, dialect
 from derivant._backends.dialect import Flat
 from derivant._backends.protocol import Backend
-from derivant._calls import argument_names, argument_position
+from derivant._calls import argument_names, argument_position, function_name
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array, is_real
 from derivant._graph.terms import Expression
@@ -64,7 +64,7 @@ class Staged:
         self._cache: dict[Hashable, Staging] = {}
         self._backend: Backend | None = None
         self.__wrapped__ = getattr(f, "forward", f)
-        self.__name__ = str(getattr(getattr(f, "func", f), "__name__", type(f).__name__))
+        self.__name__ = function_name(f)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given, staging = self._staged(args, kwargs)

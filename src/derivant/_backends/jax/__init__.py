@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from derivant._backends.jax.arrays import arrays_for
+from derivant._backends.jax.explicit import Explicit
 from derivant._backends.jax.linearize import linearize
 from derivant._backends.jax.team import Devices
 from derivant._backends.jax.trace import trace
@@ -24,6 +25,7 @@ class _Jax:
     linearize = staticmethod(linearize)
     trace = staticmethod(trace)
     team = Devices.of
+    border = Explicit
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, jax.Array)

@@ -13,8 +13,11 @@ from jax import lax
 
 from derivant._backends.jax import guard, loops
 from derivant._backends.jax.convolution import with_channels_last
-from derivant._backends.jax.internals import folded, is_tracer
+from derivant._backends.jax.folding import folded
+from derivant._backends.jax.internals import is_tracer
+from derivant._backends.jax.manual import alike
 from derivant._backends.jax.team import Devices
+from derivant._backends.jax.values import spec_of
 from derivant._backends.protocol import Arrays, Device, Tick
 from derivant._backends.sweep import Sweep
 from derivant._graph.specs import Array, Shape, Spec, with_size
@@ -45,8 +48,7 @@ class _Arrays:
     def draws(self, count: int) -> Array:
         return self.arange(0, count)
 
-    def spec(self, array: Array) -> Spec:
-        return Spec(tuple(array.shape), str(array.dtype))
+    spec = staticmethod(spec_of)
 
     def asarray(self, value: Any) -> Array:
         return value if isinstance(value, jax.Array) else jnp.asarray(value)
@@ -156,7 +158,11 @@ class _Arrays:
         zeros: Sequence[Array],
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
-        pull = jax.vjp(lambda *args: list(function(*args)), *zeros)[1]
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            # The transpose of making a value vary would sum over the devices.
+            zeros = alike(zeros, *cotangents, *function(*zeros))
+        outputs, pull = jax.vjp(lambda *args: list(function(*args)), *zeros)
+        cotangents = [alike([u], y)[0] for u, y in zip(cotangents, outputs, strict=True)]
         return with_channels_last(lambda *us: pull(list(us)), cotangents)
 
     def push(
@@ -165,7 +171,8 @@ class _Arrays:
         point: Sequence[Array],
         tangents: Sequence[Array],
     ) -> Sequence[Array]:
-        return jax.jvp(lambda *args: list(function(*args)), list(point), list(tangents))[1]
+        point, tangents = zip(*map(alike, zip(point, tangents, strict=True)), strict=True)
+        return jax.jvp(lambda *args: list(function(*args)), point, tangents)[1]
 
     def slope(self, function: Callable[..., Array], args: Sequence[Array], position: int) -> Array:
         def of_one(x: Array) -> Array:
@@ -181,8 +188,7 @@ class _Arrays:
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)
 
-    def is_concrete(self, arrays: Sequence[Array]) -> bool:
-        return guard.is_concrete(arrays)
+    is_concrete = staticmethod(guard.is_concrete)
 
 
 def arrays_for(leaves: Sequence[Any], team: Devices | None = None) -> Arrays:

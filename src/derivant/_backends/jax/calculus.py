@@ -9,10 +9,12 @@ import numpy as np
 
 from derivant._backends.calculus import HEALED, Calculus, Function
 from derivant._backends.jax import BACKEND, internals
+from derivant._backends.jax.explicit import replicated, type_of, typed
 from derivant._backends.jax.intercept import intercept
 from derivant._backends.jax.linearize import NEEDS_VALUES
 from derivant._backends.jax.setting import JaxSetting
-from derivant._graph.specs import Array, Spec
+from derivant._backends.jax.values import spec_of
+from derivant._graph.specs import Array
 
 _UNSUPPORTED = (
     "forward-mode autodiff (jvp) to a custom_vjp",
@@ -39,8 +41,7 @@ class _Jax:
     owns, flatten, paths = BACKEND.owns, BACKEND.flatten, BACKEND.paths
     intercept = staticmethod(intercept)
 
-    def spec(self, array: Array) -> Spec:
-        return Spec(tuple(array.shape), str(array.dtype))
+    spec = staticmethod(spec_of)
 
     def device(self, array: Array) -> None:
         return None  # JAX moves a gradient to where it is needed
@@ -59,16 +60,17 @@ class _Jax:
     def split(self, leaf: Array, *, masked: bool = True) -> tuple[Array, Callable[[Array], Any]]:
         if internals.is_tracer(leaf):
             raise RuntimeError("it is traced by a JAX transform, and has no value yet")
-        return leaf, lambda array: array
+        if (sharding := type_of(jax.typeof(leaf))) and jax.sharding.get_abstract_mesh().empty:
+            raise RuntimeError("its mesh has explicit axes, and needs `jax.set_mesh`")
+        return replicated(leaf), lambda array: typed(array, sharding)
 
     def keep(self, leaf: Any) -> Callable[[], Any]:
         return lambda: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    def dense(self, array: Array) -> Array:
-        return array
+    dense = staticmethod(replicated)
 
     def like(self, values: Array, array: Array) -> Array:
-        return jnp.asarray(values, array.dtype)
+        return typed(jnp.asarray(values, array.dtype), type_of(jax.typeof(array)))
 
     def zeros_like(self, array: Array) -> Array:
         return jnp.zeros_like(array)

@@ -12,7 +12,10 @@ from derivant._backends.jax.evaluate import evaluate
 from derivant._graph.specs import Array
 
 
-def channels_last(params: dict[str, Any], image: Array, kernel: Array) -> list[Array]:
+def channels_last(
+    params: dict[str, Any], inputs: Sequence[Array], bind: Any = internals.bind
+) -> list[Array]:
+    image, kernel = inputs
     (left, right, out), rank = params["dimension_numbers"], image.ndim
     last = (0, rank - 1, *range(1, rank - 1))
     wanted = lax.ConvDimensionNumbers(last, (rank - 1, rank - 2, *range(rank - 2)), last)
@@ -21,7 +24,7 @@ def channels_last(params: dict[str, Any], image: Array, kernel: Array) -> list[A
     # The barriers keep XLA from folding the transposes back in.
     operands = [lax.optimization_barrier(x) for x in (image, kernel)]
     changed = params | {"dimension_numbers": wanted}
-    (result,) = internals.bind(lax.conv_general_dilated_p, changed, operands)
+    (result,) = bind(lax.conv_general_dilated_p, changed, operands)
     order = [last[out.index(axis)] for axis in range(rank)]
     return [jnp.transpose(lax.optimization_barrier(result), order)]
 
@@ -31,7 +34,7 @@ def with_channels_last(function: Callable[..., Any], args: Sequence[Array]) -> S
 
     def step(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
         if eqn.primitive is lax.conv_general_dilated_p:
-            return channels_last(eqn.params, *inputs)
+            return channels_last(eqn.params, inputs)
         return internals.bind_equation(eqn, inputs)
 
     return evaluate(*internals.opened(jax.make_jaxpr(function)(*args)), args, step)

@@ -13,6 +13,7 @@ from jax import lax
 
 from derivant._backends.dialect import Dialect, Flat, UntraceableError
 from derivant._backends.jax import BACKEND, internals
+from derivant._backends.jax.explicit import type_of
 from derivant._backends.jax.lift import lift
 from derivant._backends.jax.linearize import NEEDS_VALUES
 from derivant._backends.jax.values import ARRAYS, spec_of
@@ -44,6 +45,8 @@ def _operation(term: Term, *xs: Any) -> Any:
             return lax.broadcast_in_dim(
                 xs[0], shape, range(len(shape) - np.ndim(xs[0]), len(shape))
             )
+        case "where" if any(type_of(jax.typeof(x)) for x in xs):
+            return jnp.where(*xs)  # which makes their shardings agree
         case "where":
             which = xs[0] if not np.ndim(xs[0]) else jnp.broadcast_to(xs[0], shape)
             return lax.select(which, *(jnp.broadcast_to(x, shape) for x in xs[1:]))
@@ -90,7 +93,9 @@ class _Jax:
 
     def signature(self, arrays: Sequence[Array], *, shapes: bool = True) -> Hashable:
         avals = [jax.typeof(x) for x in arrays]
-        return *((a.shape if shapes else (), a.dtype, a.weak_type) for a in avals), _is_wide()
+        return *(
+            (a.shape if shapes else (), a.dtype, a.weak_type) for a in avals
+        ), jax.enable_x64.value
 
     def spec(self, array: Array) -> Spec:
         return spec_of(jax.typeof(array))
@@ -179,10 +184,6 @@ class _Jax:
             return _mapped(expression, count, constants, *arrays)
 
         return partial(jax.jit(derivative), _constants(expression))
-
-
-def _is_wide() -> bool:
-    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
 
 DIALECT: Dialect = _Jax()

@@ -1,7 +1,8 @@
 """Running a jaxpr one equation at a time, and opening its control flow."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,21 +10,35 @@ import jax.numpy as jnp
 from derivant._backends.jax import internals
 from derivant._graph.specs import Array
 
+T = TypeVar("T")
 Step = Callable[[Any, Sequence[Array]], Sequence[Array]]
 """Takes an equation, or a closed jaxpr, and its operands."""
+
+
+def walk(
+    closed: Any,
+    inputs: Sequence[T],
+    step: Callable[[Any, list[T]], Sequence[T]],
+    given: Callable[[Any, Array], T],
+) -> list[T]:
+    """Run a jaxpr on values of any kind. `given(var, array)` stands for a constant or literal."""
+    jaxpr, consts = internals.opened(closed)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, array in zip(jaxpr.constvars, consts, strict=True):
+        values[var] = given(var, array)
+
+    def read(var: Any) -> T:
+        return given(var, var.val) if internals.is_literal(var) else values[var]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, step(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
 def evaluate(
     jaxpr: Any, consts: Sequence[Array], inputs: Sequence[Array], step: Step
 ) -> list[Array]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-
-    def read(var: Any) -> Array:
-        return var.val if internals.is_literal(var) else values[var]
-
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, step(eqn, list(map(read, eqn.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
+    return walk(SimpleNamespace(jaxpr=jaxpr, consts=consts), inputs, step, lambda var, array: array)
 
 
 def equations(eqn: Any) -> Iterator[Any]:

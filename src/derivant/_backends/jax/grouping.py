@@ -3,16 +3,15 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 
 from derivant._backends.grouping import Grouping, Unsuited
 from derivant._backends.jax import internals
+from derivant._backends.jax.cache import use_cache
 from derivant._backends.jax.ragged.resize import placement
 from derivant._backends.jax.ragged.tracing import Signature, Tracing
 from derivant._graph.specs import Array, Shape
@@ -28,14 +27,11 @@ def _svd(matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any) ->
 
 class _Jax:
     signature = staticmethod(Signature.of)
-    tracing = Tracing
+    subject = Tracing
     is_followed = staticmethod(internals.is_tracer)
 
     def shapes(self, signature: Any) -> list[Shape]:
         return [leaf.shape for leaf in signature.arrays]
-
-    def eager(self, f: Callable[[Any], Any]) -> None:
-        return None
 
     def mode(self) -> Hashable:
         if internals.is_staging() or not internals.is_eager():
@@ -68,20 +64,7 @@ class _Jax:
             factors, finite = _svd(matrix, dtype, rank, full, signs)
         return factors if internals.is_tracer(finite) or finite else None
 
-    def use_cache(self, folder: Path, limit: int, *, writable: bool) -> None:
-        # To keep to a limit JAX takes a lock and notes each read, which both need to write.
-        settings = {
-            "jax_enable_compilation_cache": True,
-            "jax_compilation_cache_dir": str(folder),
-            "jax_compilation_cache_max_size": limit if writable else -1,
-            "jax_persistent_cache_min_compile_time_secs": 0 if writable else float("inf"),
-            "jax_persistent_cache_min_entry_size_bytes": -1,
-        }
-        for name, value in settings.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-        if writable:
-            internals.mend_compile_cache(folder)
+    use_cache = staticmethod(use_cache)
 
 
 GROUPING: Grouping = _Jax()

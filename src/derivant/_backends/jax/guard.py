@@ -10,6 +10,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from derivant._backends.jax.internals import is_tracer
+from derivant._backends.jax.manual import alike
 from derivant._graph.specs import Array
 
 
@@ -29,6 +30,12 @@ def _(size: int, batched: Sequence[bool], condition: Array) -> tuple[Array, bool
     return _everywhere(condition.all()), False
 
 
+def _either(
+    which: Array, yes: Callable[[], Array], no: Callable[[], Array], read: Sequence[Array]
+) -> Array:
+    return lax.cond(which, lambda: alike([yes()], *read)[0], lambda: alike([no()], *read)[0])
+
+
 def guarded(
     fast: Callable[[Sequence[Array]], tuple[Array, Array]],
     safe: Callable[[Sequence[Array]], Array],
@@ -42,7 +49,7 @@ def guarded(
     def decide(*arrays: Array) -> tuple[Array, Array]:
         result, sound = fast(arrays)
         sound = _everywhere(sound)
-        return lax.cond(sound, lambda: result, lambda: safe(arrays)), sound.astype("float32")
+        return _either(sound, lambda: result, lambda: safe(arrays), arrays), sound.astype("float32")
 
     def differentiate(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
         # Differentiate only the branch taken: a zero cotangent times an overflow is NaN.
@@ -52,7 +59,7 @@ def guarded(
         @jax.checkpoint
         def taken(moved: dict[int, Array]) -> Array:
             point = [moved.get(i, primal) for i, primal in enumerate(primals)]
-            return lax.cond(sound > 0, lambda: fast(point)[0], lambda: safe(point))
+            return _either(sound > 0, lambda: fast(point)[0], lambda: safe(point), point)
 
         _, tangent = jax.jvp(taken, ({i: primals[i] for i in moving},), (moving,))
         return (result, sound), (tangent, jnp.zeros_like(sound))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from derivant._backends.patch import Patch
 from derivant._graph.specs import Array
-from derivant._source import Line, first_users, is_users
+from derivant._source import Line, first_users, in_package, is_users
 
 CHECKPOINTS = ("remat2", "checkpoint")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -28,6 +27,10 @@ def is_tracer(value: Any) -> bool:
 
 def is_literal(var: Any) -> bool:
     return isinstance(var, core.Literal)
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Array]]:
@@ -60,42 +63,20 @@ def bind_equation(
         return bind(eqn.primitive, params or eqn.params, inputs)
 
 
-def folded(array: Array) -> Array | None:
-    """The value of a tracer that `jit` computes from constants alone, such as a fixed index."""
-    values: dict[int, Array | None] = {}
-
-    def fold(x: Array) -> Array | None:
-        if not is_tracer(x):
-            return x
-        if id(x) not in values:
-            values[id(x)] = None
-            if hasattr(x, "get_const") and (constant := x.get_const()) is not None:
-                values[id(x)] = fold(constant)
-            elif (eqn := getattr(x, "parent", None)) and hasattr(eqn, "in_tracers"):
-                results = _partly(eqn, list(map(fold, eqn.in_tracers)))
-                values[id(x)] = results[eqn.outvars.index(x.val)]
-        return values[id(x)]
-
-    try:
-        return fold(array)
-    except RecursionError:
-        return None
+def constant_in(tracer: Array) -> Array | None:
+    """The array that `jit` lifted into a tracer, if that is all it is."""
+    return tracer.get_const() if hasattr(tracer, "get_const") else None
 
 
-def _partly(eqn: Any, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
-    """Those results of an equation that follow from the inputs that are not `None`."""
-    if (body := called(eqn)) is None:
-        unknown = eqn.effects or any(x is None or is_tracer(x) for x in inputs)
-        return [None] * len(eqn.outvars) if unknown else bind_equation(eqn, inputs)
-    jaxpr, consts = opened(body)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+def making_of(tracer: Array) -> tuple[Any, Sequence[Array], int] | None:
+    """Under `jit`: the equation that made it, its operands, and which result it is."""
+    if (eqn := getattr(tracer, "parent", None)) and hasattr(eqn, "in_tracers"):
+        return eqn, eqn.in_tracers, eqn.outvars.index(tracer.val)
+    return None
 
-    def read(var: Any) -> Array | None:
-        return var.val if is_literal(var) else values[var]
 
-    for inner in jaxpr.eqns:
-        values.update(zip(inner.outvars, _partly(inner, [*map(read, inner.invars)]), strict=True))
-    return list(map(read, jaxpr.outvars))
+def varying_axes(aval: Any) -> frozenset[Any]:
+    return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
 
 
 def solve_linear(
@@ -168,8 +149,9 @@ def residual_count(eqn: Any) -> int | None:
     return eqn.params["num_res"] if eqn.primitive.name == "custom_lin" else None
 
 
-def rule_file(params: dict[str, Any]) -> str | None:
-    return params["jvp_jaxpr_fun"].debug_info.func_filename
+def has_jaxs_rule(params: dict[str, Any]) -> bool:
+    """Whether JAX itself wrote the rule of a `custom_jvp_call`."""
+    return in_package(params["jvp_jaxpr_fun"].debug_info.func_filename or "", "jax")
 
 
 def rule_source(params: dict[str, Any]) -> str | None:
@@ -186,9 +168,9 @@ def rule_of(eqn: Any, moving: Sequence[int]) -> Any:
 
         return jax.jvp(function, [operands[i] for i in moving], list(tangents))
 
-    avals = [var.aval for var in eqn.invars]
-    like = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
-    return jax.make_jaxpr(rule)(like, [like[i] for i in moving])
+    like = [var.aval for var in eqn.invars]
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(rule)(like, [like[i] for i in moving])
 
 
 def repeats(rule: Any, eqn: Any) -> bool:
@@ -279,6 +261,7 @@ def scopes(eqn: Any) -> list[str]:
     return [entry.name for entry in scope_entries(eqn.source_info)]
 
 
+decompress = compilation_cache.decompress_executable
 current_source = source_info_util.current
 
 
@@ -351,28 +334,6 @@ def resizing_primitive(name: str, on_host: Callable[..., Array], traced: Any) ->
     return primitive
 
 
-def mend_compile_cache(folder: Path) -> None:
-    """Remove what a killed writer left. JAX would never replace it, or write any other entry."""
-    from filelock import FileLock
-
-    with FileLock(folder / ".lockfile", timeout=60):
-        for entry in folder.glob("*-cache"):
-            stamp, mended = entry.with_name(entry.name[:-5] + "atime"), folder / ".mended"
-            if stamp.exists() and mended.exists() and _is_older(entry, mended):
-                continue
-            try:
-                compilation_cache.decompress_executable(entry.read_bytes())
-                stamp.touch()
-            except Exception:  # each compressor has errors of its own
-                entry.unlink()
-                stamp.unlink(missing_ok=True)
-        (folder / ".mended").touch()
-
-
-def _is_older(first: Path, second: Path) -> bool:
-    return first.stat().st_mtime_ns < second.stat().st_mtime_ns
-
-
 def marker(array: Array) -> Array:
     """An identity that is linear, and that compiles to nothing."""
     return core.primitives.copy_p.bind(array)
@@ -380,63 +341,3 @@ def marker(array: Array) -> Array:
 
 def literal(value: Any) -> Any:
     return core.Literal(value, jax.typeof(value))
-
-
-class _Identity:
-    """Compares by identity, and keeps its object alive so that the identity is not reused."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def structure(value: Any, *, bodies_only: bool = False) -> Hashable:
-    """A key that is equal for parameters that mean the same, such as two traces of one body.
-
-    With `bodies_only`, the custom rule that they hold is left out, and so are those inside.
-    """
-    if bodies_only:
-        return _jaxpr_structure(*opened(value["call_jaxpr"]), bodies_only=True)
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return _jaxpr_structure(*opened(value))
-    if isinstance(value, dict):
-        return tuple((name, structure(item)) for name, item in value.items())
-    if isinstance(value, tuple | list):
-        return tuple(map(structure, value))
-    try:
-        hash(value)
-    except TypeError:
-        return _Identity(value)
-    typed: Any = type(value), value
-    return typed
-
-
-def _jaxpr_structure(jaxpr: Any, consts: Sequence[Array], *, bodies_only: bool = False) -> Hashable:
-    numbers: dict[Any, int] = {}
-
-    def atom(var: Any) -> Hashable:
-        aval = var.aval.strip_weak_type() if bodies_only else var.aval
-        if not is_literal(var):
-            return numbers.setdefault(var, len(numbers)), aval
-        scalar = var.aval.shape == () and not is_tracer(var.val)
-        return (np.asarray(var.val).tobytes() if scalar else _Identity(var.val)), aval
-
-    def atoms(variables: Sequence[Any]) -> Hashable:
-        return tuple(map(atom, variables))
-
-    def params(eqn: Any) -> Hashable:
-        body = called(eqn) or (eqn.params.get("call_jaxpr") if bodies_only else None)
-        if body is None or not bodies_only:
-            return structure(eqn.params)
-        return _jaxpr_structure(*opened(body), bodies_only=True)
-
-    inputs = atoms([*jaxpr.constvars, *jaxpr.invars])
-    eqns = tuple(
-        (eqn.primitive, params(eqn), atoms(eqn.invars), atoms(eqn.outvars)) for eqn in jaxpr.eqns
-    )
-    return inputs, eqns, atoms(jaxpr.outvars), tuple(map(_Identity, consts))

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from derivant._backends.jax import internals, markers
-from derivant._backends.jax.evaluate import equations
+from derivant._backends.jax.evaluate import equations, walk
+from derivant._backends.jax.keys import structure
 from derivant._backends.jax.values import is_floating, spec_of
 from derivant._graph.functions import COMPARISONS, FUNCTIONS
 from derivant._graph.specs import Array, Spec, is_inexact
 from derivant._graph.terms import Expression, Native, Term, called, filled, number_in, unused
-from derivant._source import in_package
 
 _ALIASES = {"add_any": "add"}
 _LINEAR = {
@@ -48,19 +48,12 @@ class _Lifter:
         self._smooth = smooth
 
     def jaxpr(self, closed: Any, inputs: Sequence[Term]) -> list[Term]:
-        jaxpr, consts = internals.opened(closed)
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, array in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = _constant(array, var.aval)
-
-        def read(var: Any) -> Term:
-            return _constant(var.val, var.aval) if internals.is_literal(var) else values[var]
-
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, list(map(read, eqn.invars)))
+        def step(eqn: Any, args: list[Term]) -> Sequence[Term]:
+            results = self._equation(eqn, args)
             self.made += results
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+            return results
+
+        return walk(closed, inputs, step, lambda var, array: _constant(array, var.aval))
 
     def _equation(self, eqn: Any, args: list[Term]) -> Sequence[Term]:
         name, specs = eqn.primitive.name, [spec_of(var.aval) for var in eqn.outvars]
@@ -106,9 +99,9 @@ def _linear(eqn: Any) -> tuple[tuple[int, ...], ...]:
 def _key(eqn: Any) -> Hashable:
     """Each call of a function with a custom rule has new parameters, so the rule itself is read."""
     if eqn.primitive.name != "custom_jvp_call":
-        return eqn.primitive, internals.structure(eqn.params)
-    body = internals.structure(eqn.params, bodies_only=True), internals.rule_source(eqn.params)
-    if in_package(internals.rule_file(eqn.params) or "", "jax"):
+        return eqn.primitive, structure(eqn.params)
+    body = structure(eqn.params, bodies_only=True), internals.rule_source(eqn.params)
+    if internals.has_jaxs_rule(eqn.params):
         return body
     moving = range(eqn.params["num_consts"], len(eqn.invars))
     try:
@@ -120,11 +113,11 @@ def _key(eqn: Any) -> Hashable:
             inner.primitive is eqn.primitive
             and (
                 internals.rule_source(inner.params) == body[1]
-                or in_package(internals.rule_file(inner.params) or "", "jax")
+                or internals.has_jaxs_rule(inner.params)
             )
         ):
             return object()
-    return body, internals.structure({"call_jaxpr": rule}, bodies_only=True)
+    return body, structure({"call_jaxpr": rule}, bodies_only=True)
 
 
 def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from derivant._backends.jax import control_flow, internals  # noqa: F401  (registers its rules)
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.evaluate import TRACED, equations, evaluate, open_up
-from derivant._backends.jax.record import record
+from derivant._backends.jax.record import derivative_in, record
 from derivant._backends.protocol import Linearization, Traced
-from derivant._graph.derivative import Derivative, Reason, derivative_of
+from derivant._graph.derivative import Derivative, Reason
 from derivant._graph.specs import Array
 
 NEEDS_VALUES = (
@@ -93,4 +93,4 @@ def _derivative(
     linear: Callable[[Sequence[Array]], Sequence[Array]], like: Sequence[Array]
 ) -> tuple[Derivative, list[Array]]:
     # A new function each time, because make_jaxpr caches on the function's identity.
-    return derivative_of(*record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)))
+    return derivative_in(*record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)))

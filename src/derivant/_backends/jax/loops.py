@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from derivant._backends.jax.manual import alike
 from derivant._backends.protocol import Tick
 from derivant._backends.sweep import Sweep
 from derivant._graph.specs import Array
@@ -91,7 +92,7 @@ def _scan(
         ]
         return _step(sweep, sizes, starts, operands, totals), None
 
-    return lax.scan(advance, list(totals), jnp.arange(prod(counts), dtype="int32"))[0]
+    return lax.scan(advance, alike(totals, *operands), jnp.arange(prod(counts), dtype="int32"))[0]
 
 
 def _from_python(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from derivant._backends.jax import BACKEND, hlo, internals, markers
+from derivant._backends.jax.explicit import type_of
 from derivant._backends.jax.linearize import NEEDS_VALUES
 from derivant._backends.jax.shadow import shadow
 from derivant._backends.jax.tags import Tagger
@@ -32,7 +33,9 @@ def _abstract(leaf: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
     aval = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=type_of(aval)
+    )
 
 
 class _Subject:

@@ -9,10 +9,15 @@ import numpy as np
 
 from derivant._backends.jax import expansions, internals
 from derivant._backends.jax.convolution import channels_last
+from derivant._backends.jax.evaluate import walk
+from derivant._backends.jax.explicit import Types, untyped
+from derivant._backends.jax.keys import structure
+from derivant._backends.jax.manual import varying
 from derivant._backends.jax.rules import RULES
 from derivant._backends.jax.values import spec_of
 from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
 from derivant._graph.constants import Constant
+from derivant._graph.derivative import Derivative, derivative_of
 from derivant._graph.graph import Graph, Mark, Meaning, Node
 from derivant._graph.second.jets import Jet, Jets, Term
 from derivant._graph.specs import Array, Spec
@@ -39,6 +44,9 @@ _MARKS = {
 class Primitive:
     primitive: Any
     params: dict[str, Any]
+    types: Types | None = None
+    varies: tuple[frozenset[Any], ...] = ()
+    """Inside `shard_map`, the axes along which each operand varied."""
     opened: bool = False
     """For a function with a custom rule: whether the graph holds that rule too."""
 
@@ -52,12 +60,20 @@ class Primitive:
 
     @property
     def key(self) -> Hashable:
-        return self.primitive, internals.structure(self.params, bodies_only=self.opened)
+        return (
+            self.primitive,
+            self.types,
+            self.varies,
+            structure(self.params, bodies_only=self.opened),
+        )
 
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
+        if self.varies:
+            inputs = tuple(map(varying, inputs, self.varies))
+        bind = internals.bind if self.types is None else self.types.bind
         if self.name == "conv_general_dilated" and not changes:
-            return channels_last(self.params, *inputs)
-        return internals.bind(self.primitive, self.params | changes, inputs)
+            return channels_last(self.params, inputs, bind)
+        return bind(self.primitive, self.params | changes, inputs)
 
     def lower(
         self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]
@@ -104,44 +120,30 @@ class Recorder:
         self.specs.append(spec_of(var.aval))
         return len(self.specs) - 1
 
-    def constant(self, var: Any, array: Array) -> int:
+    def _given(self, var: Any, array: Array) -> int:
         value = self.value(var)
+        if internals.is_literal(var) and var.aval.shape == ():
+            array = np.asarray(array, var.aval.dtype)
+            if self.specs[value].dtype == "float0" or array == 0:
+                self.zeros.add(value)
         self.arrays[value] = array
         return value
 
-    def literal(self, var: Any) -> int:
-        if var.aval.shape != ():
-            return self.constant(var, var.val)
-        value = self.constant(var, np.asarray(var.val, var.aval.dtype))
-        if self.specs[value].dtype == "float0" or self.arrays[value] == 0:
-            self.zeros.add(value)
-        return value
-
     def inline(self, closed: Any, inputs: Sequence[int], calls: tuple[Any, ...]) -> list[int]:
-        jaxpr, consts = internals.opened(closed)
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, array in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = self.constant(var, array)
+        def step(eqn: Any, operands: list[int]) -> list[int]:
+            if (body := internals.called(eqn)) is None:
+                return self.node(eqn, tuple(operands), (*calls, eqn))
+            return self.inline(body, operands, (*calls, eqn))
 
-        def read(var: Any) -> int:
-            return self.literal(var) if internals.is_literal(var) else values[var]
-
-        for eqn in jaxpr.eqns:
-            operands = tuple(map(read, eqn.invars))
-            body = internals.called(eqn)
-            if body is None:
-                results = self.node(eqn, operands, (*calls, eqn))
-            else:
-                results = self.inline(body, operands, (*calls, eqn))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return walk(closed, inputs, step, self._given)
 
     def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
         name = eqn.primitive.name
         outputs = list(map(self.value, eqn.outvars))
         marks = _MARKS.get(name, Mark.NONE)
         marks |= Mark.EFFECT if eqn.effects else Mark.NONE
-        op = Primitive(eqn.primitive, eqn.params)
+        varies = tuple(internals.varying_axes(var.aval) for var in eqn.invars)
+        op = Primitive(eqn.primitive, eqn.params, Types.of(eqn), varies * any(varies))
         self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
         if name in _KEEP_ZEROS and inputs[0] in self.zeros:
             self.zeros.update(outputs)
@@ -156,3 +158,7 @@ def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int
     outputs = tuple(recorder.inline(jaxpr, inputs, ()))
     graph = Graph(recorder.specs, recorder.nodes, inputs, outputs, frozenset(recorder.zeros))
     return graph, recorder.arrays
+
+
+def derivative_in(graph: Graph, arrays: dict[int, Array]) -> tuple[Derivative, list[Array]]:
+    return derivative_of(graph, {value: untyped(x) for value, x in arrays.items()})

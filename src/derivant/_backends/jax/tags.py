@@ -15,8 +15,8 @@ from derivant._graph.execution import Region
 from derivant._graph.specs import Array
 from derivant._source import Line, calling_line, in_package
 
-KINDS = {"scan": "scan", "while": "while", "cond": "cond", "remat2": "checkpoint"}
-KINDS["checkpoint"] = "checkpoint"
+KINDS = {"scan": "scan", "while": "while", "cond": "cond"}
+KINDS |= dict.fromkeys(internals.CHECKPOINTS, "checkpoint")
 
 
 def is_librarys(jaxpr: Any) -> bool:

@@ -5,7 +5,7 @@ operations, whose types name the mesh of the arrays that they were recorded on.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,6 @@ from derivant._graph.specs import Array, with_size
 @dataclass(frozen=True)
 class Devices:
     mesh: Mesh
-    call: str = field(compare=False)
 
     @classmethod
     def of(cls, mesh: Any, call: str) -> "Devices":
@@ -33,7 +32,7 @@ class Devices:
             problem = f"devices is a {type(mesh).__name__}"
             fix = 'for JAX, pass a mesh, such as jax.sharding.Mesh(jax.devices(), "d").'
             raise BadTypeError._at(call, problem, fix)
-        return cls(Mesh(mesh.devices, mesh.axis_names), call)
+        return cls(Mesh(mesh.devices, mesh.axis_names))
 
     @property
     def size(self) -> int:
@@ -41,12 +40,6 @@ class Devices:
 
     def placed(self, arrays: Sequence[Array]) -> list[Array]:
         def place(x: Array) -> Array:
-            if jax.typeof(x).sharding.mesh.explicit_axes:
-                raise BadTypeError._at(
-                    self.call,
-                    "x is on a mesh with explicit axes, whose types would forbid most routes",
-                    "shard it on jax.sharding.Mesh(devices, names), whose axes are automatic.",
-                )
             pinned = not internals.is_tracer(x) and x.committed
             elsewhere = pinned and x.sharding.device_set != set(self.mesh.devices.flat)
             return jax.device_put(x, NamedSharding(self.mesh, P())) if elsewhere else x

@@ -1,7 +1,7 @@
 """Tracing a JAX function once, as a forward graph in which custom rules are opened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,16 +10,16 @@ from derivant._backends.jax import internals
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.evaluate import equations
 from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, linearize
-from derivant._backends.jax.record import Primitive, Recorder
+from derivant._backends.jax.record import Primitive, Recorder, derivative_in
 from derivant._backends.protocol import Linearization, Trace, Traced
-from derivant._graph.derivative import derivative_of
 from derivant._graph.graph import Graph, Mark, Meaning
 from derivant._graph.second.expansion import RESULT, TANGENT
 from derivant._graph.specs import Array, is_inexact
-from derivant._source import in_package, raised_at
+from derivant._source import raised_at
 
 _RULE_DEPTH = 2
 """A rule that calls its own function is opened once more, for the slope of that call."""
+_COLLECTIVES = ("pvary", "psum", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
 
 
 class _UnfaithfulError(Exception):
@@ -35,12 +35,15 @@ class _Forward(Recorder):
         outputs = super().node(eqn, inputs, path)
         node, name = self.nodes[-1], eqn.primitive.name
         if name == "custom_jvp_call":
-            self.nodes[-1] = node._replace(op=Primitive(eqn.primitive, eqn.params, opened=True))
+            assert isinstance(node.op, Primitive)
+            self.nodes[-1] = node._replace(op=replace(node.op, opened=True))
         if self.varying.isdisjoint(inputs) or name == "stop_gradient":
             return outputs
         self.varying.update(value for value in outputs if is_inexact(self.specs[value].dtype))
         if name == "custom_jvp_call" and self.depth < _RULE_DEPTH:
             return self._opened(eqn, inputs, outputs, path)
+        if name.startswith(_COLLECTIVES):
+            raise _UnfaithfulError(f"{node.describe()} spans devices")
         if not self.depth and not all(map(_is_faithful, equations(eqn))):
             raise _UnfaithfulError(f"{node.describe()} has a custom rule or leaves JAX")
         return outputs
@@ -53,7 +56,9 @@ class _Forward(Recorder):
             [i for i, value in enumerate(inputs) if value in self.varying],
         )
         rule = internals.rule_of(eqn, moving)
-        if not self.depth and not (_is_jaxs(eqn) or internals.repeats(rule, eqn)):
+        if not self.depth and not (
+            internals.has_jaxs_rule(eqn.params) or internals.repeats(rule, eqn)
+        ):
             raise _UnfaithfulError(f"the rule of {node.describe()} computes its own value")
         # The value is the function's own. Its derivatives come from the rule alone.
 
@@ -72,15 +77,10 @@ class _Forward(Recorder):
         ]
 
 
-def _is_jaxs(eqn: Any) -> bool:
-    """Whether JAX wrote the rule, or computes its value by calling the function itself."""
-    return in_package(internals.rule_file(eqn.params) or "", "jax")
-
-
 def _is_faithful(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name == "custom_jvp_call":
-        return _is_jaxs(eqn)
+        return internals.has_jaxs_rule(eqn.params)
     return not name.startswith(("custom_vjp", "custom_vmap", "pure_callback", "io_", "ffi_"))
 
 
@@ -113,7 +113,7 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
         return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason)
     outputs = tuple(value if value in recorder.varying else None for value in results)
     graph = Graph(recorder.specs, recorder.nodes, sources, outputs, frozenset(recorder.zeros))
-    forward, slots = derivative_of(graph, recorder.arrays)
+    forward, slots = derivative_in(graph, recorder.arrays)
     found = Linearization(arrays_for(inputs), (), None, forward, slots, forward=True)
     symmetric = not any(
         node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.meaning is Meaning.NESTED

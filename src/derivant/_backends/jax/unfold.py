@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from derivant._backends.jax import BACKEND, internals, markers
+from derivant._backends.jax.evaluate import walk
 from derivant._backends.jax.tags import KINDS, Tagger, branch, is_librarys
 from derivant._backends.jax.values import spec_of
 from derivant._graph.execution import Execution, Op, Phase, Region, Value, summary
@@ -78,26 +79,16 @@ class Unfolding:
         return self._constants[id(array)][1]
 
     def _jaxpr(self, closed: Any, inputs: Sequence[Operand], place: _Place) -> list[Operand]:
-        jaxpr, consts = internals.opened(closed)
-        values: dict[Any, Operand] = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, array in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = self._constant(var.aval, array, place)
-
-        def read(var: Any) -> Operand:
-            if not internals.is_literal(var):
-                return values[var]
-            if var.aval.shape:
-                return self._constant(var.aval, var.val, place)
+        def given(var: Any, array: Array) -> Operand:
+            if var.aval.shape or not internals.is_literal(var):
+                return self._constant(var.aval, array, place)
             if not place.evaluated:
                 return None
             number = Value(spec_of(var.aval), _NOWHERE)
-            self._arrays[number] = var.val
+            self._arrays[number] = array
             return number
 
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, list(map(read, eqn.invars)), place)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return walk(closed, inputs, lambda eqn, xs: self._equation(eqn, xs, place), given)
 
     def _equation(self, eqn: Any, operands: list[Operand], place: _Place) -> Sequence[Operand]:
         name, params = eqn.primitive.name, eqn.params

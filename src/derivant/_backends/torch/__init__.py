@@ -10,6 +10,7 @@ from derivant._backends.protocol import Backend, Tree
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for
 from derivant._backends.torch.linearize import linearize
+from derivant._backends.torch.sharded import border
 from derivant._backends.torch.switches import true_float32
 from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.trace import trace
@@ -23,6 +24,7 @@ class _Torch:
     trace = staticmethod(trace)
     true_float32 = staticmethod(true_float32)
     team = Ranks.of
+    border = staticmethod(border)
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.values import address, is_plain, spec_of
+from derivant._backends.torch.tensors import Layout, address, is_plain, spec_of
 from derivant._graph.specs import Spec
 from derivant._graph.terms import Native, Term, called
 
@@ -47,15 +47,12 @@ class Held:
 
 
 def _layout(tensor: Tensor) -> Hashable:
-    if not is_plain(tensor):
-        return id(tensor)
-    bits = tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), *bits
+    return Layout.of(tensor) if is_plain(tensor) else id(tensor)
 
 
 def _positions(view: Tensor, base: Held) -> Tensor:
     """Where each entry of a view is in its base, counted row by row."""
-    offset, shape, strides, *_ = base.layout
+    shape, strides, offset, *_ = base.layout
     size = view.untyped_storage().nbytes() // view.element_size()
     places = torch.zeros(size, dtype=torch.long, device=view.device)
     numbers = torch.arange(base.term.spec.size, device=view.device).view(shape)

@@ -17,7 +17,7 @@ from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
 from derivant._backends.torch.switches import quiet
 from derivant._backends.torch.team import Ranks
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.tensors import spec_of
 from derivant._graph.specs import Array, Shape, Spec, with_size
 
 

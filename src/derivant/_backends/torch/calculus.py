@@ -14,7 +14,7 @@ from derivant._backends.torch import BACKEND, internals, layouts
 from derivant._backends.torch.intercept import intercept
 from derivant._backends.torch.setting import TorchSetting
 from derivant._backends.torch.switches import quiet
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.tensors import spec_of
 from derivant._source import is_users
 
 _UNSUPPORTED = ("not implemented", "not supported", "does not support", "differentiate twice")

@@ -10,10 +10,10 @@ from torch import Tensor, fx
 
 from derivant._backends.observer import Request, watcher, watching
 from derivant._backends.torch import internals
+from derivant._backends.torch.calls import overwritten, tensors_within
 from derivant._backends.torch.ledger import Ledger
-from derivant._backends.torch.sandbox import Sandbox, overwritten
-from derivant._backends.torch.setting import replayed_randomness
-from derivant._backends.torch.substitute import tensors_within
+from derivant._backends.torch.sandbox import Sandbox
+from derivant._backends.torch.snapshot import replayed_randomness
 from derivant._graph.execution import Execution, Region
 from derivant._source import Line, first_users
 from derivant._text import counted, printable
@@ -26,18 +26,11 @@ class _Session:
         self.sandbox, self.execution, self.graphs = sandbox, Execution(), 0
         self.ledger = Ledger(self.execution)
 
-
-class _Preserving(internals.DispatchMode):
-    def __init__(self, session: _Session) -> None:
-        super().__init__()
-        self._session = session
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ledger = self._session.ledger
-        for tensor in overwritten(func, args, kwargs or {}):
-            if ledger.knows(tensor) and ledger.read(tensor).buffer.given:
-                self._session.sandbox.preserve(tensor)
-        return func(*args, **kwargs or {})
+    def preserving(self, func: Any, args: Any, kwargs: Any) -> Any:
+        for tensor in overwritten(func, args, kwargs):
+            if self.ledger.knows(tensor) and self.ledger.read(tensor).buffer.given:
+                self.sandbox.snapshot.keep_tensor(tensor)
+        return func(*args, **kwargs)
 
 
 def _module_path(path: str) -> str:
@@ -68,7 +61,7 @@ class _Reader(fx.Interpreter):
         tensors = tensors_within(self.fetch_args_kwargs_from_env(node))
         inputs = [ledger.read(internals.unwrapped(x)) for x in tensors]
         versions = list(map(internals.version, tensors))
-        with _Preserving(self._session):
+        with internals.Operators(self._session.preserving):
             result = super().run_node(node)
         changed = [x for x, v in zip(tensors, versions, strict=True) if internals.version(x) != v]
         if outputs := tensors_within(result) or changed:
@@ -108,7 +101,7 @@ def compiled(request: Request) -> Execution:
             execution.results = [ledger.read(y) for y in leaves if ledger.knows(y)]
     finally:
         session.ledger.close()
-        sandbox.restore()
+        sandbox.snapshot.restore()
     for value, tensor in ledger.given.items():
         value.name = printable(sandbox.names.get(id(tensor), ""))
     if session.graphs != 1:

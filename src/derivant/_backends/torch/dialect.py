@@ -1,9 +1,7 @@
 """PyTorch, for `simplify` and `derivative`."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +11,13 @@ from torch.nn import Module
 from derivant._backends.dialect import Dialect, Flat
 from derivant._backends.torch import internals, layouts
 from derivant._backends.torch.elementary import Elementary
-from derivant._backends.torch.emit import emit, is_elementwise
-from derivant._backends.torch.setting import isolated
+from derivant._backends.torch.emit import emit
+from derivant._backends.torch.pointwise import pointwise
+from derivant._backends.torch.snapshot import isolated
+from derivant._backends.torch.tensors import is_floating, spec_of
 from derivant._backends.torch.tracer import Tracer
-from derivant._backends.torch.values import is_floating, spec_of
 from derivant._graph.specs import Spec
-from derivant._graph.terms import Expression, in_order, unused
-from derivant._text import first_line
+from derivant._graph.terms import Expression, unused
 
 
 def _device(arrays: Sequence[Tensor]) -> torch.device:
@@ -81,73 +79,6 @@ def _gradient(y: Tensor, x: Tensor) -> Tensor:
     return torch.zeros_like(y) if found is None else found.to(y.dtype)
 
 
-class _Pointwise:
-    """A program of scalars, run on arrays."""
-
-    def __init__(
-        self, expression: Expression, like: Sequence[Tensor], count: int, call: str, native: bool
-    ) -> None:
-        self._count, self._call, self._native = count, call, native
-        self._scalar = DIALECT.compiled(expression, like, native=False)
-        self._programs: dict[Hashable, Flat] = {}
-
-    def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
-        key = tuple(x.shape for x in arrays[: self._count])
-        if not any(key):
-            return self._scalar(*arrays)
-        if key not in self._programs:
-            if len(self._programs) >= 64:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = self._program(arrays)
-        return self._programs[key](*arrays)
-
-    def _mapped(self, mapper: Callable[..., Flat], *arrays: Tensor) -> list[Tensor]:
-        shape = torch.broadcast_tensors(*arrays[: self._count])[0].shape
-        axes = tuple(0 if i < self._count and x.ndim else None for i, x in enumerate(arrays))
-        pairs = zip(arrays, axes, strict=True)
-        flat = [x if axis is None else x.expand(shape).flatten() for x, axis in pairs]
-        if not shape.numel():
-            ones = [
-                x if axis is None else x.new_ones(()) for x, axis in zip(flat, axes, strict=True)
-            ]
-            return [y.expand(*shape, *y.shape).clone() for y in self._scalar(*ones)]
-        return [y.reshape((*shape, *y.shape[1:])) for y in mapper(self._scalar, axes)(*flat)]
-
-    def _program(self, arrays: Sequence[Tensor]) -> Flat:
-        batched = partial(self._mapped, partial(torch.vmap, randomness="different"))
-        try:
-            expression = DIALECT.trace(batched, arrays, self._call, {})
-        except RuntimeError as error:
-            reason = first_line(error)
-            message = f"derivant: {self._call} loops over the points, because vmap fails: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
-            return partial(self._mapped, _loop)
-        return DIALECT.compiled(expression, arrays, native=self._native)
-
-
-def _loop(function: Flat, axes: Sequence[int | None]) -> Flat:
-    def run(*arrays: Tensor) -> list[Tensor]:
-        pairs = list(zip(arrays, axes, strict=True))
-        size = next(len(x) for x, axis in pairs if axis == 0)
-        rows = [function(*(x if axis is None else x[i] for x, axis in pairs)) for i in range(size)]
-        return [torch.stack(column) for column in zip(*rows, strict=True)]
-
-    return run
-
-
-def _broadcasting(function: Flat, expression: Expression, count: int) -> Flat:
-    """Elementwise operations broadcast by themselves, but a result need not read every point."""
-    points = set(expression.inputs[:count])
-    if count == 1 and all(points <= set(in_order([y])) for y in expression.outputs):
-        return function
-
-    def run(*arrays: Tensor) -> list[Tensor]:
-        shape = torch.broadcast_tensors(*arrays[:count])[0].shape
-        return [y if y.shape == shape else y.expand(shape).clone() for y in function(*arrays)]
-
-    return run
-
-
 class _Torch:
     def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, Tensor)
@@ -177,13 +108,12 @@ class _Torch:
             tracer = Tracer(call, copies, _device(arrays))
             for module in reachable.values():
                 if isinstance(module, Module):
-                    tracer.meet(module)
+                    tracer.snapshot.keep_module(module)
             with tracer.installed(), Elementary(blind=True) if smooth else nullcontext():
                 results = function(*copies)
             outputs = list(map(tracer.read, results))
         tracer.require_sound([*tracer.effects, *outputs])
-        modules = [child for state in tracer.modules.values() for child in state.children]
-        watch = _watch(modules, tracer.aliases.constants)
+        watch = _watch(tracer.snapshot.modules, tracer.aliases.constants)
         dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
         return Expression(tracer.inputs, outputs, tracer.effects, watch, dead)
 
@@ -241,12 +171,7 @@ class _Torch:
             values = internals.first_sample(array).detach().flatten()
             return values[0] if len(values) else values.new_ones(())
 
-    def pointwise(
-        self, expression: Expression, like: Sequence[Tensor], count: int, call: str, *, native: bool
-    ) -> Flat:
-        if is_elementwise(expression):
-            return _broadcasting(self.compiled(expression, like, native=native), expression, count)
-        return _Pointwise(expression, like, count, call, native)
+    pointwise = pointwise
 
 
 DIALECT: Dialect = _Torch()

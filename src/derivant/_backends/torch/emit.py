@@ -10,7 +10,7 @@ from torch import Tensor
 from derivant._backends.dialect import Flat
 from derivant._backends.torch.aliases import scatter_in_place
 from derivant._backends.torch.lift import NAMES
-from derivant._graph.terms import FREE, LEAVES, Expression, Term
+from derivant._graph.terms import LEAVES, Expression, Term
 
 _MOVES: dict[str, Any] = {
     "reshape": Tensor.reshape,
@@ -106,9 +106,3 @@ def emit(expression: Expression, device: torch.device, *, separate: bool) -> Fla
     lines.append(f" return [{', '.join(results)}]")
     exec(compile("\n".join(lines), "<frozen derivant>", "exec"), scope)
     return scope["simplified"]
-
-
-def is_elementwise(expression: Expression) -> bool:
-    """Whether it is all scalars, and gives the pointwise result when it is fed arrays."""
-    scalar = all(not term.spec.shape and term.op != "call" for term in expression.terms)
-    return scalar and all(t.op in FREE or t.op not in _MOVES for t in expression.terms)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from derivant._backends.torch.rules import PRODUCTS, RULES
+from derivant._backends.torch.rules import PRODUCTS, RULES, Named
 from derivant._graph.builder import NotLinearError, aligned_axes
 from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
@@ -44,20 +43,13 @@ _ALONG_DIM = _names(
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Named):
     """One operator applied to terms, as its rule sees it."""
 
     j: Jets
     op: Operator
     inputs: Sequence[Term]
     outputs: Sequence[Constant]
-
-    @cached_property
-    def args(self) -> dict[str, Any]:
-        return self.op.named(self.inputs)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.args.get(name)
 
     @property
     def axes(self) -> list[int]:

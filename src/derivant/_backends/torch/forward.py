@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from derivant._backends.torch import internals
+from derivant._backends.torch.calls import resolves_view, tensors_in, tensors_within
 from derivant._backends.torch.layer_rules import resamples_unevenly
-from derivant._backends.torch.operation import Hole, HostCall, Operator, template, tensors_of
+from derivant._backends.torch.operation import Hole, HostCall, Operator, template
 from derivant._backends.torch.record import READ_SHAPE_ONLY, Recorder
-from derivant._backends.torch.values import is_floating, is_plain, spec_of, tensors_in
+from derivant._backends.torch.tensors import is_floating, is_plain, spec_of
 from derivant._graph.graph import Mark, Node
 from derivant._graph.specs import Spec
 
@@ -41,7 +42,7 @@ class ForwardRecorder(Recorder):
         self.stops = False
         """Whether anything that depends on x is used as a constant."""
         self._resolved: dict[int, tuple[Tensor, Tensor]] = {}
-        """Lazy conjugates are copied below autograd, with no history. The copies and originals."""
+        """Each copy that `resolves_view` tells of, and its original."""
         self.nodes.append(Node(HostCall("x"), (), ()))
 
     def is_active(self, tensor: Tensor) -> bool:
@@ -76,13 +77,13 @@ class ForwardRecorder(Recorder):
             return func(*args, **kwargs)
         if not values.may_vary(args, kwargs):
             result = func(*args, **kwargs)
-            if _resolves(schema, args):
+            if resolves_view(schema.name, args):
                 self._resolved[id(result)] = result, args[0]
             return result
         if schema.name in READ_SHAPE_ONLY and not schema.written:
             return func(*args, **kwargs)
         given = schema.bound(args, kwargs)
-        written = [tensor for name in schema.written for tensor in tensors_of(given.get(name))]
+        written = [tensor for name in schema.written for tensor in tensors_within(given.get(name))]
         active = {id(x) for x in tensors_in(args, kwargs) if self.is_active(x)}
         if any(id(x) not in active and values.may_vary([x], {}) for x in written):
             self._object("what depends on x is overwritten behind autograd's back", caller)
@@ -96,12 +97,12 @@ class ForwardRecorder(Recorder):
         op, arrays = _operator(func, schema, given)
         inputs = [values.read(x) if id(x) in active else self._constant(x) for x in arrays]
         result = func(*args, **kwargs)
-        results = written or tensors_of(result)
+        results = written or tensors_within(result)
         if schema.views and len(results) == 1 and values.is_known(results[0]):
             return result  # only an alias
         if not any(is_floating(y) for y in results):
             return result
-        if isinstance(result, tuple | list) and len(tensors_of(result)) < len(result):
+        if isinstance(result, tuple | list) and len(tensors_within(result)) < len(result):
             op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
         outputs = [
             values.new(spec_of(y), varying=True)
@@ -109,7 +110,7 @@ class ForwardRecorder(Recorder):
             else values.define(y, varying=True, zero=False)
             for y in results
         ]
-        if _resolves(schema, args):
+        if resolves_view(schema.name, args):
             self._resolved[id(result)] = result, args[0]
         marks = Mark.EFFECT if written else Mark.NONE
         self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), self.site(caller), marks))
@@ -139,10 +140,6 @@ class ForwardRecorder(Recorder):
         with enable_reentrant_dispatch():
             copy = base.clone()
         self.held[self.values.define(base, varying=True, zero=False)] = copy
-
-
-def _resolves(schema: internals.Schema, args: Sequence[Any]) -> bool:
-    return schema.name == "clone" and (args[0].is_conj() or args[0].is_neg())
 
 
 def _operator(

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.calculus import Call, Function, Handler, Role
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.substitute import mapped, name_of, tensors_within, works_in_place
-from derivant._backends.torch.values import is_floating
+from derivant._backends.torch.calls import mapped, name_of, tensors_within, works_in_place
+from derivant._backends.torch.tensors import is_floating
 from derivant._source import Line, calling_line, definition, in_package
 
 _STOPS = {"detach", "detach_", "data", "tensor", "new_tensor"}

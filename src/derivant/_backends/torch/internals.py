@@ -35,11 +35,31 @@ backward_passes = Patch(torch.autograd, "_engine_run_backward")
 """A function mode is off while it handles `grad`, and so in any custom backward that this runs."""
 
 
-class DispatchMode(TorchDispatchMode):
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+"""Takes an operator and its arguments, and gives its result."""
+
+
+class Operators(TorchDispatchMode):
+    """Leaves each operator to a handler, which function modes do not see.
+
+    Without `higher_order`, PyTorch refuses such operators as `cond`.
+    """
+
+    def __init__(self, handler: Handler, higher_order: Handler | None = None) -> None:
+        super().__init__()
+        self._handler, self._higher_order = handler, higher_order
+        self.supports_higher_order_operators = higher_order is not None
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Dynamo leaves code under a dispatch mode alone anyway, and importing it takes seconds.
         return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_function_modes():
+            if self._higher_order is not None and is_higher_order(func):
+                return self._higher_order(func, args, kwargs or {})
+            return self._handler(func, args, kwargs or {})
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -315,11 +335,12 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
-def never_compile(function: Callable[..., Any]) -> None:
-    """Keep Dynamo out of a function and all that it calls, without importing Dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+# `torch.cond` compiles, and may be the first thing to import Dynamo. This keeps it out of handlers.
+_frames: Any = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    Operators.__torch_dispatch__.__code__,
+    _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2),
+)
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.tensors import Layout, spec_of
 from derivant._graph.execution import Buffer, Execution, Op, Value
 from derivant._graph.specs import Spec
 
@@ -28,10 +28,8 @@ def _holder(tensor: Tensor) -> Any:
     return tensor if tensor.is_mkldnn else internals.sparse_parts(tensor)[-1].untyped_storage()
 
 
-def _layout(tensor: Tensor) -> Hashable:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return None
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+def _layout(tensor: Tensor) -> Layout | None:
+    return Layout.of(tensor) if tensor.layout is torch.strided and not tensor.is_nested else None
 
 
 def _spec(tensor: Tensor) -> Spec:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.substitute import mapped, tensors_within
+from derivant._backends.torch.calls import mapped, tensors_within
 from derivant._graph.functions import COMPARISONS, FUNCTIONS
 from derivant._graph.specs import Spec, is_inexact
 from derivant._graph.terms import Native, Term, filled

@@ -171,7 +171,7 @@ class Run:
         # What f itself writes to, such as running statistics, will change again at its next call.
         read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
         unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
-        watch = Watch([*unchanged, *self.inputs, *slots])
+        watch = Watch([*unchanged, *self.inputs, *slots], self.call)
         given = xp, self.outputs, self.given_aux, derivative, slots
         return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from derivant._backends.observer import Footprint, Observer, Request, watcher
 from derivant._backends.torch import internals
 from derivant._backends.torch.compiled import compiled
-from derivant._backends.torch.onlooker import Guarded, Onlooker, numbers
+from derivant._backends.torch.guarded import Guarded
+from derivant._backends.torch.onlooker import Onlooker, numbers
 from derivant._backends.torch.sandbox import Sandbox
 from derivant._backends.torch.tracer import Tracer
 from derivant._graph.execution import Execution, Op

@@ -1,10 +1,8 @@
 """Watching eager PyTorch, forward and backward, and writing down an `Execution`."""
 
-import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +12,16 @@ from torch.nn.modules import module as modules
 
 from derivant._backends.observer import watching
 from derivant._backends.torch import internals
+from derivant._backends.torch.calls import ESCAPES, name_of, overwritten, tensors_within
 from derivant._backends.torch.flops import flops
+from derivant._backends.torch.guarded import Guarded
 from derivant._backends.torch.ledger import Ledger
-from derivant._backends.torch.sandbox import Sandbox, overwritten
-from derivant._backends.torch.substitute import Substitution, name_of, tensors_within
-from derivant._graph.execution import Execution, Op, Phase, Region, Value, summary
+from derivant._backends.torch.sandbox import Sandbox
+from derivant._backends.torch.snapshot import before_each_module, on_this_thread
+from derivant._graph.execution import NAMED, Execution, Op, Phase, Region, Value, summary
 from derivant._source import calling_line
 
 _CUTS = ("detach", "data")
-_ESCAPES = ("tolist", "numpy", "__array__", "__dlpack__")
 _UNFUSED = (
     "On meta tensors PyTorch uses no fused attention or recurrent kernel, and a fused one saves "
     "different values."
@@ -52,21 +51,16 @@ class Onlooker:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def here(hook: Callable[[Module], None]) -> Callable[..., None]:
-            return lambda module, *_: hook(module) if threading.get_ident() == thread else None
-
         with (
             self._hooks,
             watching(self),
-            modules.register_module_forward_pre_hook(here(self._enter_module)),
-            modules.register_module_forward_hook(here(self._leave), always_call=True),
+            before_each_module(self._enter_module),
+            modules.register_module_forward_hook(on_this_thread(self._leave), always_call=True),
             internals.checkpoint_entries.listening(self._enter_checkpoint),
             internals.checkpoint_exits.listening(self._leave_checkpoint),
             internals.function_applications.listening(self._apply),
             _Functions(self).installed(),
-            _Operators(self),
+            self._operators(),
         ):
             yield
 
@@ -113,7 +107,7 @@ class Onlooker:
         if path:
             inside = bool(outer) and path.startswith(outer + ".")
             name = path[len(outer) + 1 :] if inside else path
-            named = next((r for r in parent.lineage() if r.kind in ("scope", "module")), parent)
+            named = next((r for r in parent.lineage() if r.kind in NAMED), parent)
             joint = "." if inside and named.kind == "module" else "/"
             parent = parent.new("module", name, calling_line(), joint)
             parent.rule = type(module).__name__
@@ -178,7 +172,7 @@ class Onlooker:
             self.execution.notes.append(_UNFUSED)
         try:
             result = run()
-            if name in (*_CUTS, *_ESCAPES) and args and isinstance(args[0], Tensor):
+            if name in (*_CUTS, *ESCAPES) and args and isinstance(args[0], Tensor):
                 outputs = [result] if isinstance(result, Tensor) else []
                 self._unseen(name, self._region(name), args[:1], outputs)
             if self._step is not None:
@@ -226,7 +220,10 @@ class Onlooker:
             for value, tensor in zip(op.outputs, tensors, strict=True):
                 value.numbers = numbers(internals.unwrapped(tensor))
 
-    def higher_order(self, func: Any, args: Any, kwargs: Any, mode: Any) -> Any:
+    def _operators(self) -> internals.Operators:
+        return internals.Operators(self._operator, self._higher_order)
+
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
         """`torch.cond` opens into the branch that it takes. Any other is one operation."""
         backward = self._phase() == "backward"
         region = self._top()[0] if backward else self._region(func.__name__)
@@ -240,13 +237,13 @@ class Onlooker:
         branch = region.child(taken, "branch", f"branch {taken}", region.line)
         self._stack.append((branch, ""))
         try:
-            with mode:
+            with self._operators():
                 return args[1 if taken else 2](*args[3])
         finally:
             self._leave()
             self._call, self._step = outer
 
-    def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self.paused:
             return func(*args, **kwargs)
         schema, ledger = internals.schema(func), self.ledger
@@ -258,7 +255,7 @@ class Onlooker:
         written = overwritten(func, args, kwargs)
         for tensor in written:
             if ledger.read(tensor).buffer.given:
-                self.sandbox.preserve(tensor)
+                self.sandbox.snapshot.keep_tensor(tensor)
         result = func(*args, **kwargs)
 
         phase = self._phase()
@@ -290,34 +287,6 @@ def numbers(tensor: Tensor) -> str:
     return summary(tensor.cpu().to(wide).numpy(force=True))
 
 
-class Guarded(Substitution):
-    """Gives PyTorch the sandbox's stand-ins."""
-
-    def __init__(self, sandbox: Sandbox) -> None:
-        super().__init__(sandbox.stand_in, wide=False)
-        self._sandbox = sandbox
-
-    def replace(self, value: Any) -> Any:
-        if isinstance(value, torch.Generator):
-            self._sandbox.preserve_generator(value)
-        return super().replace(value)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not internals.is_higher_order(func) or func.__name__ != "cond":
-            return super().__torch_function__(func, types, args, kwargs)
-        # Uncompiled, it has a backward pass only if its branches return flat tuples.
-        trees = []
-
-        def flat(branch: Callable[..., Any], *operands: Any) -> tuple[Any, ...]:
-            leaves, tree = internals.flatten(branch(*operands))
-            trees.append(tree)
-            return tuple(leaves)
-
-        branches = (partial(flat, branch) for branch in args[1:3])
-        leaves = super().__torch_function__(func, types, (args[0], *branches, args[3]), kwargs)
-        return trees[0].unflatten(list(leaves))
-
-
 class _Functions(Guarded):
     def __init__(self, onlooker: Onlooker) -> None:
         super().__init__(onlooker.sandbox)
@@ -334,21 +303,3 @@ class _Functions(Guarded):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = super().__torch_function__
         return self._onlooker.function(name_of(func), lambda: run(func, types, args, kwargs), args)
-
-
-class _Operators(internals.DispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, onlooker: Onlooker) -> None:
-        super().__init__()
-        self._onlooker = onlooker
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with internals.no_function_modes():
-            if internals.is_higher_order(func):
-                return self._onlooker.higher_order(func, args, kwargs or {}, self)
-            return self._onlooker.operator(func, args, kwargs or {})
-
-
-# `torch.cond` compiles, and may be the first thing to import Dynamo.
-internals.never_compile(_Operators.__torch_dispatch__)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from derivant._backends.torch import expansions, internals
+from derivant._backends.torch.calls import tensors_within
 from derivant._backends.torch.rules import RULES, apply_rule
 from derivant._graph.builder import Builder, Linear, Operand
 from derivant._graph.constants import Constant
@@ -22,11 +23,6 @@ class Hole:
     """The place of a node's input among an operator's arguments."""
 
     position: int
-
-
-def tensors_of(result: Any) -> list[Tensor]:
-    results = result if isinstance(result, tuple | list) else [result]
-    return [tensor for tensor in results if isinstance(tensor, Tensor)]
 
 
 def _fill(argument: Any, inputs: Sequence[Any]) -> Any:
@@ -82,7 +78,7 @@ class Operator(NamedTuple):
         results = self.func(**self.bind(inputs) | changes)
         if self.returned:
             return [y for y, wanted in zip(results, self.returned, strict=True) if wanted]
-        return tensors_of(results)
+        return tensors_within(results)
 
     def lower(
         self, builder: Builder, inputs: Sequence[Operand], outputs: Sequence[Spec]

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, template, tensors_of
-from derivant._backends.torch.values import Values, is_plain, spec_of, tensors_in
+from derivant._backends.torch.calls import ESCAPES, resolves_view, tensors_in, tensors_within
+from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, template
+from derivant._backends.torch.tensors import is_plain, spec_of
+from derivant._backends.torch.values import Values
 from derivant._graph.graph import Graph, Mark, Node, Operation, needed
 from derivant._graph.specs import Spec
 from derivant._source import Line, calling_line, is_users
@@ -34,7 +36,7 @@ _FILL = {
 }
 _COPIES = {"clone", "copy", "_to_copy"}
 _TRACKED = {*_MAKE_ZEROS, *_FILL, *_COPIES}
-_ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "__cuda_array_interface__"}
+_ESCAPES = ESCAPES | {"data_ptr", "__cuda_array_interface__"}
 _STOPS = {"detach", "detach_", "data"}
 _SCALINGS = {
     overload: packet.Tensor
@@ -81,7 +83,9 @@ class Recorder:
     @contextmanager
     def recording(self, *, backward: bool) -> Iterator[None]:
         self.backward, self._base = backward, sys._getframe(2)
-        operators = _Operators(self) if backward or self._sees_forward else nullcontext()
+        operators = (
+            internals.Operators(self._handle) if backward or self._sees_forward else nullcontext()
+        )
         try:
             with _Methods(self), operators:
                 yield
@@ -139,12 +143,20 @@ class Recorder:
             self.versions.setdefault(value, internals.version(array))
         return value
 
+    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self.dispatch(func, args, kwargs, sys._getframe(1).f_back)
+
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         values, schema = self.values, internals.schema(func)
         if schema.name == "as_strided" and self.backward:
             return func(*args, **kwargs)  # a view is placed in its storage when it is read
         built_in = caller is None or caller.f_code is internals.ENGINE_CODE
         self.ran_python |= self.backward and not built_in
+        if self.backward and "c10d" in schema.name:
+            # Under create_graph, PyTorch drops the history of what ranks exchange, without a word.
+            self._severed[None] = self._append(
+                HostCall(schema.name), (), (), Mark.NONE, caller, built_in
+            )
         if not (schema.written or schema.name in _TRACKED or values.may_vary(args, kwargs)):
             return func(*args, **kwargs)
         given = schema.bound(args, kwargs)
@@ -163,21 +175,20 @@ class Recorder:
         else:
             result = func(*args, **kwargs)
 
-        written = [tensor for name in schema.written for tensor in tensors_of(given.get(name))]
-        results = written or tensors_of(result)
+        written = [tensor for name in schema.written for tensor in tensors_within(given.get(name))]
+        results = written or tensors_within(result)
         if schema.views and len(results) == 1 and values.is_known(results[0]):
             if culprit := self._detacher(arrays):
                 self._detached[id(results[0])] = results[0], culprit
             return result  # only an alias
-        if isinstance(result, tuple | list) and len(tensors_of(result)) < len(result):
+        if isinstance(result, tuple | list) and len(tensors_within(result)) < len(result):
             op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
         zero = self.backward and _makes_zeros(schema.name, given, inputs, values)
         if written:
             outputs = [values.new(spec_of(y), zero=zero, varying=varying) for y in written]
         else:
             outputs = [values.define(y, zero=zero, varying=varying) for y in results]
-        if schema.name == "clone" and (args[0].is_conj() or args[0].is_neg()):
-            # PyTorch resolves lazy conjugates below autograd, where the copy gets no history.
+        if resolves_view(schema.name, args):
             self._originals[outputs[0]] = args[0]
 
         marks = Mark.EFFECT if written or schema.random else Mark.NONE
@@ -308,16 +319,6 @@ def _operator(
         arguments = ("self", template(given["self"], arrays)), ("other", Hole(len(arrays)))
         return Operator(_SCALINGS[func], arguments), [*arrays, given["other"]]
     return Operator(func, tuple([(name, template(x, arrays)) for name, x in given.items()])), arrays
-
-
-class _Operators(internals.DispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with internals.no_function_modes():
-            return self.recorder.dispatch(func, args, kwargs or {}, sys._getframe().f_back)
 
 
 class _Methods(TorchFunctionMode):

@@ -27,14 +27,11 @@ if TYPE_CHECKING:
     from derivant._backends.torch.operation import Operator
 
 
-@dataclass(frozen=True)
-class Call:
-    """One operator applied to operands, as its rule sees it."""
+class Named:
+    """The arguments of an operator by name, with `inputs` in the places of its tensors."""
 
-    b: Builder
     op: Operator
-    inputs: Sequence[Operand]
-    outputs: Sequence[Spec]
+    inputs: Sequence[Any]
 
     @cached_property
     def args(self) -> dict[str, Any]:
@@ -42,6 +39,16 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         return self.args.get(name)
+
+
+@dataclass(frozen=True)
+class Call(Named):
+    """One operator applied to operands, as its rule sees it."""
+
+    b: Builder
+    op: Operator
+    inputs: Sequence[Operand]
+    outputs: Sequence[Spec]
 
     @property
     def x(self) -> Linear:

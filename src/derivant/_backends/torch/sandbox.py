@@ -1,6 +1,5 @@
 """Running a PyTorch function and its backward pass, and then undoing what they changed."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,24 +10,11 @@ from torch.nn import Module
 
 from derivant._backends.observer import Request
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.setting import isolated
-from derivant._backends.torch.substitute import tensors_within
-from derivant._backends.torch.survey import ModuleState
+from derivant._backends.torch.snapshot import Snapshot, before_each_module, isolated
 from derivant._backends.torch.switches import quiet
-from derivant._backends.torch.values import is_floating, is_plain, spec_of
+from derivant._backends.torch.tensors import is_floating, spec_of
 from derivant._errors import BadStateError, BadTypeError
 from derivant._settings import no_collection
-
-
-def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    schema = internals.schema(func)
-    names = schema.written
-    if "running_mean" in schema.arguments and "backward" not in schema.name:
-        names = "running_mean", "running_var"  # the schemas of batch normalisation do not say
-    if not names:
-        return []
-    given = schema.bound(args, kwargs)
-    return tensors_within([given.get(name) for name in names])
 
 
 class Sandbox:
@@ -37,10 +23,7 @@ class Sandbox:
         self.names: dict[int, str] = {}
         """Of modules and tensors, by identity."""
         self._named: list[Any] = []
-        self._states: list[ModuleState] = []
-        self._covered: set[int] = set()
-        self._contents: dict[int, tuple[Tensor, Tensor]] = {}
-        self._generators: dict[torch.Generator, Tensor] = {}
+        self.snapshot = Snapshot()
         self._first = 0
         self.leaves: dict[int, Tensor] = {}
         """What this run has met that has a gradient of its own."""
@@ -84,45 +67,30 @@ class Sandbox:
         return set(map(id, chosen)) | {id(p) for p in trained if p.requires_grad}
 
     def _meet(self, module: Module) -> None:
-        if id(module) not in self._covered:
+        if self.snapshot.keep_module(module):
             with internals.no_function_modes():
                 self._name(module, type(module).__name__)
-                self._states.append(state := ModuleState(module))
                 if any(map(torch.nn.parameter.is_lazy, module.parameters())):
                     problem = "a lazy module has no parameters yet"
                     raise BadStateError._at(self.request.call, problem, "run it once first.")
-            self._covered.update(map(id, state.children))
-
-    def preserve(self, tensor: Tensor) -> None:
-        """Note what a tensor holds, which is about to be overwritten."""
-        if is_plain(tensor) and not tensor.is_meta and id(tensor) not in self._contents:
-            self._contents[id(tensor)] = tensor, tensor.detach().clone()
 
     def preserve_modules(self) -> None:
         """For a run whose writes cannot all be seen."""
         for module in list(self.modules):
             self._meet(module)
             for buffer in module.buffers():
-                self.preserve(buffer)
-
-    def preserve_generator(self, generator: torch.Generator) -> None:
-        self._generators.setdefault(generator, generator.get_state())
+                self.snapshot.keep_tensor(buffer)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Cycles are not collected meanwhile, so that only autograd frees memory."""
-        thread = threading.get_ident()
         self._first, self.leaves, self.anchors = internals.next_sequence_number(), {}, {}
-
-        def meet(module: Module, args: Any) -> None:
-            if threading.get_ident() == thread:
-                self._meet(module)
 
         try:
             with ExitStack() as stack:
                 stack.enter_context(no_collection())
                 stack.enter_context(isolated(self.request.call))
-                stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(meet))
+                stack.enter_context(before_each_module(self._meet))
                 stack.enter_context(quiet())
                 for module in list(self.modules):
                     self._meet(module)
@@ -130,15 +98,7 @@ class Sandbox:
                     stack.enter_context(torch.device("meta"))
                 yield
         finally:
-            self.restore()
-
-    def restore(self) -> None:
-        for tensor, contents in reversed(self._contents.values()):
-            tensor.data.copy_(contents)
-        for state in reversed(self._states):
-            state.restore()
-        for generator, before in self._generators.items():
-            generator.set_state(before)
+            self.snapshot.restore()
 
     def arguments(self, *, tracked: bool) -> list[Any]:
         """Copies, which `f` may overwrite."""

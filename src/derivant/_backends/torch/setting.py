@@ -1,8 +1,7 @@
 """Running a PyTorch function again and again, and leaving all that it touches as it was."""
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,13 +10,12 @@ from torch.nn import Module, Parameter
 
 from derivant._backends.calculus import Function
 from derivant._backends.torch import internals, layouts
+from derivant._backends.torch.snapshot import Snapshot, isolated
 from derivant._backends.torch.substitute import Substitution
-from derivant._backends.torch.survey import ModuleState, Survey
-from derivant._backends.torch.values import is_floating, spec_of
+from derivant._backends.torch.survey import Survey
+from derivant._backends.torch.tensors import is_floating, spec_of
 from derivant._graph.specs import Spec
 from derivant._text import counted
-
-_turn = threading.RLock()
 
 
 class TorchSetting:
@@ -28,8 +26,7 @@ class TorchSetting:
         self._reachable = reachable
         self._closed: dict[int, Tensor] | None = None
         self._written: set[int] = set()
-        self._modules: dict[int, ModuleState] = {}
-        self._generators: dict[torch.Generator, Tensor] = {}
+        self._snapshot = Snapshot()
         self._mode: Substitution | None = None
         self.dtypes: set[str] = set()
         self.undifferentiable: set[int] = set()
@@ -44,8 +41,7 @@ class TorchSetting:
     def _named(self, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
         variables = {id(value): name for name, value in reversed(list(self._reachable.items()))}
         names: dict[int, str] = {}
-        roots = [state.children[0] for state in self._modules.values()]
-        roots = [root for root in roots if next(root.parameters(), None) is not None]
+        roots = [root for root in self._snapshot.roots if next(root.parameters(), None) is not None]
         for root in roots:
             prefix = variables.get(id(root), type(root).__name__) if len(roots) > 1 else ""
             for name, x in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
@@ -73,8 +69,7 @@ class TorchSetting:
         self._written |= {key for key, pair in survey.table.items() if _differ(*pair)}
         kept = seen if self._closed is None else self._closed
         self._closed = {key: x for key, x in seen.items() if key in kept}
-        self._modules, self._generators = survey.modules, survey.generators
-        self.dtypes = survey.dtypes
+        self._snapshot, self.dtypes = survey.snapshot, survey.dtypes
         self.untracked = {i for i, y in enumerate(outputs) if not y.requires_grad}
         self.connected = len(self.untracked) < len(outputs)
         self.undifferentiable = {
@@ -86,8 +81,7 @@ class TorchSetting:
                 f"not tested: {counted(len(unseen), 'parameter')} that only TorchScript or C++ "
                 "reads. Pass them as arguments."
             )
-        children = (child for state in self._modules.values() for child in state.children)
-        if hooked := next(filter(internals.has_backward_hooks, children), None):
+        if hooked := next(filter(internals.has_backward_hooks, self._snapshot.modules), None):
             self.notes.append(f"a {type(hooked).__name__} module has a backward hook")
         return outputs
 
@@ -132,10 +126,7 @@ class TorchSetting:
                         return [y.detach() for y in program(inputs)]
             finally:
                 self._mode = None
-                for state in reversed(self._modules.values()):
-                    state.restore()
-                for generator, before in self._generators.items():
-                    generator.set_state(before)
+                self._snapshot.restore()
 
         return run
 
@@ -147,22 +138,3 @@ def _tracked(arrays: Sequence[Tensor]) -> list[Tensor]:
 
 def _differ(a: Tensor, b: Tensor) -> bool:
     return a.layout is torch.strided and not (a.shape == b.shape and torch.equal(a, b))
-
-
-def replayed_randomness() -> AbstractContextManager[None]:
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return torch.random.fork_rng(devices, device_type="cuda")
-
-
-@contextmanager
-def isolated(call: str) -> Iterator[None]:
-    """One thread at a time, since the random state and modules' buffers are put back."""
-    with (
-        _turn,
-        replayed_randomness(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.set_detect_anomaly(False),
-        internals.uncompiled(call),
-    ):
-        yield

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
+from derivant._backends.torch.calls import mapped, name_of, works_in_place
 
 _NARROW = {
     torch.float32: torch.float64,
@@ -21,41 +22,8 @@ _NARROWINGS = {
     getattr(Tensor, name): _NARROW[getattr(torch, name)]
     for name in ("float", "half", "bfloat16", "cfloat")
 }
-_AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
-_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 _DRAWS = ("rand", "randn")
 """Given float64 they would draw other numbers, so they are widened afterwards."""
-
-
-def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
-
-
-def works_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    """Whether a function overwrites its first argument."""
-    trailing = name.endswith("_") and not name.endswith("__")
-    return trailing or name in _IN_PLACE or kwargs.get("inplace") is True
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`function` on the leaves of a call's arguments or results. Faster than a pytree's map."""
-    if isinstance(value, dict):
-        return {key: mapped(function, item) for key, item in value.items()}
-    if not isinstance(value, tuple | list) or isinstance(value, torch.Size):
-        return function(value)
-    items = [mapped(function, item) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return getattr(value, "_make", type(value))(items)
-
-
-def tensors_within(value: Any) -> list[Tensor]:
-    """In the order in which `mapped` meets them."""
-    if isinstance(value, dict | tuple | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_within(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def widened(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """One run of a PyTorch function, to learn which tensors, modules and generators it reaches."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,62 +9,30 @@ from torch import Tensor
 from torch.nn import Module
 
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.substitute import Substitution, tensors_within
-from derivant._backends.torch.values import spec_of
-
-
-class ModuleState:
-    """The attributes of a module and all its children, which a forward pass may rebind."""
-
-    def __init__(self, module: Module) -> None:
-        self.children = list(module.modules())
-        states = [state for child in self.children for state in internals.state_of(child)]
-        self._states = [(state, dict(state)) for state in states]
-        # No mode sees what TorchScript writes.
-        scripted = [child for child in self.children if isinstance(child, torch.jit.ScriptModule)]
-        self._buffers = [(x, x.clone()) for child in scripted for x in child.buffers(False)]
-
-    def restore(self) -> None:
-        for state, before in self._states:
-            if len(state) != len(before):
-                state.clear()
-            state.update(before)
-        for buffer, values in self._buffers:
-            buffer.data.copy_(values)
+from derivant._backends.torch.calls import tensors_within
+from derivant._backends.torch.snapshot import Snapshot, before_each_module
+from derivant._backends.torch.substitute import Substitution
+from derivant._backends.torch.tensors import spec_of
 
 
 class Survey(Substitution):
     def __init__(self, inputs: Sequence[Tensor], modules: Sequence[Module]) -> None:
         super().__init__(self._first_sight, wide=False)
         self._own = {id(x): x for x in inputs}
-        self.modules: dict[int, ModuleState] = {}
-        """By outermost module, as it was before the run."""
-        self._covered: set[int] = set()
-        self.generators: dict[torch.Generator, Tensor] = {}
+        self.snapshot = Snapshot()
         self.dtypes: set[str] = set()
         self.undifferentiable: set[int] = set()
         """The identities of results that have no derivative, by their operation's own account."""
-        self._thread = threading.get_ident()
         for module in modules:
-            self._meet(module)
+            self.snapshot.keep_module(module)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with torch.nn.modules.module.register_module_forward_pre_hook(self._meet):
-            try:
-                with super().installed():
-                    yield
-            finally:
-                for state in reversed(self.modules.values()):
-                    state.restore()
-                for generator, before in self.generators.items():
-                    generator.set_state(before)
-
-    def _meet(self, module: Module, args: Any = None) -> None:
-        if id(module) not in self._covered and threading.get_ident() == self._thread:
-            with internals.no_function_modes():
-                self.modules[id(module)] = state = ModuleState(module)
-            self._covered.update(map(id, state.children))
+        try:
+            with before_each_module(self.snapshot.keep_module), super().installed():
+                yield
+        finally:
+            self.snapshot.restore()
 
     def _first_sight(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._own:
@@ -77,8 +44,7 @@ class Survey(Substitution):
         return stand_in
 
     def replace(self, value: Any) -> Any:
-        if isinstance(value, torch.Generator):
-            self.generators.setdefault(value, value.get_state())
+        self.snapshot.keep_generator(value)
         return super().replace(value)
 
     def observe(self, args: Any, kwargs: Any, result: Any, *, custom: bool) -> Any:

@@ -1,6 +1,5 @@
 """Running a PyTorch function once, and writing it down as terms."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,17 +14,22 @@ from derivant._backends.dialect import UntraceableError
 from derivant._backends.observer import watching
 from derivant._backends.torch import internals, lift
 from derivant._backends.torch.aliases import Aliases, Held
-from derivant._backends.torch.sandbox import overwritten
-from derivant._backends.torch.substitute import mapped, name_of, tensors_within
-from derivant._backends.torch.survey import ModuleState
-from derivant._backends.torch.values import spec_of
+from derivant._backends.torch.calls import (
+    ESCAPES,
+    mapped,
+    name_of,
+    overwritten,
+    resolves_view,
+    tensors_within,
+)
+from derivant._backends.torch.snapshot import Snapshot, before_each_module
+from derivant._backends.torch.tensors import spec_of
 from derivant._errors import BadStateError
 from derivant._graph.specs import is_inexact
 from derivant._graph.terms import Native, Term, called, filled, in_order, next_id
 from derivant._source import calling_line
 
 aten = torch.ops.aten
-_ESCAPES = ("tolist", "numpy", "__array__", "__dlpack__")
 _SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
 _NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
@@ -35,15 +39,14 @@ class Tracer:
         self._call, self._device = call, device
         self.aliases = Aliases()
         self.effects: list[Term] = []
-        self.modules: dict[int, ModuleState] = {}
+        self.snapshot = Snapshot()
         self.inputs = [Term("input", (), spec_of(x), i) for i, x in enumerate(arrays)]
         self._live = {term for term in self.inputs if is_inexact(term.spec.dtype)}
         """What a gradient can flow to, and all that has been found to lead there."""
         self._examined = set(self.inputs)
         self._leaves = set(map(id, arrays))
         self._resolved: dict[int, Tensor] = {}
-        """Lazy conjugates are copied below autograd. The originals, by their copies' identities."""
-        self._undo: list[Callable[[], Any]] = []
+        """The original of each copy that `resolves_view` tells of."""
         self._spoilt: dict[Term, UntraceableError] = {}
         """What cannot be computed again outside the custom function that made it."""
         self._inside: tuple[int, set[Held]] | None = None
@@ -54,30 +57,19 @@ class Tracer:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def meet(module: Module, args: Any) -> None:
-            if threading.get_ident() == thread:
-                if internals.has_backward_hooks(module):
-                    self.refuse(f"{type(module).__name__} has a backward hook", _NO_HOOKS)
-                self.meet(module)
-
         try:
             with (
                 watching(self),
-                torch.nn.modules.module.register_module_forward_pre_hook(meet),
+                before_each_module(self._meet),
                 internals.function_applications.listening(self._apply),
                 internals.backward_passes.listening(self._backward),
                 torch.autograd.set_multithreading_enabled(False),
                 _Functions(self),
-                _Operators(self),
+                internals.Operators(self._operator, self._higher_order),
             ):
                 yield
         finally:
-            for undo in reversed(self._undo):
-                undo()
-            for state in reversed(self.modules.values()):
-                state.restore()
+            self.snapshot.restore()
 
     def _backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("accumulate_grad") and any(x.requires_grad for x in self.aliases.constants):
@@ -85,9 +77,10 @@ class Tracer:
         with _Functions(self):
             return proceed(*args, **kwargs)
 
-    def meet(self, module: Module) -> None:
-        if not any(module in state.children for state in self.modules.values()):
-            self.modules[id(module)] = ModuleState(module)
+    def _meet(self, module: Module) -> None:
+        if internals.has_backward_hooks(module):
+            self.refuse(f"{type(module).__name__} has a backward hook", _NO_HOOKS)
+        self.snapshot.keep_module(module)
 
     def refuse(self, what: str, fix: str | None = None) -> None:
         error = UntraceableError.because(self._call, what, calling_line(), fix)
@@ -188,15 +181,19 @@ class Tracer:
             func = aten.reshape.default
         return self._called(lift.native(name, func, args, kwargs, specs, **facts), (args, kwargs))
 
-    def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.refuse(f"it uses torch's `{func.__name__}`")
+        return func(*args, **kwargs)
+
+    def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         schema, aliases = internals.schema(func), self.aliases
         name, tensors = schema.name, tensors_within((args, kwargs))
         if name == "lift_fresh" and not aliases.knows(args[0]):
             return self._literal(func(*args))
-        for generator in (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)):
-            self._undo.append(partial(generator.set_state, generator.get_state()))
+        for argument in (*args, *kwargs.values()):
+            self.snapshot.keep_generator(argument)
         selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
         deciding = tensors[name in ("index", "masked_select") :]
         if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
@@ -214,7 +211,7 @@ class Tracer:
             if not self.is_fixed(tensors) and not name.startswith(("is_same", "sym_", "_has")):
                 self.refuse("Python reads a value")
             return result
-        if name == "clone" and (args[0].is_conj() or args[0].is_neg()):
+        if resolves_view(name, args):
             self._resolved[id(result)] = args[0]
         if stopper is not None and all(map(aliases.knows, outputs)):
             self._views(func, given, outputs, helds[0], stopper)
@@ -277,7 +274,7 @@ class Tracer:
                     f"`{schema.name}` overwrites an argument, or part of a tensor from outside"
                 )
                 raise BadStateError._at(self._call, problem, "work on a clone.")
-            self._undo.append(partial(held.tensor.data.copy_, held.tensor.detach().clone()))
+            self.snapshot.keep_tensor(held.tensor)
         result = func(*args, **kwargs)
         fresh = [y for y in tensors_within(result) if not any(y is x for x in written)]
         simple = not outside and schema.written == ("self",) and not fresh and not schema.random
@@ -332,26 +329,8 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(func)
-        if name in _ESCAPES and not self._tracer.is_fixed(args[:1]):
+        if name in ESCAPES and not self._tracer.is_fixed(args[:1]):
             self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
         if name == "register_hook":
             self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
         return func(*args, **kwargs or {})
-
-
-class _Operators(internals.DispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if internals.is_higher_order(func):
-            self._tracer.refuse(f"it uses torch's `{func.__name__}`")
-            return func(*args, **kwargs or {})
-        with internals.no_function_modes():
-            return self._tracer.operator(func, args, kwargs or {})
-
-
-internals.never_compile(_Operators.__torch_dispatch__)

@@ -1,37 +1,18 @@
 """Which value of the graph each tensor holds, through views and in-place writes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.views import Box, Layout, Read, Write, box_of
+from derivant._backends.torch.calls import tensors_in
+from derivant._backends.torch.tensors import Layout, address, is_plain, spec_of
+from derivant._backends.torch.views import Box, Read, Write, box_of
 from derivant._graph.graph import Node, Operation
 from derivant._graph.specs import Spec
-
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-@cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
-
-
-def is_floating(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
 
 
 @dataclass(slots=True)
@@ -140,15 +121,3 @@ class Values:
             claim = tensor if layout is None else internals.claim_address(tensor)
             storage = self._storages[key] = _Storage(claim, {}, layout)
         return storage, layout
-
-
-def address(tensor: Tensor) -> int:
-    return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
-
-
-def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for argument in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(argument, Tensor):
-            yield argument
-        elif isinstance(argument, list | tuple):
-            yield from (item for item in argument if isinstance(item, Tensor))

@@ -4,41 +4,12 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
+from derivant._backends.torch.tensors import Layout
 from derivant._graph.builder import Builder, Linear, Operand, require_linear
 from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
 from derivant._graph.second.jets import Jet, Jets, Term
 from derivant._graph.specs import Array, Shape, Spec, with_size
-
-
-class Layout(NamedTuple):
-    """One way of looking at a storage."""
-
-    shape: Shape
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    flags: tuple[bool, bool]
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        flags = tensor.is_conj(), tensor.is_neg()
-        return Layout(
-            tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, flags
-        )
-
-    @property
-    def steps(self) -> list[tuple[int, int]]:
-        """The size and stride of each axis that is longer than 1."""
-        return [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
-
-    @property
-    def is_contiguous(self) -> bool:
-        sizes = [n for n, _ in self.steps]
-        return all(stride == prod(sizes[i + 1 :]) for i, (_, stride) in enumerate(self.steps))
 
 
 class Box(NamedTuple):

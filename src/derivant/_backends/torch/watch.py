@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.torch import internals
-from derivant._backends.torch.values import is_plain, spec_of
+from derivant._backends.torch.tensors import is_plain, spec_of
 from derivant._errors import BadStateError
 
 _SAMPLED = 61
@@ -29,12 +29,18 @@ class Watch:
     So some entries of each parameter are compared too.
     """
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], call: str) -> None:
         distinct = {id(tensor): tensor for tensor in tensors}.values()
         self._stamps = [(tensor, _stamp(tensor)) for tensor in distinct]
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for x in distinct:
             if type(x) is torch.nn.Parameter and is_plain(x) and x.numel():
+                if not x.untyped_storage().nbytes():
+                    raise BadStateError._at(
+                        call,
+                        "a parameter was freed after f used it, as FSDP does",
+                        "keep the parameters whole, as DistributedDataParallel does.",
+                    )
                 groups.setdefault((x.device, x.dtype), []).append(_samples(x))
         self._entries = [(views, _as_bytes(views)) for views in groups.values()]
 

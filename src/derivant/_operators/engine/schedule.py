@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from derivant._backends.protocol import Arrays
 from derivant._graph.constants import Constant, ancestry
-from derivant._graph.specs import Array, Shape, itemsize, with_size
+from derivant._graph.specs import Array, Shape, itemsize, tiniest, with_size, working_dtype
 from derivant._graph.steps import Use
 from derivant._operators.engine.network import Block, Factor, Index, Label, Summand, new_index
 from derivant._operators.engine.ordering import Product
@@ -214,6 +214,5 @@ class Schedule:
 
 def _square(frame: Frame, array: Array) -> Array:
     """For the guard. The least normal number is added, so that what underflows still shows."""
-    array = frame.xp.stop_gradient(array)
-    tiny = 2.3e-308 if frame.xp.spec(array).dtype == "float64" else 1.2e-38
-    return array * array + frame.xp.cast(array != 0, frame.xp.spec(array).dtype) * tiny
+    array, dtype = frame.xp.stop_gradient(array), frame.xp.spec(array).dtype
+    return array * array + frame.xp.cast(array != 0, dtype) * tiniest(working_dtype(dtype))

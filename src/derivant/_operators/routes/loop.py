@@ -152,4 +152,9 @@ def native(structure: Structure) -> WholeBatch:
     if isinstance(program := structure.program(structure.forward), Program):
         flops, entries = map(max, (flops, entries), totals(program))
     work = PassWork(flops, entries, max(sizes), calls)
-    return WholeBatch(structure.natively, tuple(uses), work, structure.pure)
+    dtypes = [part.spec.dtype for part in layout.sides(structure.forward)[0].components]
+
+    def apply(slots: Sequence[Array], pull: Pull, stacked: Sequence[Array]) -> Sequence[Array]:
+        return structure.natively(slots, pull, list(map(structure.xp.cast, stacked, dtypes)))
+
+    return WholeBatch(apply, tuple(uses), work, structure.pure)

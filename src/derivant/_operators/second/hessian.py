@@ -7,7 +7,7 @@ from typing import Any
 from derivant._errors import BadValueError, MemoryBudgetError
 from derivant._graph.specs import Array
 from derivant._operators.matrix import Request
-from derivant._operators.operator import Jacobian, Per
+from derivant._operators.operator import Jacobian, Per, member
 from derivant._operators.plan import Plan, explain
 from derivant._operators.planner import Choice
 from derivant._operators.second.forward import Forward
@@ -66,6 +66,7 @@ class Hessian(Jacobian):
     _forward: Forward | str = ""
     """The forward Laplacian, or why there is none."""
 
+    @member
     def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The Laplacian."""
         request = Request("H.trace", route, progress)
@@ -82,6 +83,7 @@ class Hessian(Jacobian):
             result = forward.compute(task, request, [], safe, slots)[:, 0, 0]
             return self._unbatched(finish(self._conj(result)))
 
+    @member
     def plan(
         self,
         quantity: str = "squared_norm",

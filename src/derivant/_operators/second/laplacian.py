@@ -50,7 +50,7 @@ def laplacian(
 
 
 def _laplacian(subject: Subject, weights: Any, request: Request) -> Laplacian:
-    xp, point, extras = subject.xp, subject.point, _weights(subject, weights)
+    xp, point, extras = subject.xp, subject.point, _weights(subject, subject.border.inward(weights))
     trace = subject.backend.trace(subject, point, _CALL)
     nesting = Nesting(subject, trace, point)
     if trace.forward is None or subject.layout(subject.outputs).is_empty:

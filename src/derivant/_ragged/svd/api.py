@@ -12,6 +12,7 @@ import numpy as np
 from derivant import _backends
 from derivant._backends.budget import host_budget, parse_budget
 from derivant._backends.grouping import Grouping
+from derivant._backends.protocol import Tick
 from derivant._calls import whole_number
 from derivant._errors import BadTypeError, BadValueError, MemoryBudgetError
 from derivant._graph.specs import Array, Spec, is_complex, is_real
@@ -75,7 +76,7 @@ def factor_all(
 
     run, order, seconds = _Run(items, rank, full, budget, devices), [*range(len(items))], 1e9
     if not items.lazy:
-        shapes = [run.spec(position, items[position]).shape for position in order]
+        shapes = (run.spec(position, items[position]).shape for position in order)
         work = [m * n * min(m, n) for m, n in shapes]
         order.sort(key=lambda position: -work[position])  # the largest first leaves no straggler
         seconds = sum(work) / _FLOPS_PER_SECOND
@@ -85,8 +86,8 @@ def factor_all(
             most = len(devices) if devices else stack.enter_context(cores.shared(len(items)))
             executor = stack.enter_context(ThreadPoolExecutor(most, "derivant"))
         tick = stack.enter_context(progress_bar(progress, "SVD", len(items), seconds))
-        limit = host_budget() if budget is None else budget
-        finished = completed(run.tasks(order), executor, items.call, budget=limit, most=most)
+        limit = host_budget(budget)
+        finished = completed(run.tasks(order, tick), executor, items.call, budget=limit, most=most)
         for (position, finish), found in stack.enter_context(closing(finished)):
             run.keep(position, found and map(finish, found[:3]))
             if tick:
@@ -95,8 +96,7 @@ def factor_all(
 
 
 def _grouping(matrix: Any) -> Grouping | None:
-    owner = next((backend for backend in _backends.imported() if backend.owns(matrix)), None)
-    return _backends.grouping(owner.name) if owner else None
+    return _backends.grouping(owner.name) if (owner := _backends.owner(matrix)) else None
 
 
 class _Run:
@@ -134,7 +134,8 @@ class _Run:
             raise BadValueError._at(self._items.call, problem, "repair it, or leave it out.")
         self.results[position] = Factors(*factors)
 
-    def tasks(self, order: Sequence[int]) -> Iterator[Task]:
+    def tasks(self, order: Sequence[int], tick: Tick | None) -> Iterator[Task]:
+        """What has to stay in this thread is done on the way."""
         from derivant._ragged.svd import methods
 
         items, rank, full = self._items, self._rank, self._full
@@ -156,6 +157,8 @@ class _Run:
             back = grouping.placer(matrix)
             if grouping.is_followed(matrix) or not (self._devices or grouping.on_host(matrix)):
                 self.keep(position, native(None))
+                if tick:
+                    tick()
             elif self._devices:
                 yield Task((position, back), partial(self._on_device, native), needed)
             else:

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from derivant._backends.jax import internals
+from derivant._backends.jax.evaluate import walk
 from derivant._backends.jax.internals import CHECKPOINTS, CUSTOM
+from derivant._backends.jax.keys import structure
 from derivant._backends.jax.ragged.rules import ELEMENTWISE, SETTINGS
 from derivant._backends.jax.values import is_floating, spec_of
 from derivant._graph.specs import itemsize
-from derivant._source import in_package
 
 _RULE_DEPTH = 3
-_SECONDS_PER_ENTRY, _SECONDS_PER_PRODUCT = 1.5e-10, 5e-11
 
 
 class Body(NamedTuple):
@@ -56,7 +56,7 @@ def _control(eqn: Any) -> tuple[Sequence[Any], Hashable]:
         counts = params["cond_nconsts"], params["body_nconsts"]
         return [params["cond_jaxpr"], params["body_jaxpr"]], counts
     if name in CHECKPOINTS:
-        return [params["jaxpr"]], internals.structure([params["policy"], params["prevent_cse"]])
+        return [params["jaxpr"]], structure([params["policy"], params["prevent_cse"]])
     return (), ()
 
 
@@ -76,7 +76,8 @@ class Outline:
         self.tokens: list[Hashable] = []
         self.ops: list[Op | None] = []
         """The source of each token."""
-        self.seconds: list[tuple[float, Sequence[int]]] = []
+        self.work: list[tuple[bool, Sequence[int]]] = []
+        """For each operation: whether it is a product, and the sizes that count its terms."""
         self._again: list[tuple[Op, Op]] = []
         self.body = self._body(closed, None, ())
         for inner, outer in self._again:  # a rule that calls its own function
@@ -103,9 +104,9 @@ class Outline:
         self.slots.append(self._numbers(getattr(aval, "shape", ()), sizes=True))
         return len(self.avals) - 1
 
-    def _given(self, value: Any, aval: Any, *, literal: bool) -> int:
-        self.given[number := self._value(aval)] = value
-        if literal and not aval.shape and not internals.is_tracer(value):
+    def _given(self, var: Any, value: Any) -> int:
+        self.given[number := self._value(var.aval)] = value
+        if internals.is_literal(var) and not var.aval.shape and not internals.is_tracer(value):
             self.literals.add(number)
         return number
 
@@ -126,27 +127,18 @@ class Outline:
     def _inline(
         self, closed: Any, inputs: Sequence[int], ops: list[Op], place: Any, trips: Sequence[int]
     ) -> list[int]:
-        jaxpr, consts = internals.opened(closed)
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, const in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = self._given(const, var.aval, literal=False)
         if place is not None and internals.is_users_function(closed):
             place = None
 
-        def read(var: Any) -> int:
-            literal = internals.is_literal(var)
-            return self._given(var.val, var.aval, literal=True) if literal else values[var]
-
-        for eqn in jaxpr.eqns:
-            name, operands = eqn.primitive.name, list(map(read, eqn.invars))
+        def step(eqn: Any, operands: list[int]) -> Sequence[int]:
+            name = eqn.primitive.name
             body = eqn.params["call_jaxpr"] if self._in_rule and name in CUSTOM else None
             if body := body or (name not in CHECKPOINTS and internals.called(eqn)):
-                results: Sequence[int] = self._inline(body, operands, ops, place or eqn, trips)
-            else:
-                ops.append(self._op(eqn, operands, place or eqn, trips))
-                results = ops[-1].outputs
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+                return self._inline(body, operands, ops, place or eqn, trips)
+            ops.append(self._op(eqn, operands, place or eqn, trips))
+            return ops[-1].outputs
+
+        return walk(closed, inputs, step, self._given)
 
     def _op(self, eqn: Any, inputs: Sequence[int], place: Any, trips: Sequence[int]) -> Op:
         name, params = eqn.primitive.name, eqn.params
@@ -162,13 +154,13 @@ class Outline:
             if not elementwise and self._opened(op, trips):
                 return op
         elif not bodies:
-            fixed = internals.structure({k: v for k, v in params.items() if k not in settings})
+            fixed = structure({k: v for k, v in params.items() if k not in settings})
         op = Op(eqn, place, tuple(inputs), outputs, settings, {}, elementwise)
         self._note((eqn.primitive, fixed, self._kinds([*inputs, *outputs]), eqn.ctx), op)
         trips = [*trips, int(settings["length"])] if name == "scan" else trips
         op.bodies.update((id(body), self._body(body, place, trips)) for body in bodies)
         if outputs and not bodies:
-            self.seconds.append(self._work(op, trips))
+            self.work.append(self._work(op, trips))
         return op
 
     def _opened(self, op: Op, trips: Sequence[int]) -> bool:
@@ -193,15 +185,15 @@ class Outline:
         self._note(token, op)
         op.bodies[0], work = (
             self._body(eqn.params["call_jaxpr"], op.place, trips),
-            len(self.seconds),
+            len(self.work),
         )
         self._rules.append((rule, op))
         op.bodies[1] = self._body(rule, op.place, trips)
         self._rules.pop()
-        del self.seconds[work:]
+        del self.work[work:]
         return True
 
-    def _work(self, op: Op, trips: Sequence[int]) -> tuple[float, Sequence[int]]:
+    def _work(self, op: Op, trips: Sequence[int]) -> tuple[bool, Sequence[int]]:
         slots, params = [*trips, *self.slots[op.outputs[0]]], op.eqn.params
         if op.name == "dot_general":
             summed = [self.slots[op.inputs[0]][axis] for axis in params["dimension_numbers"][0][0]]
@@ -209,10 +201,10 @@ class Outline:
             axes = params["dimension_numbers"].rhs_spec[1:]
             summed = [self.slots[op.inputs[1]][axis] for axis in axes]
         elif op.name.startswith(("reduce", "arg")):
-            return _SECONDS_PER_ENTRY, [*trips, *self.slots[op.inputs[0]]]
+            return False, [*trips, *self.slots[op.inputs[0]]]
         else:
-            return _SECONDS_PER_ENTRY, slots
-        return _SECONDS_PER_PRODUCT, [*slots, *summed]
+            return False, slots
+        return True, [*slots, *summed]
 
 
 def _rule(eqn: Any) -> Any:
@@ -237,7 +229,7 @@ def _custom(eqn: Any) -> tuple[Hashable, bool]:
     jaxprs, source = [eqn.params["call_jaxpr"]], None
     if eqn.primitive.name == "custom_jvp_call":
         source = internals.rule_source(eqn.params)
-    if not source or not in_package(internals.rule_file(eqn.params) or "", "jax"):
+    if not source or not internals.has_jaxs_rule(eqn.params):
         try:
             jaxprs.append(_rule(eqn))
         except Exception:  # a rule that nothing has needed may be unable to run
@@ -246,7 +238,7 @@ def _custom(eqn: Any) -> tuple[Hashable, bool]:
     if all(map(_is_elementwise, outlines)):
         literals = ([np.asarray(x).tobytes() for x in o.given.values()] for o in outlines)
         return (source, *(tuple(o.tokens) for o in outlines), *map(tuple, literals)), True
-    bodies = (internals.structure({"call_jaxpr": jaxpr}, bodies_only=True) for jaxpr in jaxprs)
+    bodies = (structure({"call_jaxpr": jaxpr}, bodies_only=True) for jaxpr in jaxprs)
     return (source, *bodies), False
 
 

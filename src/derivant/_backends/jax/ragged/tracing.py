@@ -16,6 +16,8 @@ from derivant._backends.jax.ragged.outline import Op, Outline
 from derivant._backends.jax.ragged.program import ARRAYS, Program, Traced
 from derivant._backends.jax.ragged.resize import placement
 from derivant._backends.jax.ragged.rules import RULES
+from derivant._backends.protocol import Device
+from derivant._backends.speeds import speeds
 from derivant._graph.specs import Array, Shape
 from derivant._reach import Randomness, reachable
 from derivant._source import raised_at
@@ -82,15 +84,15 @@ def _leaf(x: Any) -> Any:
 class Tracing:
     """The arrays of a `partial`, or of a function that is a pytree, are read at each call."""
 
-    def __init__(self, f: Callable[[Any], Any]) -> None:
+    def __init__(self, f: Callable[[Any], Any], device: Device) -> None:
         parts = (f.func, f.args, f.keywords) if type(f) is partial else (f, (), {})
         try:
             hash(signature := Signature.of(parts))
             self.shared = [x for x in jax.tree.leaves(parts) if isinstance(x, ARRAYS)]
         except (TypeError, ValueError):
             signature, self.shared = Signature.of((lambda item: f(item), (), {})), []
-        self._f, self._function = f, signature
-        self.key: Hashable = signature, internals.trace_context()
+        self._f, self._function, self._speeds = f, signature, speeds(device)
+        self.key: Hashable = signature, internals.trace_context(), self._speeds
 
     @cached_property
     def _reached(self) -> list[Any]:
@@ -137,6 +139,7 @@ class Tracing:
             raise Unsuited("f has effects, which keep their order")
         outline, places = Outline(closed), tuple(leaf.where for leaf in leaves)
         ops = list(filter(None, outline.ops))
+        seconds = {False: 4 / self._speeds.cached_bytes, True: 2 / self._speeds.small_flops}
         sharded = any(where is not None and len(where.device_set) > 1 for where in places)
         return Sketch(
             (tuple(outline.tokens), places, tuple(leaf.weak for leaf in leaves)),
@@ -144,7 +147,7 @@ class Tracing:
             np.array(outline.is_size),
             list(outline.given.values()),
             len(ops),
-            Polynomial.of(outline.seconds),
+            Polynomial.of([(seconds[is_product], slots) for is_product, slots in outline.work]),
             Polynomial.of(list(outline.nbytes)),
             not sharded and all(map(_is_batchable, ops)),
             any(map(internals.is_tracer, outline.given.values())),

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from derivant import _backends
+from derivant._graph.specs import epsilon
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float, complex)
-_EPSILONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "complex64": 2.0**-23}
 
 
 def leaves(result: Any) -> Iterator[Any]:
@@ -40,12 +40,12 @@ def numbers(result: Any) -> list[Numbers]:
     """Copies, on the host, of the arrays and numbers in a result."""
     found = []
     for leaf in leaves(result):
-        owner = next((backend for backend in _backends.imported() if backend.owns(leaf)), None)
+        owner = _backends.owner(leaf)
         if owner is not None or isinstance(leaf, _NUMBERS):
             values = np.array(leaf if owner is None else owner.to_numpy(leaf))
             dtype = str(getattr(leaf, "dtype", values.dtype)).removeprefix("torch.")
             inexact = values.dtype.kind in "fc"
-            found.append(Numbers(values, _EPSILONS.get(dtype, 2.0**-52) if inexact else 0.0))
+            found.append(Numbers(values, epsilon(dtype) if inexact else 0.0))
     return found
 
 

@@ -1,0 +1,61 @@
+"""What a tensor is, in the terms of the rest of the library."""
+
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from derivant._backends.torch import internals
+from derivant._graph.specs import Shape, Spec
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
+
+
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def address(tensor: Tensor) -> int:
+    return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
+
+
+class Layout(NamedTuple):
+    """One way of looking at a storage."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    flags: tuple[bool, bool]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        flags = tensor.is_conj(), tensor.is_neg()
+        return Layout(
+            tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, flags
+        )
+
+    @property
+    def steps(self) -> list[tuple[int, int]]:
+        """The size and stride of each axis that is longer than 1."""
+        return [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
+
+    @property
+    def is_contiguous(self) -> bool:
+        sizes = [n for n, _ in self.steps]
+        return all(stride == prod(sizes[i + 1 :]) for i, (_, stride) in enumerate(self.steps))
