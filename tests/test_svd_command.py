@@ -72,6 +72,7 @@ def test_an_adapter_is_extracted_from_shards(weights, tmp_path, capsys):
 def test_bad_files(weights, tmp_path, capsys):
     (tmp_path / "cut").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-5])
     (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "edited.json").write_text('{"weight_map": {},\n}')
     (tmp_path / "out.safetensors").write_text("before")
     torch.save(weights, "model.pt")
     save_file({"w": torch.full((2, 2), torch.nan)}, "nan")
@@ -79,6 +80,7 @@ def test_bad_files(weights, tmp_path, capsys):
         (["cut"], "truncated"),
         (["model.pt"], "not a safetensors file"),
         (["config.json"], "not an index"),
+        (["edited.json"], "is not JSON"),
         (["absent"], "no file 'absent'"),
         (["nan"], "checkpoint['w'] holds NaN"),
         (["model.safetensors", "--base", "nan"], "missing there"),

@@ -48,7 +48,9 @@ def _listed(index: Path) -> list[Path]:
     try:
         names = dict.fromkeys(json.loads(index.read_bytes())["weight_map"].values())
         return [index.parent / name for name in names]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError as error:
+        raise UsageError(f"{str(index)!r} is not JSON ({error})") from None
+    except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{str(index)!r} is not an index of safetensors shards") from None
 
 

@@ -27,7 +27,7 @@ def load(target: str) -> tuple[Callable[..., Any], ModuleType]:
     alias = path.stem if path.stem not in sys.modules else f"{path.stem}_examined"
     spec = spec_from_file_location(alias, path)
     if spec is None or spec.loader is None:
-        raise UsageError(f"{file!r} is not a Python file")
+        raise UsageError(f"{file!r} is not a Python file: its name must end in .py")
     sys.path.insert(0, str(path.parent))
     sys.modules[alias] = module = module_from_spec(spec)
     arguments, sys.argv = sys.argv, [file]
