@@ -55,8 +55,13 @@ class Types(NamedTuple):
         types = [type_of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
         if (found := next(filter(None, types), None)) is None:
             return None
+        operands, automatic = types[: len(eqn.invars)], _automatic(found.mesh)
+        shardings = (getattr(var.aval, "sharding", None) for var in (*eqn.invars, *eqn.outvars))
+        if any(each is not None and each.mesh == automatic for each in shardings):
+            # An operator's own loop or branch: only what it saves of f has explicit types.
+            return cls(automatic, tuple(operands))
         replicated = NamedSharding(found.mesh, P())
-        return cls(found.mesh, tuple(each or replicated for each in types[: len(eqn.invars)]))
+        return cls(found.mesh, tuple(each or replicated for each in operands))
 
     def bind(
         self, primitive: Any, params: dict[str, Any], inputs: Sequence[Array]
