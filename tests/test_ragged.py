@@ -44,6 +44,12 @@ def test_values_and_gradients(kit):
     close(*map(kit.flat, gradients))
 
 
+def test_a_group_too_small_to_repay_vmap_is_not_batched():
+    f = lambda x: (x.sin().cos().tanh() * 2).exp().sum()
+    assert routes(f, many(TORCH, 288, range(1, 33))) == {"one by one"}
+    assert routes(f, many(TORCH, 288, range(1, 9))) == {"exact"}
+
+
 def test_containers(kit):
     f, x = lambda item: item["x"].sum() * item["k"], kit.random(3)
     items = {"a": {"x": x, "k": 2, "id": "é"}, 7: {"x": x[:2], "k": 0.5, "id": None}}

@@ -1,7 +1,7 @@
 """Exact groups, for a framework that compiles nothing. Batching saves the cost of each launch."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from derivant._backends.agreement import disagreement, numbers
@@ -11,13 +11,20 @@ from derivant._ragged.groups import EXACT, SINGLY, Group, even
 from derivant._ragged.items import Failed
 from derivant._text import described
 
-_LAUNCH, _VMAP = 2e-6, 8e-5
-"""Seconds, for an operator that the user calls directly, and for entering `vmap`."""
-_FEWEST, _SMALLEST_GROUP = 256, 8
+_LAUNCH, _BATCHED_LAUNCH, _VMAP = 2e-6, 1e-5, 8e-5
+"""Seconds: for an operator that the user calls directly, for one under `vmap`, and to enter it."""
+_FEWEST = 256
 """With fewer items in sizeable groups, finding out whether batching pays costs too much."""
 _FEWEST_OPERATIONS = 2
 """Stacking and unstacking an item cost about as much as one launch."""
 _TOO_LITTLE = "batching would save too little"
+
+
+def _break_even(operations: int, seconds: float) -> float:
+    """The size of batch above which `vmap` wins, if an item's arithmetic takes `seconds`."""
+    # Stacking is a copy, and a batch is further from the processor than one item.
+    saved = _LAUNCH * (operations + 0.5) - seconds / 2
+    return (_VMAP + _BATCHED_LAUNCH * (operations + 1)) / saved if saved > 0 else inf
 
 
 class EagerPlanner:
@@ -45,7 +52,8 @@ class EagerPlanner:
         survey = self._survey(0)
         if survey.obstacle or survey.operations < _FEWEST_OPERATIONS:
             return [Group(SINGLY, [], reason=survey.obstacle or _TOO_LITTLE)]
-        kinds = {kind: found for kind, found in sort().items() if len(found) >= _SMALLEST_GROUP}
+        least = _break_even(survey.operations, 0)
+        kinds = {kind: found for kind, found in sort().items() if len(found) > least}
         if sum(map(len, kinds.values())) < _FEWEST:
             return [Group(SINGLY, [], reason="too few items share a shape")]
         shapes = {kind: self._grouping.shapes(kind) for kind in kinds}
@@ -53,14 +61,13 @@ class EagerPlanner:
         largest = max(sizes, key=sizes.__getitem__)
         if kinds[largest][0] and (survey := self._survey(kinds[largest][0])).obstacle:
             return [Group(SINGLY, [], reason=survey.obstacle)]
-        launches, speeds, groups = _LAUNCH * (survey.operations + 1), self._speeds, []
+        speeds, groups = self._speeds, []
         for kind, found in kinds.items():
             share = sizes[kind] / sizes[largest]
             nbytes = share * survey.nbytes + 8 * sizes[kind]
             seconds = share * survey.flops / speeds.small_flops + nbytes / speeds.uncached_bytes
             batch = even(len(found), min(self._budget, speeds.cache) / nbytes)
-            # Stacking is a copy, and a batch is further from the processor than one item.
-            if batch * (launches - _LAUNCH / 2 - seconds / 2) > _VMAP + 3 * launches:
+            if batch > _break_even(survey.operations, seconds):
                 group = Group(EXACT, found, shapes[kind], batch, self._run)
                 groups.append(group._replace(nbytes=batch * nbytes, seconds=len(found) * seconds))
             else:
