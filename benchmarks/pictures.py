@@ -56,7 +56,7 @@ def peaks(framework: str, xp: Any) -> Iterator[str]:
         f, args = build()
         m = dv.memory(f, *args, wrt=0)
         sizes = (f"{n / 1e6:,.1f} MB" for n in (m.saved_bytes, m.peak_bytes, m.measured_peak_bytes))
-        yield f"| {name} | {' | '.join(sizes)} | {m.peak_bytes / m.measured_peak_bytes - 1:+.1%} |"
+        yield f"| {name} | {' | '.join(sizes)} | {m.peak_bytes / m.measured_peak_bytes - 1:z.1%} |"
 
 
 def names(framework: str, xp: Any) -> Iterator[str]:
