@@ -4,10 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SELECT ?= not slow
+BACKEND_TESTS := $(patsubst %,tests/test_%.py,graph jax_catalogue second_catalogue staged_catalogues saved)
 
 .PHONY: test test-all suite lint browser newest versions installs gpu demo bench docs
 test:
-	$(MAKE) -j 2 --output-sync lint browser newest docs
+	$(MAKE) -j 2 --output-sync newest lint browser docs
 	$(MAKE) suite
 
 # With Diffrax and pretrained networks, which are downloaded.
@@ -29,7 +30,7 @@ browser:
 		|| { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium >/dev/null; }
 
 newest:
-	tests/alone/run wheel jax $(PYTHON312)
+	BACKEND_TESTS="$(BACKEND_TESTS)" tests/alone/run wheel jax $(PYTHON312)
 
 installs: newest
 	tests/alone/run git jax $(PYTHON)
