@@ -175,3 +175,14 @@ def test_the_checker_turns_tf32_off(kit):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == {("highest", "highest")} and settings()[:-1] == before[:-1]
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_flags_that_pytorchs_test_utilities_froze_are_no_obstacle(name, monkeypatch):
+    attend, x = torch.nn.functional.scaled_dot_product_attention, TORCH.random(2, 3)
+    f = lambda x: attend(*[x[:, None, :, None]] * 3).flatten(1)
+    wanted, before = TORCH.flat(FEATURES[name](f, x)), settings()
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)  # to undo
+    torch.backends.disable_global_flags()
+    close(TORCH.flat(FEATURES[name](f, x)), wanted)
+    assert torch.backends.flags_frozen() and settings()[:-1] == before[:-1]

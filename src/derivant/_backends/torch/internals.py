@@ -22,6 +22,8 @@ no_function_modes = torch._C.DisableTorchFunction
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
+thawed_flags = process_wide[None](torch.backends.__allow_nonbracketed_mutation)
+"""Importing PyTorch's test utilities makes it refuse assignments to its libraries' flags."""
 
 _ONE_LEAF = _pytree.tree_structure(0)
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from derivant._backends.torch.internals import thawed_flags
 from derivant._settings import process_wide
+
+
+def _assign(library: Any, flag: str, value: bool) -> None:
+    with thawed_flags():
+        setattr(library, flag, value)
 
 
 @process_wide
@@ -19,12 +25,12 @@ def unfused() -> Iterator[None]:
     before = [library.enabled for library in libraries]
     try:
         for library in libraries:
-            library.enabled = False
+            _assign(library, "enabled", False)
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         for library, enabled in zip(libraries, before, strict=True):
-            library.enabled = enabled
+            _assign(library, "enabled", enabled)
 
 
 @process_wide
@@ -51,12 +57,12 @@ def true_float32() -> Iterator[None]:
         convolutions = backends.cudnn.allow_tf32
     try:
         torch.set_float32_matmul_precision("highest")
-        backends.cudnn.allow_tf32 = False
+        _assign(backends.cudnn, "allow_tf32", False)
         for part in parts:
             part.fp32_precision = "ieee"
         yield
     finally:
         torch.set_float32_matmul_precision(products)
-        backends.cudnn.allow_tf32 = convolutions
+        _assign(backends.cudnn, "allow_tf32", convolutions)
         for part, precision in zip(parts, before, strict=True):
             part.fp32_precision = precision
