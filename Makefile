@@ -6,6 +6,9 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SELECT ?= not slow
 BACKEND_TESTS := $(patsubst %,tests/test_%.py,graph jax_catalogue second_catalogue staged_catalogues saved)
 
+# Installs skip byte-compiling. Without a cache, each subprocess of the tests compiles the frameworks anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-all suite lint browser newest versions installs gpu demo bench docs
 test:
 	$(MAKE) -j 2 --output-sync newest lint browser docs
