@@ -11,8 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-all suite lint browser newest versions installs gpu demo bench docs
 test:
-	$(MAKE) -j 2 --output-sync newest lint browser docs
-	$(MAKE) suite
+	$(MAKE) -j 2 --output-sync newest lint browser docs suite
 
 # With Diffrax and pretrained networks, which are downloaded.
 test-all:
