@@ -157,6 +157,13 @@ def test_saved_results(kit, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["r.json"]
     with pytest.raises(dv.DerivantError, match="cannot write"):
         r.save(tmp_path / "missing" / "r.json")
+    r.save(tmp_path / "r.json")
+    (config := tmp_path / "config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="force=True"):
+        r.save(config)
+    assert config.read_text() == "{}"
+    r.save(config, force=True)
+    assert json.loads(config.read_text()) == saved
 
 
 def test_names_stay_text(clock):

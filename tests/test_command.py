@@ -78,11 +78,19 @@ def test_check_has_an_exit_status(run):
     ],
 )
 def test_bad_input(run, command, message):
-    Path("report.html").write_text("old")
+    Path("report.html").touch()
     np.save("objects.npy", np.array([{}]))
     status, text = run(command)
     assert status == 2 and message in text
-    assert Path("report.html").read_text() == "old"
+    assert Path("report.html").read_text() == ""
+
+
+def test_explain_replaces_only_its_own_page(run):
+    Path("report.html").write_text("<!DOCTYPE html><p>My report")
+    command = "explain model.py:loss --arg 4x3 --arg 3x2"
+    status, text = run(command)
+    assert status == 2 and "--force" in text and "My report" in Path("report.html").read_text()
+    assert run(command + " --force")[0] == 0 and run(command)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -373,7 +373,8 @@ def test_labels_cannot_drive_a_terminal(kit):
 
 
 def test_a_failed_save_keeps_the_old_file(picture, tmp_path, monkeypatch):
-    (path := tmp_path / "g.svg").write_text("old")
+    picture.save(path := tmp_path / "g.svg", depth=0)
+    old = path.read_text()
     for style in (lambda node: {"color": '"><script>'}), (lambda node: "red"):
         with pytest.raises(dv.DerivantError, match="style"):
             picture.save(path, style=style)
@@ -385,7 +386,20 @@ def test_a_failed_save_keeps_the_old_file(picture, tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fail)
     with pytest.raises(OSError, match="disk full"):
         picture.save(path)
-    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("g.svg", "old")]
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("g.svg", old)]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_only_an_earlier_picture_is_replaced(picture, tmp_path, suffix):
+    path, drawing = tmp_path / f"g.{suffix}", pygraphviz.AGraph(string="digraph mine { a -> b }")
+    texts = {"html": b"<!DOCTYPE html><p>Mine", "json": b'{"format": "mine"}'}
+    path.write_bytes(theirs := texts.get(suffix) or drawing.draw(format=suffix, prog="dot"))
+    with pytest.raises(FileExistsError, match="force=True"):
+        picture.save(path)
+    assert path.read_bytes() == theirs
+    picture.save(path, depth=0, force=True)
+    picture.save(path)
+    assert path.read_bytes() == picture._content(suffix)
 
 
 def test_bad_input(kit, picture, tmp_path):

@@ -73,7 +73,8 @@ def test_bad_files(weights, tmp_path, capsys):
     (tmp_path / "cut").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-5])
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "edited.json").write_text('{"weight_map": {},\n}')
-    (tmp_path / "out.safetensors").write_text("before")
+    assert svd("model.safetensors") == 0
+    before = (tmp_path / "out.safetensors").read_bytes()
     torch.save(weights, "model.pt")
     save_file({"w": torch.full((2, 2), torch.nan)}, "nan")
     for arguments, message in [
@@ -89,7 +90,38 @@ def test_bad_files(weights, tmp_path, capsys):
     ]:
         assert svd(*arguments) == 2
         assert message in (printed := capsys.readouterr().err) and "Traceback" not in printed
-    assert (tmp_path / "out.safetensors").read_text() == "before"
+    assert (tmp_path / "out.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "config.json", "link", "pipe"])
+def test_only_its_own_output_is_replaced(weights, tmp_path, capsys, name):
+    save_file(weights, "other.safetensors", {"format": "pt"})
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "link").symlink_to("other.safetensors")
+    os.mkfifo("pipe")
+    before = os.stat(name)
+    assert svd("model.safetensors", "-o", name) == 2 and "--force" in capsys.readouterr().err
+    assert (os.stat(name).st_ino, os.stat(name).st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    assert svd("model.safetensors", "-o", name, "--force") == 0
+    assert svd("model.safetensors", "-o", name, rank="2") == 0
+    assert load_file(name)["h.10.weight.S"].tolist() == [4, 3]
+
+
+def test_an_input_is_never_replaced(weights, tmp_path, capsys):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(
+        text := json.dumps({"weight_map": dict.fromkeys(weights, "model.safetensors")})
+    )
+    for name in index.name, "model.safetensors":
+        assert svd(".", "-o", name, "--force") == 2
+        assert "one of the inputs" in capsys.readouterr().err
+    assert index.read_text() == text
+
+
+def test_a_file_that_appears_during_the_run_is_kept(weights, tmp_path, monkeypatch):
+    factor, path = methods.factor, tmp_path / "out.safetensors"
+    monkeypatch.setattr(methods, "factor", lambda *a: path.write_text("new") and factor(*a))
+    assert svd("model.safetensors") == 2 and path.read_text() == "new"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -34,3 +34,7 @@ class BadTypeError(DerivantError, TypeError):
 
 class BadStateError(DerivantError, RuntimeError):
     """The call cannot give a right answer at this moment or under this transform."""
+
+
+class ForeignFileError(DerivantError, FileExistsError):
+    """The call would replace or delete something that Derivant did not make."""

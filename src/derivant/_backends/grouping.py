@@ -158,4 +158,4 @@ class Grouping(Protocol):
         """The framework's own, with `signs` applied. `None` if the matrix is not finite."""
 
     def use_cache(self, folder: Path, limit: int, *, writable: bool) -> None:
-        """Point the imported framework's compile cache at `folder`."""
+        """Point the imported framework's compile cache at `folder`, all of which is ours."""

@@ -5,14 +5,16 @@ import os
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from derivant._bench.statistics import Ratio, paired_ratio
 from derivant._errors import BadValueError
-from derivant._files import writable, write_whole
+from derivant._files import Output, starts_like
 from derivant._text import aligned, counted, format_seconds, printable
 
 FORMAT, VERSION = "derivant.bench", 1
+_IS_OURS = starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode())
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,13 @@ class Results(Mapping[str, Timing]):
                 raise BadValueError._at("r.ratio", f"no candidate is called {key!r}", fix)
         return paired_ratio(self[name].times, self[other].times)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the results as JSON. If that fails, a file already at `path` is left as it was."""
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write the results as JSON. If that fails, a file already at `path` is left as it was.
+
+        Args:
+            force: Whether to replace a file that does not hold earlier results.
+        """
+        output = Output("r.save", Path(path), _IS_OURS, force)
         record = {
             "format": FORMAT,
             "version": VERSION,
@@ -68,7 +75,7 @@ class Results(Mapping[str, Timing]):
             "checked": self.checked,
             "candidates": {name: {"median": t.median, **asdict(t)} for name, t in self.items()},
         }
-        write_whole(writable("r.save", path), (json.dumps(record, indent=1) + "\n").encode())
+        output.write((json.dumps(record, indent=1) + "\n").encode())
 
     def __repr__(self) -> str:
         fastest = min(self, key=lambda name: self[name].median)

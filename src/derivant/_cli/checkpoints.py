@@ -29,13 +29,18 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UsageError(problem) from None
 
 
-def _shards(path: Path) -> list[Path]:
+def _entry(path: Path) -> Path:
+    """The one file of a checkpoint, or the index of its shards."""
     if path.is_dir():
         found = sorted(path.glob(f"*.safetensors{_INDEX}")) or sorted(path.glob("*.safetensors"))
         if len(found) != 1:
             names = ", ".join(file.name for file in found) or "no safetensors file"
             raise UsageError(f"{str(path)!r} holds {names}: name one file, or an index of shards")
         path = found[0]
+    return path
+
+
+def _shards(path: Path) -> list[Path]:
     if path.suffix.lower() != ".json":
         for index in path.parent.glob(f"*.safetensors{_INDEX}"):
             if path in (shards := _listed(index)) and len(shards) > 1:
@@ -58,10 +63,12 @@ class Checkpoint:
     """A file, an index of shards, or a folder that holds either."""
 
     def __init__(self, path: str) -> None:
-        self.files = _shards(Path(path))
+        entry = _entry(Path(path))
+        shards = _shards(entry)
+        self.files = {entry, *shards}
         self.specs: dict[str, Spec] = {}
         self._homes: dict[str, Path] = {}
-        for shard in self.files:
+        for shard in shards:
             with _opened(shard) as file:
                 for name in file.keys():  # noqa: SIM118
                     if name in self.specs:

@@ -7,16 +7,17 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from derivant._backends.budget import parse_budget
 from derivant._cli.checkpoints import FLOATING, Checkpoint
 from derivant._cli.inputs import UsageError
-from derivant._files import drafted, writable
+from derivant._files import Output
 from derivant._graph.specs import Spec
 from derivant._ragged.items import Items
 from derivant._ragged.svd.api import factor_all
@@ -80,18 +81,29 @@ def _share(kept: float, whole: float) -> str:
     return f"{min(1, kept / whole) ** 2:.1%}" if whole else "all zero"
 
 
-def run(path: str, base_path: str | None, rank: int, output: str, memory: str | None) -> None:
+def _holds_factors(path: Path) -> bool:
+    try:
+        with safe_open(path, "np") as file:
+            return (file.metadata() or {}).get("format") == _FORMAT
+    except SafetensorError:
+        return False
+
+
+def run(
+    path: str, base_path: str | None, rank: int, output: str, memory: str | None, *, force: bool
+) -> None:
     if rank < 1:
         raise UsageError(f"the rank is {rank}, and must be at least 1")
-    target, budget = writable(_CALL, output), parse_budget(memory, _CALL)
+    budget = parse_budget(memory, _CALL)
     model, base = Checkpoint(path), Checkpoint(base_path) if base_path else None
-    read: list[Any] = [path, base_path or path, *model.files, *(base or model).files]
-    if target.exists() and any(map(target.samefile, read)):
+    read = [*model.files, *(base or model).files]
+    if Path(output).exists() and any(map(Path(output).samefile, read)):
         raise UsageError(f"{output!r} is one of the inputs")
+    target = Output(_CALL, Path(output), _holds_factors, force, "--force")
     matrices = _Matrices(model, base)
     if not matrices:
         raise UsageError(f"{path!r} holds no matrix in 16, 32 or 64 floating-point bits")
-    with _interruptible(), drafted(target) as draft:
+    with _interruptible(), target.drafted() as draft:
         items = Items(matrices, _CALL, "checkpoint")
         factors = items.like(factor_all(items, rank, budget=budget))
         tensors = {

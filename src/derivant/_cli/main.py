@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 from derivant._backends import observer
 from derivant._check.api import check
@@ -13,12 +14,13 @@ from derivant._cli import inputs, target
 from derivant._cli.inputs import UsageError
 from derivant._errors import DerivantError
 from derivant._explain.api import memory
-from derivant._explain.picture import Picture
-from derivant._files import writable, write_whole
+from derivant._explain.picture import RECOGNISERS, Picture
+from derivant._files import Output
 from derivant._text import printable
 
 PASSED, FAILED, UNUSABLE = range(3)
 INTERRUPTED = 130
+_FORCE = "replace the output file even if this command did not write it"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--framework", choices=target.FRAMEWORKS, help="if the file has both")
         if name == "explain":
             command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
+            command.add_argument("--force", action="store_true", help=_FORCE)
     summary = "write low-rank factors of every matrix in a safetensors checkpoint"
     command = commands.add_parser("svd", help=summary, description=summary)
     command.add_argument("model", metavar="MODEL", help="a file, an index of shards, or a folder")
@@ -57,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("-o", "--output", required=True, metavar="OUT.safetensors")
     command.add_argument("--base", metavar="MODEL", help="factor the difference from this one")
     command.add_argument("--memory", metavar="AMOUNT", help="the most working memory, such as 2GB")
+    command.add_argument("--force", action="store_true", help=_FORCE)
     return parser
 
 
@@ -64,12 +68,22 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "svd":
         from derivant._cli import factor
 
-        factor.run(options.model, options.base, options.rank, options.output, options.memory)
+        factor.run(
+            options.model,
+            options.base,
+            options.rank,
+            options.output,
+            options.memory,
+            force=options.force,
+        )
         return PASSED
     explaining = options.command == "explain"
     if explaining and not options.output.lower().endswith(".html"):
         raise UsageError(f"the page is HTML, but {options.output!r} does not end in .html")
-    output = writable("derivant explain", options.output) if explaining else None
+    output = None
+    if explaining:
+        path, is_ours = Path(options.output), RECOGNISERS["html"]
+        output = Output("derivant explain", path, is_ours, options.force, "--force")
     values = [inputs.load(text, position) for position, text in enumerate(options.arg)]
     f, module = target.load(options.target)
     framework = options.framework or target.framework_of(f, module)
@@ -85,7 +99,7 @@ def _run(options: argparse.Namespace) -> int:
     report = check(f, *args, wrt=options.wrt)
     picture = Picture(kept._footprint.execution, f"Gradient of {kept._title}", gradient=True)
     sections = {"Gradient check": repr(report), "Memory": repr(kept)}
-    write_whole(output, picture._content("html", sections=sections))
+    output.write(picture._content("html", sections=sections))
     print(*sections.values(), f"Wrote {printable(options.output)}", sep="\n\n")
     return PASSED
 

@@ -1,5 +1,6 @@
 """A layout as DOT with every position fixed, and as SVG or PNG from that."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from itertools import pairwise
@@ -16,6 +17,9 @@ _FONT = "Helvetica,Arial,sans-serif"
 _LINKS = {SAVED: ', color="#d97706", penwidth=1.4', GIVEN: ', color="#aab4be", style=dotted'}
 _ARROW = 6
 _MOST_PIXELS = 30_000
+PNG_MARK = b"tEXtSoftware\0Derivant"
+"""The type and data of a chunk by which a later save knows the file for ours."""
+_PNG_HEADER_BYTES = 33
 
 
 def _clipped(text: str, cells: int) -> str:
@@ -115,6 +119,12 @@ def rendered(source: str, kind: str, height: float) -> bytes:
     try:
         if kind == "png":
             drawing.graph_attr["dpi"] = str(min(144, 72 * _MOST_PIXELS / height))
-        return drawing.draw(format=kind, prog="nop2")
+        drawn = drawing.draw(format=kind, prog="nop2")
     finally:
         drawing.close()
+    return _marked(drawn) if kind == "png" else drawn
+
+
+def _marked(png: bytes) -> bytes:
+    chunk = (len(PNG_MARK) - 4).to_bytes(4) + PNG_MARK + zlib.crc32(PNG_MARK).to_bytes(4)
+    return png[:_PNG_HEADER_BYTES] + chunk + png[_PNG_HEADER_BYTES:]

@@ -8,28 +8,36 @@ from pathlib import Path
 
 from derivant._calls import require_callable, whole_number
 from derivant._errors import BadTypeError, BadValueError
-from derivant._explain.dot import dot, rendered
-from derivant._explain.export import as_json
+from derivant._explain.dot import PNG_MARK, dot, rendered
+from derivant._explain.export import FORMAT, as_json
 from derivant._explain.nodes import Face, Style, face, heading, sides
 from derivant._explain.opening import first_view, to_depth
 from derivant._explain.outline import Outline
 from derivant._explain.page import page
 from derivant._explain.view import lay_out
-from derivant._files import writable, write_whole
+from derivant._files import Output, starts_like
 from derivant._graph.execution import Execution
 from derivant._text import counted, format_bytes
 
-_SUFFIXES = (".html", ".svg", ".png", ".dot", ".json")
+RECOGNISERS = {
+    "html": starts_like(rb'<!DOCTYPE html>.*"Search names, scopes, lines".*<g id="scene">'),
+    "svg": starts_like(rb"<\?xml.*<!-- Title: derivant Pages: 1 -->"),
+    "png": starts_like(rb"\x89PNG.{33}" + PNG_MARK),
+    "dot": starts_like(rb"digraph derivant \{\s+graph \[layout=nop2"),
+    "json": starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode()),
+}
+"""For each format, how to tell a file that we wrote."""
 
 
-def target_of(call: str, path: str | os.PathLike[str]) -> tuple[Path, str]:
-    """Where to write, and in which format."""
+def _format_of(call: str, path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError._at(call, f"path is a {type(path).__name__}", "give a file name.")
-    if (suffix := Path(path).suffix.lower()) not in _SUFFIXES:
+    if (suffix := Path(path).suffix.lower())[1:] not in RECOGNISERS:
         problem = f"unknown file type {suffix!r}" if suffix else f"{str(path)!r} has no file type"
-        raise BadValueError._at(call, problem, f"end the name in one of {', '.join(_SUFFIXES)}.")
-    return writable(call, path), suffix[1:]
+        raise BadValueError._at(
+            call, problem, f"end the name in one of .{', .'.join(RECOGNISERS)}."
+        )
+    return suffix[1:]
 
 
 class Picture:
@@ -55,20 +63,27 @@ class Picture:
         return f"{self._title}: {counts}, {saved} saved"
 
     def save(
-        self, path: str | os.PathLike[str], *, style: Style | None = None, depth: int | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        style: Style | None = None,
+        depth: int | None = None,
+        force: bool = False,
     ) -> None:
         """Write a .html, .svg, .png, .dot or .json file. If that fails, an old one is kept.
 
         Args:
             style: Given each node, returns `None` or a dict with a new "label", "color" or both.
             depth: How many levels of groups are open. By default, as many as give under 100 nodes.
+            force: Whether to replace a file that is not an earlier picture.
         """
-        target, kind = target_of("p.save", path)
+        kind = _format_of("p.save", path)
+        output = Output("p.save", Path(path), RECOGNISERS[kind], force)
         if style is not None:
             require_callable("p.save", {"style": style})
         if depth is not None:
             depth = whole_number("p.save", "depth", depth, least=0)
-        write_whole(target, self._content(kind, style, depth))
+        output.write(self._content(kind, style, depth))
 
     def _content(
         self,

@@ -1,16 +1,17 @@
 """`dv.enable_compile_cache`."""
 
 import os
-import tempfile
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 from derivant import _backends
 from derivant._backends.budget import parse_budget
-from derivant._errors import BadStateError, BadValueError
+from derivant._errors import BadStateError, BadValueError, ForeignFileError
 
 _CALL = "dv.enable_compile_cache"
+_TAG = "made-by-derivant.txt"
+_TAG_TEXT = "Derivant keeps compiled programs here, and may delete anything in this folder.\n"
 
 
 def enable_compile_cache(
@@ -19,6 +20,7 @@ def enable_compile_cache(
     """Keep compiled programs on disk, small ones too, so that another process compiles nothing.
 
     It sets up the cache of each framework that has been imported, and gives the folder.
+    Each cache is a folder of its own in there, and nothing else is touched.
 
     Args:
         path: A folder that only you can write to. By default, one in your cache folder.
@@ -32,26 +34,39 @@ def enable_compile_cache(
     folder = user_cache_path("derivant") if path is None else Path(path).expanduser().absolute()
     names = [backend.name for backend in _backends.imported()]
     for name in names or [name for name in ("jax", "torch") if find_spec(name)]:
+        own = folder / f"derivant-{name}"
         try:
-            for each in folder, folder / name:
-                each.mkdir(0o700, parents=True, exist_ok=True)
-                _require_private(each)
-            tempfile.TemporaryFile(dir=folder / name).close()
+            _make_private(folder)
+            _make_private(own)
+            _claim(own)
             writable = True
-        except (FileExistsError, NotADirectoryError):
-            problem = f"{str(folder)!r} is not a folder"
-            raise BadValueError._at(_CALL, problem, "name a folder.") from None
+        except ForeignFileError:
+            raise
         except OSError as error:
             message = f"derivant: {_CALL} cannot write to {str(folder)!r} ({error.strerror})"
             warnings.warn(f"{message}, so new programs are not kept", RuntimeWarning, stacklevel=2)
             writable = False
-        if os.access(folder / name, os.R_OK):
-            _backends.grouping(name).use_cache(folder / name, nbytes, writable=writable)
+        if os.access(own, os.R_OK):
+            _backends.grouping(name).use_cache(own, nbytes, writable=writable)
     return folder
 
 
-def _require_private(folder: Path) -> None:
+def _claim(folder: Path) -> None:
+    """Tag an empty folder as ours. Only in a tagged one is anything ever deleted."""
+    names = os.listdir(folder)
+    if names and _TAG not in names:
+        problem = f"{str(folder)!r} holds files that Derivant did not put there"
+        raise ForeignFileError._at(_CALL, problem, "move them, or name another folder.")
+    (folder / _TAG).write_text(_TAG_TEXT, "ascii")
+
+
+def _make_private(folder: Path) -> None:
     """Whoever can write a compiled program can run code as this user."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        problem = f"{str(folder)!r} is not a folder"
+        raise BadValueError._at(_CALL, problem, "name a folder.") from None
     found = folder.stat()
     if hasattr(os, "geteuid") and (found.st_uid not in (0, os.geteuid()) or found.st_mode & 0o022):
         problem = f"other users can write to {str(folder)!r}, and so could plant code there"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -261,7 +262,13 @@ def scopes(eqn: Any) -> list[str]:
     return [entry.name for entry in scope_entries(eqn.source_info)]
 
 
-decompress = compilation_cache.decompress_executable
+def store_programs_in(store: Any) -> None:
+    """Replace the object whose `get` and `put` JAX's cache on disk calls."""
+    compilation_cache.reset_cache()
+    cache: Any = SimpleNamespace(get=store.get, put=store.put, _path=store.folder)
+    compilation_cache._cache = cache
+
+
 current_source = source_info_util.current
 
 

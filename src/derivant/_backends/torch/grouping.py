@@ -88,9 +88,11 @@ class _Torch:
     def use_cache(self, folder: Path, limit: int, *, writable: bool) -> None:
         """`torch.compile` builds in its cache, and sets no limit. Its files name each other."""
         if writable:
-            if _nbytes(folder) > limit:
-                shutil.rmtree(folder, ignore_errors=True)
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+            builds = folder / "inductor"
+            if _nbytes(builds) > limit:
+                shutil.rmtree(builds, ignore_errors=True)
+            builds.mkdir(exist_ok=True)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(builds)
 
 
 def _nbytes(folder: Path) -> int:
