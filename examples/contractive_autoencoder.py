@@ -32,7 +32,7 @@ def main(epochs: int = 25) -> None:
     noisy = unseen + 0.3 * torch.randn(unseen.shape, generator=torch.Generator().manual_seed(0))
 
     print(f"A 64-256-64 autoencoder, trained on {len(seen):,} digits and tested on {len(unseen)}\n")
-    print("penalty    ‖J‖²   error, clean input   error, noisy input")
+    print("penalty   |J|^2   error, clean input   error, noisy input")
     for penalty in 0.0, 0.09:
         model = train(seen, penalty, epochs)
         with torch.no_grad():

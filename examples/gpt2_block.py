@@ -27,7 +27,7 @@ def main() -> None:
     block, tokens = load()
     target = block(tokens).detach()
     optimiser = torch.optim.Adam(block.parameters(), 2e-4)
-    print("step   mean ‖J‖²   drift of the output")
+    print("step  mean |J|^2   drift of the output")
     for step in range(6):
         J = dv.jacobian(block, tokens, batched=True, memory="256MB")
         norm, drift = J.squared_norm().mean(), (J.value - target).square().sum(1).mean()

@@ -42,5 +42,5 @@ def solve(steps: int = 300) -> float:
 
 if __name__ == "__main__":
     error = solve()
-    print(f"largest error against sin πx sin πy: {error:.1e}")
+    print(f"largest error against sin(pi x) sin(pi y): {error:.1e}")
     assert error < 1e-3

@@ -3,11 +3,14 @@
 from typing import Self
 
 from derivant._source import calling_line
-from derivant._text import printable
+from derivant._text import for_stdout, printable
 
 
 class DerivantError(Exception):
     """The base of every error that Derivant raises."""
+
+    def __str__(self) -> str:
+        return for_stdout(super().__str__())
 
     @classmethod
     def _at(cls, call: str, problem: str, fix: str) -> Self:

@@ -1,6 +1,24 @@
 """Numbers and users' names as short, inert text."""
 
+import sys
 from collections.abc import Sequence
+
+_SPELLINGS = {"∂": "d", "×": "x", "±": "+-", "−": "-", "…": "...", "µ": "u", "·": "*", "²": "^2"}
+_SPELLINGS |= {"ᴴ": "^H", "ᵀ": "^T", "∞": "inf", "⟨": "<", "⟩": ">"}
+_SPELLINGS |= dict(zip("▁▂▃▄▅▆▇█", "_.:-=+*#", strict=True))
+
+
+class Printed:
+    """For a report, which has to print on a stream that lacks our symbols, such as cp1252."""
+
+    def __str__(self) -> str:
+        return for_stdout(repr(self))
+
+
+def for_stdout(text: str) -> str:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    lacking = {ord(c): plain for c, plain in _SPELLINGS.items() if not c.encode(encoding, "ignore")}
+    return text.translate(lacking).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def printable(text: str) -> str:

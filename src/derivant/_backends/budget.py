@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from numbers import Real
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
 
@@ -14,7 +16,6 @@ from derivant._errors import BadValueError
 _AMOUNT = re.compile(
     r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:e\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE
 )
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def parse_budget(memory: object, call: str, name: str = "memory") -> int | None:
@@ -51,10 +52,21 @@ def host_budget(asked: int | None) -> int:
 
 @cache
 def _host_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        try:
-            limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):  # no such controller, or "max"
+    return min([psutil.virtual_memory().total, *control_group_limits(Path("/"))])
+
+
+def control_group_limits(root: Path) -> Iterator[int]:
+    """Linux's limits on this process: that of its own group, and of each group around it."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text("utf-8").splitlines() if memberships.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # version 2 has one hierarchy for all controllers
+            mount, name = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
             continue
-    return min(limits)
+        group = PurePosixPath(path.lstrip("/"))
+        for level in group, *group.parents:
+            with suppress(OSError, ValueError):  # not mounted in this container, or "max"
+                yield int((mount / level / name).read_text("ascii"))

@@ -223,7 +223,8 @@ class Backend(Protocol):
 
     def border(self, point: Sequence[Array], batch: int | None, call: str) -> Border: ...
 
-    def team(self, devices: Any, call: str) -> Team: ...
+    def team(self, devices: Any, leaves: Sequence[Any], call: str) -> Team:
+        """`leaves` are those of x, from whose device messages are sent."""
 
     def linearize(self, function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
         """Run `function` once, and record its derivative."""

@@ -11,7 +11,7 @@ from typing import Any
 from derivant._bench.statistics import Ratio, paired_ratio
 from derivant._errors import BadValueError
 from derivant._files import Output, starts_like
-from derivant._text import aligned, counted, format_seconds, printable
+from derivant._text import Printed, aligned, counted, format_seconds, printable
 
 FORMAT, VERSION = "derivant.bench", 1
 _IS_OURS = starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode())
@@ -35,7 +35,7 @@ class Timing:
 
 
 @dataclass(frozen=True, repr=False)
-class Results(Mapping[str, Timing]):
+class Results(Printed, Mapping[str, Timing]):
     """A `Timing` for each name. Print it for a table."""
 
     _timings: Mapping[str, Timing]

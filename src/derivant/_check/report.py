@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from derivant._check.findings import KINDS, VERDICTS, Fault, Finding, Outcome
 from derivant._check.heatmap import page
-from derivant._text import described, printable
+from derivant._text import Printed, described, printable
 
 _SHOWN = 4
 _HEADLINES = {
@@ -16,7 +16,7 @@ _HEADLINES = {
 }
 
 
-class Report:
+class Report(Printed):
     """What `dv.check` found. It prints as a few lines, and is true only if it is `ok`.
 
     Attributes:

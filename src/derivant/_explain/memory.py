@@ -9,6 +9,7 @@ from derivant._explain.tables import memory_text
 from derivant._graph.execution import NAMED, Buffer, Value
 from derivant._graph.lifetimes import forward_peak, timeline
 from derivant._graph.specs import Shape
+from derivant._text import Printed
 
 _MOST_COMPILED = 5_000
 """Printing compiles no more operations than this unasked."""
@@ -59,7 +60,7 @@ def ratio_of(footprint: Footprint) -> float:
     return saved / max(forward_peak(footprint.plain), 1)
 
 
-class Memory:
+class Memory(Printed):
     """What reverse mode keeps. Arguments and parameters are listed, and counted nowhere.
 
     Attributes:

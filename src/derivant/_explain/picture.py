@@ -17,7 +17,7 @@ from derivant._explain.page import page
 from derivant._explain.view import lay_out
 from derivant._files import Output, starts_like
 from derivant._graph.execution import Execution
-from derivant._text import counted, format_bytes
+from derivant._text import Printed, counted, format_bytes
 
 RECOGNISERS = {
     "html": starts_like(rb'<!DOCTYPE html>.*"Search names, scopes, lines".*<g id="scene">'),
@@ -40,7 +40,7 @@ def _format_of(call: str, path: str | os.PathLike[str]) -> str:
     return suffix[1:]
 
 
-class Picture:
+class Picture(Printed):
     """A graph to look at. It prints as an outline, and shows itself in a notebook."""
 
     def __init__(self, execution: Execution, title: str, *, gradient: bool) -> None:

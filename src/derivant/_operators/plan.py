@@ -10,7 +10,7 @@ from derivant._graph.graph import Graph
 from derivant._graph.steps import Native
 from derivant._operators.planner import Choice
 from derivant._operators.routes import ROUTES
-from derivant._text import counted, format_bytes, format_flops
+from derivant._text import Printed, counted, format_bytes, format_flops
 
 _wrapped = TextWrapper(
     100, subsequent_indent=" " * 14, break_long_words=False, break_on_hyphens=False
@@ -18,7 +18,7 @@ _wrapped = TextWrapper(
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Printed):
     """How a quantity would be computed. Its fields and wording are diagnostics, free to change."""
 
     quantity: str

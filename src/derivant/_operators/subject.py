@@ -109,7 +109,7 @@ def with_subject(
     *others, last = [b for b in found if type(devices).__module__.startswith(b.name)] or found
 
     def using(backend: Backend) -> T:
-        team = None if devices is None else backend.team(devices, call)
+        team = None if devices is None else backend.team(devices, backend.flatten(x)[0], call)
         with announcing(team):
             subject = Subject(call, backend, f, x, batched, budget, has_aux, team)
             with subject.border.inside():

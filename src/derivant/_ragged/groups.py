@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from derivant._backends.grouping import Batched
 from derivant._graph.specs import Shape
-from derivant._text import aligned, counted, format_bytes, printable
+from derivant._text import Printed, aligned, counted, format_bytes, printable
 
 PADDED, EXACT, SINGLY = "padded", "exact", "one by one"
 _MOST_ROWS = 24
@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Printed):
     """How items would be mapped. Its fields and wording are diagnostics, free to change."""
 
     groups: Sequence[Group]

@@ -17,7 +17,7 @@ from derivant._graph.functions import COMPARISONS, FUNCTIONS
 from derivant._graph.terms import LEAVES, Term, in_order
 from derivant._simplify.latex import typeset
 from derivant._simplify.staged import Staging
-from derivant._text import printable
+from derivant._text import Printed, printable
 
 _SHORT, _LONGEST = 40, 24
 """In symbols and operations: a formula that needs no names, and the most in one line otherwise."""
@@ -125,7 +125,7 @@ _ALGEBRA: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Formula:
+class Formula(Printed):
     """It prints as text, and renders in a notebook."""
 
     def __init__(self, staging: Staging) -> None:

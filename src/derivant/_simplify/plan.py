@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from derivant._text import aligned, counted, printable
+from derivant._text import Printed, aligned, counted, printable
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Printed):
     """
     Attributes:
         before: The operations of `f`, as traced.

@@ -12,7 +12,7 @@ import numpy as np
 from derivant._backends.grouping import Grouping, Unsuited
 from derivant._backends.jax import internals
 from derivant._backends.jax.cache import use_cache
-from derivant._backends.jax.ragged.resize import placement
+from derivant._backends.jax.ragged.resize import is_on_host, placement
 from derivant._backends.jax.ragged.tracing import Signature, Tracing
 from derivant._graph.specs import Array, Shape
 
@@ -28,6 +28,7 @@ def _svd(matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any) ->
 class _Jax:
     signature = staticmethod(Signature.of)
     subject = Tracing
+    on_host = staticmethod(is_on_host)
     is_followed = staticmethod(internals.is_tracer)
 
     def shapes(self, signature: Any) -> list[Shape]:
@@ -42,9 +43,6 @@ class _Jax:
     def in_mode(self, mode: Any) -> Iterator[None]:
         with jax.enable_x64(mode[0]), jax.default_matmul_precision(mode[1]):
             yield
-
-    def on_host(self, array: Array) -> bool:
-        return all(device.platform == "cpu" for device in array.devices())
 
     def to_numpy(self, array: Array) -> Any:
         return np.asarray(array)

@@ -322,8 +322,8 @@ def trace_context() -> Hashable:
     return config.trace_context()
 
 
-def resizing_primitive(name: str, on_host: Callable[..., Array], traced: Any) -> Any:
-    """A linear primitive with a `shape`, which is its own transpose, and compiles only in `jit`."""
+def resizing_primitive(name: str, eagerly: Callable[..., Array], traced: Any) -> Any:
+    """A linear primitive with a `shape`, which is its own transpose."""
     primitive = core.Primitive(name)
 
     def transposed(cotangent: Any, x: Any, *, shape: Any) -> list[Any]:
@@ -333,7 +333,7 @@ def resizing_primitive(name: str, on_host: Callable[..., Array], traced: Any) ->
         (x,), (axis,) = xs, axes
         return primitive.bind(x, shape=(*shape[:axis], x.shape[axis], *shape[axis:])), axis
 
-    primitive.def_impl(on_host)
+    primitive.def_impl(eagerly)
     primitive.def_abstract_eval(lambda x, *, shape: x.update(shape=shape))
     mlir.register_lowering(primitive, mlir.lower_fun(traced, multiple_results=False))
     ad.deflinear2(primitive, transposed)

@@ -27,7 +27,7 @@ class Devices:
     mesh: Mesh
 
     @classmethod
-    def of(cls, mesh: Any, call: str) -> "Devices":
+    def of(cls, mesh: Any, leaves: Sequence[Any], call: str) -> "Devices":
         if not isinstance(mesh, Mesh) or mesh.empty:
             problem = f"devices is a {type(mesh).__name__}"
             fix = 'for JAX, pass a mesh, such as jax.sharding.Mesh(jax.devices(), "d").'

@@ -17,7 +17,7 @@ from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
 from derivant._backends.torch.switches import quiet
 from derivant._backends.torch.team import Ranks
-from derivant._backends.torch.tensors import spec_of
+from derivant._backends.torch.tensors import device_of, spec_of
 from derivant._graph.specs import Array, Shape, Spec, with_size
 
 
@@ -207,9 +207,7 @@ class _Arrays:
 
 
 def arrays_for(leaves: Sequence[Any], team: Ranks | None = None) -> Arrays:
-    places = (leaf.device for leaf in leaves if isinstance(leaf, Tensor))
-    place = next(places, None) or torch.get_default_device()
-    return _on(place, team if team and team.size > 1 else None)
+    return _on(device_of(leaves), team if team and team.size > 1 else None)
 
 
 @cache

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 
 from derivant._backends.sweep import Sweep
 from derivant._backends.team import agree
+from derivant._backends.torch.tensors import device_of
 from derivant._errors import BadStateError, BadTypeError
 
 _CALL = "an operator with devices="
@@ -21,14 +22,16 @@ class Ranks:
     """A weak reference, since plans outlive a group."""
     size: int
     rank: int
+    device: torch.device
+    """That of x. Ranks that never set their current device would all send from the first."""
 
     @classmethod
-    def of(cls, group: Any, call: str) -> "Ranks":
+    def of(cls, group: Any, leaves: Sequence[Any], call: str) -> "Ranks":
         if not distributed.is_available() or not isinstance(group, distributed.ProcessGroup):
             problem = f"devices is a {type(group).__name__}"
             fix = "for PyTorch, pass a process group of this rank, such as dist.group.WORLD."
             raise BadTypeError._at(call, problem, fix)
-        return cls(ref(group), group.size(), group.rank())
+        return cls(ref(group), group.size(), group.rank(), device_of(leaves))
 
     def _group(self) -> Any:
         if (group := self.group()) is None or not distributed.is_initialized():
@@ -41,9 +44,7 @@ class Ranks:
     def gathered(self, message: Any) -> Any:
         group = self._group()
         on_host = "gloo" in distributed.get_backend_config(group)
-        mine = torch.tensor(
-            message, device="cpu" if on_host else torch.accelerator.current_accelerator()
-        )
+        mine = torch.tensor(message, device="cpu" if on_host else self.device)
         with torch.inference_mode(False):
             rows = [torch.empty_like(mine) for _ in range(self.size)]
             distributed.all_gather(rows, mine, group)

@@ -1,8 +1,9 @@
 """What a tensor is, in the terms of the rest of the library."""
 
+from collections.abc import Sequence
 from functools import cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,12 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 def spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
+
+
+def device_of(leaves: Sequence[Any]) -> torch.device:
+    """That of the first tensor, or else the default."""
+    devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor))
+    return next(devices, None) or torch.get_default_device()
 
 
 def is_floating(tensor: Tensor) -> bool:

@@ -1,4 +1,8 @@
-"""Padding and trimming on the host, since `jnp.pad` and slicing compile for every shape."""
+"""Padding and trimming arrays where they are.
+
+In the host's memory NumPy does it, since `jnp.pad` and slicing compile for every shape. On an
+accelerator that small compile is paid once, where a trip to the host would be paid at every call.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +21,13 @@ def placement(x: Any) -> Any:
     return x.sharding if concrete and x.committed else None
 
 
-def _on_host(x: Array, *, shape: Shape) -> Array:
+def is_on_host(x: Any) -> bool:
+    return not isinstance(x, jax.Array) or all(device.platform == "cpu" for device in x.devices())
+
+
+def _eagerly(x: Array, *, shape: Shape) -> Array:
+    if not is_on_host(x):
+        return _on_device(x, shape=shape)
     values = np.asarray(x)[tuple(map(slice, shape))]
     padding = [(0, new - old) for new, old in zip(shape, values.shape, strict=True)]
     return jax.device_put(
@@ -30,7 +40,8 @@ def _traced(x: Array, *, shape: Shape) -> Array:
     return lax.pad(x, np.zeros((), x.dtype), padding)
 
 
-_RESIZE = internals.resizing_primitive("derivant_resize", _on_host, _traced)
+_on_device = jax.jit(_traced, static_argnames="shape")
+_RESIZE = internals.resizing_primitive("derivant_resize", _eagerly, _traced)
 
 
 def resize(x: Array, shape: Shape) -> Array:
@@ -40,7 +51,8 @@ def resize(x: Array, shape: Shape) -> Array:
 
 def stacked(arrays: Sequence[Array], shape: Shape, count: int) -> Any:
     """One padded array, or a list for a program to stack. The last is repeated up to `count`."""
-    if all(np.shape(x) == shape for x in arrays) or any(map(internals.is_tracer, arrays)):
+    out_of_reach = any(internals.is_tracer(x) or not is_on_host(x) for x in arrays)
+    if out_of_reach or all(np.shape(x) == shape for x in arrays):
         padded = [resize(x, shape) if shape else x for x in arrays]
         return padded + padded[-1:] * (count - len(arrays))
     whole = np.zeros((count, *shape), arrays[0].dtype)
