@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from importlib.metadata import version
 
 # The suite runs on one worker per core.
@@ -36,6 +37,18 @@ def kit(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_precision():
+    """Sets one of PyTorch's `fp32_precision` flags for the length of a test."""
+    with ExitStack() as stack:
+
+        def assign(flags, precision):
+            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+            flags.fp32_precision = precision
+
+        yield assign
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,6 +1,7 @@
 """Several threads, interruptions, and long training runs."""
 
 import gc
+import random
 import sys
 import threading
 import warnings
@@ -9,25 +10,16 @@ from contextlib import suppress
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 import torch
+from features import FEATURES
 from kits import JAX, TORCH
 from oracles import close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import derivant as dv
 from derivant._backends.jax import BACKEND
-
-FEATURES = {
-    "jacobian": lambda f, x: dv.jacobian(f, x, batched=True).squared_norm(),
-    "sparse": lambda f, x: dv.jacobian(f, x).dense(route="colour"),
-    "laplacian": lambda f, x: dv.laplacian(f, x, batched=True).laplacian,
-    "check": lambda f, x: x * dv.check(f, x).ok,
-    "memory": lambda f, x: x * dv.memory(lambda x: f(x).sum(), x).saved_bytes,
-    "simplify": lambda f, x: dv.simplify(f)(x),
-    "derivative": lambda f, x: dv.derivative(lambda t: f(t * x), 3)(x[0, 0]),
-    "map": lambda f, x: dv.ragged.map(f, [x, x[:1]] * 150)[-3:],
-}
 
 
 def settings():
@@ -45,8 +37,10 @@ def settings():
         [torch.is_grad_enabled(), torch.autograd.is_multithreading_enabled()],
         [torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()],
         [torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32],
-        dict(vars(torch.autograd.function._SingleLevelFunction)),
-        [torch.Tensor.register_hook, torch.autograd._engine_run_backward, jax.core.Tracer.item],
+        dict(vars(type(torch.autograd.Function))),
+        [vars(torch.nn.Module)["_compiled_call_impl"], torch.random.default_generator],
+        [type(warnings), type(random), type(np.random), torch._C._dispatch_tls_local_include_set()],
+        jax.core.Tracer.item,
         [jax.extend.core.find_top_trace(()), jax._src.config.trace_context()],
         list(warnings.filters),
     ]
@@ -163,18 +157,13 @@ def test_no_chunk_loop_reads_a_value():
     assert counts[1][0] <= counts[0][0] + 2 and counts[1][1] > 3 * counts[0][1]
 
 
-def test_the_checker_turns_tf32_off(kit):
-    seen, before = set(), settings()
-    now = lambda: (jax.default_matmul_precision.value, torch.get_float32_matmul_precision())
-    f = lambda x: (seen.add(now()), x @ x)[1]
-    torch.set_float32_matmul_precision("high")
-    try:
-        with jax.default_matmul_precision("tensorfloat32"):
-            assert dv.check(f, kit.random(3, 3, dtype="float32")).ok
-            assert now() == ("tensorfloat32", "high")
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert seen == {("highest", "highest")} and settings()[:-1] == before[:-1]
+def test_the_checker_turns_tf32_off_in_jax():
+    seen = set()
+    f = lambda x: (seen.add(jax.default_matmul_precision.value), x @ x)[1]
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert dv.check(f, JAX.random(3, 3, dtype="float32")).ok
+        assert jax.default_matmul_precision.value == "tensorfloat32"
+    assert seen == {"highest"}
 
 
 @pytest.mark.parametrize("name", FEATURES)

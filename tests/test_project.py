@@ -40,14 +40,15 @@ def test_imports_point_one_way():
                 assert parts[:2] == ("_backends", inner), (path, name)
 
 
-def test_private_framework_interfaces_stay_in_one_file():
+def test_private_framework_interfaces_stay_in_one_place():
     private = re.compile(r"\b(torch|jax)(\.\w+)*\._[A-Za-z]|jax\.extend|jax\.core")
     users = {
         str(path.relative_to(SOURCE))
         for path in FILES
         if private.search(path.read_text(encoding="utf-8"))
     }
-    assert users == {"_backends/jax/internals.py", "_backends/torch/internals.py"}
+    homes = ("_backends/jax/internals.py", "_backends/torch/internals/")
+    assert users and all(user.startswith(homes) for user in users), users
 
 
 def test_public_names():

@@ -17,6 +17,7 @@ from torch import nn
 
 import derivant as dv
 from derivant._backends.jax import BACKEND
+from derivant._backends.jax.ragged import resize
 
 
 def many(kit, count=300, lengths=(0, 1, 2, 3, 5)):
@@ -260,3 +261,14 @@ def test_bad_input(kit):
         with pytest.raises(kind, match=message) as raised:
             dv.ragged.map(f, given, **options)
         assert isinstance(raised.value, dv.DerivantError)
+
+
+def test_jax_items_on_an_accelerator_are_padded_there(monkeypatch):
+    class NoCopies:
+        zeros, shape = staticmethod(np.zeros), staticmethod(np.shape)
+
+    monkeypatch.setattr(resize, "is_on_host", lambda x: False)
+    monkeypatch.setattr(resize, "np", NoCopies)
+    items, f = [JAX.random(n, 2) for n in (3, 4, 6)], lambda x: jnp.tanh(x) - x.mean(0)
+    assert "padded" in repr(dv.ragged.plan(f, items, pad=True))
+    close(JAX.flat(dv.ragged.map(f, items, pad=True)), JAX.flat(list(map(f, items))))

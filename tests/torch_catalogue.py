@@ -134,15 +134,16 @@ def assigns_with_a_stride(x):
 
 
 def matrices(x):
-    return x.view(-1, 2, 2) + 3 * torch.eye(2)
+    return x.view(-1, 2, 2) + 3 * torch.eye(2, device=x.device)
 
 
-def attention(**options):
+def attention(masked=False, **options):
     def function(x, project):
         q, k, v = project(x).view(-1, 3, 3, 2, 8).permute(2, 0, 3, 1, 4)
         if options.get("enable_gqa"):
             k, v = k[:, :1], v[:, :1]
-        return F.scaled_dot_product_attention(q, k, v, **options)[..., :2]
+        mask = torch.eye(3, device=x.device) == 0 if masked else None
+        return F.scaled_dot_product_attention(q, k, v, mask, **options)[..., :2]
 
     return tokens(function, nn.Linear(4, 48))
 
@@ -268,7 +269,7 @@ STREAMED = {
     ),
     "attention": attention,
     "causal attention": lambda: attention(is_causal=True, scale=0.3),
-    "masked attention": lambda: attention(attn_mask=torch.eye(3) == 0),
+    "masked attention": lambda: attention(masked=True),
     "grouped attention": lambda: attention(enable_gqa=True),
     "transformer layer": lambda: (
         nn.TransformerEncoderLayer(4, 2, 6, 0.0, batch_first=True),
@@ -298,7 +299,9 @@ STREAMED = {
     "losses": lambda: around(
         lambda x: (
             F.mse_loss(x, torch.ones_like(x), reduction="none")
-            * F.cross_entropy(x, torch.tensor([1, 0, 3]), reduction="none")[:, None]
+            * F.cross_entropy(x, torch.tensor([1, 0, 3], device=x.device), reduction="none")[
+                :, None
+            ]
         )
     ),
     "unfold and diagonal": lambda: around(

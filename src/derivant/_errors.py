@@ -41,3 +41,7 @@ class BadStateError(DerivantError, RuntimeError):
 
 class ForeignFileError(DerivantError, FileExistsError):
     """The call would replace or delete something that Derivant did not make."""
+
+
+class UnsupportedVersionError(DerivantError, RuntimeError):
+    """The framework has changed an interface that the call relies on."""

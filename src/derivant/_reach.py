@@ -1,15 +1,11 @@
-"""What a function can reach in Python, and replaying the random state among it."""
+"""What a function can reach in Python."""
 
 import inspect
-import pickle
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
-
-import numpy as np
 
 from derivant._source import is_users
 
@@ -56,42 +52,3 @@ def _neighbours(name: str, value: Any) -> dict[str, Any]:
 def _names(code: CodeType) -> list[str]:
     inner = (const for const in code.co_consts if isinstance(const, CodeType))
     return [*code.co_names, *(name for const in inner for name in _names(const))]
-
-
-class Randomness:
-    """Python's and NumPy's global generators, and those among `objects`."""
-
-    def __init__(self, objects: Sequence[Any]) -> None:
-        self._accessors: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-            (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
-        ]
-        for x in objects:
-            if isinstance(x, np.random.Generator):
-                bits = x.bit_generator
-                self._accessors.append(
-                    (partial(getattr, bits, "state"), partial(setattr, bits, "state"))
-                )
-            elif isinstance(x, np.random.RandomState):
-                self._accessors.append((x.get_state, x.set_state))
-            elif type(x) is random.Random:
-                self._accessors.append((x.getstate, x.setstate))
-        self._states = [read() for read, _ in self._accessors]
-
-    def has_moved(self) -> bool:
-        return pickle.dumps([read() for read, _ in self._accessors]) != pickle.dumps(self._states)
-
-    def rewind(self) -> None:
-        for (_, write), state in zip(self._accessors, self._states, strict=True):
-            write(state)
-
-    def replaying(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        self.rewind()  # tracing may have drawn numbers
-
-        def run(arrays: Any) -> Any:
-            try:
-                return function(arrays)
-            finally:
-                self.rewind()
-
-        return run

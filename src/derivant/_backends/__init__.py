@@ -12,35 +12,46 @@ from derivant._backends.dialect import Dialect
 from derivant._backends.grouping import Grouping
 from derivant._backends.observer import Observer
 from derivant._backends.protocol import Backend
+from derivant._backends.selftest import unsupported
 from derivant._errors import BadTypeError
 from derivant._source import in_package
+from derivant._text import described
 
 _FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch"}
 _ARRAY_TYPES = {"jax": ("Tracer", "jax"), "torch": ("Tensor",)}
 
 
+def _import(framework: str, module: str = "") -> Any:
+    version = import_module(framework).__version__
+    try:
+        return import_module(f"{__name__}.{framework}{module}")
+    except (ImportError, AttributeError) as error:
+        problem = f"{_FRAMEWORKS[framework]} {version} lacks an interface ({described(error)})"
+        raise unsupported("Derivant", problem) from error
+
+
 @cache
 def _load(framework: str) -> Backend:
-    return import_module(f"{__name__}.{framework}").BACKEND
+    return _import(framework).BACKEND
 
 
 def calculus(framework: str) -> Calculus:
-    return import_module(f"{__name__}.{framework}.calculus").CALCULUS
+    return _import(framework, ".calculus").CALCULUS
 
 
 @cache
 def observer(framework: str) -> Observer:
-    return import_module(f"{__name__}.{framework}.observer").OBSERVER
+    return _import(framework, ".observer").OBSERVER
 
 
 @cache
 def dialect(framework: str) -> Dialect:
-    return import_module(f"{__name__}.{framework}.dialect").DIALECT
+    return _import(framework, ".dialect").DIALECT
 
 
 @cache
 def grouping(framework: str) -> Grouping:
-    return import_module(f"{__name__}.{framework}.grouping").GROUPING
+    return _import(framework, ".grouping").GROUPING
 
 
 def imported() -> list[Backend]:

@@ -10,6 +10,7 @@ from derivant import _backends
 from derivant._graph.specs import epsilon
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float, complex)
+_ROUNDINGS = 16
 
 
 def leaves(result: Any) -> Iterator[Any]:
@@ -33,7 +34,8 @@ def leaves(result: Any) -> Iterator[Any]:
 
 class Numbers(NamedTuple):
     values: Any
-    epsilon: float
+    tolerance: float
+    """The share of its largest entry by which rounding may change it. Zero for integers."""
 
 
 def numbers(result: Any) -> list[Numbers]:
@@ -44,8 +46,11 @@ def numbers(result: Any) -> list[Numbers]:
         if owner is not None or isinstance(leaf, _NUMBERS):
             values = np.array(leaf if owner is None else owner.to_numpy(leaf))
             dtype = str(getattr(leaf, "dtype", values.dtype)).removeprefix("torch.")
-            inexact = values.dtype.kind in "fc"
-            found.append(Numbers(values, epsilon(dtype) if inexact else 0.0))
+            tolerance = epsilon(dtype) ** 0.5 if values.dtype.kind in "fc" else 0.0
+            if owner is not None and dtype in ("float32", "complex64"):
+                rounding = owner.arrays([leaf]).product_epsilon(dtype, native=True)
+                tolerance = max(tolerance, _ROUNDINGS * rounding)
+            found.append(Numbers(values, tolerance))
     return found
 
 
@@ -53,11 +58,11 @@ def disagreement(first: list[Numbers], other: list[Numbers], tolerance: float | 
     """How two results differ, if they do by more than `tolerance` of an array's largest entry."""
     if len(first) != len(other):
         return f"they return {len(first)} and {len(other)} arrays"
-    for position, ((a, eps_a), (b, eps_b)) in enumerate(zip(first, other, strict=True)):
+    for position, ((a, slack_a), (b, slack_b)) in enumerate(zip(first, other, strict=True)):
         which = f"array {position}" if len(first) > 1 else "the result"
         if a.shape != b.shape:
             return f"{which} has shapes {a.shape} and {b.shape}"
-        if a.dtype.kind not in "biufc" or not (eps_a or eps_b):
+        if a.dtype.kind not in "biufc" or not (slack_a or slack_b):
             if not np.array_equal(a, b):
                 return f"{which} differs in {np.count_nonzero(a != b):,} of its entries"
             continue
@@ -67,7 +72,7 @@ def disagreement(first: list[Numbers], other: list[Numbers], tolerance: float | 
         wide = np.result_type(a, b, np.float64)
         a, b = a[finite].astype(wide), b[finite].astype(wide)
         gap, scale = np.abs(a - b).max(initial=0), np.abs([a, b]).max(initial=0)
-        allowed = max(eps_a, eps_b) ** 0.5 if tolerance is None else tolerance
+        allowed = max(slack_a, slack_b) if tolerance is None else tolerance
         if gap > allowed * scale:
             share = f"{gap / scale:.2g} of its largest entry"
             return f"{which} differs by {share}, and {allowed:.2g} is allowed"

@@ -13,8 +13,8 @@ Listener = Callable[..., Any]
 class Patch:
     """Wraps a method while any thread listens. Other threads' calls go straight through."""
 
-    def __init__(self, owner: Any, name: str, *, of_class: bool = False) -> None:
-        self._owner, self._name, self._of_class = owner, name, of_class
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
         self._lock, self._users, self._local = threading.Lock(), 0, threading.local()
         self._original = vars(owner).get(name)
 
@@ -25,19 +25,10 @@ class Patch:
                 proceed = partial(listener, proceed)
             return proceed(first, *args, **kwargs)
 
-        return classmethod(method) if self._of_class else method
+        return method
 
     def _inherited(self, first: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(self._owner, first), self._name)(*args, **kwargs)
-
-    @contextmanager
-    def deaf(self) -> Iterator[None]:
-        """This thread's present listeners hear nothing meanwhile."""
-        before, self._local.listeners = getattr(self._local, "listeners", ()), ()
-        try:
-            yield
-        finally:
-            self._local.listeners = before
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:

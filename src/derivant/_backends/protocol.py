@@ -75,7 +75,13 @@ class Arrays(Protocol):
     def where(self, condition: Array, yes: Array, no: Array) -> Array: ...
 
     def einsum(self, operands: Sequence[tuple[Array, Labels]], result: Labels) -> Array:
-        """An einsum of one or two labelled arrays, at the full precision of their dtype."""
+        """An einsum of one or two labelled arrays."""
+
+    def product_epsilon(self, dtype: str, *, native: bool) -> float:
+        """The rounding of the factors in `einsum`, which for float32 may be that of TF32.
+
+        If `native`, the coarsest in any kernel of the framework, such as a convolution.
+        """
 
     def add_at(self, total: Array, starts: Sequence[Any], piece: Array) -> Array:
         """`total` with `piece` added at `starts`. May reuse the memory of `total`."""
@@ -239,8 +245,8 @@ class Backend(Protocol):
     def compile_counter(self) -> AbstractContextManager[Callable[[], int]]:
         """Gives a function that says how many compiles there have been so far."""
 
-    def true_float32(self) -> AbstractContextManager[Any]:
-        """Inside it, products of float32 are not rounded to TF32, as accelerators may do."""
+    def checking(self, call: str) -> AbstractContextManager[Any]:
+        """This thread's settings for the whole of a gradient check."""
 
     def environment(self) -> dict[str, Any]:
         """Versions and thread counts, for benchmark records."""

@@ -12,6 +12,7 @@ from derivant._check.report import Report
 from derivant._check.request import Request, subject_of
 from derivant._check.run import run
 from derivant._errors import BadTypeError, BadValueError
+from derivant._randomness import Randomness
 
 _OPTIONS = ("wrt", "order", "vjp", "jvp", "reference", "project", "seed")
 
@@ -73,10 +74,11 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
 
 
 def answer(request: Request) -> Report:
-    """TF32 would leave float32 with three digits, and make a right rule look wrong."""
+    """All runs, a reference's too, start from one random state, whatever other threads draw."""
     with ExitStack() as stack:
-        for backend in _backends.imported():
-            stack.enter_context(backend.true_float32())
+        stack.enter_context(Randomness([]).replay())
+        for backend in _backends.owners(request.args) or _backends.imported():
+            stack.enter_context(backend.checking(request.options.call))
         return _answer(request)
 
 

@@ -17,7 +17,8 @@ from derivant._check.options import Options
 from derivant._check.subject import Subject
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array
-from derivant._reach import Randomness, reachable
+from derivant._randomness import Randomness
+from derivant._reach import reachable
 from derivant._text import described
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from derivant._backends.calculus import Calculus, Function, Handler, Setting
 from derivant._check.findings import Mode
 from derivant._graph.specs import Array, Spec
-from derivant._reach import Randomness
+from derivant._randomness import Randomness
 from derivant._source import Line
 
 
@@ -123,6 +123,6 @@ class Subject:
         return replace(self, inputs=self.inputs[:count], nesting=(), counts=())
 
     def prepare(self, program: Function, specs: Sequence[Spec], widening: int = 0) -> Function:
-        return self.randomness.replaying(
-            self.setting.prepare(program, specs, widening, self.compiled)
-        )
+        with self.randomness.replay():  # tracing may draw numbers
+            prepared = self.setting.prepare(program, specs, widening, self.compiled)
+        return self.randomness.replaying(prepared)

@@ -11,7 +11,8 @@ from derivant._calls import argument_names, function_name, require_callable, spl
 from derivant._errors import BadTypeError, BadValueError
 from derivant._explain.memory import Memory, ratio_of
 from derivant._explain.picture import Picture
-from derivant._reach import Randomness, reachable
+from derivant._randomness import Randomness
+from derivant._reach import reachable
 
 _STAGES = ("traced", "compiled")
 
@@ -75,12 +76,9 @@ def _asking(
     positions, targets = split_wrt(call, wrt, len(args))
     names = argument_names(f, len(args))
     reached = reachable({"f": f, **dict(zip(names, args, strict=True))})
-    randomness = Randomness(list(reached.values()))
     seer = _observer(call, [f, *args], reached.values())
-    try:
+    with Randomness(list(reached.values())).replay():
         yield seer, Request(call, f, args, names, reached, positions, targets, values)
-    finally:
-        randomness.rewind()
 
 
 def _observer(call: str, given: Sequence[Any], reached: Iterable[Any]) -> Observer:

@@ -58,6 +58,7 @@ _FORMATS = {
     **dict.fromkeys(("float64", "complex128", "float128", "complex256"), (52, -1022)),
     "float32": (23, -126),
     "complex64": (23, -126),
+    "tfloat32": (10, -126),
     "float16": (10, -24),
     "complex32": (10, -24),
     "bfloat16": (7, -126),

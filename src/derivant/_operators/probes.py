@@ -78,11 +78,12 @@ def acts_linearly(xp: Arrays, apply: Map, specs: Sequence[Spec]) -> Array:
     verdicts = []
     for y in apply(seeds):
         if prod(y.shape):
-            gaps = [
-                y[0] + y[1] - y[2],
-                *(y[3 + i] / scale - y[0] for i, scale in enumerate(_SCALES)),
-            ]
-            rounding = min(epsilon(xp.spec(y).dtype), epsilon("float16"))  # or much would pass
-            tolerance = _ROUNDINGS * rounding * _peak(xp, y[:3])
-            verdicts += [_peak(xp, gap) <= tolerance for gap in gaps]
+            dtype, peak = xp.spec(y).dtype, _peak(xp, y[:3])
+            rounding = min(epsilon(dtype), epsilon("float16"))  # or much would pass
+            # Scaling by a power of two stays exact where products are rounded to TF32.
+            for i, scale in enumerate(_SCALES):
+                verdicts.append(_peak(xp, y[3 + i] / scale - y[0]) <= _ROUNDINGS * rounding * peak)
+            coarse = min(xp.product_epsilon(dtype, native=True) / 4, epsilon("float16"))
+            tolerance = _ROUNDINGS * max(rounding, coarse) * peak
+            verdicts.append(_peak(xp, y[0] + y[1] - y[2]) <= tolerance)
     return all_of(xp, verdicts)

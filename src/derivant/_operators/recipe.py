@@ -17,6 +17,8 @@ from derivant._operators.tasks import Assembly, Candidate, Kind, Task
 
 _DIGITS_KEPT = 0.6
 """The share of its digits that a Gram form must keep, for its result to be accepted."""
+_COARSE_ROUNDINGS = 4
+"""Where products are rounded to TF32, there are no digits to spare: it may lose two bits."""
 _NEGLIGIBLE = {"float32": 1e-30, "float64": 1e-290}
 _CENTRING_COPIES = 4
 
@@ -91,7 +93,9 @@ class Recipe:
             squares, magnitude = xp.stop_gradient(result), xp.stop_gradient(totals[MAGNITUDE])
             if kind in GRAMS:
                 squares = xp.einsum([(squares, (0, 1, 1))], (0, 1)).real
-            least = magnitude * epsilon(real) ** (1 - _DIGITS_KEPT) - _NEGLIGIBLE[real]
+            rounding = xp.product_epsilon(real, native=False)
+            allowed = max(epsilon(real) ** _DIGITS_KEPT, _COARSE_ROUNDINGS * rounding)
+            least = magnitude * (rounding / allowed) - _NEGLIGIBLE[real]
             passed.append(((squares >= least) & (squares >= 0)).all())
         return xp.cast(result, dtype), all_of(xp, passed)
 

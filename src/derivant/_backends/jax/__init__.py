@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from derivant._backends.jax import selftest
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.explicit import Explicit
 from derivant._backends.jax.linearize import linearize
@@ -59,7 +60,10 @@ class _Jax:
         finally:
             jax.monitoring.unregister_event_duration_listener(listen)
 
-    def true_float32(self) -> AbstractContextManager[Any]:
+    def checking(self, call: str) -> AbstractContextManager[Any]:
+        """TF32 would leave float32 with three digits."""
+        for hook in selftest.JAXPRS, selftest.LISTENING, selftest.ITEMS:
+            hook.require(call)
         return jax.default_matmul_precision("highest")
 
     def environment(self) -> dict[str, Any]:

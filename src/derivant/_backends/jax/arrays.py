@@ -20,7 +20,7 @@ from derivant._backends.jax.team import Devices
 from derivant._backends.jax.values import spec_of
 from derivant._backends.protocol import Arrays, Device, Tick
 from derivant._backends.sweep import Sweep
-from derivant._graph.specs import Array, Shape, Spec, with_size
+from derivant._graph.specs import Array, Shape, Spec, epsilon, with_size
 from derivant._graph.steps import Labels
 
 _IN_BOUNDS = "promise_in_bounds"
@@ -49,6 +49,12 @@ class _Arrays:
         return self.arange(0, count)
 
     spec = staticmethod(spec_of)
+
+    def product_epsilon(self, dtype: str, *, native: bool) -> float:
+        """Our own products ask for the highest precision. The user's may have the default."""
+        if native and dtype in ("float32", "complex64") and self.device.kind != "cpu":
+            return epsilon("bfloat16" if self.device.kind == "tpu" else "tfloat32")
+        return epsilon(dtype)
 
     def asarray(self, value: Any) -> Array:
         return value if isinstance(value, jax.Array) else jnp.asarray(value)

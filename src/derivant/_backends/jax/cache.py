@@ -4,7 +4,8 @@ from pathlib import Path
 
 import jax
 
-from derivant._backends.jax import internals
+from derivant._backends.jax import internals, selftest
+from derivant._backends.selftest import Hook
 from derivant._backends.store import Store
 
 
@@ -22,3 +23,8 @@ def use_cache(folder: Path, limit: int, *, writable: bool) -> None:
     if writable:
         store.reserve(0)
     internals.store_programs_in(store)
+    purpose = "keep compiled programs within a limit"
+    probe = Hook(selftest.FRAMEWORK, purpose, lambda: internals.stores_programs_in(store))
+    if not probe.works():
+        jax.config.update("jax_compilation_cache_dir", None)
+    probe.require("dv.enable_compile_cache")

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from derivant._backends.dialect import Dialect, Flat, UntraceableError
-from derivant._backends.jax import BACKEND, internals
+from derivant._backends.jax import BACKEND, internals, selftest
 from derivant._backends.jax.explicit import type_of
 from derivant._backends.jax.lift import lift
 from derivant._backends.jax.linearize import NEEDS_VALUES
@@ -109,6 +109,7 @@ class _Jax:
         *,
         smooth: bool = False,
     ) -> Expression:
+        selftest.JAXPRS.require(call)
         try:
             closed = jax.make_jaxpr(lambda *xs: list(function(*xs)))(*arrays)
         except NEEDS_VALUES as error:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from derivant._backends.grouping import Grouping, Unsuited
-from derivant._backends.jax import internals
+from derivant._backends.jax import internals, selftest
 from derivant._backends.jax.cache import use_cache
 from derivant._backends.jax.ragged.resize import is_on_host, placement
 from derivant._backends.jax.ragged.tracing import Signature, Tracing
@@ -35,6 +35,8 @@ class _Jax:
         return [leaf.shape for leaf in signature.arrays]
 
     def mode(self) -> Hashable:
+        if not selftest.TRANSFORMS.works():
+            raise Unsuited(selftest.TRANSFORMS.problem)
         if internals.is_staging() or not internals.is_eager():
             raise Unsuited("a JAX transform cannot follow work into it")
         return jax.enable_x64.value, jax.default_matmul_precision.value

@@ -269,6 +269,12 @@ def store_programs_in(store: Any) -> None:
     compilation_cache._cache = cache
 
 
+def stores_programs_in(store: Any) -> bool:
+    """What JAX asks at each compile. A real client is not used, since that would start it."""
+    cache: Any = compilation_cache._get_cache(SimpleNamespace(runtime_type=""))
+    return cache is not None and cache.put == store.put
+
+
 current_source = source_info_util.current
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from derivant._backends.jax import BACKEND, hlo, internals, markers
+from derivant._backends.jax import BACKEND, hlo, internals, markers, selftest
 from derivant._backends.jax.explicit import type_of
 from derivant._backends.jax.linearize import NEEDS_VALUES
 from derivant._backends.jax.shadow import shadow
@@ -45,6 +45,8 @@ class _Subject:
         if request.targets:
             problem = f"wrt holds a {type(request.targets[0]).__name__}"
             raise BadTypeError._at(request.call, problem, "in JAX, give argument positions.")
+        for hook in selftest.JAXPRS, selftest.LISTENING, selftest.TRANSFORMS:
+            hook.require(request.call)
         self.request = request
         self._tree: Any
         self._leaves, self._tree = jax.tree.flatten(list(request.args))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from derivant._backends.jax import internals
+from derivant._backends.jax import internals, selftest
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.evaluate import equations
 from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, linearize
@@ -88,6 +88,7 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
     def linearized(function: Traced, inputs: Sequence[Array]) -> Linearization:
         return linearize(function, inputs, call)
 
+    selftest.JAXPRS.require(call)
     arrays = ArraysOnly(function)
     try:
         # A new function each time, because make_jaxpr caches on the function's identity.

@@ -9,9 +9,9 @@ import torch
 from derivant._backends.protocol import Backend, Tree
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for
+from derivant._backends.torch.isolation import private_draws
 from derivant._backends.torch.linearize import linearize
 from derivant._backends.torch.sharded import border
-from derivant._backends.torch.switches import true_float32
 from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.trace import trace
 from derivant._graph.specs import Array
@@ -22,7 +22,7 @@ class _Torch:
     arrays = staticmethod(arrays_for)
     linearize = staticmethod(linearize)
     trace = staticmethod(trace)
-    true_float32 = staticmethod(true_float32)
+    checking = staticmethod(private_draws)
     team = Ranks.of
     border = staticmethod(border)
 

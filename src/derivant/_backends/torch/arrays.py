@@ -15,10 +15,12 @@ from derivant._backends.protocol import Arrays, Device, Tick
 from derivant._backends.sweep import Sweep
 from derivant._backends.torch import loops
 from derivant._backends.torch.einsum import einsum
-from derivant._backends.torch.switches import quiet
+from derivant._backends.torch.precision import product_dtype
+from derivant._backends.torch.quiet import quiet
+from derivant._backends.torch.reads import holds
 from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.tensors import device_of, spec_of
-from derivant._graph.specs import Array, Shape, Spec, with_size
+from derivant._graph.specs import Array, Shape, Spec, epsilon, with_size
 
 
 def vmap(
@@ -63,6 +65,9 @@ class _Arrays:
         return loops.sweep(
             sweep, operands, totals, tick, None if sweep.split is None else self.team
         )
+
+    def product_epsilon(self, dtype: str, *, native: bool) -> float:
+        return epsilon(product_dtype(self.place, dtype, layers=native))
 
     def asarray(self, value: Any) -> Array:
         if isinstance(value, Tensor):
@@ -196,13 +201,13 @@ class _Arrays:
         arrays: Sequence[Array],
     ) -> Array:
         result, sound = fast(arrays)
-        if sound:
+        if holds(sound):
             return result
         del result
         return safe(arrays)
 
     def require(self, condition: Array, error: Exception) -> None:
-        if not condition:
+        if not holds(condition):
             raise error
 
 

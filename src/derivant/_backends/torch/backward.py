@@ -1,7 +1,6 @@
 """Recording a backward pass, and testing that the recording can stand in for it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from derivant._backends.protocol import Arrays
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for, vmap
+from derivant._backends.torch.isolation import grad_mode
 from derivant._backends.torch.record import Recorder
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Node
@@ -45,7 +45,10 @@ class Tape:
 
 def as_arrays(xp: Arrays, held: Sequence[Any]) -> list[Tensor]:
     with grad_mode(True):
-        return [xp.asarray(x) if isinstance(x, Tensor) else xp.full((), x, "float64") for x in held]
+        return [
+            xp.asarray(x) if isinstance(x, Tensor) else xp.full((), x.value, x.spec.dtype)
+            for x in held
+        ]
 
 
 @dataclass(frozen=True)
@@ -121,21 +124,14 @@ def _replays(
             results = derivative.run(arrays_for(probes), slots, probes)
         except RuntimeError:
             return False
-        for ours, theirs in zip(results, gradients, strict=True):
-            if theirs is not None and theirs.numel():
-                gap = (theirs - (0 if ours is None else ours)).nan_to_num(0, 0, 0).abs().max()
-                if (
-                    gap
-                    > 16 * torch.finfo(theirs.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max()
-                ):
-                    return False
-    return True
+        verdicts = [
+            _is_close(ours, theirs).to(probes[0].device)
+            for ours, theirs in zip(results, gradients, strict=True)
+            if theirs is not None and theirs.numel()
+        ]
+        return not verdicts or bool(torch.stack(verdicts).all())
 
 
-@contextmanager
-def grad_mode(enabled: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(enabled))
-        yield
+def _is_close(ours: Tensor | None, theirs: Tensor) -> Tensor:
+    gap = (theirs - (0 if ours is None else ours)).nan_to_num(0, 0, 0).abs().max()
+    return gap <= 16 * torch.finfo(theirs.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max()

@@ -5,26 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from derivant._backends.grouping import Survey, Unsuited
-from derivant._backends.patch import Patch
-from derivant._backends.torch import internals
+from derivant._backends.torch import internals, selftest
 from derivant._backends.torch.calls import overwritten, tensors_within
 from derivant._backends.torch.flops import flops
-from derivant._backends.torch.switches import quiet
+from derivant._backends.torch.internals import functions
+from derivant._backends.torch.quiet import quiet
 from derivant._backends.torch.tensors import is_plain
 from derivant._graph.specs import epsilon
-from derivant._reach import Randomness, reachable
+from derivant._randomness import Randomness
+from derivant._reach import reachable
 from derivant._source import calling_line
 
 _ONE_LEAF = internals.flatten(torch.empty(0))[1]
 
 
-_hooks = Patch(Tensor, "register_hook")
+_CUSTOM = "f has a custom backward or a hook, which would see a whole batch,"
 
 
-class _Surveyor:
+class _Surveyor(TorchFunctionMode):
     def __init__(self) -> None:
+        super().__init__()
         self.operations = self.flops = self.nbytes = 0
         self.obstacle, self._made = "", set[int]()
 
@@ -32,8 +35,13 @@ class _Surveyor:
         self.obstacle = self.obstacle or what + (f" at {line}" if (line := calling_line()) else "")
 
     def custom(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._object("f has a custom backward or a hook, which would see a whole batch,")
+        self._object(_CUSTOM)
         return proceed(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.register_hook:
+            self._object(_CUSTOM)
+        return func(*args, **kwargs or {})
 
     def higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
         self._object(f"f uses `{func.__name__}`")
@@ -48,7 +56,7 @@ class _Surveyor:
             return result
         written = overwritten(func, args, kwargs)
         given = schema.defaults | schema.bound(args, kwargs)
-        if schema.random and given.get("dropout_p") != 0:
+        if schema.draws(given):
             self._object("f draws random numbers")
         elif torch.Tag.dynamic_output_shape in func.tags and schema.name != "index":
             self._object("a shape depends on values")
@@ -81,12 +89,16 @@ class Batching:
         self._f = f
 
     def survey(self, item: Any) -> Survey:
+        for hook in selftest.OPERATORS, selftest.FUNCTIONS:
+            if not hook.works():
+                return Survey(self._f(item), 0, 0, 0, hook.problem)
         randomness = Randomness(list(reachable({"f": self._f}).values()))
         seen = _Surveyor()
         with (
             internals.Operators(seen.operator, seen.higher_order),
-            internals.function_applications.listening(seen.custom),
-            _hooks.listening(seen.custom),
+            functions.listening(seen.custom),
+            torch.autograd.set_multithreading_enabled(False),
+            seen,
         ):
             result = self._f(item)
         obstacle = "f draws random numbers in Python" if randomness.has_moved() else seen.obstacle

@@ -12,8 +12,8 @@ from torch.autograd import forward_ad
 from derivant._backends.calculus import HEALED, Calculus, Function
 from derivant._backends.torch import BACKEND, internals, layouts
 from derivant._backends.torch.intercept import intercept
+from derivant._backends.torch.quiet import quiet
 from derivant._backends.torch.setting import TorchSetting
-from derivant._backends.torch.switches import quiet
 from derivant._backends.torch.tensors import spec_of
 from derivant._source import is_users
 
@@ -97,6 +97,7 @@ class _Torch:
 
         return outputs, pullback
 
+    @internals.own_forward_mode()
     def jvp(
         self,
         function: Function,

@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from derivant._backends.observer import Request, watcher, watching
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import overwritten, tensors_within
+from derivant._backends.torch.isolation import private_draws
 from derivant._backends.torch.ledger import Ledger
 from derivant._backends.torch.sandbox import Sandbox
-from derivant._backends.torch.snapshot import replayed_randomness
 from derivant._graph.execution import Execution, Region
 from derivant._source import Line, first_users
 from derivant._text import counted, printable
@@ -92,7 +92,7 @@ def compiled(request: Request) -> Execution:
     # Dynamo caches on the code object, and gives up on one that it has compiled too often.
     fresh = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     try:
-        with replayed_randomness(), watching(session):
+        with private_draws(request.call), watching(session):
             sandbox.preserve_modules()
             args = sandbox.arguments(tracked=False)
             result = torch.compile(fresh, backend=_backend, dynamic=False)(*args)

@@ -12,8 +12,8 @@ from derivant._backends.dialect import Dialect, Flat
 from derivant._backends.torch import internals, layouts
 from derivant._backends.torch.elementary import Elementary
 from derivant._backends.torch.emit import emit
+from derivant._backends.torch.isolation import isolated
 from derivant._backends.torch.pointwise import pointwise
-from derivant._backends.torch.snapshot import isolated
 from derivant._backends.torch.tensors import is_floating, spec_of
 from derivant._backends.torch.tracer import Tracer
 from derivant._graph.specs import Spec

@@ -11,11 +11,10 @@ from torch.overrides import enable_reentrant_dispatch
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import resolves_view, tensors_in, tensors_within
 from derivant._backends.torch.layer_rules import resamples_unevenly
-from derivant._backends.torch.operation import Hole, HostCall, Operator, template
+from derivant._backends.torch.operation import Hole, HostCall, Number, Operator, template
 from derivant._backends.torch.record import READ_SHAPE_ONLY, Recorder
 from derivant._backends.torch.tensors import is_floating, is_plain, spec_of
 from derivant._graph.graph import Mark, Node
-from derivant._graph.specs import Spec
 
 aten = torch.ops.aten
 
@@ -63,9 +62,7 @@ class ForwardRecorder(Recorder):
 
     def _constant(self, array: Any) -> int:
         array = self._resolved.get(id(array), (None, array))[1]
-        value = self.values.new(
-            spec_of(array) if isinstance(array, Tensor) else Spec((), "float64")
-        )
+        value = self.values.new(spec_of(array) if isinstance(array, Tensor) else array.spec)
         self.held[value] = array
         if isinstance(array, Tensor):
             self.versions[value] = internals.version(array)
@@ -89,6 +86,8 @@ class ForwardRecorder(Recorder):
             self._object("what depends on x is overwritten behind autograd's back", caller)
         if not active or self.obstacles:
             return func(*args, **kwargs)
+        if func is aten.native_dropout.default:
+            return self._dropout(given, caller)
         for tensor in written:
             if id(tensor) not in active:
                 self._adopt(internals.base_of(tensor))
@@ -122,7 +121,7 @@ class ForwardRecorder(Recorder):
         )
         if (
             schema.functional is None
-            or schema.random
+            or schema.draws(given)
             or (written and converts)
             or any(word in schema.name for word in _UNREPEATABLE)
             or not all(map(is_plain, tensors))
@@ -134,6 +133,21 @@ class ForwardRecorder(Recorder):
         ):
             self.obstacles.append(("the backward pass of {op} may not be its derivative", node))
         return result
+
+    def _dropout(self, given: dict[str, Any], caller: FrameType | None) -> Any:
+        """An accelerator's fused dropout is a product with the mask that it has drawn."""
+        y, mask = aten.native_dropout.default(**given)
+        kept = 1.0 if given["train"] is False else 1 - given["p"]
+        arguments = (
+            ("grad_output", Hole(0)),
+            ("mask", Hole(1)),
+            ("scale", 1 / kept if kept else 0.0),
+        )
+        op = Operator(aten.native_dropout_backward.default, arguments)
+        inputs = self.values.read(given["input"]), self._constant(mask)
+        output = self.values.define(y, varying=True, zero=False)
+        self.nodes.append(Node(op, inputs, (output,), self.site(caller)))
+        return y, mask
 
     def _adopt(self, base: Tensor) -> None:
         """Keep a constant, with its history, before what depends on x is written to it."""
@@ -157,5 +171,5 @@ def _operator(
     if func in _ARITHMETIC and type(given["other"]) is float and given["self"].ndim:
         # The number is data, not structure: it may be a time that keeps changing.
         arguments["other"] = Hole(len(arrays))
-        arrays.append(given["other"])
+        arrays.append(Number.beside(given["self"], given["other"]))
     return Operator(func, tuple(arguments.items())), arrays

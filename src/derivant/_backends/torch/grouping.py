@@ -14,6 +14,7 @@ from derivant._backends.grouping import Grouping, Unsuited
 from derivant._backends.protocol import Device
 from derivant._backends.torch import BACKEND, internals
 from derivant._backends.torch.batching import Batching
+from derivant._backends.torch.precision import autocast_devices
 from derivant._graph.specs import Shape
 
 
@@ -46,15 +47,18 @@ class _Torch:
     def mode(self) -> Hashable:
         if transform := internals.active_transform():
             raise Unsuited(f"{transform} cannot follow work into it")
-        casts = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-        return torch.is_grad_enabled(), tuple((k, torch.get_autocast_dtype(k)) for k in casts)
+        casts = tuple((kind, torch.get_autocast_dtype(kind)) for kind in autocast_devices())
+        return torch.is_grad_enabled(), casts, torch.get_default_device()
 
     @contextmanager
     def in_mode(self, mode: Any) -> Iterator[None]:
+        tracked, casts, device = mode
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(mode[0]))
-            for kind, dtype in mode[1]:
+            stack.enter_context(torch.set_grad_enabled(tracked))
+            for kind, dtype in casts:
                 stack.enter_context(torch.autocast(kind, dtype))
+            if device != torch.get_default_device():
+                stack.enter_context(device)
             yield
 
     def is_followed(self, array: Tensor) -> bool:

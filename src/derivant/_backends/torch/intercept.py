@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.calculus import Call, Function, Handler, Role
 from derivant._backends.torch import internals, layouts
 from derivant._backends.torch.calls import mapped, name_of, tensors_within, works_in_place
+from derivant._backends.torch.internals import functions
 from derivant._backends.torch.tensors import is_floating
 from derivant._source import Line, calling_line, definition, in_package
 
@@ -28,7 +29,7 @@ _NO_ARITHMETIC = {
 def intercept(function: Function, handler: Handler) -> Function:
     def intercepted(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         mode = _Interceptor(handler)
-        with mode, internals.function_applications.listening(mode.apply):
+        with mode, functions.listening(mode.apply):
             return function(inputs)
 
     return intercepted
@@ -90,7 +91,9 @@ class _Interceptor(TorchFunctionMode):
             return args[0](*args[2:])  # the function, past a flag, and its arguments
         defined = definition(cls.backward)
         role = Role.BUILT_IN if defined and in_package(defined.file, "torch") else Role.CUSTOM
-        return self._handle(cls.__name__, role, cls.apply, args, kwargs, defined)
+        return self._handle(
+            cls.__name__, role, partial(functions.apply, cls), args, kwargs, defined
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}

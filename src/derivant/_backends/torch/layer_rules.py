@@ -331,12 +331,14 @@ def _attention(c: Call) -> list[Linear | None] | None:
     n, heads, length, width = c["query"].shape
     scale = width**-0.5 if c["scale"] is None else c["scale"]
     grouped = (n, key.shape[1], heads // key.shape[1], length)
+    # CUDA's flash kernel alone lines its causal mask up with the last key, and not with the first.
+    shift = key.shape[2] - length if c.op.name.endswith("flash_attention_backward") else 0
 
     def weights_of(query: Tensor, key: Tensor, mask: Tensor | None = None) -> Tensor:
         key = key.repeat_interleave(grouped[2], 1)
         scores = query.to(dtype) @ key.to(dtype).mT * scale + (0 if mask is None else mask)
         if causal:
-            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1 + shift)
         return internals.safe_softmax(scores).view(*grouped, -1)
 
     masks = [] if mask is None else [mask]

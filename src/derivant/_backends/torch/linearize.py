@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from derivant._backends.protocol import Linearization, Traced
-from derivant._backends.torch import internals, layer_rules  # noqa: F401  (registers its rules)
+from derivant._backends.torch import internals, layer_rules, reads, selftest  # noqa: F401  (registers rules)
 from derivant._backends.torch.arrays import arrays_for
-from derivant._backends.torch.backward import Tape, as_arrays, grad_mode, record_backward
+from derivant._backends.torch.backward import Tape, as_arrays, record_backward
 from derivant._backends.torch.inference import AdoptInferenceTensors
-from derivant._backends.torch.loops import full_precision
+from derivant._backends.torch.isolation import grad_mode, uncompiled
+from derivant._backends.torch.precision import full_precision
 from derivant._backends.torch.record import Recorder
 from derivant._backends.torch.watch import Watch
 from derivant._errors import BadStateError, BadValueError
@@ -36,7 +37,6 @@ class _TorchLinearization(Linearization):
         self, call: str, vector: Sequence[Array] = ()
     ) -> Iterator[Callable[[Array], Array]]:
         _refuse_transforms(call)
-        self.watch.check(call)
         enabled = torch.is_grad_enabled()
 
         def finish(result: Tensor) -> Tensor:
@@ -46,8 +46,10 @@ class _TorchLinearization(Linearization):
                 return _Untrainable.apply(call, self.untrainable, result, *self.outputs)
 
         wanted = self.connected or any(v.requires_grad for v in vector)
-        with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
-            yield finish
+        with reads.together():
+            self.watch.check(call)
+            with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
+                yield finish
 
 
 class _Untrainable(torch.autograd.Function):
@@ -93,13 +95,14 @@ class Run:
         enabled = torch.is_grad_enabled()
         adopting = torch.is_inference_mode_enabled() or any(x.is_inference() for x in inputs)
         adopt: AbstractContextManager[Any] = AdoptInferenceTensors() if adopting else nullcontext()
-        with grad_mode(True):
+        with uncompiled(call), grad_mode(True):
+            selftest.OPERATORS.require(call)
             first = internals.next_sequence_number()
             anchors = [_anchor(x, enabled) for x in inputs]
             # Copies, because f may change its argument in place.
             copies = [anchor.clone() for anchor in anchors]
             recorder = recorder_for(copies)
-            with internals.uncompiled(call), recorder.recording(backward=False), adopt:
+            with recorder.recording(backward=False), adopt:
                 outputs, aux = function(copies)
         return Run(call, inputs, anchors, first, enabled, recorder, outputs, aux)
 
@@ -128,6 +131,8 @@ class Run:
     @cached_property
     def tape(self) -> Tape:
         checkpoints = list(filter(internals.is_reentrant_checkpoint, self.custom))
+        if checkpoints:
+            selftest.RECOMPUTATION.require(self.call)
         return Tape(self.anchors, self.outputs, checkpoints)
 
     @cached_property

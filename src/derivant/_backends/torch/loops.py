@@ -1,7 +1,6 @@
 """Chunk loops in PyTorch, whose backward pass recomputes one chunk at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from derivant._backends.protocol import Tick
 from derivant._backends.sweep import Sweep
+from derivant._backends.torch.precision import full_precision
 from derivant._backends.torch.team import Ranks
 from derivant._errors import BadStateError
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Switch autocast off."""
-    with ExitStack() as stack:
-        for kind in ("cpu", "cuda", "xpu", "mps"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
 
 
 def _window(tensor: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Tensor:

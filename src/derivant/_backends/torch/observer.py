@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.observer import Footprint, Observer, Request, watcher
-from derivant._backends.torch import internals
+from derivant._backends.torch import internals, selftest
 from derivant._backends.torch.compiled import compiled
 from derivant._backends.torch.guarded import Guarded
 from derivant._backends.torch.onlooker import Onlooker, numbers
@@ -101,7 +101,7 @@ def _allocator_peak(device: torch.device, run: Callable[[], Any]) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
-    if device.type != "cpu" or internals.is_profiling():
+    if device.type != "cpu" or internals.is_profiling() or not selftest.ALLOCATIONS.works():
         return None
     return max(accumulate(internals.allocations(run), initial=0))
 

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as modules
 
 from derivant._backends.observer import watching
-from derivant._backends.torch import internals
+from derivant._backends.torch import internals, selftest
 from derivant._backends.torch.calls import ESCAPES, name_of, overwritten, tensors_within
 from derivant._backends.torch.flops import flops
 from derivant._backends.torch.guarded import Guarded
+from derivant._backends.torch.internals import functions, hooks
 from derivant._backends.torch.ledger import Ledger
 from derivant._backends.torch.sandbox import Sandbox
-from derivant._backends.torch.snapshot import before_each_module, on_this_thread
 from derivant._graph.execution import NAMED, Execution, Op, Phase, Region, Value, summary
 from derivant._source import calling_line
 
@@ -54,15 +53,16 @@ class Onlooker:
         with (
             self._hooks,
             watching(self),
-            before_each_module(self._enter_module),
-            modules.register_module_forward_hook(on_this_thread(self._leave), always_call=True),
-            internals.checkpoint_entries.listening(self._enter_checkpoint),
-            internals.checkpoint_exits.listening(self._leave_checkpoint),
-            internals.function_applications.listening(self._apply),
+            hooks.around_modules(self._enter_module, self._leave),
+            hooks.around_checkpoints(lambda: self._enter("checkpoint", "checkpoint"), self._leave),
+            functions.listening(self._apply),
             _Functions(self).installed(),
             self._operators(),
         ):
             yield
+        # A checkpoint imports the compiler, and so would this probe, which takes seconds.
+        if hooks.has_compiler():
+            selftest.CHECKPOINTS.require(self.sandbox.request.call)
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -97,7 +97,7 @@ class Onlooker:
         self._stack.append((region := parent.new(kind, name, calling_line()), path))
         return region
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self) -> None:
         if self._stack:
             self._stack.pop()
 
@@ -112,14 +112,6 @@ class Onlooker:
             parent = parent.new("module", name, calling_line(), joint)
             parent.rule = type(module).__name__
         self._stack.append((parent, path))
-
-    def _enter_checkpoint(self, proceed: Callable[..., Any], *args: Any) -> Any:
-        self._enter("checkpoint", "checkpoint")
-        return proceed(*args)
-
-    def _leave_checkpoint(self, proceed: Callable[..., Any], *args: Any) -> Any:
-        self._leave()
-        return proceed(*args)
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:

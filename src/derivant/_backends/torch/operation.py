@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -14,7 +15,7 @@ from derivant._graph.builder import Builder, Linear, Operand
 from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
 from derivant._graph.second.jets import Jet, Jets, Term
-from derivant._graph.specs import Array, Spec
+from derivant._graph.specs import Array, Spec, working_dtype
 from derivant._source import Line
 
 
@@ -23,6 +24,20 @@ class Hole:
     """The place of a node's input among an operator's arguments."""
 
     position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A Python float among a node's inputs. Some devices have no float64 to hold it in."""
+
+    value: float
+    spec: Spec
+
+    @staticmethod
+    def beside(tensor: Tensor, value: float) -> "Number":
+        """In the precision in which PyTorch would combine it with `tensor`."""
+        dtype = torch.result_type(tensor, value)
+        return Number(value, Spec((), working_dtype(str(dtype).removeprefix("torch."))))
 
 
 def _fill(argument: Any, inputs: Sequence[Any]) -> Any:

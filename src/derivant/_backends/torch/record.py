@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import ESCAPES, resolves_view, tensors_in, tensors_within
-from derivant._backends.torch.operation import Hole, HostCall, Operator, Site, template
+from derivant._backends.torch.operation import Hole, HostCall, Number, Operator, Site, template
+from derivant._backends.torch.recurrent import STEPWISE, is_accelerated
 from derivant._backends.torch.tensors import is_plain, spec_of
 from derivant._backends.torch.values import Values
 from derivant._graph.graph import Graph, Mark, Node, Operation, needed
-from derivant._graph.specs import Spec
 from derivant._source import Line, calling_line, is_users
 
 aten = torch.ops.aten
@@ -44,7 +44,6 @@ _SCALINGS = {
     for overload in (packet.Tensor, packet.Scalar)
 }
 _SKIPPED = {aten.mm.default, aten.bmm.default}
-_SCALAR = Spec((), "float64")
 
 
 class Recorder:
@@ -79,6 +78,7 @@ class Recorder:
         self.backward = False
         self._call = calling_line()
         self._base: FrameType | None = None
+        self._in_callers_forward = internals.in_custom_forward()
 
     @contextmanager
     def recording(self, *, backward: bool) -> Iterator[None]:
@@ -161,7 +161,7 @@ class Recorder:
             return func(*args, **kwargs)
         given = schema.bound(args, kwargs)
         op, arrays = _operator(func, schema, given, self.backward)
-        inputs = [values.read(x) if isinstance(x, Tensor) else values.new(_SCALAR) for x in arrays]
+        inputs = [values.read(x) if isinstance(x, Tensor) else values.new(x.spec) for x in arrays]
         varying = not values.varying.isdisjoint(inputs)
         if varying:
             inputs = list(map(self._operand, arrays, inputs))
@@ -191,7 +191,8 @@ class Recorder:
         if resolves_view(schema.name, args):
             self._originals[outputs[0]] = args[0]
 
-        marks = Mark.EFFECT if written or schema.random else Mark.NONE
+        draws = schema.draws(given)
+        marks = Mark.EFFECT if written or draws else Mark.NONE
         marks |= Mark.NONE if results or not arrays else Mark.ESCAPES
         if self.backward and not built_in:
             op = op._replace(built_in=False)
@@ -199,7 +200,7 @@ class Recorder:
         for tensor, value in zip(written, outputs, strict=False):
             values.overwrite(tensor, value)
         if varying:
-            self._audit(node, schema, [*arrays, *results], caller)
+            self._audit(node, draws or schema.functional is None, [*arrays, *results])
         return result
 
     def function(self, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType) -> None:
@@ -222,7 +223,7 @@ class Recorder:
             return
         if mark is Mark.ESCAPES:
             self.obstacles.append(("{op} takes the cotangent out of PyTorch", node))
-            self._sever([None], node, caller)
+            self._sever([None], node)
         else:
             self._detached[id(result)] = result, node
 
@@ -271,15 +272,13 @@ class Recorder:
                 line = Line(frame.f_code.co_filename, frame.f_lineno)
         return Site(line or default or self._call, tuple(modules))
 
-    def _audit(
-        self, node: Node, schema: internals.Schema, arrays: list[Any], caller: FrameType | None
-    ) -> None:
+    def _audit(self, node: Node, has_effects: bool, arrays: list[Any]) -> None:
         """Note what keeps a node that depends on the cotangent from being run again."""
         tensors = [x for x in arrays if isinstance(x, Tensor)]
         problem = None
         if Mark.ESCAPES in node.marks:
             problem = "{op} reads the cotangent's value"
-        elif schema.functional is None or schema.random:
+        elif has_effects:
             problem = "{op} has side effects"
         elif not all(map(is_plain, tensors)):
             problem = "{op} takes a sparse tensor or a tensor subclass"
@@ -289,10 +288,10 @@ class Recorder:
             self.obstacles.append((problem, node))
         culprit = self._detacher(arrays) if torch.is_grad_enabled() else node
         if culprit and self.ran_python:
-            self._sever(node.outputs, culprit, caller)
+            self._sever(node.outputs, culprit)
 
-    def _sever(self, values: Sequence[int | None], culprit: Node, caller: FrameType | None) -> None:
-        if any(frame.f_code is internals.FUNCTION_APPLY_CODE for frame in self._frames(caller)):
+    def _sever(self, values: Sequence[int | None], culprit: Node) -> None:
+        if internals.in_custom_forward() and not self._in_callers_forward:
             self.second_rule = self.second_rule or culprit
         else:
             self._severed.update(dict.fromkeys(values, culprit))
@@ -317,7 +316,10 @@ def _operator(
     if backward and func in _SCALINGS and type(given["other"]) is float:
         # The factor is data, not structure: it may be a time or a step size that keeps changing.
         arguments = ("self", template(given["self"], arrays)), ("other", Hole(len(arrays)))
-        return Operator(_SCALINGS[func], arguments), [*arrays, given["other"]]
+        return Operator(_SCALINGS[func], arguments), [
+            *arrays,
+            Number.beside(given["self"], given["other"]),
+        ]
     return Operator(func, tuple([(name, template(x, arrays)) for name, x in given.items()])), arrays
 
 
@@ -333,6 +335,8 @@ class _Methods(TorchFunctionMode):
         elif not recorder.backward:
             recorder.function(args, kwargs, sys._getframe(1))
         recorder.attribute(name, sys._getframe(1))
+        if name in STEPWISE and is_accelerated(name, args):
+            func = STEPWISE[name]
         result = func(*args, **kwargs)
         if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
             recorder.method(name, args[0], result, sys._getframe(1))

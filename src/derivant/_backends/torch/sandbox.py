@@ -10,8 +10,9 @@ from torch.nn import Module
 
 from derivant._backends.observer import Request
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.snapshot import Snapshot, before_each_module, isolated
-from derivant._backends.torch.switches import quiet
+from derivant._backends.torch.internals import hooks
+from derivant._backends.torch.isolation import isolated
+from derivant._backends.torch.snapshot import Snapshot
 from derivant._backends.torch.tensors import is_floating, spec_of
 from derivant._errors import BadStateError, BadTypeError
 from derivant._settings import no_collection
@@ -90,8 +91,7 @@ class Sandbox:
             with ExitStack() as stack:
                 stack.enter_context(no_collection())
                 stack.enter_context(isolated(self.request.call))
-                stack.enter_context(before_each_module(self._meet))
-                stack.enter_context(quiet())
+                stack.enter_context(hooks.around_modules(self._meet))
                 for module in list(self.modules):
                     self._meet(module)
                 if self.meta:
@@ -124,7 +124,9 @@ class Sandbox:
         """Cuts off what `wrt` leaves out, and the history that a tensor had before this run."""
         if id(tensor) in self.leaves or internals.is_transformed(tensor):
             return tensor
-        if tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) >= self._first:
+        # Each thread counts its own nodes, so an older one may have any number outside this range.
+        made = range(self._first, internals.next_sequence_number())
+        if tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) in made:
             return tensor
         asked = self._wanted is not None and id(tensor) in self._wanted and is_floating(tensor)
         # A leaf that has no name may be one that f made for a derivative of its own.

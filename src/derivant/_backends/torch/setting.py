@@ -10,7 +10,8 @@ from torch.nn import Module, Parameter
 
 from derivant._backends.calculus import Function
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.snapshot import Snapshot, isolated
+from derivant._backends.torch.isolation import isolated
+from derivant._backends.torch.snapshot import Snapshot
 from derivant._backends.torch.substitute import Substitution
 from derivant._backends.torch.survey import Survey
 from derivant._backends.torch.tensors import is_floating, spec_of

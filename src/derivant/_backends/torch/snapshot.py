@@ -1,8 +1,5 @@
 """Putting back the modules, generators and tensors that a run of a function changed."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +7,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from derivant._backends.torch import internals
+from derivant._backends.torch.internals import generators
 from derivant._backends.torch.tensors import is_plain
-
-_turn = threading.RLock()
 
 
 class _ModuleState:
@@ -66,8 +62,10 @@ class Snapshot:
             self._contents[id(tensor)] = tensor, tensor.detach().clone()
 
     def keep_generator(self, value: Any) -> None:
-        """Anything else is passed over."""
-        if isinstance(value, torch.Generator) and value not in self._generators:
+        """Anything else is passed over, as is the default one, of which a run has a copy."""
+        if not isinstance(value, torch.Generator) or generators.is_default(value):
+            return
+        if value not in self._generators:
             self._generators[value] = value.get_state()
 
     def restore(self) -> None:
@@ -77,37 +75,3 @@ class Snapshot:
             state.restore()
         for generator, before in self._generators.items():
             generator.set_state(before)
-
-
-def on_this_thread(hook: Callable[[Module], Any]) -> Callable[..., None]:
-    """For the hooks that PyTorch calls for every module, in every thread."""
-    thread = threading.get_ident()
-
-    def call(module: Module, *_: Any) -> None:
-        if threading.get_ident() == thread:
-            hook(module)
-
-    return call
-
-
-def before_each_module(hook: Callable[[Module], Any]) -> AbstractContextManager[Any]:
-    return torch.nn.modules.module.register_module_forward_pre_hook(on_this_thread(hook))
-
-
-def replayed_randomness() -> AbstractContextManager[None]:
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return torch.random.fork_rng(devices, device_type="cuda")
-
-
-@contextmanager
-def isolated(call: str) -> Iterator[None]:
-    """One thread at a time, since the random state and modules' buffers are put back."""
-    with (
-        _turn,
-        replayed_randomness(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.set_detect_anomaly(False),
-        internals.uncompiled(call),
-    ):
-        yield

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import mapped, name_of, works_in_place
+from derivant._backends.torch.internals import functions
 
 _NARROW = {
     torch.float32: torch.float64,
@@ -43,7 +44,7 @@ class Substitution(TorchFunctionMode):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with self, internals.function_applications.listening(self._apply):
+        with self, functions.listening(self._apply):
             yield
 
     def replace(self, value: Any) -> Any:

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.calls import tensors_within
-from derivant._backends.torch.snapshot import Snapshot, before_each_module
+from derivant._backends.torch.calls import name_of, tensors_within
+from derivant._backends.torch.internals import hooks
+from derivant._backends.torch.precision import product_dtype
+from derivant._backends.torch.snapshot import Snapshot
 from derivant._backends.torch.substitute import Substitution
 from derivant._backends.torch.tensors import spec_of
 
@@ -29,7 +31,7 @@ class Survey(Substitution):
     @contextmanager
     def installed(self) -> Iterator[None]:
         try:
-            with before_each_module(self.snapshot.keep_module), super().installed():
+            with hooks.around_modules(self.snapshot.keep_module), super().installed():
                 yield
         finally:
             self.snapshot.restore()
@@ -57,6 +59,16 @@ class Survey(Substitution):
                 custom and torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
             ):
                 self.undifferentiable.update(id(y) for y in outputs if not y.requires_grad)
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        layers = any(word in name_of(func) for word in ("conv", "rnn", "lstm", "gru"))
+        with internals.no_function_modes():
+            for y in tensors_within(result):
+                dtype = spec_of(y).dtype
+                if (rounded := product_dtype(y.device, dtype, layers=layers)) != dtype:
+                    self.dtypes.add(rounded)
         return result
 
     def unseen(self, outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from derivant._backends.protocol import Linearization, Trace, Traced
 from derivant._backends.torch import internals
-from derivant._backends.torch.backward import grad_mode
 from derivant._backends.torch.elementary import Elementary
 from derivant._backends.torch.forward import ForwardRecorder
+from derivant._backends.torch.isolation import grad_mode
 from derivant._backends.torch.linearize import Run, check_parameters_are_used
 from derivant._graph.derivative import derivative_of
 from derivant._graph.graph import Graph

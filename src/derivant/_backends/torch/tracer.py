@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from derivant._backends.dialect import UntraceableError
 from derivant._backends.observer import watching
@@ -22,7 +22,8 @@ from derivant._backends.torch.calls import (
     resolves_view,
     tensors_within,
 )
-from derivant._backends.torch.snapshot import Snapshot, before_each_module
+from derivant._backends.torch.internals import functions, hooks
+from derivant._backends.torch.snapshot import Snapshot
 from derivant._backends.torch.tensors import spec_of
 from derivant._errors import BadStateError
 from derivant._graph.specs import is_inexact
@@ -60,22 +61,14 @@ class Tracer:
         try:
             with (
                 watching(self),
-                before_each_module(self._meet),
-                internals.function_applications.listening(self._apply),
-                internals.backward_passes.listening(self._backward),
-                torch.autograd.set_multithreading_enabled(False),
+                hooks.around_modules(self._meet),
+                functions.listening(self._apply),
                 _Functions(self),
                 internals.Operators(self._operator, self._higher_order),
             ):
                 yield
         finally:
             self.snapshot.restore()
-
-    def _backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad") and any(x.requires_grad for x in self.aliases.constants):
-            self.refuse("`backward` writes to the parameters' `.grad`", "use torch.autograd.grad.")
-        with _Functions(self):
-            return proceed(*args, **kwargs)
 
     def _meet(self, module: Module) -> None:
         if internals.has_backward_hooks(module):
@@ -158,7 +151,12 @@ class Tracer:
         outputs = tensors_within(result)
         facts = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
         op = lift.native(
-            cls.__name__, cls.apply, given[0], given[1], list(map(spec_of, outputs)), **facts
+            cls.__name__,
+            functions.real_apply(cls),
+            given[0],
+            given[1],
+            list(map(spec_of, outputs)),
+            **facts,
         )
         for tensor, term in zip(outputs, self._called(op, given), strict=True):
             self.aliases.define(tensor, term, shared=True)
@@ -216,9 +214,8 @@ class Tracer:
         if stopper is not None and all(map(aliases.knows, outputs)):
             self._views(func, given, outputs, helds[0], stopper)
             return result
-        terms = self._terms(
-            func, name, given[0], given[1], outputs, effect=schema.random or not outputs
-        )
+        draws = schema.draws(schema.bound(args, kwargs))
+        terms = self._terms(func, name, given[0], given[1], outputs, effect=draws or not outputs)
         for tensor, term in zip(outputs, terms, strict=True):
             aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
         return result
@@ -333,4 +330,10 @@ class _Functions(TorchFunctionMode):
             self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
         if name == "register_hook":
             self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            if name == "backward" and any(x.requires_grad for x in self._tracer.aliases.constants):
+                problem = "`backward` writes to the parameters' `.grad`"
+                self._tracer.refuse(problem, "use torch.autograd.grad.")
+            with self:  # a mode is off while it handles a call, and so in any custom backward
+                return redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs or {})

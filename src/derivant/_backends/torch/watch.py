@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from derivant._backends.torch import internals
+from derivant._backends.torch import internals, reads
 from derivant._backends.torch.tensors import is_plain, spec_of
 from derivant._errors import BadStateError
 
@@ -45,20 +45,22 @@ class Watch:
         self._entries = [(views, _as_bytes(views)) for views in groups.values()]
 
     def check(self, call: str) -> None:
-        changed = next(
-            (f"a {spec_of(x)} tensor" for x, was in self._stamps if _stamp(x) != was), None
-        )
-        if not changed and not all(
-            torch.equal(_as_bytes(views), was) for views, was in self._entries
-        ):
-            changed = "a parameter"
-        if changed:
-            raise BadStateError._at(
-                call,
-                f"{changed} that this operator uses has been changed in place since the "
-                "operator was made, for example by an optimiser step",
-                "call dv.jacobian again, or dv.hessian, after the change.",
-            )
+        """Must be called inside `reads.together`."""
+        for x, was in self._stamps:
+            if _stamp(x) != was:
+                raise _changed(call, f"a {spec_of(x)} tensor")
+        for views, entries in self._entries:
+            same = (_as_bytes(views) == entries).all()
+            reads.require_soon(same, lambda: _changed(call, "a parameter"))
+
+
+def _changed(call: str, what: str) -> BadStateError:
+    return BadStateError._at(
+        call,
+        f"{what} that this operator uses has been changed in place since the operator was made, "
+        "for example by an optimiser step",
+        "call dv.jacobian again, or dv.hessian, after the change.",
+    )
 
 
 def _as_bytes(views: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from derivant._backends.grouping import Layout, Polynomial, Sketch, Unsuited
-from derivant._backends.jax import internals
+from derivant._backends.jax import internals, selftest
 from derivant._backends.jax.internals import CUSTOM
 from derivant._backends.jax.linearize import NEEDS_VALUES
 from derivant._backends.jax.ragged.outline import Op, Outline
@@ -19,7 +19,8 @@ from derivant._backends.jax.ragged.rules import RULES
 from derivant._backends.protocol import Device
 from derivant._backends.speeds import speeds
 from derivant._graph.specs import Array, Shape
-from derivant._reach import Randomness, reachable
+from derivant._randomness import Randomness
+from derivant._reach import reachable
 from derivant._source import raised_at
 
 _ONE_LEAF = jax.tree.structure(0)
@@ -99,6 +100,8 @@ class Tracing:
         return list(reachable({"f": self._f}).values())
 
     def sketch(self, signature: Any, shapes: Sequence[Shape] | None = None) -> Sketch:
+        if not selftest.JAXPRS.works():
+            raise Unsuited(selftest.JAXPRS.problem)
         leaves, count, results = signature.arrays, len(self.shared), list[Signature]()
         if shapes is not None:
             leaves = [leaf._replace(shape=s) for leaf, s in zip(leaves, shapes, strict=True)]
@@ -121,18 +124,16 @@ class Tracing:
             jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak)
             for x in (*self._function.arrays, *leaves)
         )
-        try:
-            closed = jax.make_jaxpr(flat)(*like)
-        except Unsuited:
-            raise
-        except Exception as error:
-            what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
-            line = raised_at(error)
-            raise Unsuited(f"f {what}" + (f" at {line}" if line else "")) from None
-        finally:
+        with randomness.replay():
+            try:
+                closed = jax.make_jaxpr(flat)(*like)
+            except Unsuited:
+                raise
+            except Exception as error:
+                what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
+                line = raised_at(error)
+                raise Unsuited(f"f {what}" + (f" at {line}" if line else "")) from None
             drew = randomness.has_moved()
-            if drew:
-                randomness.rewind()
         if drew:
             raise Unsuited("f draws random numbers in Python")
         if closed.effects:

@@ -1,6 +1,10 @@
-"""Everything that touches PyTorch's private interfaces."""
+"""Everything that touches PyTorch's private interfaces. docs/internals.md lists them.
+
+This module reads and calls them. The others in this package patch them.
+"""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -14,34 +18,23 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from derivant._backends.patch import Patch
-from derivant._errors import BadStateError
-from derivant._settings import process_wide
+from derivant._backends.torch.internals import functions, generators
 
 no_function_modes = torch._C.DisableTorchFunction
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
-thawed_flags = process_wide[None](torch.backends.__allow_nonbracketed_mutation)
-"""Importing PyTorch's test utilities makes it refuse assignments to its libraries' flags."""
 
 _ONE_LEAF = _pytree.tree_structure(0)
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
-FUNCTION_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-
-
-function_applications = Patch(torch.autograd.function._SingleLevelFunction, "apply", of_class=True)
-"""No mode sees `Function.apply`. It calls this base class, even through an alias made earlier."""
-backward_passes = Patch(torch.autograd, "_engine_run_backward")
-"""A function mode is off while it handles `grad`, and so in any custom backward that this runs."""
 
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 """Takes an operator and its arguments, and gives its result."""
 
 
-class Operators(TorchDispatchMode):
+class Operators(TorchDispatchMode, generators.Deferring):
     """Leaves each operator to a handler, which function modes do not see.
 
     Without `higher_order`, PyTorch refuses such operators as `cond`.
@@ -58,7 +51,7 @@ class Operators(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with no_function_modes():
+        with no_function_modes(), generators.below_mode():
             if self._higher_order is not None and is_higher_order(func):
                 return self._higher_order(func, args, kwargs or {})
             return self._handler(func, args, kwargs or {})
@@ -100,24 +93,27 @@ def in_functorch() -> bool:
 def active_transform() -> str | None:
     if in_functorch():
         return "a torch.func transform"
-    return "forward-mode AD" if torch.autograd.forward_ad._current_level >= 0 else None
+    is_open = torch.autograd.forward_ad._current_level >= 0
+    anothers = bool(_checking_forward_mode) and threading.get_ident() not in _checking_forward_mode
+    return "forward-mode AD" if is_open and not anothers else None
 
 
-@process_wide
+_checking_forward_mode: list[int] = []
+
+
 @contextmanager
-def uncompiled(call: str) -> Iterator[None]:
-    """Runs `torch.compile`d code eagerly: compiled, its backward pass is opaque and first-order."""
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            try:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            except RuntimeError:
-                raise BadStateError._at(
-                    call,
-                    "PyTorch operators cannot be made inside torch.compile",
-                    "decorate the function that calls Derivant with @torch.compiler.disable.",
-                ) from None
+def own_forward_mode() -> Iterator[None]:
+    """Forward mode is open for all threads or none. Ours is no reason to refuse other threads."""
+    _checking_forward_mode.append(threading.get_ident())
+    try:
         yield
+    finally:
+        _checking_forward_mode.remove(threading.get_ident())
+
+
+def in_custom_forward() -> bool:
+    """PyTorch switches forward mode off there, and otherwise only in inference mode."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def compile_count() -> int:
@@ -148,6 +144,13 @@ class Schema(NamedTuple):
 
     def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
+
+    def draws(self, given: dict[str, Any]) -> bool:
+        """Fused attention is tagged as random, backward too, even when it has no dropout."""
+        if not self.random:
+            return False
+        rates = [name for name in ("dropout_p", "dropout") if name in self.arguments]
+        return not rates or bool(given.get(rates[0]))
 
 
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -328,11 +331,6 @@ class _Recompute(torch.autograd.Function):
         return None, None, *(found.get(position) for position in range(len(ctx.inputs)))
 
 
-checkpoint_entries = Patch(torch.utils.checkpoint._checkpoint_hook, "__enter__")
-checkpoint_exits = Patch(torch.utils.checkpoint._checkpoint_hook, "__exit__")
-"""These bracket the forward pass of a checkpoint that is not reentrant."""
-
-
 def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
@@ -409,7 +407,7 @@ def at_top_level() -> Iterator[None]:
             if not isinstance(mode, torch.utils._device.DeviceContext):
                 stack.enter_context(torch.overrides._pop_mode_temporarily())
         stack.enter_context(_disable_current_modes())
-        stack.enter_context(function_applications.deaf())
+        stack.enter_context(functions.deaf())
         yield
 
 

@@ -1,0 +1,28 @@
+"""Hiding, in this thread, the warning that is about our own use of `vmap`."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from derivant._override import Override
+
+_FILTERS = Override(warnings, "filters")
+_IGNORED = ("ignore", re.compile("There is a performance drop"), Warning, None, 0)
+
+
+def _ignoring(module: Any, name: str, filters: list[Any]) -> list[Any]:
+    return filters if _IGNORED in filters else [_IGNORED, *filters]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """`catch_warnings` would swap the filters of every thread."""
+    try:
+        with _FILTERS.reading(_ignoring):
+            yield
+    finally:
+        # A `catch_warnings` inside stores the list that it was given.
+        if _IGNORED in (filters := vars(warnings)["filters"]):
+            filters.remove(_IGNORED)

@@ -1,0 +1,121 @@
+"""Every feature on every construct of the catalogue: the stand-in gives what the CPU gives."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch_catalogue
+from kits import TORCH
+from oracles import close
+from stand_in import DEVICE, without_float64
+from torch import nn
+from torch_catalogue import Cube, Model, around, tokens
+
+import derivant as dv
+
+pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+
+
+def forces(x):
+    """A backward pass inside f, which an accelerator would run on another thread."""
+    x = x if x.requires_grad else x.requires_grad_()
+    return torch.autograd.grad(Cube.apply(x.sin()).sum(), x, create_graph=True)[0]
+
+
+def entry(x, f):
+    return f(x)[0]
+
+
+CATALOGUE = torch_catalogue.CATALOGUE | {
+    "forces": lambda: around(forces),
+    "scaled": lambda: around(lambda x: 0.5 * x.tanh() / 0.7 + 0.1),
+    "plain recurrence": lambda: tokens(
+        entry, nn.RNN(4, 2, 2, batch_first=True, bidirectional=True)
+    ),
+    "lstm cell": lambda: around(Model(entry, nn.LSTMCell(4, 4))),
+    "gru cell": lambda: around(nn.GRUCell(4, 4)),
+}
+del CATALOGUE["sparse weights"]  # the stand-in has no sparse tensors
+
+
+def build(name, dtype=torch.float64):
+    torch.manual_seed(0)
+    model, shape = CATALOGUE[name]()
+    return model.to(dtype), torch.randn(torch_catalogue.BATCH, *shape, dtype=dtype)
+
+
+def energy(model):
+    return lambda x: model(x).flatten(1).real.sin().sum(1)
+
+
+def loss(model):
+    return lambda x: energy(model)(x).sum()
+
+
+def trained(model, value):
+    if not value.requires_grad:
+        return value
+    value.abs().sum().backward()
+    return value, [0 * p if p.grad is None else p.grad for p in model.parameters()]
+
+
+def operator(model, x):
+    J = dv.jacobian(model, x, batched=True)
+    estimate = J.estimate("squared_norm", probes=3, seed=0).value
+    return J.dense(), J.gram(route="loop"), J @ x, J.T @ J.value.real, estimate
+
+
+def checked(model, x):
+    print(report := dv.check(model, x))
+    return x.new_tensor([report.ok, report.verdict == "wrong"])
+
+
+def pictured(model, x):
+    saved = dv.memory(loss(model), x).saved_bytes
+    assert repr(dv.grad_graph(loss(model), x, values=True)) and repr(dv.graph(model, x))
+    return x.new_tensor(saved > 0)
+
+
+def derivative(model, x):
+    return dv.derivative(lambda t: loss(model)(t * x), 2)(x.new_ones(()))
+
+
+FEATURES = {
+    "operator": operator,
+    "penalty": lambda m, x: trained(m, dv.jacobian(m, x, batched=True).squared_norm()),
+    "laplacian": lambda m, x: trained(m, dv.laplacian(energy(m), x, batched=True).laplacian),
+    "hessian": lambda m, x: dv.hessian(energy(m), x, batched=True).dense(),
+    "check": checked,
+    "pictures": pictured,
+    "simplify": lambda m, x: trained(m, dv.simplify(m)(x)),
+    "derivative": derivative,
+    "map": lambda m, x: dv.ragged.map(m, [x, -x]),
+}
+
+
+def agree(feature, name, dtype, tolerance):
+    """What the CPU refuses, the device has to refuse in the same way."""
+    on_device = partial(FEATURES[feature], *(part.to(DEVICE) for part in build(name, dtype)))
+    try:
+        wanted = FEATURES[feature](*build(name, dtype))
+    except (dv.DerivantError, RuntimeError) as error:
+        with pytest.raises(type(error)):
+            on_device()
+        return
+    with without_float64() if dtype == torch.float32 else nullcontext():
+        found = on_device()
+    assert {y.device for y in TORCH.floating(found)} == {DEVICE}
+    close(TORCH.flat(found), TORCH.flat(wanted), tolerance, floor=tolerance)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_each_feature_on_each_construct(name, feature):
+    agree(feature, name, torch.float64, 1e-8)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("name", ["scaled", "layer norm", "convolution", "attention", "forces"])
+def test_without_float64(name, feature):
+    agree(feature, name, torch.float32, 1e-4)
