@@ -1,65 +1,84 @@
 PYTHON ?= python3
 PYTHON312 ?= env PYENV_VERSION=3.12 python3.12
-VENV ?= .venv
-BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-SELECT ?= not slow
-BACKEND_TESTS := $(patsubst %,tests/test_%.py,graph jax_catalogue second_catalogue staged_catalogues saved)
+
+# Two environments hold the two ends of the ranges that pyproject.toml declares. The newest JAX
+# needs Python 3.12.
+OLDEST := .venv/bin
+NEWEST := .venv-newest/bin
+LOWER_BOUNDS := $(subst >=,==,$(shell grep -oE '(jax|torch)>=[0-9.]+' pyproject.toml))
+PYTEST := pytest -q -n 2 --dist worksteal
+VERSIONS := python -c "import jax, torch; print('JAX', jax.__version__, 'PyTorch', torch.__version__)"
+JAX_BACKEND := $(patsubst %,tests/test_%.py,graph jax_catalogue second_catalogue staged_catalogues saved selftest compile_cache)
 
 # Installs skip byte-compiling. Without a cache, each subprocess of the tests compiles the frameworks anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all suite lint browser newest versions installs gpu demo bench docs
-test:
-	$(MAKE) -j 2 --output-sync newest lint browser docs suite
+.PHONY: test downloads versions installs oldest newest-backends lint tools gpu demo bench docs
+test: lint docs oldest newest-backends
+	tests/alone/run wheel jax $(PYTHON312)
 
-# With Diffrax and pretrained networks, which are downloaded.
-test-all:
-	$(MAKE) test SELECT=""
+# The tests that fetch pretrained models. The second follows the README in a new environment.
+downloads: .venv/.installed
+	$(OLDEST)/$(PYTEST) -m downloads
+	tests/alone/run clone torch $(PYTHON)
 
-suite: browser $(VENV)/.installed
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "$(SELECT)" $(OPTIONS)
+oldest: tools .venv/.installed
+	@$(OLDEST)/$(VERSIONS)
+	$(OLDEST)/$(PYTEST) -m "not downloads"
+	$(OLDEST)/$(PYTEST) tests/accelerator
 
-lint: $(VENV)/.installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+# A test's id names its framework, if it uses only one.
+newest-backends: tools .venv-newest/.installed
+	@$(NEWEST)/$(VERSIONS)
+	$(NEWEST)/$(PYTEST) -m "not downloads" -k "not jax"
+	$(NEWEST)/$(PYTEST) -k "jax" $(JAX_BACKEND)
+	$(NEWEST)/$(PYTEST) tests/accelerator
 
-# The HTML pictures are tested in headless Chromium.
-browser:
+versions: oldest .venv-newest/.installed
+	@$(NEWEST)/$(VERSIONS)
+	$(NEWEST)/$(PYTEST)
+	$(NEWEST)/$(PYTEST) tests/accelerator
+
+installs:
+	for how in clone wheel git; do for framework in jax torch; do \
+		tests/alone/run $$how $$framework $(PYTHON) || exit; \
+	done; done
+
+lint: .venv/.installed
+	$(OLDEST)/ruff check .
+	$(OLDEST)/ruff format --check .
+	$(OLDEST)/mypy
+
+# The HTML pictures are tested in headless Chromium, and the stand-in accelerator is C++.
+APT = { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1) >/dev/null; }
+tools:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
-		|| command -v google-chrome >/dev/null \
-		|| { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium >/dev/null; }
+		|| command -v google-chrome >/dev/null || $(call APT,chromium)
+	@command -v c++ >/dev/null || $(call APT,g++)
 
-newest:
-	BACKEND_TESTS="$(BACKEND_TESTS)" tests/alone/run wheel jax $(PYTHON312)
+gpu: tools .venv-newest/.installed
+	$(NEWEST)/pip install -q -e ".[dev,bench]" "jax[cuda13]"
+	$(NEWEST)/python -c "import jax, torch; assert torch.cuda.is_available() and jax.devices('gpu')"
+	$(NEWEST)/$(PYTEST)
+	DERIVANT_BENCH_DEVICE=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false $(NEWEST)/python -m benchmarks --keep-page $(NAMES)
 
-installs: newest
-	tests/alone/run git jax $(PYTHON)
-	tests/alone/run wheel torch $(PYTHON)
-	tests/alone/run git torch $(PYTHON)
+demo: .venv/.installed
+	$(OLDEST)/python examples/contractive_autoencoder.py
 
-# Python 3.11 resolves to JAX 0.10, and 3.12 to the newest, with which flax.nnx may not import.
-versions: suite
-	$(MAKE) suite PYTHON="$(PYTHON312)" VENV=.venv-3.12 OPTIONS='-k "not nnx"'
+bench: .venv/.installed
+	$(OLDEST)/pip install -q -e ".[dev,bench]"
+	$(OLDEST)/python -m benchmarks $(NAMES)
 
-gpu: $(VENV)/.installed
-	$(BIN)/pip install -q -e ".[dev,bench]" "jax[cuda13]"
-	$(BIN)/python -c "import jax, torch; assert torch.cuda.is_available() and jax.devices('gpu')"
-	$(MAKE) suite SELECT=""
-	DERIVANT_BENCH_DEVICE=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks --keep-page $(NAMES)
+docs: .venv/.installed
+	$(OLDEST)/mkdocs build --strict --quiet
 
-demo: $(VENV)/.installed
-	$(BIN)/python examples/contractive_autoencoder.py
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(OLDEST)/pip install -q --no-compile -e ".[dev]" $(LOWER_BOUNDS)
+	touch $@
 
-bench: $(VENV)/.installed
-	$(BIN)/pip install -q -e ".[dev,bench]"
-	$(BIN)/python -m benchmarks $(NAMES)
-
-docs: $(VENV)/.installed
-	$(BIN)/mkdocs build --strict --quiet
-
-$(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --no-compile -e ".[dev]"
+.venv-newest/.installed: pyproject.toml
+	$(PYTHON312) -m venv --clear .venv-newest
+	$(NEWEST)/pip install -q --no-compile -e ".[dev]"
 	touch $@

@@ -23,8 +23,7 @@ def load() -> tuple[nn.Module, Tensor]:
     return block, seen[0][0]
 
 
-def main() -> None:
-    block, tokens = load()
+def train(block: nn.Module, tokens: Tensor) -> None:
     target = block(tokens).detach()
     optimiser = torch.optim.Adam(block.parameters(), 2e-4)
     print("step  mean |J|^2   drift of the output")
@@ -35,6 +34,11 @@ def main() -> None:
         optimiser.zero_grad()
         (drift + norm).backward()
         optimiser.step()
+
+
+def main() -> None:
+    block, tokens = load()
+    train(block, tokens)
     print()
     race(block, tokens, chunks=(1,))
 

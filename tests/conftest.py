@@ -55,33 +55,3 @@ def set_precision():
 def _few_executables():
     yield
     jax.clear_caches()
-
-
-HALVED = {
-    "test_jax_catalogue.py": ["test_per_sample_jacobians", "test_tangent_kernel"],
-    "test_torch_catalogue.py": [
-        "test_gradients_of_the_norm_match_differences",
-        "test_per_sample_jacobians",
-        "test_jacobian_in_the_parameters",
-        "test_whole_batch_jacobian",
-    ],
-    "test_second_catalogue.py": [
-        "test_jax_laplacians_match_nested_reverse_mode",
-        "test_torch_hessians_match_differences",
-    ],
-    "test_staged_catalogues.py": ["test_jax", "test_torch"],
-    "test_masking.py": ["test_each_kind_of_operation"],
-    "test_operator.py": ["test_pytrees"],
-    "test_composition.py": ["test_chunked_results_have_the_right_gradient"],
-    "test_saved.py": ["test_every_jax_construct"],
-}
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Every other case of the longest catalogue tests is left to `make test-all`."""
-    for file, names in HALVED.items():
-        for turn, name in enumerate(names):
-            cases = [item for item in items if (item.path.name, item.originalname) == (file, name)]
-            for item in cases[turn % 2 :: 2]:
-                item.add_marker(pytest.mark.slow)

@@ -6,7 +6,6 @@ import numpy as np
 
 from derivant._operators import routes
 from derivant._operators.engine.jobs import group
-from derivant._operators.engine.network import MismatchError
 from derivant._operators.matrix import Matrix, Request
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice
@@ -50,6 +49,7 @@ MEMBERS = {
     Kind.CENTRED_GRAM: lambda J, **options: J.gram(center=True, **options),
     Kind.DENSE: lambda J, **options: J.dense(**options),
 }
+LINEAR = "the backward pass is linear"
 TREES = (Kind.ROW_NORMS, Kind.COLUMN_NORMS, Kind.DIAGONAL)
 
 
@@ -82,10 +82,11 @@ def recipe_of(structure, task, candidate, chunked):
     return Recipe(structure, task, candidate, chunkings)
 
 
-def every_result(J, kind, chunked):
+def every_result(J, kind, chunked, false=()):
     """The name and result of each candidate, in ragged chunks if `chunked`, with no fallback.
 
-    Candidates whose own assumptions fail their test are left out, as they would be in use.
+    `false` holds the claims that are untrue of this function. Their tests must fail, and all others
+    must pass.
     """
     matrix, task = J._matrix, Task(kind, J._transposed)
     structure, linearization = matrix.structure, matrix.linearization
@@ -94,22 +95,22 @@ def every_result(J, kind, chunked):
     for candidate in [*routes.candidates(structure, task), *coloured]:
         if not isinstance(candidate, Candidate):
             continue
-        try:
-            recipe = recipe_of(structure, task, candidate, chunked)
-        except MismatchError:
-            continue
+        recipe = recipe_of(structure, task, candidate, chunked)
         with linearization.session("test"):
             extras = J._mean_row(Request("test")) if kind is Kind.CENTRED_GRAM else []
             slots = [*linearization.slots, *extras]
-            if not all(check.test(slots, linearization.pull) for check in candidate.checks):
+            for check in candidate.checks:
+                passed = bool(check.test(slots, linearization.pull))
+                assert passed == (check.claim.text not in false), (candidate.method, check.claim)
+            if any(check.claim.text in false for check in candidate.checks):
                 continue
             result, _ = recipe(slots, linearization.pull, None)
         yield f"{candidate.route}: {candidate.method}", J._unbatched(result)
 
 
-def check_candidates(kit, J, matrix, kind, chunked, floor=1e-300):
+def check_candidates(kit, J, matrix, kind, chunked, floor=1e-300, false=()):
     names = []
-    for name, result in every_result(J, kind, chunked):
+    for name, result in every_result(J, kind, chunked, false):
         try:
             close(kit.numpy(result), expected(kind, matrix), 1e-9, floor)
         except AssertionError as error:

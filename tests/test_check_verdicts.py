@@ -149,7 +149,6 @@ def test_one_wrong_sign_in_a_thousand(kit):
     assert finding.error < 1e-9
 
 
-@pytest.mark.slow
 def test_a_zero_backward_at_a_million(kit):
     f = kit.custom(lambda x: 2 * x, lambda x, u: (0 * u,))
     finding = only(dv.check(f, kit.random(10**6)), "wrong")
@@ -295,7 +294,6 @@ def test_a_derivative_that_is_all_rounding_error():
 
 
 @pytest.mark.parametrize("width", [4, 24])
-@pytest.mark.slow
 def test_rules_with_rounded_constants_or_series(width):
     weights, apply = TORCH.mlp(width, width, width, 1, activation=torch.nn.functional.hardsigmoid)
     assert_correct(dv.check(apply, weights, TORCH.random(width)), 1e-4)

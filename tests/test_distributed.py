@@ -49,7 +49,6 @@ def test_explicit_axes_and_shard_map():
     run("on_typed_axes.py", [])
 
 
-@pytest.mark.slow
 def test_the_catalogue_on_explicit_axes_and_in_shard_map():
     run("on_typed_axes.py", ["catalogue"])
 
@@ -96,7 +95,6 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         dv.ragged.svd(items, executor=spare)
 
 
-@pytest.mark.slow
 def test_a_pool_of_processes():
     layer, items = torch.nn.Linear(2, 2), [torch.ones(n, 2) for n in (1, 2)]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:

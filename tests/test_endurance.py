@@ -97,7 +97,6 @@ def test_ctrl_c_leaves_nothing_installed(kit, name):
     close(kit.flat(FEATURES[name](kit.xp.sin, x)), wanted)
 
 
-@pytest.mark.slow
 def test_a_thousand_steps(kit):
     weights, apply = kit.mlp(2, 4, 2)
     x = kit.random(3, 2)

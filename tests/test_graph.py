@@ -12,7 +12,7 @@ from derivant._graph.graph import Meaning
 
 
 def record(f, x):
-    graph = owners(x)[0].linearize(lambda xs: ([f(xs[0])], None), [x], "test").derivative.graph
+    graph = owners(x)[0].linearize(lambda xs: ([f(xs[0])], None), [x], "test")().derivative.graph
     pending = [value for node in graph.nodes for value in node.outputs]
     assert len({*pending, *graph.inputs}) == len(pending) + len(graph.inputs)
     for node in graph.nodes:

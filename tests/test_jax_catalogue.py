@@ -9,12 +9,13 @@ import pytest
 from jax import lax
 from jax_catalogue import CATALOGUE, LOOPED, PRODUCTS, build
 from kits import JAX
-from oracles import check_candidates, check_members, check_products, close, differences
+from oracles import LINEAR, check_candidates, check_members, check_products, close, differences
 
 import derivant as dv
 from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+NONLINEAR = {"clipping backward", "normalising backward", "clipping inside scan"}
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
@@ -22,12 +23,11 @@ def test_per_sample_jacobians(name):
     f, weights, x = build(name)
     matrix = JAX.jacobian(partial(f, weights), x, batched=True)
     J = dv.jacobian(partial(f, weights), x, batched=True)
-    # Compiles take most of the suite's time, so constructs take turns at some checks.
-    if len(name) % 2:
-        check_members(JAX, J, matrix, [Kind.DENSE])
-    else:
-        check_products(JAX, J, matrix, x)
-    names = check_candidates(JAX, J, matrix, Kind.COLUMN_NORMS, chunked=len(name) % 2 == 0)
+    check_members(JAX, J, matrix, [Kind.DENSE])
+    check_products(JAX, J, matrix, x)
+    false = [LINEAR] if name in NONLINEAR else []
+    check_candidates(JAX, J, matrix, Kind.COLUMN_NORMS, chunked=False, false=false)
+    names = check_candidates(JAX, J, matrix, Kind.COLUMN_NORMS, chunked=True, false=false)
     assert ("contract: every path as a tensor network" in names) or name not in PRODUCTS
     assert any(found.startswith("stream") for found in names) == (name not in LOOPED)
 

@@ -394,7 +394,6 @@ def test_a_custom_vjp_beside_a_while_loop():
         dv.hessian(lambda x: jnp.sin(looping(x)).sum(), x)
 
 
-@pytest.mark.slow
 def test_jax_loops_and_solvers():
     def doubling(x):
         return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] ** 2), (0, x))[1].sum()

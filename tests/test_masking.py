@@ -163,7 +163,6 @@ STEPS = [
 
 @settings(max_examples=5, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(STEPS), min_size=3, max_size=4), st.integers(3, 6))
-@pytest.mark.slow
 def test_random_chains(steps, n):
     def f(w, h):
         for step in steps:

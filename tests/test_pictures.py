@@ -275,7 +275,6 @@ def test_the_compiled_stage_of_torch():
     assert not model[1].num_batches_tracked and not model[1].running_mean.any()
 
 
-@pytest.mark.slow
 def test_a_long_recurrence_is_folded(kit):
     f, args = models.gru(kit.xp, kit.array)
     picture = dv.grad_graph(f, *args)
@@ -293,7 +292,6 @@ def test_a_transformer_is_collapsed():
     assert "× 6  h.0 … h.5" in repr(picture)
 
 
-@pytest.mark.slow
 def test_a_hundred_thousand_operations(tmp_path):
     choices = np.random.default_rng(0).integers(2, size=34_000).tolist()
 

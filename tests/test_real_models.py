@@ -16,8 +16,6 @@ from oracles import close
 
 import derivant as dv
 
-pytestmark = pytest.mark.slow
-
 
 def flax_network():
     class Block(nn.Module):
@@ -124,7 +122,9 @@ def pretrained(name):
 NAMES = ["distilbert/distilgpt2", "microsoft/resnet-50", "google/vit-base-patch16-224"]
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.downloads) for name in NAMES]
+)
 def in_torch(request):
     torch.manual_seed(0)
     return *pretrained(request.param), TORCH.random(2, 3, dtype="float32")

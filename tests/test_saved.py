@@ -110,12 +110,12 @@ def test_every_jax_construct(name):
     m = dv.memory(f, x)
     assert m.saved_bytes == pytest.approx(wanted, abs=64)
     assert all(0 < a.bytes <= m.saved_bytes for a in m.advice)
-    looks = [  # compiles take most of the time, so constructs take turns
-        lambda: dv.grad_graph(f, x, values=True),
-        lambda: dv.grad_graph(lambda x: f(x) if x.sum() else 0.0, x),
-        lambda: dv.graph(f, x, stage="compiled"),
+    pictures = [
+        dv.grad_graph(f, x, values=True),
+        dv.grad_graph(lambda x: f(x) if x.sum() else 0.0, x),
+        dv.graph(f, x, stage="compiled"),
     ]
-    assert "<b>x</b>" in looks[len(name) % 3]()._content("dot").decode()
+    assert all("<b>x</b>" in picture._content("dot").decode() for picture in pictures)
 
 
 def test_a_buffer_counts_once_and_whole():
@@ -241,7 +241,6 @@ def test_the_compilers_figure_is_xlas():
     [models.mlp, models.resnet, partial(models.distilgpt2, 1, 64, pretrained=False)],
     ids=["mlp", "resnet", "distilgpt2"],
 )
-@pytest.mark.slow
 def test_the_predicted_peak_is_the_allocators(build):
     f, args = build()
     m = dv.memory(f, *args, wrt=0)

@@ -10,12 +10,11 @@ import pytest
 import torch
 from kits import JAX, TORCH
 from oracles import close, every_laplacian, second_differences
-from torch_catalogue import CATALOGUE, NO_SECOND_DERIVATIVE, SURROGATES, build
+from torch_catalogue import CATALOGUE, NO_SECOND_DERIVATIVE, NONLINEAR, SURROGATES, build
 
 import derivant as dv
 
 NESTED = {"custom op", "gru", "logging hook", "reentrant checkpoint", "sparse weights"}
-NONLINEAR = {"clipping backward", "affine backward", "normalising hook", "branching hook"}
 SMOOTH = sorted(CATALOGUE.keys() - NO_SECOND_DERIVATIVE - SURROGATES)
 
 

@@ -1,15 +1,39 @@
 """Every candidate of every route against plain reverse mode, on each PyTorch construct."""
 
+from functools import partial
+
 import pytest
 import torch
 from kits import TORCH
-from oracles import check_candidates, check_members, check_products, close, every_result, kinds_of
-from torch_catalogue import CATALOGUE, NO_SECOND_DERIVATIVE, PRODUCTS, STREAMED, SURROGATES, build
+from oracles import (
+    LINEAR,
+    check_candidates,
+    check_members,
+    check_products,
+    close,
+    every_result,
+    kinds_of,
+)
+from torch_catalogue import (
+    CATALOGUE,
+    NO_SECOND_DERIVATIVE,
+    NONLINEAR,
+    PRODUCTS,
+    STREAMED,
+    SURROGATES,
+    build,
+)
 
 import derivant as dv
 from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+FUSED = {"transformer layer", "Hardsigmoid"}
+"""PyTorch has no second derivative for their kernels, nor for that of attention."""
+
+
+def false_of(name):
+    return [LINEAR] if name in NONLINEAR else []
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
@@ -20,9 +44,8 @@ def test_per_sample_jacobians(name):
         J = dv.jacobian(model, x, batched=True)
     check_members(TORCH, J, matrix)
     check_products(TORCH, J, matrix, x)
-    # Constructs take turns at the quantities other than the norm.
-    for kind in [Kind.NORM, *kinds_of(J)[1 + len(name) % 3 :: 3]]:
-        names = check_candidates(TORCH, J, matrix, kind, chunked=True)
+    for kind in kinds_of(J):
+        names = check_candidates(TORCH, J, matrix, kind, chunked=True, false=false_of(name))
         if kind is Kind.NORM and name in PRODUCTS and name != "complex output":
             assert "contract: every path as a tensor network" in names
         if name in PRODUCTS or name in STREAMED:
@@ -35,7 +58,7 @@ def test_whole_batch_jacobian(name):
     matrix = TORCH.jacobian(model, x)
     J = dv.jacobian(model, x)
     for kind in {Kind.DENSE, Kind.COLUMN_NORMS, Kind.DIAGONAL} & set(kinds_of(J)):
-        check_candidates(TORCH, J, matrix, kind, chunked=False)
+        check_candidates(TORCH, J, matrix, kind, chunked=False, false=false_of(name))
 
 
 @pytest.mark.parametrize("name", [name for name in CATALOGUE if name != "reentrant checkpoint"])
@@ -48,7 +71,7 @@ def test_jacobian_in_the_parameters(name):
     matrix = TORCH.jacobian(f, parameters)
     J = dv.jacobian(f, parameters)
     for kind in (Kind.ROW_NORMS, Kind.GRAM):
-        check_candidates(TORCH, J, matrix, kind, chunked=kind is Kind.GRAM)
+        check_candidates(TORCH, J, matrix, kind, chunked=kind is Kind.GRAM, false=false_of(name))
 
 
 @pytest.mark.parametrize("name", sorted(CATALOGUE.keys() - NO_SECOND_DERIVATIVE - SURROGATES))
@@ -65,23 +88,18 @@ def test_gradients_of_the_norm_match_differences(name):
 
     slope = (moved(1e-6) - moved(-2e-6)) / 2e-6
     moved(1e-6)
-    count = len(list(every_result(dv.jacobian(model, x, batched=True), Kind.NORM, False)))
-    for position in range(count):
-        results = list(
-            every_result(dv.jacobian(model, x, batched=True), Kind.NORM, position % 2 == 0)
-        )
-        method, result = results[position]
-        if method.startswith("loop") and (
-            "attention" in name or name in ("transformer layer", "Hardsigmoid")
-        ):
-            continue  # PyTorch has no second derivative for these kernels, and says so
-        for leaf in leaves:
-            leaf.grad = None
-        result.sum().backward()
-        found = sum(
-            (a.grad * b).sum() for a, b in zip(leaves, steps, strict=True) if a.grad is not None
-        )
-        close(float(found), slope, 1e-5)
+    J, fused = dv.jacobian(model, x, batched=True), "attention" in name or name in FUSED
+    for chunked in False, True:
+        for method, result in every_result(J, Kind.NORM, chunked):
+            differentiate = partial(
+                torch.autograd.grad, result.sum(), leaves, retain_graph=True, materialize_grads=True
+            )
+            if method.startswith("loop") and fused:
+                with pytest.raises(RuntimeError, match=r"derivative for .* is not implemented"):
+                    differentiate()
+                continue
+            found = sum((a * b).sum() for a, b in zip(differentiate(), steps, strict=True))
+            close(float(found), slope, 1e-5)
 
 
 @pytest.mark.parametrize("name", sorted(SURROGATES))

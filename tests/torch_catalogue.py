@@ -350,6 +350,7 @@ SURROGATES = {
     "normalising hook",
     "branching hook",
 }
+NONLINEAR = {"clipping backward", "affine backward", "normalising hook", "branching hook"}
 
 
 def build(name):

@@ -49,6 +49,19 @@ for name in "mm", "bmm", "addmm", "baddbmm":
     kernel(name)(partial(product, getattr(aten, name)))
 
 
+# Autocast, for one operator.
+_others, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+_others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+
+
+def autocast_product(a, b):
+    with torch.autocast(a.device.type, enabled=False):
+        return a.bfloat16() @ b.bfloat16()
+
+
+_aten.impl("matmul", autocast_product, "AutocastPrivateUse1")
+
+
 @kernel("convolution_overrideable")
 def convolution(x, weight, *options):
     flags = torch.backends.cudnn.conv

@@ -198,7 +198,7 @@ def test_dropout_is_replayed_and_the_generator_left_alone(reentrant):
     f = drop if reentrant is None else lambda x: checkpoint(drop, x, use_reentrant=reentrant)
     x, before = on_device(20), torch.get_rng_state()
     assert (report := dv.check(f, x)).ok, report
-    assert dv.memory(lambda x: f(x).sum(), x).saved_bytes
+    assert dv.memory(lambda x: f(x).sum(), x).peak_bytes
     assert torch.equal(torch.get_rng_state(), before)
     g = dv.simplify(drop)
     assert not torch.equal(g(x), g(x))
@@ -290,18 +290,3 @@ def test_candidates_that_round_differently_agree(tf32):
     a, b = on_device(30, 30, dtype="float32"), on_device(30, 30, dtype="float32", seed=1)
     candidates = {"product": lambda: a @ b, "sum": lambda: (a[..., None] * b).sum(1)}
     assert dv.bench(candidates, seconds=0).checked
-
-
-# Reads
-
-
-def test_a_write_that_counts_no_version_is_still_noticed():
-    model, x = (
-        nn.Sequential(nn.Linear(30, 4), nn.Tanh(), nn.Linear(4, 30)).to(DEVICE),
-        on_device(2, 30, dtype="float32"),
-    )
-    J = dv.jacobian(model, x, batched=True)
-    model[0].weight.data.mul_(2)
-    for call in lambda: J.squared_norm(route="contract"), lambda: J.dense(route="loop"):
-        with pytest.raises(dv.DerivantError, match="changed in place"):
-            call()

@@ -1,6 +1,6 @@
 """Each feature once, against closed forms, in the framework that DERIVANT_FRAMEWORK names.
 
-`make installs` and `make newest` run this on an installed copy, where the other one is absent.
+`run` runs this on an installed copy, where the other one is absent.
 """
 
 import os

@@ -124,9 +124,8 @@ class Eager(Protocol):
     def batched(self, items: Sequence[Any]) -> list[Any]:
         """For items of one signature. May raise anything."""
 
-    @property
-    def tolerance(self) -> float | None:
-        """How far a batch may round differently, if its dtypes do not say."""
+    def on_host(self, results: Any) -> tuple[Any, float | None]:
+        """A copy in one read; and how far a batch may round differently, if dtypes do not say."""
 
 
 class Grouping(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from derivant._backends.border import Border
 from derivant._backends.sweep import Sweep
@@ -13,6 +13,7 @@ from derivant._graph.graph import Graph
 from derivant._graph.specs import Array, Shape, Spec
 from derivant._graph.steps import Labels
 
+T = TypeVar("T")
 Tick = Callable[[], None]
 Traced = Callable[[Sequence[Array]], tuple[Sequence[Array], Any]]
 """From real arrays to real arrays and anything else."""
@@ -155,6 +156,18 @@ class Arrays(Protocol):
     ) -> Array:
         """The first result of `fast` where its second is true, and otherwise that of `safe`."""
 
+    def holds(self, condition: Array) -> bool:
+        """The value of a concrete test."""
+
+    def with_one_read(self, work: Callable[[], T]) -> T:
+        """`work()`, whose `guarded`, `holds` and `require` wait for the device once, if all pass.
+
+        Otherwise it is run again, so it must not call the user's function.
+        """
+
+    def assume_equal(self, arrays: Sequence[Array], values: Sequence[Any]) -> bool:
+        """Whether `with_one_read` will see to it that the arrays have these NumPy values."""
+
     def require(self, condition: Array, error: Exception) -> None:
         """Raise `error` unless `condition` holds; for traced values, when the program runs."""
 
@@ -232,8 +245,10 @@ class Backend(Protocol):
     def team(self, devices: Any, leaves: Sequence[Any], call: str) -> Team:
         """`leaves` are those of x, from whose device messages are sent."""
 
-    def linearize(self, function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
-        """Run `function` once, and record its derivative."""
+    def linearize(
+        self, function: Traced, inputs: Sequence[Array], call: str
+    ) -> Callable[[], Linearization]:
+        """Run `function` once. The result records its derivative, and may be called again."""
 
     def trace(self, function: Traced, inputs: Sequence[Array], call: str) -> Trace: ...
 

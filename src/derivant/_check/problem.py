@@ -12,7 +12,7 @@ from derivant._check.differences import Precision, Vector
 from derivant._check.findings import Mode
 from derivant._check.rows import require_alike
 from derivant._check.subject import Subject
-from derivant._graph.specs import Array, Spec, epsilon, tiniest, wide_dtype
+from derivant._graph.specs import ROUNDED_FLOAT32, Array, Spec, epsilon, tiniest, wide_dtype
 
 Direction: TypeAlias = dict[int, Vector]
 """A vector for some of the inputs. It is zero in the others."""
@@ -56,6 +56,8 @@ class Problem:
         self._derivatives: dict[Mode, Function] = {}
 
         dtypes = [spec.dtype for spec in (*self.inputs.specs, *self.outputs.specs)]
+        if not self.widening:  # a smaller step would be rounded away
+            dtypes += subject.setting.dtypes & ROUNDED_FLOAT32
         self.precision = Precision(epsilon(*dtypes), tiniest(*dtypes))
         dtypes = [spec.dtype for spec in (*self.written, *subject.output_specs)]
         self.user_epsilon = epsilon(*dtypes, *subject.setting.dtypes)

@@ -62,9 +62,12 @@ _FORMATS = {
     "float16": (10, -24),
     "complex32": (10, -24),
     "bfloat16": (7, -126),
+    "bfloat32": (7, -126),
 }
 """Bits of fraction, and the exponent below which values may be flushed to zero."""
 _EIGHT_BITS = (2, -6)
+ROUNDED_FLOAT32 = frozenset({"tfloat32", "bfloat32"})
+"""No array has these dtypes. They stand for float32 that products round to TF32 or bfloat16."""
 
 
 def epsilon(*dtypes: str) -> float:

@@ -92,7 +92,7 @@ def _is_linear(matrix: Matrix) -> bool:
     structure, linearization = matrix.structure, matrix.linearization
     return structure.linear or (
         matrix.xp.is_concrete(linearization.slots)
-        and bool(linearity(structure).test(linearization.slots, linearization.pull))
+        and matrix.xp.holds(linearity(structure).test(linearization.slots, linearization.pull))
     )
 
 

@@ -36,7 +36,12 @@ def jacobian(
 
 
 def _jacobian(subject: Subject) -> Jacobian:
-    linearization = subject.backend.linearize(subject, subject.point, subject.call)
-    outputs, (results, aux) = subject.outputs, linearization.aux
-    matrix = subject.matrix(subject.shared(linearization), outputs)
-    return Jacobian(matrix, outputs, subject.inputs, outputs.tree.unflatten(results), aux)
+    record = subject.backend.linearize(subject, subject.point, subject.call)
+
+    def build() -> Jacobian:
+        linearization = record()
+        outputs, (results, aux) = subject.outputs, linearization.aux
+        matrix = subject.matrix(subject.shared(linearization), outputs)
+        return Jacobian(matrix, outputs, subject.inputs, outputs.tree.unflatten(results), aux)
+
+    return subject.xp.with_one_read(build)

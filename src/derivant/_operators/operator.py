@@ -41,7 +41,10 @@ def member(method: F) -> F:
 
     @wraps(method)
     def call(self: "Jacobian", *args: Any, **kwargs: Any) -> Any:
-        return self._matrix.border.ours(lambda xs, named: method(self, *xs, **named), args, kwargs)
+        def run(xs: Any, named: Any) -> Any:
+            return self._matrix.xp.with_one_read(lambda: method(self, *xs, **named))
+
+        return self._matrix.border.ours(run, args, kwargs)
 
     return cast(F, call)
 
@@ -200,7 +203,9 @@ class Jacobian:
                     first = self._sides[1].window(task.leaf).start + start
                     yield (
                         slice(first, first + task.width),
-                        matrix.border.ours(partial(block, start, task)),
+                        matrix.border.ours(
+                            partial(matrix.xp.with_one_read, partial(block, start, task))
+                        ),
                     )
                     if tick is not None:
                         tick()

@@ -117,6 +117,10 @@ def indices_of(structure: Structure, slots: Sequence[Array], *, needed: bool) ->
     seen: list[Indices] = structure.remember("indices", list)
     if isinstance(program, Reason) or not (needed or (structure.knows("blind") and len(seen) < 2)):
         return None
+    if len(seen) == 1:
+        before = seen[0].arrays
+        if structure.xp.assume_equal([slots[slot] for slot in before], [*before.values()]):
+            return seen[0]
     wanted = structure.remember("index slots", lambda: set(_index_slots(program)))
     known = {slot: structure.xp.known(slots[slot]) for slot in wanted}
     arrays = {slot: array for slot, array in known.items() if array is not None}

@@ -92,5 +92,7 @@ class EagerPlanner:
         return results
 
     def _agree(self, alone: Any, batched: Any) -> bool:
-        alike = self._grouping.signature(alone) == self._grouping.signature(batched)
-        return alike and not disagreement(numbers(alone), numbers(batched), self._eager.tolerance)
+        if self._grouping.signature(alone) != self._grouping.signature(batched):
+            return False
+        (alone, batched), tolerance = self._eager.on_host((alone, batched))
+        return not disagreement(numbers(alone), numbers(batched), tolerance)

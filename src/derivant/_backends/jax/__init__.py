@@ -14,7 +14,7 @@ from derivant._backends.jax.explicit import Explicit
 from derivant._backends.jax.linearize import linearize
 from derivant._backends.jax.team import Devices
 from derivant._backends.jax.trace import trace
-from derivant._backends.protocol import Backend, Tree
+from derivant._backends.protocol import Backend, Linearization, Traced, Tree
 from derivant._graph.specs import Array
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -23,10 +23,15 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 class _Jax:
     name = "jax"
     arrays = staticmethod(arrays_for)
-    linearize = staticmethod(linearize)
     trace = staticmethod(trace)
     team = Devices.of
     border = Explicit
+
+    def linearize(
+        self, function: Traced, inputs: Sequence[Array], call: str
+    ) -> Callable[[], Linearization]:
+        linearization = linearize(function, inputs, call)
+        return lambda: linearization
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, jax.Array)

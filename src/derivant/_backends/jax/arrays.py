@@ -32,6 +32,7 @@ class _Arrays:
     team: Devices | None = None
 
     add_at = staticmethod(loops.add_at)
+    holds = staticmethod(bool)
     guarded = staticmethod(guard.guarded)
     require = staticmethod(guard.require)
     at_once = staticmethod(jax.ensure_compile_time_eval)
@@ -50,10 +51,16 @@ class _Arrays:
 
     spec = staticmethod(spec_of)
 
+    def with_one_read(self, work: Callable[[], Any]) -> Any:
+        return work()  # under `jit` there is none
+
+    def assume_equal(self, arrays: Sequence[Array], values: Sequence[Any]) -> bool:
+        return False
+
     def product_epsilon(self, dtype: str, *, native: bool) -> float:
         """Our own products ask for the highest precision. The user's may have the default."""
         if native and dtype in ("float32", "complex64") and self.device.kind != "cpu":
-            return epsilon("bfloat16" if self.device.kind == "tpu" else "tfloat32")
+            return epsilon("bfloat32" if self.device.kind == "tpu" else "tfloat32")
         return epsilon(dtype)
 
     def asarray(self, value: Any) -> Array:

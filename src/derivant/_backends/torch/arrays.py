@@ -13,11 +13,10 @@ from torch import Tensor
 
 from derivant._backends.protocol import Arrays, Device, Tick
 from derivant._backends.sweep import Sweep
-from derivant._backends.torch import loops
+from derivant._backends.torch import loops, reads
 from derivant._backends.torch.einsum import einsum
 from derivant._backends.torch.precision import product_dtype
 from derivant._backends.torch.quiet import quiet
-from derivant._backends.torch.reads import holds
 from derivant._backends.torch.team import Ranks
 from derivant._backends.torch.tensors import device_of, spec_of
 from derivant._graph.specs import Array, Shape, Spec, epsilon, with_size
@@ -57,6 +56,7 @@ class _Arrays:
     einsum = staticmethod(einsum)
     vmap = staticmethod(vmap)
     exp = staticmethod(torch.exp)
+    holds = staticmethod(reads.holds)
     add_at = staticmethod(loops.add_at)
 
     def sweep(
@@ -201,13 +201,22 @@ class _Arrays:
         arrays: Sequence[Array],
     ) -> Array:
         result, sound = fast(arrays)
-        if holds(sound):
+        if reads.holds(sound):
             return result
         del result
         return safe(arrays)
 
+    def with_one_read(self, work: Callable[[], Any]) -> Any:
+        return work() if self.place.type == "cpu" else reads.with_one_read(work)
+
+    def assume_equal(self, arrays: Sequence[Array], values: Sequence[Any]) -> bool:
+        pairs = zip(arrays, values, strict=True)
+        return reads.attempt() is not None and all(
+            reads.holds((self.asarray(x) == self.asarray(known)).all()) for x, known in pairs
+        )
+
     def require(self, condition: Array, error: Exception) -> None:
-        if not holds(condition):
+        if not reads.holds(condition):
             raise error
 
 

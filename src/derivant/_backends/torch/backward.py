@@ -11,6 +11,7 @@ from derivant._backends.protocol import Arrays
 from derivant._backends.torch import internals
 from derivant._backends.torch.arrays import arrays_for, vmap
 from derivant._backends.torch.isolation import grad_mode
+from derivant._backends.torch.reads import holds
 from derivant._backends.torch.record import Recorder
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Node
@@ -129,7 +130,7 @@ def _replays(
             for ours, theirs in zip(results, gradients, strict=True)
             if theirs is not None and theirs.numel()
         ]
-        return not verdicts or bool(torch.stack(verdicts).all())
+        return not verdicts or holds(torch.stack(verdicts).all())
 
 
 def _is_close(ours: Tensor | None, theirs: Tensor) -> Tensor:

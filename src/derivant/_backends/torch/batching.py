@@ -12,8 +12,9 @@ from derivant._backends.torch import internals, selftest
 from derivant._backends.torch.calls import overwritten, tensors_within
 from derivant._backends.torch.flops import flops
 from derivant._backends.torch.internals import functions
+from derivant._backends.torch.precision import product_dtype
 from derivant._backends.torch.quiet import quiet
-from derivant._backends.torch.tensors import is_plain
+from derivant._backends.torch.tensors import device_of, is_plain
 from derivant._graph.specs import epsilon
 from derivant._randomness import Randomness
 from derivant._reach import reachable
@@ -134,6 +135,24 @@ class Batching:
             return list(columns[0])
         return [found[1].unflatten(row) for row in zip(*columns, strict=True)]
 
-    @property
-    def tolerance(self) -> float | None:
-        return epsilon("bfloat16") ** 0.5 if internals.any_autocast() else None
+    def on_host(self, results: Any) -> tuple[Any, float | None]:
+        leaves = internals.flatten(results)[0]
+        tensors = [y.detach() for y in leaves if isinstance(y, Tensor)]
+        device = device_of(tensors)
+        rounded = (
+            "bfloat16"
+            if internals.any_autocast()
+            else product_dtype(device, "float32", layers=True)
+        )
+        tolerance = None if rounded == "float32" else epsilon(rounded) ** 0.5
+        if device.type == "cpu" or not tensors:
+            return results, tolerance
+        parts = [
+            y.new_empty(y.numel()).copy_(y.flatten()).view(torch.uint8).to(device) for y in tensors
+        ]
+        received = iter(torch.cat(parts).cpu().split(list(map(len, parts))))
+
+        def copy(y: Tensor) -> Tensor:
+            return next(received).clone().view(y.dtype).view(y.shape)
+
+        return internals.map_tensors(copy, results), tolerance

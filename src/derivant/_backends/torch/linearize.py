@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -37,6 +37,7 @@ class _TorchLinearization(Linearization):
         self, call: str, vector: Sequence[Array] = ()
     ) -> Iterator[Callable[[Array], Array]]:
         _refuse_transforms(call)
+        self.watch.check(call)
         enabled = torch.is_grad_enabled()
 
         def finish(result: Tensor) -> Tensor:
@@ -46,10 +47,8 @@ class _TorchLinearization(Linearization):
                 return _Untrainable.apply(call, self.untrainable, result, *self.outputs)
 
         wanted = self.connected or any(v.requires_grad for v in vector)
-        with reads.together():
-            self.watch.check(call)
-            with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
-                yield finish
+        with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
+            yield finish
 
 
 class _Untrainable(torch.autograd.Function):
@@ -181,9 +180,9 @@ class Run:
         return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
 
 
-def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Linearization:
+def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Callable[[], Linearization]:
     run = Run.start(function, inputs, call, lambda copies: Recorder())
-    return run.linearization(uses_inputs=True)
+    return lambda: replace(run, recorder=run.recorder.successor()).linearization(uses_inputs=True)
 
 
 def _anchor(x: Tensor, enabled: bool) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from derivant._graph.specs import epsilon
 
-_FORMATS = {"tf32": "tfloat32", "bf16": "bfloat16"}
+_FORMATS = {"tf32": "tfloat32", "bf16": "bfloat32"}
 
 
 def _flags(device: torch.device, layers: bool) -> list[Any]:

@@ -1,50 +1,65 @@
-"""Reading conditions back from a device. Each read waits for it, so they travel together."""
+"""Reading a call's tests back from a device all at once, since each read waits for the device.
+
+The call first runs as if every test passed, as nearly always they do. If the one read at its end
+says otherwise, it runs again, and then reads each test as it comes.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.waiting: list[tuple[Tensor, Callable[[], Exception]]] = []
+    assumed: list[Tensor] | None = None
+    """The tests that have been taken to pass. `None` while each is read."""
+    is_retrying = False
 
 
 _thread = _Thread()
 
 
+def attempt() -> object | None:
+    """Stands for the present run, if it assumes that its tests pass."""
+    return _thread.assumed
+
+
 def holds(condition: Tensor) -> bool:
-    """Its value. This also reads the requirements that are waiting, and raises if one fails."""
-    waiting, _thread.waiting = _thread.waiting, []
-    if not waiting:
+    if _thread.assumed is None or condition.is_cpu:
         return bool(condition)
-    conditions = [condition, *(other.to(condition.device) for other, _ in waiting)]
-    verdict, *verdicts = torch.stack(conditions).tolist()
-    for passed, (_, error) in zip(verdicts, waiting, strict=True):
-        if not passed:
-            raise error()
-    return verdict
+    _thread.assumed.append(condition)
+    return True
 
 
-def require_soon(condition: Tensor, error: Callable[[], Exception]) -> None:
-    """Inside `together`. Raises at the next read, or else when that ends."""
-    if not condition.is_cpu:
-        _thread.waiting.append((condition, error))
-    elif not condition:
-        raise error()
+def _all_hold(conditions: list[Tensor]) -> bool:
+    return not conditions or bool(
+        torch.stack([x.to(conditions[0].device) for x in conditions]).all()
+    )
 
 
-@contextmanager
-def together() -> Iterator[None]:
-    before, _thread.waiting = _thread.waiting, []
+def with_one_read(work: Callable[[], T]) -> T:
+    """`work` must be safe to run twice."""
+    if _thread.assumed is not None or _thread.is_retrying:
+        return work()
+    assumed: list[Tensor] = []
     try:
-        yield
-        if _thread.waiting:
-            condition, error = _thread.waiting.pop()
-            if not holds(condition):
-                raise error()
+        _thread.assumed = assumed
+        result = work()
+    except Exception:
+        if _all_hold(assumed):  # or else it may come of a false assumption
+            raise
+    else:
+        if _all_hold(assumed):
+            return result
+        del result
     finally:
-        _thread.waiting = before
+        _thread.assumed = None
+    try:
+        _thread.is_retrying = True
+        return work()
+    finally:
+        _thread.is_retrying = False

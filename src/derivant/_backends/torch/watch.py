@@ -43,24 +43,24 @@ class Watch:
                     )
                 groups.setdefault((x.device, x.dtype), []).append(_samples(x))
         self._entries = [(views, _as_bytes(views)) for views in groups.values()]
+        self._made_in = reads.attempt()
 
     def check(self, call: str) -> None:
-        """Must be called inside `reads.together`."""
-        for x, was in self._stamps:
-            if _stamp(x) != was:
-                raise _changed(call, f"a {spec_of(x)} tensor")
-        for views, entries in self._entries:
-            same = (_as_bytes(views) == entries).all()
-            reads.require_soon(same, lambda: _changed(call, "a parameter"))
-
-
-def _changed(call: str, what: str) -> BadStateError:
-    return BadStateError._at(
-        call,
-        f"{what} that this operator uses has been changed in place since the operator was made, "
-        "for example by an optimiser step",
-        "call dv.jacobian again, or dv.hessian, after the change.",
-    )
+        changed = next(
+            (f"a {spec_of(x)} tensor" for x, was in self._stamps if _stamp(x) != was), None
+        )
+        is_new = self._made_in is not None and self._made_in is reads.attempt()
+        if not (changed or is_new) and not all(
+            reads.holds((_as_bytes(views) == was).all()) for views, was in self._entries
+        ):
+            changed = "a parameter"
+        if changed:
+            raise BadStateError._at(
+                call,
+                f"{changed} that this operator uses has been changed in place since the "
+                "operator was made, for example by an optimiser step",
+                "call dv.jacobian again, or dv.hessian, after the change.",
+            )
 
 
 def _as_bytes(views: list[Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from derivant._backends.protocol import Trace
 from derivant._errors import BadValueError, MemoryBudgetError
 from derivant._graph.specs import Array
 from derivant._operators.matrix import Request
@@ -37,6 +38,11 @@ def hessian(
 
 
 def _hessian(subject: Subject) -> "Hessian":
+    trace = subject.backend.trace(subject, subject.point, subject.call)
+    return subject.xp.with_one_read(lambda: _from_trace(subject, trace))
+
+
+def _from_trace(subject: Subject, trace: Trace) -> "Hessian":
     def require_scalar() -> None:
         outputs = subject.outputs
         if subject.layout(outputs).outputs.size != 1 or len(outputs.specs) != 1:
@@ -49,7 +55,6 @@ def _hessian(subject: Subject) -> "Hessian":
                 "dv.laplacian takes any output.",
             )
 
-    trace = subject.backend.trace(subject, subject.point, subject.call)
     nesting = Nesting(subject, trace, subject.point)
     matrix, outputs = nesting.hessian(0, require_scalar), subject.outputs
     results, aux = matrix.linearization.aux

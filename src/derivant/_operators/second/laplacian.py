@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from derivant._backends.protocol import Trace
 from derivant._errors import BadTypeError
 from derivant._graph.specs import Array, Spec, is_complex
 from derivant._operators.matrix import Matrix, Request
@@ -50,8 +51,15 @@ def laplacian(
 
 
 def _laplacian(subject: Subject, weights: Any, request: Request) -> Laplacian:
-    xp, point, extras = subject.xp, subject.point, _weights(subject, subject.border.inward(weights))
-    trace = subject.backend.trace(subject, point, _CALL)
+    extras = _weights(subject, subject.border.inward(weights))
+    trace = subject.backend.trace(subject, subject.point, _CALL)
+    return subject.xp.with_one_read(lambda: _from_trace(subject, trace, extras, request))
+
+
+def _from_trace(
+    subject: Subject, trace: Trace, extras: Sequence[Array], request: Request
+) -> Laplacian:
+    xp, point = subject.xp, subject.point
     nesting = Nesting(subject, trace, point)
     if trace.forward is None or subject.layout(subject.outputs).is_empty:
         rows, (results, _) = _by_nesting(nesting, extras, request)
