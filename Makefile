@@ -3,7 +3,7 @@ PYTHON312 ?= env PYENV_VERSION=3.12 python3.12
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Two environments hold the two ends of the ranges that pyproject.toml declares. The newest JAX
-# needs Python 3.12.
+# needs Python 3.12, and flax.nnx does not import with it.
 OLDEST := .venv/bin
 NEWEST := .venv-newest/bin
 LOWER_BOUNDS := $(subst >=,==,$(shell grep -oE '(jax|torch)>=[0-9.]+' pyproject.toml))
@@ -32,12 +32,12 @@ oldest: tools .venv/.installed
 newest-backends: tools .venv-newest/.installed
 	@$(NEWEST)/$(VERSIONS)
 	$(NEWEST)/$(PYTEST) -m "not downloads" -k "not jax"
-	$(NEWEST)/$(PYTEST) -k "jax" $(JAX_BACKEND)
+	$(NEWEST)/$(PYTEST) -k "jax and not nnx" $(JAX_BACKEND)
 	$(NEWEST)/$(PYTEST) tests/accelerator
 
 versions: oldest .venv-newest/.installed
 	@$(NEWEST)/$(VERSIONS)
-	$(NEWEST)/$(PYTEST)
+	$(NEWEST)/$(PYTEST) -k "not nnx"
 	$(NEWEST)/$(PYTEST) tests/accelerator
 
 installs:
@@ -60,7 +60,7 @@ tools:
 gpu: tools .venv-newest/.installed
 	$(NEWEST)/pip install -q -e ".[dev,bench]" "jax[cuda13]"
 	$(NEWEST)/python -c "import jax, torch; assert torch.cuda.is_available() and jax.devices('gpu')"
-	$(NEWEST)/$(PYTEST)
+	$(NEWEST)/$(PYTEST) -k "not nnx"
 	DERIVANT_BENCH_DEVICE=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false $(NEWEST)/python -m benchmarks --keep-page $(NAMES)
 
 demo: .venv/.installed

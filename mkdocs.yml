@@ -30,4 +30,4 @@ nav:
   - Why is it slow?: [formulas.md, timing.md]
   - What does it compute and keep?: [pictures.md, memory.md]
   - Many shapes: [ragged.md]
-  - Reference: [devices.md, api.md, benchmarks.md, architecture.md]
+  - Reference: [devices.md, api.md, benchmarks.md, architecture.md, internals.md, CHANGELOG.md]

@@ -15,7 +15,8 @@ def on_files(files: Any, config: Any) -> Any:
     pages = {f"examples/{path.name}.txt": path.read_text("utf-8") for path in examples}
     pages["examples/index.md"] = f"# Examples\n\n{listing}"
     pages["LICENSE.txt"] = (ROOT / "LICENSE").read_text("utf-8")
-    pages["index.md"] = (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")
+    for name, source in {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}.items():
+        pages[name] = (ROOT / source).read_text("utf-8").replace("](docs/", "](")
     for name, content in pages.items():
         files.append(File.generated(config, name, content=content))
     return files

@@ -215,11 +215,16 @@ def test_a_stopped_residual_in_jax():
 
 
 def test_forward_over_forward_of_slogdet():
-    report = dv.check(lambda a: torch.linalg.slogdet(a)[1], TORCH.random(3, 3), order=2)
-    assert report.verdict == "wrong"
-    assert "forward over forward" in report.findings[0].mode
-    assert "slogdet" in report.findings[0].op
-    assert not any("over reverse" in finding.mode for finding in report.findings)
+    """PyTorch 2.13 has it wrong, and later releases have it right."""
+    f, a = lambda a: torch.linalg.slogdet(a)[1], TORCH.random(3, 3)
+    closed_form = -torch.einsum("li,jk->ijkl", a.inverse(), a.inverse())
+    is_right = torch.allclose(torch.func.jacfwd(torch.func.jacfwd(f))(a), closed_form)
+    assert not (is_right and torch.__version__.startswith("2.13."))
+    report = dv.check(f, a, order=2)
+    assert report.verdict == ("correct" if is_right else "wrong")
+    for finding in report.findings:
+        assert "forward over forward" in finding.mode and "over reverse" not in finding.mode
+        assert "slogdet" in finding.op
 
 
 def test_all_four_nestings(kit):

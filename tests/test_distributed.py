@@ -45,12 +45,13 @@ def test_forced_host_devices():
     run("on_a_mesh.py", [])
 
 
-def test_explicit_axes_and_shard_map():
+def test_jax_explicit_axes_and_shard_map():
     run("on_typed_axes.py", [])
 
 
-def test_the_catalogue_on_explicit_axes_and_in_shard_map():
-    run("on_typed_axes.py", ["catalogue"])
+@pytest.mark.parametrize("part", ["nnx", "others"])
+def test_the_jax_catalogue_on_explicit_axes_and_in_shard_map(part):
+    run("on_typed_axes.py", [part])
 
 
 def test_two_jax_processes():

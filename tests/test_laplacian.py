@@ -372,7 +372,7 @@ def test_a_write_into_a_tensor_of_the_weights():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_that_differentiates_itself_is_not_taken_for_a_constant():
     model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 1)).double()
-    scripted, x = torch.jit.script(model), TORCH.random(5, 3)
+    scripted, x = torch.jit._script.script(model), TORCH.random(5, 3)
     for _ in range(4):  # it fuses once it has profiled a few runs
         found = dv.laplacian(scripted, x, batched=True).laplacian
         close(TORCH.numpy(found), second_differences(TORCH, model, x), 1e-6)

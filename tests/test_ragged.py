@@ -223,11 +223,27 @@ def test_torch_calls_f_once_for_a_group():
     assert batch.nbytes <= 2000
 
 
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+@doubled.register_vmap
+def right_for_the_first_only(info, axes, x):
+    return (2 * x.movedim(axes[0], 0)[:1]).expand(info.batch_size, -1, -1), 0
+
+
 def test_a_wrong_batching_rule_is_caught():
-    f, items = torch.func.hessian(lambda x: x.slogdet()[1]), many(TORCH, lengths=[2])
+    f, items = lambda x: doubled(x.sin()).cos(), many(TORCH, lengths=[2])
     with pytest.warns(RuntimeWarning, match="vmap gives another result"):
         found = dv.ragged.map(f, items)
-    close(TORCH.flat(found[:3]), TORCH.flat([*map(f, items[:3])]))
+    close(TORCH.flat(found), TORCH.flat([*map(f, items)]))
+
+
+@pytest.mark.filterwarnings("ignore:derivant")
+def test_hessians_of_slogdet_which_some_releases_batch_wrongly():
+    f, items = torch.func.hessian(lambda x: x.slogdet()[1]), many(TORCH, lengths=[2])
+    close(TORCH.flat(dv.ragged.map(f, items)[:3]), TORCH.flat([*map(f, items[:3])]))
 
 
 def test_threads_as_an_executor(kit):

@@ -103,13 +103,18 @@ def slope(f):
     return jax.jit(jax.grad(lambda w, x: abs(f(w, x)).sum(), 1))
 
 
-def catalogue():
+# JAX itself cannot differentiate these there, in at least one of the supported versions.
+NOT_FOR_SHARD_MAP = {"cond", "scan", "one entry of each sample"}
+NOT_FOR_EXPLICIT_AXES = NOT_FOR_SHARD_MAP | {"gathers", "index maps"}
+
+
+def catalogue(part):
     sys.path.insert(0, str(Path(__file__).parent.parent))
     import jax_catalogue
 
     warnings.simplefilter("ignore")
-    compared = 0
-    for name in sorted(jax_catalogue.PRODUCTS | jax_catalogue.STREAMED):
+    names = sorted((jax_catalogue.PRODUCTS | jax_catalogue.STREAMED).keys() - {"nnx"})
+    for name in ["nnx"] if part == "nnx" else names:
         f, W, X = jax_catalogue.build(name)
 
         def quantities(w, x, f=f, **options):
@@ -123,13 +128,12 @@ def catalogue():
             for wrap, options in (lambda g: g, {"devices": MESH}), (mapped, {}):
                 try:
                     all_close(slope(wrap(f))(w, x), plain)
-                except Exception:  # f itself is not written for these types, or to be cut up
+                except Exception:
+                    assert name in (NOT_FOR_SHARD_MAP if wrap is mapped else NOT_FOR_EXPLICIT_AXES)
                     continue
-                compared += 1
                 all_close(jax.jit(wrap(partial(quantities, **options)))(w, x), wanted, err_msg=name)
         jax.clear_caches()
-    assert compared > 40
 
 
-catalogue() if sys.argv[1:] else one_model()
+catalogue(sys.argv[1]) if sys.argv[1:] else one_model()
 print("passed")

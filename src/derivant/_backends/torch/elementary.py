@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from derivant._backends.torch import internals
+from derivant._backends.torch.attention import attention
 from derivant._backends.torch.determinant import determinant
 from derivant._backends.torch.recurrent import STEPWISE
 
@@ -88,39 +89,6 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """`sdpa_kernel` would choose this for every thread. Half precision is summed in float32."""
-    dtype, kind = query.dtype, query.device.type
-    if internals.any_autocast() and torch.is_autocast_enabled(kind) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-    wide = torch.promote_types(dtype, torch.float32)
-    with internals.no_autocast():
-        query, key, value = (x.to(dtype).to(wide) for x in (query, key, value))
-        if enable_gqa:
-            heads = query.size(-3)
-            key, value = (x.repeat_interleave(heads // x.size(-3), -3) for x in (key, value))
-        scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.mT
-        if is_causal:
-            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            attn_mask = torch.where(attn_mask, 0.0, -torch.inf)
-        if attn_mask is not None:
-            scores = scores + attn_mask.to(wide)
-        weights = internals.safe_softmax(scores)
-        return ((functional.dropout(weights, dropout_p) if dropout_p else weights) @ value).to(
-            dtype
-        )
-
-
 _NORMS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
@@ -154,7 +122,7 @@ class Elementary(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             # A mask such as `causal_lower_right` writes itself out, and then calls this again.
             is_symbolic = any(kind.__name__ == "CausalBias" for kind in types)
-            return NotImplemented if is_symbolic else _attention(*args, **kwargs)
+            return NotImplemented if is_symbolic else attention(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             with self:  # to see the attention inside
                 return redispatch_function(func, types, args, kwargs)

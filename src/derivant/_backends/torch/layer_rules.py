@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derivant._backends.torch import internals
+from derivant._backends.torch.attention import attention_weights
 from derivant._backends.torch.rules import Call, rule
 from derivant._graph import constants
 from derivant._graph.builder import Builder, Linear, other_axes
@@ -333,13 +333,12 @@ def _attention(c: Call) -> list[Linear | None] | None:
     grouped = (n, key.shape[1], heads // key.shape[1], length)
     # CUDA's flash kernel alone lines its causal mask up with the last key, and not with the first.
     shift = key.shape[2] - length if c.op.name.endswith("flash_attention_backward") else 0
+    diagonal = shift if causal else None
 
     def weights_of(query: Tensor, key: Tensor, mask: Tensor | None = None) -> Tensor:
         key = key.repeat_interleave(grouped[2], 1)
-        scores = query.to(dtype) @ key.to(dtype).mT * scale + (0 if mask is None else mask)
-        if causal:
-            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1 + shift)
-        return internals.safe_softmax(scores).view(*grouped, -1)
+        weights = attention_weights(query.to(dtype), key.to(dtype), scale, mask, diagonal)
+        return weights.view(*grouped, -1)
 
     masks = [] if mask is None else [mask]
     weights = _computed(b, weights_of, (*grouped, key.shape[2]), c["query"], key, *masks)

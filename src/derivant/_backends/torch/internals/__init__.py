@@ -124,11 +124,6 @@ def compile_count() -> int:
 weight_norm = torch._weight_norm
 
 
-def safe_softmax(scores: Tensor) -> Tensor:
-    """A softmax that gives zeros for a row that is wholly masked, as fused attention does."""
-    return torch._safe_softmax(scores, -1)
-
-
 class Schema(NamedTuple):
     name: str
     """The operator's name, without the underscore of an in-place variant."""
@@ -164,7 +159,7 @@ def schema(func: Any) -> Schema:
     functional = None if written else func
     if written == ("self",) and name.endswith("_") and func.namespace == "aten":
         name = name[:-1]
-        overload = "int" if name == "transpose" else func._overloadname
+        overload = "int" if name == "transpose" else func.__name__.partition(".")[2]
         functional = getattr(getattr(torch.ops.aten, name, None), overload, None)
     overwritten = () if torch.Tag.inplace_view in func.tags else written
     return Schema(
@@ -206,7 +201,7 @@ def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
 def operator_namespace(func: Any) -> str | None:
     """For an operator called through `torch.ops`, the library that defines it."""
     if isinstance(func, torch._ops.OpOverloadPacket):
-        return func._qualified_op_name.partition("::")[0]
+        return str(func).partition(".")[0]
     return func.namespace if isinstance(func, torch._ops.OpOverload) else None
 
 

@@ -172,6 +172,10 @@ def _libraries() -> tuple[Any, Any]:
     """Registrations last as long as these objects."""
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY)
+    # Operators such as `cond` dispatch in Python, where each has its own list of keys to pass by.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_key())
+    for higher_order in list(torch._ops._higher_order_ops.values()):
+        higher_order.fallthrough(_key())
     bodies = dict.fromkeys(SAMPLERS, _sample) | dict.fromkeys(_FUSED, _attend)
     for name, body in (bodies | {"native_dropout": _dropout}).items():
         packet = getattr(torch.ops.aten, name)
