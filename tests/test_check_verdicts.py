@@ -333,3 +333,17 @@ def test_a_small_entry_is_held_to_its_own_size():
     weights = TORCH.array([1e6, 1e-6])
     f = TORCH.custom(lambda x: weights * x, lambda x, u: (u * weights * TORCH.array([1, -1]),))
     assert only(dv.check(f, TORCH.random(2)), "wrong").index == (1,)
+
+
+@pytest.mark.parametrize(("precision", "slip"), [("tf32", 1.003), ("bf16", 1.02)])
+@pytest.mark.parametrize("multiplies", [False, True])
+def test_torch_flags_for_products_hide_no_wrong_rule(set_precision, precision, slip, multiplies):
+    set_precision(torch.backends.mkldnn.matmul, precision)
+
+    def sine(x):
+        assert multiplies or x.dtype == torch.float32  # so that it cannot be widened
+        return x.sin()
+
+    rule = TORCH.custom(sine, lambda x, u: (slip * u * x.cos(),))
+    f = (lambda x: rule(x.outer(x) @ x)) if multiplies else rule
+    assert dv.check(f, TORCH.random(4, dtype="float32") / 2).verdict == "wrong"

@@ -87,6 +87,17 @@ def test_the_least_recently_used_go_first_and_writes_seldom_list_the_folder(tmp_
     assert store.get("0") is None and store.get("1999") == bytes(96)
 
 
+def test_it_may_be_deleted_while_in_use(tmp_path):
+    code = """
+import shutil, sys, jax, derivant as dv
+shutil.rmtree(dv.enable_compile_cache(sys.argv[1]))
+jax.numpy.ones(3) + 1
+dv.enable_compile_cache(sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "cache"], check=True)
+    assert list(tmp_path.glob("cache/derivant-jax/*.program"))
+
+
 def test_bad_folders(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "open").mkdir()

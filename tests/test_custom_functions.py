@@ -142,3 +142,9 @@ def test_an_alias_that_f_makes_outlives_the_call():
     kept, x = [], TORCH.random(3)
     dv.graph(lambda x: kept.append(Cube.apply) or x, x)
     close(TORCH.numpy(TORCH.grad(lambda x: kept[0](x).sum(), x)), TORCH.numpy(3 * x * x))
+
+
+def test_f_sees_the_function_as_it_is():
+    seen = []
+    dv.graph(lambda x: seen.append((Scaled.forward, Scaled.apply)) or x, TORCH.random(3))
+    assert seen == [(Scaled.forward, Scaled.apply)]

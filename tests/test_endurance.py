@@ -37,7 +37,7 @@ def settings():
         [torch.is_grad_enabled(), torch.autograd.is_multithreading_enabled()],
         [torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()],
         [torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32],
-        dict(vars(type(torch.autograd.Function))),
+        [dict(vars(type(torch.autograd.Function))), dict(vars(torch.autograd.Function.__base__))],
         [vars(torch.nn.Module)["_compiled_call_impl"], torch.random.default_generator],
         [type(warnings), type(random), type(np.random), torch._C._dispatch_tls_local_include_set()],
         jax.core.Tracer.item,

@@ -5,12 +5,14 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from random import random as aliased_random
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from features import FEATURES
 from kits import TORCH
+from numpy.random import rand as aliased_rand
 from oracles import close
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -27,6 +29,9 @@ def elsewhere():
     """Runs a function on another thread, and waits for it."""
     with ThreadPoolExecutor(1) as executor:
         yield lambda function: executor.submit(function).result(120)
+
+
+cube = Cube.apply
 
 
 def draws():
@@ -69,10 +74,11 @@ DRAWING = {
     "reentrant checkpoint": lambda x: checkpoint(F.dropout, x.sin(), use_reentrant=True),
     "inside an operator": lambda x: x * noise(3).to(x),
     "the default by name": lambda x: (
-        x * torch.rand(3, generator=torch.default_generator, device="cpu").to(x)
+        x * torch.rand(3, generator=torch.random.default_generator, device="cpu").to(x)
     ),
     "reseeding": reseeding,
-    "python and numpy": lambda x: x * random.gauss(0, 1) * np.random.normal(),
+    "python and numpy": lambda x: x * random.gauss(0, 1) * np.random.normal() * np.random.sample(),
+    "aliases": lambda x: x * aliased_random() * aliased_rand(),
 }
 
 
@@ -82,9 +88,9 @@ def test_both_may_draw(name, elsewhere):
 
     def f(x):
         seen.append(elsewhere(draws))
-        return DRAWING[name](x).sum()
+        return draw(x).sum()
 
-    x = TORCH.random(4, 3)
+    x, draw = TORCH.random(4, 3), DRAWING[name]
     seed()
     assert (report := dv.check(f, x)).ok, report
     assert (report := dv.check(f, x, reference=f)).ok, report
@@ -165,6 +171,7 @@ def switches():
         [backends.mkldnn.matmul.fp32_precision, backends.cudnn.conv.fp32_precision],
         [len(modules._global_forward_pre_hooks), len(modules._global_forward_hooks)],
         [Cube.apply, Cube.forward, Cube.setup_context, random.random, np.random.rand],
+        [torch.random.default_generator, cloudpickle.loads(cloudpickle.dumps([random, warnings]))],
     ]
 
 
@@ -221,7 +228,11 @@ def test_its_compiled_code_stays_compiled(name, compiled_before, elsewhere):
 
     torch.compiler.reset()
     model = nn.Sequential(layer, nn.Tanh())
-    theirs = torch.compile(lambda x: Cube.apply(model(x)), backend=backend, fullgraph=True)
+    theirs = torch.compile(
+        lambda x: cube(model(x)) + 0 * Cube.apply(x) * random.uniform(0, 1),
+        backend=backend,
+        fullgraph=True,
+    )
     ours = torch.compile(lambda x: layer(x).sin(), backend=backend, fullgraph=True)
     x = TORCH.random(2, 3)
 
@@ -238,6 +249,20 @@ def test_its_compiled_code_stays_compiled(name, compiled_before, elsewhere):
     run_theirs()
     assert len(graphs) == 1 and len(runs) == len(calls)
     close(TORCH.numpy(calls[-2]), TORCH.numpy(model(x) ** 3))
+
+
+def test_it_may_define_custom_functions(elsewhere):
+    def define():
+        class Halved(torch.autograd.Function):
+            pass
+
+        Halved.forward = staticmethod(lambda ctx, x: x / 2)
+        Halved.backward = staticmethod(lambda ctx, g: g / 2)
+        return Halved
+
+    made = []
+    dv.graph(lambda x: made.append(elsewhere(define)) or made[0].apply(x), x := TORCH.random(2))
+    close(TORCH.numpy(TORCH.grad(lambda x: made[0].apply(x).sum(), x)), [0.5, 0.5])
 
 
 def test_it_may_make_operators_while_forward_mode_is_checked(elsewhere):

@@ -52,7 +52,7 @@ def test_each_passes_whatever_modes_the_caller_is_in(hook, untested):
     ("kit", "owner", "name", "broken", "refusing"),
     [
         (TORCH, functions, "_patched", nothing, WATCHING),
-        (TORCH, functions, "_READ_BY_APPLY", (), WATCHING),  # aliases alone go unseen
+        (TORCH, functions, "_is_heard", lambda cls: False, WATCHING),
         (TORCH, hooks, "_module_calls", None, WATCHING),
         (TORCH, hooks, "around_checkpoints", nothing, {"memory"}),
         (TORCH, hooks, "eager_stance", nothing, WATCHING | OPERATORS),
@@ -117,3 +117,10 @@ def test_the_manual_lists_every_private_name():
                 used.update([*node.module.split("."), *(alias.name for alias in node.names)])
     private = {name for name in used if re.match("_[A-Za-z]", name)} - {"_at"}
     assert private - set(re.findall(r"\w+", page)) == set()
+
+
+def test_torch_probes_do_not_run_the_users_global_hooks(untested):
+    calls = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda *args: calls.append(args)):
+        assert dv.memory(lambda x: x.sin().sum(), TORCH.random(3)).peak_bytes
+    assert not calls

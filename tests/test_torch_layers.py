@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils.rnn import pack_padded_sequence
 
+import derivant as dv
 from derivant._backends.torch.elementary import Elementary
 
 
@@ -74,3 +75,22 @@ def test_attention_in_half_precision():
     compare(lambda: F.scaled_dot_product_attention(*[x.bfloat16()] * 3), 0.01)
     with torch.autocast(x.device.type, torch.bfloat16):
         compare(lambda: F.scaled_dot_product_attention(x, x, x), 0.01)
+
+
+@torch.library.custom_op("tests::gru", mutates_args=())
+def not_pytorchs_gru(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+def test_layers_are_known_by_their_operators_and_not_by_their_names():
+    x = TORCH.random(1, 1, 2, 3)
+    laplacian = lambda attend: dv.laplacian(lambda x: attend(x, x, x).sum(), x).laplacian
+    wanted = laplacian(lambda q, k, v: (q @ k.mT / 3**0.5).softmax(-1) @ v)
+    close(TORCH.numpy(laplacian(torch.ops.aten.scaled_dot_product_attention)), TORCH.numpy(wanted))
+    compare(lambda: torch.ops.tests.gru(x))
+
+
+def test_a_laplacian_through_a_packed_sequence():
+    x = TORCH.random(2, 3, 2)
+    f = lambda x: pack_padded_sequence(x, [3, 2], batch_first=True).data.sin().sum()
+    close(TORCH.numpy(dv.laplacian(f, x).laplacian), TORCH.numpy(-f(x)))

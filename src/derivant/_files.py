@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from derivant._errors import BadValueError, ForeignFileError
@@ -24,18 +23,20 @@ def starts_like(pattern: bytes) -> Recogniser:
     return matches
 
 
-@dataclass(frozen=True)
 class Output:
     """A path that may be written. Making one raises otherwise, so do that before the work."""
 
-    call: str
-    path: Path
-    is_ours: Recogniser
-    force: bool
-    force_option: str = "force=True"
-    """How the user would ask for `force`."""
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        call: str,
+        path: Path,
+        is_ours: Recogniser,
+        force: bool,
+        force_option: str = "force=True",
+    ) -> None:
+        """`force_option` is how the user would ask for `force`."""
+        self.call, self.path, self.is_ours = call, path, is_ours
+        self.force, self.force_option = force, force_option
         self._require_free()
 
     def _require_free(self) -> None:

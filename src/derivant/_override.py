@@ -1,8 +1,10 @@
 """Attributes that read differently in one thread, where a library has only a shared switch."""
 
+import copyreg
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +12,14 @@ from derivant._settings import process_wide
 
 Reader = Callable[[Any, str, Any], Any]
 """From an object, an attribute's name and its real value, to the value that this thread gets."""
+
+
+def module_class(attributes: dict[str, Any]) -> type:
+    """A class to give a module, whose descriptors then come before the module's own variables."""
+    made = type("module", (ModuleType,), attributes)
+    # cloudpickle knows modules by their exact type.
+    copyreg.pickle(made, lambda module: (import_module, (module.__name__,)))
+    return made
 
 
 class Override:
@@ -22,7 +32,7 @@ class Override:
         self._owner, self._local = owner, threading.local()
         self._attributes = {name: _Attribute(name, getattr(owner, name), self) for name in names}
         if isinstance(owner, ModuleType):
-            self._subclass = type("module", (type(owner),), self._attributes)
+            self._subclass = module_class(self._attributes)
         self._installed = process_wide[None](self._installing)
 
     @property

@@ -4,8 +4,9 @@ import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from types import BuiltinMethodType, MethodType, ModuleType
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,14 +44,23 @@ def _generator_like(module: ModuleType) -> Any:
     return np.random.RandomState(kind(0))
 
 
-def _methods_in(module: Any, kind: type) -> Override:
-    return Override(module, *(name for name in module.__all__ if hasattr(kind, name)))
+_SYNONYMS = {"sample": "random_sample", "ranf": "random_sample"}
+"""Functions of `np.random` that its generators have under another name."""
 
 
-_GLOBALS = {
-    random: _methods_in(random, random.Random),
-    np.random: _methods_in(np.random, np.random.RandomState),
+def _method_name(module: ModuleType, name: str) -> str:
+    return _SYNONYMS.get(name, name) if module is np.random else name
+
+
+def _drawing(module: Any, kind: type) -> list[str]:
+    return [name for name in module.__all__ if hasattr(kind, _method_name(module, name))]
+
+
+_NAMES = {
+    random: _drawing(random, random.Random),
+    np.random: _drawing(np.random, np.random.RandomState),
 }
+_GLOBALS = {module: Override(module, *names) for module, names in _NAMES.items()}
 _thread = threading.local()
 
 
@@ -63,7 +73,9 @@ class _Redirected:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (replay := getattr(_thread, "replay", None)) is None:
             return self.__wrapped__(*args, **kwargs)
-        return getattr(replay.copy_of(self._module), self.__name__)(*args, **kwargs)
+        return getattr(replay.copy_of(self._module), _method_name(self._module, self.__name__))(
+            *args, **kwargs
+        )
 
     def __eq__(self, other: object) -> bool:
         return self.__wrapped__ == getattr(other, "__wrapped__", other)
@@ -76,11 +88,38 @@ def _redirect(module: ModuleType, name: str, real: Any) -> Any:
     return real if isinstance(real, _Redirected) else _Redirected(module, name, real)
 
 
+_STAND_INS = {
+    id(real): _Redirected(module, name, real)
+    for module, names in _NAMES.items()
+    for name in names
+    for real in [vars(module)[name]]
+}
+_SHARED = [vars(random)["random"].__self__, vars(np.random)["rand"].__self__]
+"""The global generators themselves."""
+
+
+def _aliases(objects: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any]]:
+    """Each variable that holds a function such as `random.random`: its setter, and its value."""
+    if not any(id(x) in _STAND_INS for x in objects):
+        return []
+    places: list[tuple[Callable[[Any], None], Any]] = []
+    for x in objects:
+        for cell in x.__closure__ or () if isinstance(x, FunctionType) else ():
+            with suppress(ValueError):  # not assigned yet
+                places.append((partial(setattr, cell, "cell_contents"), cell.cell_contents))
+        variables = x.__globals__ if isinstance(x, FunctionType) else getattr(x, "__dict__", None)
+        if isinstance(variables, dict) and not isinstance(x, ModuleType):
+            places += [
+                (partial(variables.__setitem__, name), y) for name, y in [*variables.items()]
+            ]
+    return [(assign, value) for assign, value in places if id(value) in _STAND_INS]
+
+
 class Randomness:
     """The present state of the global generators, and of those among `objects`.
 
     Other threads draw from the global ones too, so those are never rewound. In a replay, this
-    thread's `random.*` and `np.random.*` draw from copies.
+    thread's `random.*` and `np.random.*` draw from copies, as do aliases of them among `objects`.
     """
 
     def __init__(self, objects: Sequence[Any]) -> None:
@@ -90,7 +129,9 @@ class Randomness:
             for x in owners
             if isinstance(x, np.random.Generator | np.random.RandomState)
             or type(x) is random.Random
+            if x not in _SHARED
         ]
+        self._aliases = _aliases(objects)
         self._states = {source: _state_of(source) for source in (*_GLOBALS, *self._held)}
         self._real = _real_states()
         self._copies: dict[ModuleType, Any] = {}
@@ -122,6 +163,9 @@ class Randomness:
             _thread.replay = self
             for override in _GLOBALS.values():
                 stack.enter_context(override.reading(_redirect))
+            for assign, real in self._aliases:
+                stack.callback(assign, real)
+                assign(_STAND_INS[id(real)])
             yield
 
     def replaying(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

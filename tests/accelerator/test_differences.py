@@ -166,6 +166,18 @@ def test_a_penalty_through_cudnns_recurrent_layers(make, training):
     same(with_gradients(found, fused), with_gradients(plain_penalty(plain, x), plain))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recurrent_layer_inside_a_checkpoint(reentrant):
+    plain = Model(lambda x, f: f(x)[0].sin(), nn.LSTM(3, 2, batch_first=True).double())
+    fused, x = copy.deepcopy(plain).to(DEVICE), TORCH.random(2, 3, 3)
+    J = dv.jacobian(
+        lambda x: checkpoint(fused, x, use_reentrant=reentrant), x.to(DEVICE), batched=True
+    )
+    (J.squared_norm().sum() + J.value.sum()).backward()
+    (plain_penalty(plain, x).sum() + plain(x).sum()).backward()
+    same(*([weight.grad for weight in model.parameters()] for model in (fused, plain)))
+
+
 @pytest.mark.parametrize("op", [torch._cudnn_rnn, aten._cudnn_rnn.default])
 def test_cudnns_operator_called_by_name(op):
     layer, x = nn.RNN(3, 2, batch_first=True).double(), TORCH.random(2, 3, 3)

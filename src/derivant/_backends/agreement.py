@@ -10,7 +10,8 @@ from derivant import _backends
 from derivant._graph.specs import epsilon
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float, complex)
-_ROUNDINGS = 16
+ROUNDINGS = 16
+"""How many roundings of TF32 two ways of computing one result may differ by."""
 
 
 def leaves(result: Any) -> Iterator[Any]:
@@ -49,7 +50,7 @@ def numbers(result: Any) -> list[Numbers]:
             tolerance = epsilon(dtype) ** 0.5 if values.dtype.kind in "fc" else 0.0
             if owner is not None and dtype in ("float32", "complex64"):
                 rounding = owner.arrays([leaf]).product_epsilon(dtype, native=True)
-                tolerance = max(tolerance, _ROUNDINGS * rounding)
+                tolerance = max(tolerance, ROUNDINGS * rounding)
             found.append(Numbers(values, tolerance))
     return found
 

@@ -7,6 +7,9 @@ from functools import partial
 from derivant._errors import UnsupportedVersionError
 from derivant._text import described
 
+_one_probe = threading.Lock()
+"""A probe is the first to use its hook, and sets it up, which must happen only once."""
+
 
 class Hook:
     """A probe runs once, on a thread of its own, where none of the caller's modes are active."""
@@ -25,9 +28,10 @@ class Hook:
 
     def works(self) -> bool:
         if self._failure is None:
-            thread = threading.Thread(target=self._test, name="derivant self-test")
-            thread.start()
-            thread.join()
+            with _one_probe:
+                thread = threading.Thread(target=self._test, name="derivant self-test")
+                thread.start()
+                thread.join()
         return self._failure == ""
 
     @property

@@ -56,11 +56,11 @@ class Problem:
         self._derivatives: dict[Mode, Function] = {}
 
         dtypes = [spec.dtype for spec in (*self.inputs.specs, *self.outputs.specs)]
-        if not self.widening:  # a smaller step would be rounded away
-            dtypes += subject.setting.dtypes & ROUNDED_FLOAT32
-        self.precision = Precision(epsilon(*dtypes), tiniest(*dtypes))
+        # Products in float64 are not rounded. In float32, a step has to outlast their rounding.
+        rounded = set() if self.widening else subject.setting.dtypes & ROUNDED_FLOAT32
+        self.precision = Precision(epsilon(*dtypes, *rounded), tiniest(*dtypes))
         dtypes = [spec.dtype for spec in (*self.written, *subject.output_specs)]
-        self.user_epsilon = epsilon(*dtypes, *subject.setting.dtypes)
+        self.user_epsilon = epsilon(*dtypes, *rounded, *subject.setting.dtypes - ROUNDED_FLOAT32)
         """The precision that the user's own derivative has."""
         self.leaves = [leaf for leaf, size in enumerate(self.inputs.sizes) if size]
 

@@ -100,7 +100,7 @@ def _run(options: argparse.Namespace) -> int:
     picture = Picture(kept._footprint.execution, f"Gradient of {kept._title}", gradient=True)
     sections = {"Gradient check": repr(report), "Memory": repr(kept)}
     output.write(picture._content("html", sections=sections))
-    print(*sections.values(), f"Wrote {printable(options.output)}", sep="\n\n")
+    print(report, kept, f"Wrote {printable(options.output)}", sep="\n\n")
     return PASSED
 
 
@@ -115,7 +115,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except (UsageError, DerivantError, OSError) as error:
         lines = [line for line in str(error).splitlines() if not line.startswith("  Called at")]
-        print("derivant: " + "\n".join(map(printable, lines)), file=sys.stderr)
+        message = "\n".join(map(printable, lines))
+        print(
+            message if message.startswith("derivant ") else f"derivant: {message}", file=sys.stderr
+        )
     except Exception:  # the user's own, which must not look like a wrong gradient
         print("\n".join(map(printable, traceback.format_exc().splitlines())), file=sys.stderr)
     return UNUSABLE

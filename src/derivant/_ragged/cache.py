@@ -1,6 +1,7 @@
 """`dv.enable_compile_cache`."""
 
 import os
+import re
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,8 @@ from derivant._errors import BadStateError, BadValueError, ForeignFileError
 
 _CALL = "dv.enable_compile_cache"
 _TAG = "made-by-derivant.txt"
+_REMADE = re.compile(r"inductor|lock|total|.*\.program|xla_gpu_.*")
+"""What a running process writes again, without the tag, after the cache has been deleted."""
 _TAG_TEXT = "Derivant keeps compiled programs here, and may delete anything in this folder.\n"
 
 
@@ -54,7 +57,7 @@ def enable_compile_cache(
 def _claim(folder: Path) -> None:
     """Tag an empty folder as ours. Only in a tagged one is anything ever deleted."""
     names = os.listdir(folder)
-    if names and _TAG not in names:
+    if _TAG not in names and not all(map(_REMADE.fullmatch, names)):
         problem = f"{str(folder)!r} holds files that Derivant did not put there"
         raise ForeignFileError._at(_CALL, problem, "move them, or name another folder.")
     (folder / _TAG).write_text(_TAG_TEXT, "ascii")

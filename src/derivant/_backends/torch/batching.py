@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from derivant._backends.agreement import ROUNDINGS
 from derivant._backends.grouping import Survey, Unsuited
 from derivant._backends.torch import internals, selftest
 from derivant._backends.torch.calls import overwritten, tensors_within
@@ -14,8 +15,8 @@ from derivant._backends.torch.flops import flops
 from derivant._backends.torch.internals import functions
 from derivant._backends.torch.precision import product_dtype
 from derivant._backends.torch.quiet import quiet
-from derivant._backends.torch.tensors import device_of, is_plain
-from derivant._graph.specs import epsilon
+from derivant._backends.torch.tensors import device_of, is_plain, spec_of
+from derivant._graph.specs import ROUNDED_FLOAT32, epsilon
 from derivant._randomness import Randomness
 from derivant._reach import reachable
 from derivant._source import calling_line
@@ -139,12 +140,10 @@ class Batching:
         leaves = internals.flatten(results)[0]
         tensors = [y.detach() for y in leaves if isinstance(y, Tensor)]
         device = device_of(tensors)
-        rounded = (
-            "bfloat16"
-            if internals.any_autocast()
-            else product_dtype(device, "float32", layers=True)
-        )
-        tolerance = None if rounded == "float32" else epsilon(rounded) ** 0.5
+        tolerance = epsilon("bfloat16") ** 0.5 if internals.any_autocast() else None
+        rounded = {product_dtype(device, spec_of(y).dtype, layers=True) for y in tensors}
+        if tolerance is None and (rounded := rounded & ROUNDED_FLOAT32):
+            tolerance = ROUNDINGS * epsilon(*rounded)
         if device.type == "cpu" or not tensors:
             return results, tolerance
         parts = [

@@ -97,6 +97,7 @@ class _Torch:
 
         return outputs, pullback
 
+    @quiet()  # on first use, PyTorch scripts some of its rules, and warns of that
     @internals.own_forward_mode()
     def jvp(
         self,

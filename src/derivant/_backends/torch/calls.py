@@ -1,6 +1,7 @@
 """The names, arguments and results of the calls that PyTorch shows to a mode."""
 
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -19,6 +20,13 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 def name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def builtin_name(func: Any) -> str:
+    """Of one of PyTorch's own operators, however it is reached. Empty for anything else."""
+    if type(func) is BuiltinFunctionType or internals.operator_namespace(func) == "aten":
+        return func.__name__.partition(".")[0]
+    return ""
 
 
 def works_in_place(name: str, kwargs: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.attention import attention
+from derivant._backends.torch.calls import builtin_name
 from derivant._backends.torch.determinant import determinant
 from derivant._backends.torch.recurrent import STEPWISE
 
@@ -119,13 +120,14 @@ class Elementary(TorchFunctionMode):
         if func is functional.hardsigmoid:
             y = functional.hardtanh(args[0] + 3, 0, 6) / 6
             return args[0].copy_(y) if kwargs.get("inplace") else y
-        if func is functional.scaled_dot_product_attention:
+        builtin = builtin_name(func)
+        if builtin == "scaled_dot_product_attention":
             # A mask such as `causal_lower_right` writes itself out, and then calls this again.
             is_symbolic = any(kind.__name__ == "CausalBias" for kind in types)
             return NotImplemented if is_symbolic else attention(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             with self:  # to see the attention inside
                 return redispatch_function(func, types, args, kwargs)
-        if name in STEPWISE:
-            return STEPWISE[name](*args, **kwargs)
+        if builtin in STEPWISE:
+            return STEPWISE[builtin](*args, **kwargs)
         return func(*args, **kwargs)

@@ -28,6 +28,7 @@ _UNREPEATABLE = (
     "rms_norm",
     "rnn",
     "resize",
+    "pack_padded",
 )
 _HOOKS = ("register_hook", "grad_fn")
 

@@ -1,4 +1,4 @@
-"""Hiding, in this thread, the warning that is about our own use of `vmap`."""
+"""Hiding, in this thread, the warnings that are about our own use of `vmap` and forward mode."""
 
 import re
 import warnings
@@ -9,7 +9,13 @@ from typing import Any
 from derivant._override import Override
 
 _FILTERS = Override(warnings, "filters")
-_IGNORED = ("ignore", re.compile("There is a performance drop"), Warning, None, 0)
+_IGNORED = (
+    "ignore",
+    re.compile("There is a performance drop|`torch.jit.script` is dep"),
+    Warning,
+    None,
+    0,
+)
 
 
 def _ignoring(module: Any, name: str, filters: list[Any]) -> list[Any]:

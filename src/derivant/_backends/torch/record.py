@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import ESCAPES, resolves_view, tensors_in, tensors_within
 from derivant._backends.torch.operation import Hole, HostCall, Number, Operator, Site, template
-from derivant._backends.torch.recurrent import STEPWISE, is_accelerated
+from derivant._backends.torch.recurrent import RECURRENT, twice_differentiable
 from derivant._backends.torch.tensors import is_plain, spec_of
 from derivant._backends.torch.values import Values
 from derivant._graph.graph import Graph, Mark, Node, Operation, needed
@@ -335,8 +335,8 @@ class _Methods(TorchFunctionMode):
         elif not recorder.backward:
             recorder.function(args, kwargs, sys._getframe(1))
         recorder.attribute(name, sys._getframe(1))
-        if name in STEPWISE and is_accelerated(name, args):
-            func = STEPWISE[name]
+        if name.startswith(RECURRENT):
+            func = twice_differentiable(func, args)
         result = func(*args, **kwargs)
         if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
             recorder.method(name, args[0], result, sys._getframe(1))

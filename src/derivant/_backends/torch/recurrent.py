@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from derivant._backends.torch import internals
+from derivant._backends.torch.calls import builtin_name
+
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
 """From the input's and the hidden state's shares of the gates, and the state, to the next state."""
@@ -124,15 +127,30 @@ def _cudnn(x: Tensor, weights: Any, _: int, buffer: Any, hx: Tensor, cx: Any, *o
     return output, hidden, memory[0] if memory else nothing, nothing.byte(), nothing
 
 
-CUDNN = ("_cudnn_rnn", "_cudnn_rnn.default")
 STEPWISE: dict[str, Callable[..., Any]] = {
     **{name: partial(_layer, cell) for name, cell in _CELLS.items()},
     **{f"{name}_cell": partial(_step, cell) for name, cell in _CELLS.items()},
-    **dict.fromkeys(CUDNN, _cudnn),
+    "_cudnn_rnn": _cudnn,
 }
-"""By the name of the function that each replaces."""
+"""By the name of the operator that each replaces."""
+RECURRENT = tuple(STEPWISE)
 
 
-def is_accelerated(name: str, args: Sequence[Any]) -> bool:
-    """Whether such a call would use cuDNN or the like, whose backward also needs training mode."""
-    return name in CUDNN or (bool(args) and not args[0].is_cpu)
+def twice_differentiable(func: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+    """`func`, unless it would use cuDNN or the like, whose backward also needs training mode."""
+    name = builtin_name(func)
+    if name not in STEPWISE or (name != "_cudnn_rnn" and (not args or args[0].is_cpu)):
+        return func
+    if not internals.has_saved_tensor_hooks():
+        return STEPWISE[name]
+    rate = next((i for i, arg in enumerate(args) if type(arg) is float), None)
+    if rate is not None and args[rate] and args[rate + 1]:
+        return func  # with dropout, a checkpoint would recompute other values than ours
+    return partial(_beside_checkpoint, func, STEPWISE[name])
+
+
+def _beside_checkpoint(fused: Any, stepwise: Any, *args: Any, **kwargs: Any) -> Any:
+    """The user's backward pass will recompute the fused layer, and expect what that saves."""
+    fused(*args, **kwargs)
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        return stepwise(*args, **kwargs)

@@ -88,9 +88,13 @@ def FUNCTIONS() -> bool:
 
 @_hook("see calls of modules")
 def MODULES() -> bool:
-    module, events = torch.nn.Identity(), list[Any]()
+    class Unhooked(torch.nn.Module):
+        def _call_impl(self) -> None:
+            """PyTorch's own would run the user's global hooks."""
+
+    module, events = Unhooked(), list[Any]()
     with hooks.around_modules(events.append, lambda: events.append("left")):
-        module(None)
+        module()
     return events == [module, "left"]
 
 

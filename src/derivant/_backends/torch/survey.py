@@ -1,7 +1,8 @@
 """One run of a PyTorch function, to learn which tensors, modules and generators it reaches."""
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from derivant._backends.torch import internals, layouts
-from derivant._backends.torch.calls import name_of, tensors_within
+from derivant._backends.torch.calls import tensors_within
 from derivant._backends.torch.internals import hooks
 from derivant._backends.torch.precision import product_dtype
 from derivant._backends.torch.snapshot import Snapshot
 from derivant._backends.torch.substitute import Substitution
 from derivant._backends.torch.tensors import spec_of
+
+_PRODUCTS = re.compile(r"mm(_|$)|mv$|dot|attention|transformer|linear$|linalg|dist")
+_LAYERS = re.compile(r"conv(?!ert)|rnn")
 
 
 class Survey(Substitution):
@@ -30,8 +34,15 @@ class Survey(Substitution):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        devices = {torch.device("cpu"), torch.accelerator.current_accelerator(True)}
+        rounds = any(product_dtype(d, "float32", layers=True) != "float32" for d in devices if d)
+        products = internals.Operators(self._note_rounding, self._note_rounding)
         try:
-            with hooks.around_modules(self.snapshot.keep_module), super().installed():
+            with (
+                hooks.around_modules(self.snapshot.keep_module),
+                super().installed(),
+                products if rounds else nullcontext(),
+            ):
                 yield
         finally:
             self.snapshot.restore()
@@ -61,14 +72,14 @@ class Survey(Substitution):
                 self.undifferentiable.update(id(y) for y in outputs if not y.requires_grad)
         return result
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        layers = any(word in name_of(func) for word in ("conv", "rnn", "lstm", "gru"))
-        with internals.no_function_modes():
+    def _note_rounding(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result, name = func(*args, **kwargs), func.__name__.partition(".")[0]
+        layers = bool(_LAYERS.search(name))
+        # What another library's operator does is not known.
+        if layers or _PRODUCTS.search(name) or func.namespace not in ("aten", "prim", "profiler"):
             for y in tensors_within(result):
                 dtype = spec_of(y).dtype
-                if (rounded := product_dtype(y.device, dtype, layers=layers)) != dtype:
-                    self.dtypes.add(rounded)
+                self.dtypes |= {product_dtype(y.device, dtype, layers=layers)} - {dtype}
         return result
 
     def unseen(self, outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -241,6 +241,11 @@ def is_custom(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As there are inside a checkpoint that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
     return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
 

@@ -3,18 +3,17 @@
 The autograd graph shows afterwards that there was one, which is all that Jacobians need. Tracing
 and checking also need its arguments, and to replace them, so they listen here.
 
-`Cube.apply` is caught as it is looked up on the class. An alias that was made earlier,
-`op = Cube.apply`, leads straight into C++. The only Python that runs there before the arguments
-are used binds them to the signature of `forward`. So that is where the listeners apply the
-function, after which PyTorch is shown `_HandOver` in its place, which gives back their result.
+In PyTorch 2.13, `apply` is Python, and calls a base class that can be patched. From 2.14 on it is
+C++, and an alias that was made earlier, `op = Cube.apply`, leads straight there. The only Python
+that it runs before it uses the arguments binds their defaults. So that is where the listeners apply
+the function. PyTorch is then shown `_HandOver` in its place, which gives back their result.
 """
 
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,22 +26,24 @@ from derivant._settings import process_wide
 Listener = Callable[..., Any]
 """Called as `listener(proceed, cls, *args, **kwargs)`."""
 
-_READ_BY_APPLY = frozenset(
-    {
-        "forward",
-        "setup_context",
-        "_backward_cls",
-        "boxed_grads_call",
-        "clear_saved_tensors_on_access",
-    }
+_READ_BY_APPLY = (
+    "forward",
+    "setup_context",
+    "_backward_cls",
+    "boxed_grads_call",
+    "clear_saved_tensors_on_access",
 )
+_ABSENT = object()
 
 
 class _Thread(threading.local):
     listeners: tuple[Listener, ...] = ()
     applying: type | None = None
-    """The function that PyTorch is really applying, which it has to see as it is."""
+    """The function that PyTorch is really applying, which the listeners have heard of."""
+    entering: type | None = None
+    """The function whose `apply` is about to bind its arguments."""
     handing_over: type | None = None
+    """The function that `apply` is to take for `_HandOver`."""
 
 
 _thread = _Thread()
@@ -67,6 +68,19 @@ def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     for listener in _thread.listeners:
         proceed = partial(listener, proceed)
     return proceed(cls, *args, **kwargs)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 class _HandOver(Function):
@@ -118,56 +132,80 @@ def _handed_over(result: Any) -> Sequence[Any]:
     return SimpleNamespace(value=result, positions=list(tracked)), *sources
 
 
-class _Signature(inspect.Signature):
-    """That of a `forward`. Binding arguments to it applies the function."""
-
-    cls: type
-
-    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
-        handed = _handed_over(apply(self.cls, *args, **kwargs))
-        _thread.handing_over = self.cls
-        return SimpleNamespace(args=handed, kwargs={}, apply_defaults=lambda: None)
-
-
-class _Forward:
-    """Code that calls `Cube.forward` itself gets what it expects."""
-
-    def __init__(self, cls: type, real: Callable[..., Any]) -> None:
-        self.__wrapped__, self.__signature__ = real, _Signature()
-        self.__signature__.cls = cls
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+def _is_heard(cls: type) -> bool:
+    """A transform is passed over. It ends in another `apply`, once it has unwrapped arguments."""
+    return (
+        bool(_thread.listeners)
+        and cls is not _thread.applying
+        and issubclass(cls, Function)
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
-def _look_up(cls: type, name: str) -> Any:
-    found = type.__getattribute__(cls, name)
-    if not _thread.listeners or not (name == "apply" or name in _READ_BY_APPLY):
-        return found
-    if _thread.handing_over is cls:
-        return type.__getattribute__(_HandOver, name)
-    if _thread.applying is cls or not issubclass(cls, Function):
-        return found
-    if name == "apply":
-        return MethodType(apply, cls) if found == real_apply(cls) else found
-    if torch._C._are_functorch_transforms_active():
-        return found  # a transform ends in `cls.apply`, once it has unwrapped the arguments
-    if name == "forward":
-        return _Forward(cls, found)
-    if name == "setup_context":  # arguments are bound only if the function has one of its own
-        return partial(found)
-    return found
+class _PlainMetaclass(type):
+    pass
+
+
+class _Attribute:
+    """On the metaclass, where it comes before each function's own attribute of that name."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, cls: type | None, metaclass: type) -> Any:
+        if cls is None:
+            return self
+        owner = _HandOver if _thread.handing_over is cls else cls
+        homes = (vars(base) for base in owner.__mro__ if self._name in vars(base))
+        if (home := next(homes, None)) is None:
+            raise AttributeError(self._name)
+        value = home[self._name]
+        value = value.__get__(None, owner) if hasattr(value, "__get__") else value
+        if self._name == "setup_context" and owner is cls:
+            # `apply` reads this first, and binds arguments only if it is not the default.
+            _thread.entering = cls if _is_heard(cls) else None
+            return partial(value) if _thread.entering else value
+        return value
+
+    def __set__(self, cls: type, value: Any) -> None:
+        """Only under another metaclass does an assignment reach the function itself."""
+        metaclass, cls.__class__ = type(cls), _PlainMetaclass
+        try:
+            setattr(cls, self._name, value)
+        finally:
+            cls.__class__ = metaclass
+
+
+def _binding(real: Callable[..., Any], forward: Any, args: Any, kwargs: Any) -> Any:
+    cls, _thread.entering = _thread.entering, None
+    if cls is None:
+        return real(forward, args, kwargs)
+    handed = _handed_over(apply(cls, *args, **kwargs or {}))
+    _thread.handing_over = cls
+    return handed, {}
+
+
+def _applying(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_heard(cls):
+        return apply(cls, *args, **kwargs)
+    return super(torch.autograd.function._SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
 
 @process_wide
 @contextmanager
 def _patched() -> Iterator[None]:
-    metaclass: Any = type(Function)
-    try:
-        metaclass.__getattribute__ = _look_up
+    module: Any = torch.autograd.function
+    with ExitStack() as stack:
+        if isinstance(vars(Function)["apply"], classmethod):
+            stack.enter_context(
+                _replaced(module._SingleLevelFunction, "apply", classmethod(_applying))
+            )
+        else:
+            binding = partial(_binding, module._bind_default_args)
+            stack.enter_context(_replaced(module, "_bind_default_args", binding))
+            for name in _READ_BY_APPLY:
+                stack.enter_context(_replaced(type(Function), name, _Attribute(name)))
         yield
-    finally:
-        del metaclass.__getattribute__
 
 
 @contextmanager
@@ -177,7 +215,8 @@ def _heard_by(listeners: tuple[Listener, ...]) -> Iterator[None]:
         _thread.listeners, _thread.applying = listeners, None
         yield
     finally:
-        (_thread.listeners, _thread.applying), _thread.handing_over = before, None
+        _thread.listeners, _thread.applying = before
+        _thread.entering = _thread.handing_over = None
 
 
 @contextmanager

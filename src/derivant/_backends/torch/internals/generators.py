@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from derivant._override import Override
+from derivant._override import Override, module_class
 from derivant._settings import process_wide
 
 _KEY = "TESTING_ONLY_GenericMode"
@@ -194,17 +194,24 @@ class _DefaultGenerator:
         return getattr(torch.default_generator if copies is None else copies.of(_CPU), name)
 
 
+_SHOWS_REAL_GENERATOR = module_class(
+    {"default_generator": property(lambda _: torch.default_generator)}
+)
+"""For `torch.random`, so that only its own functions meet the stand-in."""
+
+
 @process_wide
 @contextmanager
 def _installed() -> Iterator[None]:
     _libraries()
     module: Any = torch.random
-    before = module.default_generator
+    real, real_class = module.default_generator, type(module)
     try:
-        module.default_generator = _DefaultGenerator()
+        module.__class__ = _SHOWS_REAL_GENERATOR
+        vars(module)["default_generator"] = _DefaultGenerator()
         yield
     finally:
-        module.default_generator = before
+        vars(module)["default_generator"], module.__class__ = real, real_class
 
 
 @cache
