@@ -40,8 +40,10 @@ def _seeded():
 
 
 @pytest.fixture
-def set_precision():
+def set_precision(monkeypatch):
     """Sets one of PyTorch's `fp32_precision` flags for the length of a test."""
+    # PyTorch's test utilities freeze the flags, if an earlier test has imported them.
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)
     with ExitStack() as stack:
 
         def assign(flags, precision):

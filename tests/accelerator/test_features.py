@@ -9,6 +9,7 @@ from constructs import CATALOGUE, build, energy
 from kits import TORCH
 from oracles import close
 from stand_in import DEVICE, without_float64
+from torch_catalogue import NO_SECOND_DERIVATIVE
 
 import derivant as dv
 
@@ -60,15 +61,20 @@ FEATURES = {
 }
 
 
+UNTRACEABLE = {name for name in CATALOGUE if name.endswith(" hook")}
+UNTRACEABLE |= {"item and branch", "numpy and tolist", "boolean mask"}
+REFUSED = dict.fromkeys(["penalty", "laplacian", "hessian"], NO_SECOND_DERIVATIVE)
+REFUSED |= {"simplify": UNTRACEABLE, "derivative": UNTRACEABLE | {"numpy backward"}}
+"""As they are on the CPU."""
+
+
 def agree(feature, name, dtype, tolerance):
-    """What the CPU refuses, the device has to refuse in the same way."""
     on_device = partial(FEATURES[feature], *(part.to(DEVICE) for part in build(name, dtype)))
-    try:
-        wanted = FEATURES[feature](*build(name, dtype))
-    except (dv.DerivantError, RuntimeError) as error:
-        with pytest.raises(type(error)):
+    if name in REFUSED.get(feature, ()):
+        with pytest.raises(dv.DerivantError, match=r"cannot be (differentiated|traced)"):
             on_device()
         return
+    wanted = FEATURES[feature](*build(name, dtype))
     with without_float64() if dtype == torch.float32 else nullcontext():
         found = on_device()
     assert {y.device for y in TORCH.floating(found)} == {DEVICE}
