@@ -23,13 +23,14 @@ def test_a_penalty_trains_on_distilgpt2(monkeypatch):
     monkeypatch.syspath_prepend("examples")
     example = import_module("gpt2_block")
     block, tokens = example.load()
-    plain = lambda: torch.func.jacrev(block)(tokens[0]).square().sum()
-    before, weight = plain(), block.c_fc.weight
+    plain = lambda token: torch.func.jacrev(block)(token).square().sum()
+    penalty = lambda: sum(plain(token).item() for token in tokens) / len(tokens)
+    before = penalty()
 
-    found = dv.jacobian(block, tokens, batched=True).squared_norm()[0]
-    torch.testing.assert_close(found, before, rtol=1e-3, atol=0)
-    (ours,), (theirs,) = torch.autograd.grad(found, weight), torch.autograd.grad(before, weight)
+    found, expected = dv.jacobian(block, tokens, batched=True).squared_norm()[0], plain(tokens[0])
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    ours, theirs = (torch.autograd.grad(norm, block.c_fc.weight)[0] for norm in (found, expected))
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
     example.train(block, tokens)
-    assert plain() < 0.9 * before
+    assert penalty() < 0.9 * before
