@@ -75,7 +75,18 @@ class Borrowing(Function):
     backward = Cube.backward
 
 
-ALIASES = {cls: cls.apply for cls in (Cube, Scaled, Reversed, Doubled, Borrowing)}
+class Overwriting(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g
+
+
+ALIASES = {cls: cls.apply for cls in (Cube, Scaled, Reversed, Doubled, Borrowing, Overwriting)}
 
 
 @pytest.fixture(params=["looked up", "alias"])
@@ -124,6 +135,18 @@ def test_pictures_name_it(apply):
     names = lambda f: [line.split()[0] for line in repr(dv.grad_graph(f, x)).splitlines()[1:]]
     assert "Cube" in repr(dv.grad_graph(f, x)) and names(f) == names(plain)
     assert dv.memory(f, x).saved_bytes == dv.memory(plain, x).saved_bytes > 0
+
+
+def test_it_may_overwrite_a_view(apply):
+    def f(x):
+        y = x.sin()
+        apply(Overwriting, y[:1])
+        return y.sum()
+
+    x = TORCH.random(3)
+    assert dv.check(f, x).ok
+    assert "Overwriting" in repr(dv.grad_graph(f, x))
+    assert dv.memory(f, x).saved_bytes == dv.memory(lambda x: x.sin().sum(), x).saved_bytes
 
 
 def test_a_map_does_not_batch_it(apply):

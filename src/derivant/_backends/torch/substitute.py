@@ -67,6 +67,8 @@ class Substitution(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == internals.SET_HOOKS:
+            return func(*args)
         name, given = name_of(func), args
         if self._wide and name in _DRAWS:
             return widened(func(*args, **kwargs or {}))

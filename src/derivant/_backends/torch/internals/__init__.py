@@ -28,6 +28,8 @@ next_sequence_number = torch._C._autograd._get_sequence_nr
 _ONE_LEAF = _pytree.tree_structure(0)
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+SET_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"].__set__
+"""Autograd calls it while it holds a view's lock, so a mode that then reads `grad_fn` hangs."""
 
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
