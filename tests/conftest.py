@@ -40,10 +40,8 @@ def _seeded():
 
 
 @pytest.fixture
-def set_precision(monkeypatch):
+def set_precision():
     """Sets one of PyTorch's `fp32_precision` flags for the length of a test."""
-    # PyTorch's test utilities freeze the flags, if an earlier test has imported them.
-    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)
     with ExitStack() as stack:
 
         def assign(flags, precision):

@@ -170,7 +170,8 @@ def test_flags_that_pytorchs_test_utilities_froze_are_no_obstacle(name, monkeypa
     attend, x = torch.nn.functional.scaled_dot_product_attention, TORCH.random(2, 3)
     f = lambda x: attend(*[x[:, None, :, None]] * 3).flatten(1)
     wanted, before = TORCH.flat(FEATURES[name](f, x)), settings()
-    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)  # to undo
+    # So that it is undone afterwards. The flag is in the module that `torch.backends` wraps.
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", True)
     torch.backends.disable_global_flags()
     close(TORCH.flat(FEATURES[name](f, x)), wanted)
     assert torch.backends.flags_frozen() and settings()[:-1] == before[:-1]

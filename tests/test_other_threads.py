@@ -8,6 +8,7 @@ from random import random as aliased_random
 import cloudpickle
 import numpy as np
 import pytest
+import sympy  # noqa: F401  # Its first import, by anyone, adds a filter for its own warnings.
 import torch
 import torch.nn.functional as F
 from features import FEATURES
