@@ -6,11 +6,10 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from benchmarks import check, formulas, page, pictures, ragged, workers
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FRAMEWORKS, WORKLOADS
 
-FRAMEWORKS = ("torch", "jax")
 NAMES = [workload.name for workload in WORKLOADS]
-SPEED = "Workload | Framework | Derivant | Best baseline | Speed-up (95% interval) | Floor"
+SPEED = "Workload | Framework | Derivant | Best baseline | Speed-up (95% interval)"
 Commands = Iterable[Sequence[str]]
 
 TABLES: dict[str, tuple[str, Commands]] = {
@@ -73,7 +72,7 @@ def main() -> None:
     if unknown := set(options.names) - set(names):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     left_out = set(FRAMEWORKS) - {options.framework} if options.framework else set()
-    speed = {w.name: [("speed", w.name, f) for f in FRAMEWORKS if f in w.floors] for w in WORKLOADS}
+    speed = {w.name: [("speed", w.name, f) for f in w.frameworks] for w in WORKLOADS}
     for name in options.names or names:
         header, commands = TABLES.get(name) or (SPEED, speed[name])
         print(f"\n| {header} |", flush=True)

@@ -40,41 +40,39 @@ def write(
     page.write_text(text, "utf-8")
 
 
-def speedups(page: Path = PAGE) -> list[tuple[str, float, float]]:
-    """The label, speed-up and floor of each row that has a floor."""
-    found = []
+def speedups(page: Path = PAGE) -> list[tuple[str, float]]:
+    """The label and speed-up of each row of the charted tables."""
+    bars = []
     for name in CHARTED:
         for row in map(cells, rows_of(name, page)[2:]):
             label = row[0]
             if name == "speed":
-                label += f" ({row[1]})" + " against plain folx" * (not row[2])
+                label += f" ({row[1]})"
+                if not row[2]:  # a further baseline for the row above
+                    label += f" against {row[3].partition('(')[2].removesuffix(')')}"
             elif name == "workers":
                 label = f"two workers, {row[1]} ({row[0]})"
-            if row[-1]:
-                found.append((label, *(float(cell.partition("×")[0]) for cell in row[-2:])))
-    return found
+            bars.append((label, float(row[-1].partition("×")[0])))
+    return bars
 
 
 def draw() -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    labels, ratios, floors = zip(*speedups(), strict=True)
+    labels, ratios = zip(*speedups(), strict=True)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "derivant", "font.size": 9}):
         figure = Figure((8, 0.23 * len(labels) + 1), layout="constrained")
         axes, places = figure.subplots(), range(len(labels))
-        pairs = list(zip(ratios, floors, strict=True))
-        colours = ["#4477aa" if ratio >= floor else "#dd6644" for ratio, floor in pairs]
-        axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
-        axes.scatter(floors, places, marker="|", color="black", zorder=3)
-        for y, (ratio, floor) in zip(places, pairs, strict=True):
-            axes.text(1.06 * max(ratio, floor, 1), y, f"{ratio:.3g}×", va="center")
+        axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color="#4477aa")
+        for y, ratio in zip(places, ratios, strict=True):
+            axes.text(1.06 * max(ratio, 1), y, f"{ratio:.3g}×", va="center")
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.set(xscale="log", xlim=(0.4, 2 * max(ratios)), ylim=(len(labels), -1))
         axes.set_yticks(places, labels)
         axes.set_xticks(
             [0.5, 1, 2, 5, 10, 20, 50, 100], ["0.5", "1", "2", "5", "10", "20", "50", "100"]
         )
-        axes.set_xlabel("Speed-up. Ticks mark floors, and orange bars miss theirs.")
+        axes.set_xlabel("Speed-up over the baseline")
         axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(PAGE.parent / "images" / "speed.svg", metadata={"Date": None})

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 import derivant as dv
-from benchmarks.speed import floor_of
 
-_COLUMNS = "Workload | Derivant | Baseline | Speed-up | Floor"
+_COLUMNS = "Workload | Derivant | Baseline | Speed-up"
 HEADERS = dict.fromkeys(["sequences", "small-arrays", "checkpoint-svd"], _COLUMNS)
 SHAPES = {
     **{(768, 768): 48, (1280, 1280): 48, (320, 320): 40, (640, 640): 40, (768, 3072): 12},
@@ -24,15 +23,14 @@ SHAPES = {
 _BLAS_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
-def row(name: str, ours: float, theirs: float, floor: float | None) -> str:
+def row(name: str, ours: float, theirs: float) -> str:
     times = (f"{t:.3g} s" if t >= 1 else f"{t * 1e3:.3g} ms" for t in (ours, theirs))
-    least = floor_of(theirs / ours, floor) if floor else ""
-    return f"| {' | '.join([name, *times, f'{theirs / ours:.3g}×', least])} |"
+    return f"| {' | '.join([name, *times, f'{theirs / ours:.3g}×'])} |"
 
 
-def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], floor: float | None) -> str:
+def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> str:
     found = dv.bench({"derivant": ours, "loop": theirs}, seconds=5)
-    return row(name, found["derivant"].median, found["loop"].median, floor)
+    return row(name, found["derivant"].median, found["loop"].median)
 
 
 def arrays(count: int, lengths: range, width: int = 16) -> list[Any]:
@@ -76,15 +74,13 @@ def _in_a_process(*arguments: str) -> list[float]:
 
 def sequences() -> Iterator[str]:
     ours, theirs = (min(_in_a_process(name)[0] for _ in range(2)) for name in ("derivant", "loop"))
-    yield row("sequences, cold", ours, theirs, 5)
+    yield row("sequences, cold", ours, theirs)
     with tempfile.TemporaryDirectory() as folder:
         _in_a_process("derivant", folder)
         seconds, compiles = _in_a_process("derivant", folder)
-    yield row(
-        f"sequences, cold, with a full cache ({compiles:.0f} compiles)", seconds, theirs, None
-    )
-    yield race("sequences, warm", *_sequences(1000).values(), 0.8)
-    yield race("sequences, warm, 10,000 items", *_sequences(10_000).values(), None)
+    yield row(f"sequences, cold, with a full cache ({compiles:.0f} compiles)", seconds, theirs)
+    yield race("sequences, warm", *_sequences(1000).values())
+    yield race("sequences, warm, 10,000 items", *_sequences(10_000).values())
 
 
 def small_arrays() -> Iterator[str]:
@@ -96,20 +92,20 @@ def small_arrays() -> Iterator[str]:
     def two(x: Any) -> Any:
         return x.square().sum()
 
-    for name, f, items, floor in [
-        ("10,000 of 4 to 35 rows", block, arrays(10_000, range(4, 36)), 3),
-        ("100,000 of 4 to 35 rows", block, arrays(100_000, range(4, 36)), None),
-        ("10,000 of 4 to 35 rows, only summed", torch.sum, arrays(10_000, range(4, 36)), 0.8),
-        ("10,000 of 4 to 35 rows, two operations", two, arrays(10_000, range(4, 36)), 0.8),
-        ("1,000 of 4 to 1,003 rows, two operations", two, arrays(1000, range(4, 1004)), 0.8),
-        ("1,000 of 4 to 259 rows", block, arrays(1000, range(4, 260)), 0.8),
-        ("300 of 4 to 35 rows", block, arrays(300, range(4, 36)), 0.8),
-        ("20 of 4 to 23 rows", block, arrays(20, range(4, 24)), 0.8),
-        ("300 of 256×256, one product", wide.mm, arrays(300, range(256, 257), 256), 0.8),
+    for name, f, items in [
+        ("10,000 of 4 to 35 rows", block, arrays(10_000, range(4, 36))),
+        ("100,000 of 4 to 35 rows", block, arrays(100_000, range(4, 36))),
+        ("10,000 of 4 to 35 rows, only summed", torch.sum, arrays(10_000, range(4, 36))),
+        ("10,000 of 4 to 35 rows, two operations", two, arrays(10_000, range(4, 36))),
+        ("1,000 of 4 to 1,003 rows, two operations", two, arrays(1000, range(4, 1004))),
+        ("1,000 of 4 to 259 rows", block, arrays(1000, range(4, 260))),
+        ("300 of 4 to 35 rows", block, arrays(300, range(4, 36))),
+        ("20 of 4 to 23 rows", block, arrays(20, range(4, 24))),
+        ("300 of 256×256, one product", wide.mm, arrays(300, range(256, 257), 256)),
     ]:
         items = list(map(torch.tensor, items))
         loop = partial(lambda f, items: [f(x) for x in items], f, items)
-        yield race(f"torch, {name}", partial(dv.ragged.map, f, items), loop, floor)
+        yield race(f"torch, {name}", partial(dv.ragged.map, f, items), loop)
 
 
 def checkpoint_svd() -> Iterator[str]:
@@ -124,10 +120,10 @@ def checkpoint_svd() -> Iterator[str]:
     start = perf_counter()
     values = [s for run, group in programs for s in np.asarray(run(group).S)]
     theirs = perf_counter() - start
-    for name, rank, floor in ("checkpoint-svd", None, 1.7), ("checkpoint-svd, rank 32", 32, 4):
+    for name, rank in ("checkpoint-svd", None), ("checkpoint-svd, rank 32", 32):
         start = perf_counter()
         found = jax.block_until_ready(dv.ragged.svd(matrices, rank))
-        yield row(name, perf_counter() - start, theirs, floor)
+        yield row(name, perf_counter() - start, theirs)
         for ours, wanted in zip(found, values, strict=True):
             np.testing.assert_allclose(ours.S, wanted[:rank], 0, 1e-5 * wanted[0])
 

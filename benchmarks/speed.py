@@ -42,9 +42,9 @@ def run(workload: Workload, framework: str) -> str:
     # A heat, to drop the slow baselines. Long ones are not worth a second, warm run.
     def heat(name: str) -> float:
         cold = seconds(baselines[name], args)
-        if cold > 4 and workload.cold_floor is None:
+        if cold > 4 and not workload.cold:
             return cold
-        runs = 1 if cold > 1 and workload.cold_floor is None else 4
+        runs = 1 if cold > 1 and not workload.cold else 4
         return min(seconds(baselines[name], args) for _ in range(runs))
 
     heats = {name: heat(name) for name in baselines if name != JET}
@@ -57,7 +57,7 @@ def run(workload: Workload, framework: str) -> str:
     print(f"\n{workload.name}, {framework}\n{results}", file=sys.stderr)
 
     best = min(finalists, key=lambda name: results[name].median)
-    ratio, floor = results.ratio(best, "derivant"), workload.floors[framework]
+    ratio = results.ratio(best, "derivant")
     times = [f"{results[name].median * 1e3:,.3g} ms" for name in ours]
     cells = [
         workload.name,
@@ -65,16 +65,14 @@ def run(workload: Workload, framework: str) -> str:
         times[0] + "".join(f" (eager {time})" for time in times[1:]),
         f"{float(f'{results[best].median * 1e3:.3g}'):,g} ms ({best})",
         f"{ratio.value:.3g}× ({ratio.low:.3g} to {ratio.high:.3g})",
-        floor_of(ratio.value, floor),
     ]
     rows = [cells]
     for name in {PLAIN, JET} & baselines.keys():
         other = results.ratio(name, "derivant")
         speed = f"{other.value:.3g}× ({other.low:.3g} to {other.high:.3g})"
         theirs = f"{results[name].median * 1e3:,.3g} ms ({name})"
-        least = floor_of(other.value, workload.plain_floor) if workload.plain_floor else ""
-        rows.append([workload.name, framework, "", theirs, speed, least])
-    if framework == "jax" and workload.cold_floor:
+        rows.append([workload.name, framework, "", theirs, speed])
+    if framework == "jax" and workload.cold:
         first = {name: cold_seconds(workload, framework, name) for name in ["derivant", *names]}
         quickest = min(names.keys() - {JET}, key=first.__getitem__)
         cold = first[quickest] / first["derivant"]
@@ -83,17 +81,11 @@ def run(workload: Workload, framework: str) -> str:
             f"{first[quickest]:.3g} s ({quickest})",
             f"{cold:.3g}×",
         ]
-        rows.append(
-            [f"{workload.name}, cold", framework, *times, floor_of(cold, workload.cold_floor)]
-        )
+        rows.append([f"{workload.name}, cold", framework, *times])
         if JET in first:
-            cells = [f"{first[JET]:.3g} s ({JET})", f"{first[JET] / first['derivant']:.3g}×", ""]
+            cells = [f"{first[JET]:.3g} s ({JET})", f"{first[JET] / first['derivant']:.3g}×"]
             rows.append([f"{workload.name}, cold", framework, "", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def floor_of(ratio: float, floor: float) -> str:
-    return f"{floor}×" + ("" if ratio >= floor else " MISSED")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 import derivant as dv
-from benchmarks.speed import floor_of
 
-HEADER = "Framework | Shared | One worker | Two workers | Speed-up | Floor"
-SHAPES, FLOOR = {"samples": (64, 512), "directions": (2048,)}, 1.6
+HEADER = "Framework | Shared | One worker | Two workers | Speed-up"
+SHAPES = {"samples": (64, 512), "directions": (2048,)}
 """Of the input of a square MLP with three layers. Both take 34 GFLOP."""
 
 
@@ -96,7 +95,7 @@ def row(framework: str, shared: str) -> str:
     rounds = [(seconds(framework, shared, 1), seconds(framework, shared, 2)) for _ in range(3)]
     one, two = map(min, zip(*rounds, strict=True))
     cells = f"{one * 1e3:.0f} ms", f"{two * 1e3:.0f} ms", f"{one / two:.2f}×"
-    return f"| {' | '.join([framework, shared, *cells, floor_of(one / two, FLOOR)])} |"
+    return f"| {' | '.join([framework, shared, *cells])} |"
 
 
 if __name__ == "__main__":

@@ -38,8 +38,8 @@ def test_the_benchmark_page_is_rewritten_in_place(tmp_path):
     (copy := tmp_path / "page.md").write_text(report.PAGE.read_text("utf-8"), "utf-8")
     assert all(report.rows_of(name, copy) for name in TABLES)
     before = report.speedups(copy)
-    report.write("speed", SPEED, ["| wide | torch | 1 ms | 2 ms | 2× | 8× MISSED |"], _place, copy)
-    assert report.speedups(copy) == [("wide (torch)", 2, 8), *before[1:]]
+    report.write("speed", SPEED, ["| wide | torch | 1 ms | 2 ms | 2× |"], _place, copy)
+    assert report.speedups(copy) == [("wide (torch)", 2), *before[1:]]
 
 
 def test_links():
