@@ -1,5 +1,6 @@
 """The JAX candidates. Weights are arguments, so that nothing is folded at compile time."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -62,14 +63,22 @@ def convolutions(kernels: list[Array], x: Array) -> Array:
     return x
 
 
-def images(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
-    """An image has several times more rows than columns, so the baselines use forward mode."""
+def problem(workload: Workload) -> tuple[Callable[[Any, Array], Array], Any, Array]:
+    """The function of weights and a batch, the weights, and a batch."""
+    if workload.widths:
+        x = jax.random.normal(jax.random.key(1), (workload.batch, workload.widths[0]))
+        return mlp, initialise(workload.widths), x
     keys = jax.random.split(jax.random.key(0), 4)
     kernels = [
         jax.random.normal(keys[i], (3, 3, c, 16)) / (9 * c) ** 0.5
         for i, c in enumerate((3, 16, 16))
     ]
-    x = jax.random.normal(keys[3], (workload.batch, 32, 32, 3))
+    return convolutions, kernels, jax.random.normal(keys[3], (workload.batch, 32, 32, 3))
+
+
+def images(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
+    """An image has several times more rows than columns, so the baselines use forward mode."""
+    _, kernels, x = problem(workload)
 
     def squares(kernels: list[Array], x: Array, which: Array) -> Array:
         push = jax.linearize(partial(convolutions, kernels), x)[1]
@@ -103,7 +112,7 @@ def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     if workload.name == "conv":
         return images(workload)
     widths, quantity = workload.widths, workload.quantity
-    x = jax.random.normal(jax.random.key(1), (workload.batch, widths[0]))
+    _, weights, x = problem(workload)
     baselines: Candidates = {}
     for forward, mode, jacobian in (False, "reverse", jax.jacrev), (True, "forward", jax.jacfwd):
         for chunk in chunk_sizes(workload.batch):
@@ -119,5 +128,5 @@ def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     return (
         {"derivant": jax.jit(ours), "derivant, eager": ours},
         {name: jax.jit(g) for name, g in baselines.items()},
-        (initialise(widths), x),
+        (weights, x),
     )

@@ -28,14 +28,14 @@ def brusselator(state: Array) -> Array:
 
 
 def point(side: int) -> Array:
-    return jax.random.uniform(jax.random.key(0), (2 * side * side,)).block_until_ready()
+    return jax.random.uniform(jax.random.key(0), (2 * side * side,))
 
 
 def jax_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
     """Each gives the stored entries, which both sort by row and column."""
     import asdex
 
-    x = point(SIDE)
+    x = point(SIDE).block_until_ready()
 
     @cache
     def theirs(mode: str) -> Any:
@@ -51,7 +51,7 @@ def jax_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ..
 
 def detection(side: int) -> str:
     """Memory is traced in a run of its own, since tracing slows Python down."""
-    x, times = point(side), []
+    x, times = point(side).block_until_ready(), []
     for traced in (False, False, False, True):
         structure._canonical.cache_clear()
         J = dv.jacobian(brusselator, x)

@@ -64,8 +64,7 @@ def by_directions(forward: bool, quantity: str, chunk: int, f: nn.Module, x: Ten
     return vmap(one, chunk_size=chunk)(torch.eye(like[0].numel(), device=x.device)).sum(0)
 
 
-def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
-    """Our candidates, the baselines, and their arguments."""
+def problem(workload: Workload) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
     if workload.widths:
         f, x = mlp(workload.widths), torch.randn(workload.batch, workload.widths[0])
@@ -75,14 +74,19 @@ def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
         f, x = resnet_stem(), torch.randn(workload.batch, 3, 64, 64)
     else:
         f, x = gpt2_block(workload.batch)
-    f, x, quantity = f.to(DEVICE), x.to(DEVICE), workload.quantity
+    return f.to(DEVICE), x.to(DEVICE)
+
+
+def setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:
+    """Our candidates, the baselines, and their arguments."""
+    (f, x), quantity = problem(workload), workload.quantity
     baselines: Candidates = {}
     # An image has several times more rows than columns, so reverse mode cannot win.
-    for chunk in IMAGE_CHUNKS * (x.ndim > 2):
+    is_image = x.ndim > 2
+    for chunk in IMAGE_CHUNKS if is_image else ():
         baselines[f"forward, {chunk} directions"] = partial(by_directions, True, quantity, chunk, f)
-    for forward, mode, jacobian in [(False, "reverse", jacrev), (True, "forward", jacfwd)] * (
-        x.ndim == 2
-    ):
+    modes = [] if is_image else [(False, "reverse", jacrev), (True, "forward", jacfwd)]
+    for forward, mode, jacobian in modes:
         for chunk in chunk_sizes(workload.batch):
             baselines[f"{mode}, {chunk} samples"] = partial(
                 by_samples, jacobian, quantity, chunk, f
