@@ -4,14 +4,13 @@ from unittest import mock
 
 import numpy as np
 
-from derivant._operators import routes
 from derivant._operators.engine.jobs import group
 from derivant._operators.matrix import Matrix, Request
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice
 from derivant._operators.quantities import summands_of
 from derivant._operators.recipe import Recipe
-from derivant._operators.routes import colour
+from derivant._operators.routes import colour, offers
 from derivant._operators.second.forward import Forward
 from derivant._operators.subject import with_subject
 from derivant._operators.tasks import Candidate, Kind, Task
@@ -92,7 +91,7 @@ def every_result(J, kind, chunked, false=()):
     structure, linearization = matrix.structure, matrix.linearization
     task = task._replace(indices=indices_of(structure, linearization.slots, needed=True))
     coloured = colour.candidates(structure, task, None)
-    for candidate in [*routes.candidates(structure, task), *coloured]:
+    for candidate in [*offers.candidates(structure, task), *coloured]:
         if not isinstance(candidate, Candidate):
             continue
         recipe = recipe_of(structure, task, candidate, chunked)
@@ -105,7 +104,7 @@ def every_result(J, kind, chunked, false=()):
             if any(check.claim.text in false for check in candidate.checks):
                 continue
             result, _ = recipe(slots, linearization.pull, None)
-        yield f"{candidate.route}: {candidate.method}", J._unbatched(result)
+        yield f"{candidate.route.name}: {candidate.method}", J._unbatched(result)
 
 
 def check_candidates(kit, J, matrix, kind, chunked, floor=1e-300, false=()):
@@ -150,7 +149,7 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
             forward.task(gradient=True, weighted=weights is not None),
             forward.structure,
         )
-        for candidate in routes.candidates(structure, task):
+        for candidate in offers.candidates(structure, task):
             recipe = recipe_of(structure, task, candidate, chunked)
             choice = Choice(structure, task, subject.budget, recipe, [])
             with (

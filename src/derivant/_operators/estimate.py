@@ -16,10 +16,10 @@ from derivant._backends.speeds import speeds
 from derivant._backends.sweep import Loop, Sweep, Write
 from derivant._graph.program import Program
 from derivant._graph.specs import Array, Spec, complex_dtype, epsilon, is_complex, itemsize
-from derivant._operators.engine.passes import Pull
+from derivant._operators.dense_passes import native_pass, whole_batch_pass
+from derivant._operators.engine.passes import DensePass, Pull
 from derivant._operators.evaluate import compute_constants
 from derivant._operators.products import one_pass
-from derivant._operators.routes import loop
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind
 
@@ -52,12 +52,12 @@ class Estimator:
     budget: int
 
     @cached_property
-    def _derivative(self) -> loop.WholeBatch:
+    def _derivative(self) -> DensePass:
         structure = self.structure
         program = structure.program(structure.forward)
         if isinstance(program, Program) and not structure.discards:
-            return loop.evaluated(structure, program, structure.forward)
-        return loop.native(structure)
+            return whole_batch_pass(structure, structure.forward)
+        return native_pass(structure)
 
     @property
     def pure(self) -> bool:
@@ -77,7 +77,8 @@ class Estimator:
         """One product is left out: it is an ordinary gradient."""
         layout = self.structure.layout
         vector = layout.samples * (layout.outputs.size + layout.inputs.size)
-        entries = _COPIES * ((chunk - 1) * self._derivative.work.entries + chunk * vector)
+        product = self._derivative.work.free_entries
+        entries = _COPIES * ((chunk - 1) * product + chunk * vector)
         entries += _SKETCH_COPIES * self.rank * layout.samples * self._width
         return entries * itemsize(complex_dtype(self.structure.dtype)) / (2 - self._complex)
 
@@ -88,7 +89,8 @@ class Estimator:
     @cached_property
     def chunk(self) -> int:
         cache = speeds(self.structure.xp.device).cache / itemsize(self.structure.dtype)
-        chunk = max(1, min(self.probes, int(cache // self._derivative.work.largest)))
+        largest = self.structure.layout.samples * self._derivative.work.largest
+        chunk = max(1, min(self.probes, int(cache // largest)))
         while chunk > 1 and self._bytes(chunk) > self.budget:
             chunk //= 2
         return chunk
@@ -99,7 +101,8 @@ class Estimator:
 
     @property
     def seconds(self) -> float:
-        return self.probes * self._derivative.work.flops / speeds(self.structure.xp.device).flops
+        flops = self.probes * self.structure.layout.samples * self._derivative.work.flops
+        return flops / speeds(self.structure.xp.device).flops
 
     @property
     def _complex(self) -> bool:
@@ -154,9 +157,7 @@ class Estimator:
         """The exact part, and its basis. Both are zero for a sample that gains nothing by it."""
         structure, xp, real = self.structure, self.structure.xp, self.structure.dtype
         samples, forward = structure.layout.samples, not structure.forward
-        program = structure.program(forward)
-        assert isinstance(program, Program)
-        other = loop.evaluated(structure, program, forward)
+        other = whole_batch_pass(structure, forward)
         height = structure.layout.sides(forward)[0].size
 
         def sketched(draws: Array, operands: Sequence[Array]) -> list[Array]:
@@ -203,7 +204,7 @@ class Estimator:
 
     def _times(
         self,
-        derivative: loop.WholeBatch,
+        derivative: DensePass,
         forward: bool,
         constants: Sequence[Array],
         pull: Pull,

@@ -25,8 +25,8 @@ def sparse_task(matrix: Matrix, request: Request) -> tuple[Task, Pattern | Reaso
     indices = indices_of(matrix.structure, matrix.linearization.slots, needed=True)
     pattern = pattern_of(matrix.structure, indices, patient=True)
     if isinstance(pattern, Pattern):
-        worthwhile = request.route is None and pattern.density <= SPARSE_ENOUGH
-        if worthwhile or request.route == "colour":
+        forced = request.forced
+        if pattern.density <= SPARSE_ENOUGH if forced is None else forced.uses_pattern:
             return Task(Kind.SPARSE, width=len(pattern.entries.rows), indices=indices), pattern
     return Task(Kind.DENSE), pattern
 

@@ -17,7 +17,7 @@ from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
-from derivant._operators.routes import ROUTES
+from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
 from derivant._progress import progress_bar
@@ -35,6 +35,17 @@ class Request:
     route: str | None = None
     progress: bool | None = None
 
+    @property
+    def forced(self) -> Route | None:
+        """The route that `route=` names."""
+        if self.route is None:
+            return None
+        for route in ROUTES:
+            if route.name == self.route:
+                return route
+        fix = f"use one of {', '.join(repr(route.name) for route in ROUTES)}."
+        raise BadValueError._at(self.call, f"unknown route {self.route!r}", fix)
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -50,21 +61,19 @@ class Matrix:
         return self.structure.xp
 
     def choose(self, task: Task, request: Request) -> Choice:
-        if request.route not in (None, *ROUTES):
-            fix = f"use one of {', '.join(map(repr, ROUTES))}."
-            raise BadValueError._at(request.call, f"unknown route {request.route!r}", fix)
+        forced = request.forced
         self._require_room(result_spec(self.structure.layout, task), task, request)
-        choice = choose(self.structure, task, self.budget, request.route)
-        if task.indices is None and request.route in (None, "colour"):
-            needed = request.route == "colour"
+        choice = choose(self.structure, task, self.budget, forced)
+        if task.indices is None and (forced is None or forced.uses_pattern):
+            needed = forced is not None
             if indices := indices_of(self.structure, self.linearization.slots, needed=needed):
                 task = task._replace(indices=indices)
-                choice = choose(self.structure, task, self.budget, request.route)
+                choice = choose(self.structure, task, self.budget, forced)
         if choice.recipe is None:
             reasons = [
                 r.reason.explain(self.linearization.graph)
                 for r in choice.rejections
-                if r.route == request.route
+                if r.route is forced
             ]
             why = "; ".join(dict.fromkeys(reasons)) or f"it does not give the {task.kind.value}"
             raise BadValueError._at(
@@ -101,9 +110,8 @@ class Matrix:
         layout = self.structure.layout
         column_bytes = result_spec(layout, Task(Kind.COLUMNS, transposed, 0, 1)).nbytes
         # A block of a mode that the derivative lacks costs a sweep over all rows, so take few.
-        lacking = request.route == "loop" or isinstance(
-            self.structure.program(not transposed), Reason
-        )
+        one_mode = request.forced is not None and request.forced.native
+        lacking = one_mode or isinstance(self.structure.program(not transposed), Reason)
         sweeps = lacking and transposed == self.structure.forward
         room = self.budget // 4 if sweeps else min(self.budget // 4, _BLOCK_BYTES)
         width = max(1, room // max(1, column_bytes))
@@ -127,7 +135,7 @@ class Matrix:
         claims = " and that ".join(
             claim.explain(self.linearization.graph) for claim in recipe.claims
         )
-        slow, fast = fallback.candidate.route, recipe.candidate.route
+        slow, fast = fallback.candidate.route.name, recipe.candidate.route.name
         warn_of_fallback(self.structure, request, slow, fast, claims)
 
 

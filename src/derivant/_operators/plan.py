@@ -9,7 +9,7 @@ from derivant._graph.derivative import Reason
 from derivant._graph.graph import Graph
 from derivant._graph.steps import Native
 from derivant._operators.planner import Choice
-from derivant._operators.routes import ROUTES
+from derivant._operators.routes.traits import ROUTES
 from derivant._text import Printed, counted, format_bytes, format_flops
 
 _wrapped = TextWrapper(
@@ -80,7 +80,7 @@ def explain(
     for role in dict.fromkeys(c.split.role for c in recipe.chunkings if c.split):
         notes.append(f"{workers} devices share the {role}; work and memory are for each")
     program = choice.structure.program(choice.structure.forward)
-    if graph is not None and recipe.candidate.route in ("stream", "contract"):
+    if graph is not None and recipe.candidate.route.streams:
         origins = {s.origin for s in getattr(program, "steps", ()) if isinstance(s, Native)}
         general = [node for i, node in enumerate(graph.nodes) if i in origins]
         if general:
@@ -90,16 +90,16 @@ def explain(
     return Plan(
         choice.task.kind.value,
         shape,
-        recipe.candidate.route,
+        recipe.candidate.route.name,
         recipe.candidate.method,
         round(recipe.cost.flops),
         round(recipe.cost.peak_bytes),
         choice.budget,
         chunks,
         [claim.explain(graph) for claim in recipe.claims],
-        f"{choice.fallback.candidate.route} ({choice.fallback.candidate.method})"
+        f"{choice.fallback.candidate.route.name} ({choice.fallback.candidate.method})"
         if recipe.claims
         else None,
         list(dict.fromkeys(notes)),
-        [(", ".join(filter(None, r[:2])), r.reason.explain(graph)) for r in rejected],
+        [(rejection.title, rejection.reason.explain(graph)) for rejection in rejected],
     )

@@ -7,12 +7,12 @@ from math import inf
 
 from derivant._backends.speeds import speeds
 from derivant._graph.derivative import Reason
-from derivant._operators import routes
 from derivant._operators.engine.jobs import Job, group
 from derivant._operators.engine.network import MismatchError
 from derivant._operators.quantities import summands_of
 from derivant._operators.recipe import Recipe, reserved_bytes
-from derivant._operators.routes import ROUTES, colour
+from derivant._operators.routes import colour, offers
+from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Candidate, Kind, Rejection, Task
 from derivant._text import format_bytes, format_flops
@@ -20,8 +20,6 @@ from derivant._text import format_bytes, format_flops
 _GUARD_LAUNCHES = 8
 _SLOT_COPIES, _LEAST_SHARE = 6, 0.25
 """An outer gradient sums a cotangent for each slot, and copies it. Chunks leave room for that."""
-_HANDICAPS = {"stream": 1.0, "loop": 1.05, "contract": 1.1, "colour": 1.2, "laplacian": 1.0}
-"""Where the costs are close, the route whose cost is best known is the safer guess."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,14 @@ class Choice:
     @cached_property
     def fallback(self) -> Recipe:
         """The best recipe that takes nothing for granted."""
-        safe = {"loop"} if self.structure.discards else {"loop", "stream"}
+        # Only the framework's own order of operations is sure to drop an infinity as it does.
+        safe = [r for r in ROUTES if r.is_plain and (r.native or not self.structure.discards)]
         choice = _choose(self.structure, self.task, self.budget, safe, sure=True)
         assert choice.recipe is not None
         return choice.recipe
 
 
-def choose(structure: Structure, task: Task, budget: int, route: str | None) -> Choice:
+def choose(structure: Structure, task: Task, budget: int, route: Route | None) -> Choice:
     return (task.indices or structure).remember(
         (task, budget, route),
         lambda: _choose(structure, task, budget, ROUTES if route is None else [route]),
@@ -54,16 +53,17 @@ def choose(structure: Structure, task: Task, budget: int, route: str | None) -> 
 
 
 def _choose(
-    structure: Structure, task: Task, budget: int, allowed: Collection[str], *, sure: bool = False
+    structure: Structure, task: Task, budget: int, allowed: Collection[Route], *, sure: bool = False
 ) -> Choice:
     """Among the routes `allowed`; and if `sure`, among candidates that assume nothing."""
     contest = _Contest(
         structure, task, budget, lambda c: c.route in allowed and not (sure and c.checks)
     )
-    contest.enter(routes.candidates(structure, task))
-    if "colour" in allowed or task.kind is Kind.SPARSE:
+    contest.enter(offers.candidates(structure, task))
+    may_colour = any(route.uses_pattern for route in allowed)
+    if may_colour or task.kind is Kind.SPARSE:
         rival = min(map(contest.seconds, contest.recipes), default=None)
-        contest.enter(colour.candidates(structure, task, rival, natively="colour" not in allowed))
+        contest.enter(colour.candidates(structure, task, rival, natively=not may_colour))
     return contest.choice()
 
 
@@ -78,15 +78,15 @@ class _Contest:
 
     def seconds(self, recipe: Recipe) -> float:
         guards = _GUARD_LAUNCHES * len(recipe.claims) * speeds(self.structure.xp.device).launch
-        return (recipe.cost.seconds + guards) * _HANDICAPS[recipe.candidate.route]
+        return (recipe.cost.seconds + guards) * recipe.candidate.route.handicap
 
     def _reject(self, candidate: Candidate, text: str) -> None:
         self.rejections.append(Rejection(candidate.route, candidate.method, Reason(text)))
 
-    def enter(self, offers: Iterable[Candidate | Rejection]) -> None:
+    def enter(self, offered: Iterable[Candidate | Rejection]) -> None:
         structure, task, budget = self.structure, self.task, self.budget
         drafts: list[tuple[float, Candidate, list[Job]]] = []
-        for offer in offers:
+        for offer in offered:
             if isinstance(offer, Rejection):
                 self.rejections.append(offer)
             elif self.allowed(offer):
@@ -94,7 +94,7 @@ class _Contest:
                     summands = summands_of(structure, task, offer)
                     jobs = group(summands, structure.dtype, structure.xp.device)
                 except MismatchError:
-                    self._reject(offer, routes.MISMATCH.text)
+                    self._reject(offer, offers.MISMATCH.text)
                 else:
                     drafts.append((sum(job.chunked({}).cost.flops for job in jobs), offer, jobs))
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 
 from derivant._graph.program import Program
 from derivant._graph.specs import Array, complex_dtype, is_complex, working_dtype
-from derivant._operators.engine.passes import Pull
+from derivant._operators.dense_passes import native_pass, whole_batch_pass
+from derivant._operators.engine.passes import DensePass, Pull
 from derivant._operators.evaluate import compute_constants
 from derivant._operators.matrix import Matrix, Request, runner
 from derivant._operators.planner import choose
 from derivant._operators.probes import all_of, is_finite
 from derivant._operators.routes import loop
+from derivant._operators.routes.traits import LOOP
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
 
@@ -70,7 +72,7 @@ def _real_product(
     budget = matrix.budget
 
     def by_rows(arrays: Sequence[Array]) -> Array:
-        recipe = choose(structure, task, budget, "loop").fallback
+        recipe = choose(structure, task, budget, LOOP).fallback
         return runner(recipe, pull, request)(arrays)[0]
 
     return xp.guarded(lambda arrays: direct(arrays, pull), by_rows, arrays)
@@ -82,10 +84,10 @@ def _direct(structure: Structure, transposed: bool, native: bool) -> tuple[_Prod
         return None, False
     xp, forward, count = structure.xp, not transposed, structure.slot_count
     discards = structure.discards and not native
-    if not native and isinstance(program := structure.program(forward), Program):
-        derivative = loop.evaluated(structure, program, forward)
+    if not native and isinstance(structure.program(forward), Program):
+        derivative = whole_batch_pass(structure, forward)
     elif forward == structure.forward:
-        derivative = loop.native(structure)
+        derivative = native_pass(structure)
     else:
         return None, False
 
@@ -103,7 +105,7 @@ def _direct(structure: Structure, transposed: bool, native: bool) -> tuple[_Prod
 
 def one_pass(
     structure: Structure,
-    derivative: loop.WholeBatch,
+    derivative: DensePass,
     forward: bool,
     constants: Sequence[Array],
     pull: Pull,
@@ -113,18 +115,17 @@ def one_pass(
 
     A complex output's real and imaginary parts each take them in turn.
     """
-    xp, (sources, sinks), lead = structure.xp, structure.layout.sides(forward), vectors[0].shape[:2]
+    xp, (sources, sinks) = structure.xp, structure.layout.sides(forward)
     parts: list[list[Array]] = [[] for _ in sinks.specs]
     for wanted in dict.fromkeys(part.unit for part in sources.components):
         seeds = [
-            vectors[leaf].reshape((lead[0], *shape))
-            if unit == wanted
-            else xp.full((lead[0], *shape), 0, dtype)
-            for leaf, unit, (shape, dtype) in sources.components
+            vectors[leaf] if unit == wanted else xp.full(tuple(vectors[leaf].shape), 0, spec.dtype)
+            for leaf, unit, spec in sources.components
         ]
-        results = derivative.apply(constants, pull, seeds)
+        samples_first = [xp.permute(seed, (1, 0, 2)) for seed in seeds]
+        results = derivative.run(pull, structure.layout.samples, samples_first, constants)
         for (leaf, unit, _), y in zip(sinks.components, results, strict=True):
-            flat = xp.cast(y, structure.dtype).reshape((*lead, sinks.sizes[leaf]))
+            flat = xp.permute(y, (1, 0, 2))
             parts[leaf].append(flat if unit * wanted == 1 else flat * (unit * wanted))
     # Always a new array, since a pass may give back its own seed.
     return xp.concatenate([sum(some[1:], some[0]) for some in parts], 2)

@@ -48,7 +48,7 @@ def result_spec(layout: Layout, task: Task) -> Spec:
 def summands_of(structure: Structure, task: Task, candidate: Candidate) -> Sequence[Summand]:
     if candidate.assembly is not None:
         return candidate.assembly.summands
-    return Quantity(structure, task, candidate.route == "contract").summands(candidate.terms)
+    return Quantity(structure, task, candidate.route.expands).summands(candidate.terms)
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,9 @@ _NEGLIGIBLE = {"float32": 1e-30, "float64": 1e-290}
 _CENTRING_COPIES = 4
 
 
-def _expands(candidate: Candidate) -> bool:
-    return candidate.route == "contract" and bool(candidate.terms)
-
-
 def _can_overflow(structure: Structure, candidate: Candidate) -> bool:
-    native = candidate.native or candidate.route == "loop"
-    return _expands(candidate) or (structure.discards and not native)
+    native = candidate.native or candidate.route.native
+    return candidate.is_expanded or (structure.discards and not native)
 
 
 class Recipe:
@@ -38,7 +34,7 @@ class Recipe:
     ) -> None:
         self.structure, self.task = structure, task
         self.candidate, self.chunkings = candidate, chunkings
-        self._expanded = _expands(candidate)
+        self._expanded = candidate.is_expanded
         self._can_cancel = self._expanded and task.kind in QUADRATIC
         self._can_overflow = _can_overflow(structure, candidate)
         start = Cost(peak_bytes=reserved_bytes(structure, task, candidate))
@@ -102,7 +98,7 @@ class Recipe:
 
 def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> int:
     """The working memory that a candidate needs outside its jobs."""
-    copies = _CENTRING_COPIES * (task.kind is Kind.CENTRED_GRAM and _expands(candidate))
+    copies = _CENTRING_COPIES * (task.kind is Kind.CENTRED_GRAM and candidate.is_expanded)
     if structure.xp.device.fuses and (candidate.checks or _can_overflow(structure, candidate)):
         copies += 1  # a compiled branch copies the result that it lets through
     assembly = candidate.assembly or Assembly(())

@@ -9,6 +9,7 @@ from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array, Spec
 from derivant._operators.engine.network import Network, Summand
 from derivant._operators.engine.passes import Pull
+from derivant._operators.routes.traits import Route
 from derivant._operators.structure import Indices
 
 
@@ -78,17 +79,25 @@ class Assembly(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    route: str
+    route: Route
     method: str
     terms: Sequence[Term]
     checks: Sequence[Check] = ()
     notes: Sequence[Reason] = ()
     assembly: Assembly | None = None
     native: bool = False
-    """Whether it runs the framework's own derivative, as the loop route always does."""
+    """Whether it runs the framework's own derivative, although its route does not always."""
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.route.expands and bool(self.terms)
 
 
 class Rejection(NamedTuple):
-    route: str
+    route: Route
     method: str
     reason: Reason
+
+    @property
+    def title(self) -> str:
+        return f"{self.route.name}, {self.method}" if self.method else self.route.name

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from derivant._graph.constants import Constant
-from derivant._operators.engine.passes import Pass
+from derivant._operators.engine.passes import NumberedPass
 
 
 class MismatchError(Exception):
@@ -48,7 +48,9 @@ def cut(index: Index, inner: int) -> tuple[Index, Index]:
 class Block(NamedTuple):
     """One result of a pass. Its axes are samples, directions and entries."""
 
-    of: Pass
+    of: NumberedPass
+    numbers: Constant
+    """The number of each direction."""
     result: int
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
-from derivant._graph.constants import Constant
 from derivant._graph.program import Program
 from derivant._graph.specs import Array
 from derivant._graph.steps import Native, Use
 from derivant._graph.work import totals
 
+Seeds = TypeVar("Seeds")
 Pull: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]] | None
 """The framework's backward pass for the current call, if the back end gives one."""
 
@@ -38,19 +38,23 @@ def work_of(program: Program) -> PassWork:
 
 
 @dataclass(frozen=True, eq=False)
-class Pass:
-    """Dense blocks of a Jacobian, for any chunk of unit directions."""
+class Pass(Generic[Seeds]):
+    """Dense blocks of a Jacobian, for any chunk of directions."""
 
-    run: Callable[[Pull, int, Array, Sequence[Array]], Sequence[Array]]
-    """`run(pull, samples, directions, constants)` gives arrays of samples × directions × entries.
+    run: Callable[[Pull, int, Seeds, Sequence[Array]], Sequence[Array]]
+    """`run(pull, samples, seeds, constants)` gives arrays of samples × directions × entries.
 
     A constant that is split by sample comes with the samples on a new first axis.
     """
-    directions: Constant
-    """Which unit vector each direction is."""
     uses: tuple[Use, ...]
     work: PassWork
     divisible: bool
     """Whether it can run on part of the batch."""
     pure: bool = True
     """Whether it does without `pull`."""
+
+
+NumberedPass: TypeAlias = Pass[Array]
+"""It is given the number of each direction, and makes the seeds itself. The engine runs these."""
+DensePass: TypeAlias = Pass[Sequence[Array]]
+"""For each source it is given samples × directions × entries, or one sample that serves for all."""

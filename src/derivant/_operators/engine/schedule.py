@@ -11,7 +11,7 @@ from derivant._graph.specs import Array, Shape, itemsize, tiniest, with_size, wo
 from derivant._graph.steps import Use
 from derivant._operators.engine.network import Block, Factor, Index, Label, Summand, new_index
 from derivant._operators.engine.ordering import Product
-from derivant._operators.engine.passes import Pass, PassWork, Pull
+from derivant._operators.engine.passes import NumberedPass, PassWork, Pull
 
 Dims = tuple[Label | None, ...]
 """A label for each axis of an array; `None` for an axis of size 1."""
@@ -153,8 +153,8 @@ class Schedule:
         instruction = Instruction(samples_first, (value,), tuple(dims), entries=int(moved))
         return self._emit(("use", position), instruction)
 
-    def _pass(self, of: Pass, samples: Index, directions: Index) -> int:
-        inputs = [self._constant(of.directions, [directions])]
+    def _pass(self, of: NumberedPass, numbers: Constant, samples: Index, directions: Index) -> int:
+        inputs = [self._constant(numbers, [directions])]
         inputs += [self._use(use, samples) for use in of.uses]
 
         def run(frame: Frame, which: Array, *constants: Array) -> Sequence[Array]:
@@ -164,7 +164,7 @@ class Schedule:
         return self._emit(of, Instruction(run, tuple(inputs), dims, of.work.entries, work=of.work))
 
     def _block(self, block: Block, axes: Sequence[Index]) -> int:
-        key, dtype = (block.of, axes[0], axes[1]), self.dtype
+        key, dtype = (block.of, block.numbers, axes[0], axes[1]), self.dtype
         if key not in self._known:
             self._known[key] = self._pass(*key)
         value = self._known[key]

@@ -13,12 +13,12 @@ from derivant._graph.derivative import Reason
 from derivant._graph.program import Program
 from derivant._graph.specs import Array, Shape, Spec, complex_dtype, is_complex, itemsize
 from derivant._graph.steps import Use
+from derivant._operators.dense_passes import native_pass, per_sample_pass
 from derivant._operators.engine.network import Block, Factor, Index, Network, Summand, new_index
-from derivant._operators.engine.passes import Pass, Pull
+from derivant._operators.engine.passes import DensePass, NumberedPass, Pass, Pull
 from derivant._operators.pattern import SPARSE_ENOUGH, Pattern, pattern_of
 from derivant._operators.quantities import RESULT
-from derivant._operators.routes import loop
-from derivant._operators.routes.seeded import Seeded, by_program, on_whole_batch
+from derivant._operators.routes.traits import COLOUR, LOOP
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Kind, Rejection, Task
 from derivant._sparsity.parts import Cover, Part, cover
@@ -45,14 +45,14 @@ def candidates(
     if task.kind not in _KINDS or layout.is_empty:
         return
     if isinstance(structure.lowered, Reason):
-        yield Rejection("colour", "", structure.lowered)
+        yield Rejection(COLOUR, "", structure.lowered)
         return
     if rival is not None and not patient and (rival < _FEW_SECONDS or directions < _FEW_DIRECTIONS):
-        yield Rejection("colour", "", Reason("the problem is too small to look for a pattern"))
+        yield Rejection(COLOUR, "", Reason("the problem is too small to look for a pattern"))
         return
     pattern = pattern_of(structure, task.indices, patient=patient)
     if isinstance(pattern, Reason):
-        yield Rejection("colour", "", pattern)
+        yield Rejection(COLOUR, "", pattern)
         return
     recorded = structure.forward
     modes = [recorded]
@@ -66,26 +66,24 @@ def candidates(
     if isinstance(found, int):
         lost = pattern.lost or Reason("the pattern is full")
         text = f"it needs at least {found:,} products of {directions:,}: {lost.text}"
-        yield Rejection("colour", "", lost._replace(text=text))
+        yield Rejection(COLOUR, "", lost._replace(text=text))
         return
-    derivative = partial(by_program, structure)
     # Where it is compiled, the framework's derivative costs no more, and needs no guard.
     unguarded = (
         structure.discards and structure.pure and [p.forward for p in found.parts] == [recorded]
     )
-    if natively or unguarded:
-        derivative = partial(on_whole_batch, structure, derivative=loop.native(structure))
-    candidate = _Route(structure, task, pattern, found, derivative).candidate()
-    yield replace(candidate, route="loop" if natively else "colour", native=natively or unguarded)
+    candidate = _Assembler(structure, task, pattern, found, natively or unguarded).candidate()
+    yield replace(candidate, route=LOOP) if natively else candidate
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Assembler:
     structure: Structure
     task: Task
     pattern: Pattern
     cover: Cover
-    derivative: Callable[[bool], Seeded]
+    native: bool
+    """Whether the products are the framework's own."""
 
     def candidate(self) -> Candidate:
         names = {True: "columns in forward mode", False: "rows in reverse mode"}
@@ -103,7 +101,7 @@ class _Route:
             assembly = Assembly([summand for part in parts for summand in self._norms(part)])
         else:
             assembly = self._stored()
-        return Candidate("colour", method or "no products", [], (), notes, assembly)
+        return Candidate(COLOUR, method or "no products", [], (), notes, assembly, self.native)
 
     @property
     def _by_rows(self) -> bool:
@@ -114,15 +112,16 @@ class _Route:
     def _samples(self) -> Index:
         return new_index("samples", None, self.structure.layout.samples)
 
+    def _derivative(self, part: Part) -> DensePass:
+        if self.native:
+            return native_pass(self.structure)
+        return per_sample_pass(self.structure, part.forward)
+
     def _pass(
-        self, part: Part, table: Any, finish: Callable[[Array, Array, list[Array]], list[Array]]
-    ) -> Pass:
+        self, part: Part, table: Any, finish: Callable[[Array, Array, Sequence[Array]], list[Array]]
+    ) -> NumberedPass:
         """The products of `part`, given to `finish(which, table, blocks)`."""
-        xp, dtype, derivative = (
-            self.structure.xp,
-            self.structure.dtype,
-            self.derivative(part.forward),
-        )
+        xp, dtype, derivative = self.structure.xp, self.structure.dtype, self._derivative(part)
         sources = self.structure.layout.sides(part.forward)[0]
         ends = np.cumsum([0, *(sources.sizes[each.leaf] for each in sources.components)]).tolist()
 
@@ -133,12 +132,12 @@ class _Route:
                 marks = xp.asarray((np.arange(len(which))[:, None] == part.colours).astype(dtype))
             else:
                 marks = xp.cast(which[:, None] == colours, dtype)
-            seeds = [marks[:, start:stop] for start, stop in pairwise(ends)]
-            return finish(which, table, derivative.apply(pull, samples, seeds, rest))
+            seeds = [marks[None, :, start:stop] for start, stop in pairwise(ends)]
+            return finish(which, table, derivative.run(pull, samples, seeds, rest))
 
         uses = Use(fixed(part.colours)), Use(fixed(table)), *derivative.uses
         work = derivative.work._replace(entries=derivative.work.entries + len(part.owned))
-        return Pass(run, counting(part.products), uses, work, derivative.divisible, derivative.pure)
+        return Pass(run, uses, work, derivative.divisible, derivative.pure)
 
     def _norms(self, part: Part) -> Iterator[Summand]:
         """Each product holds whole entries, so their squares add up without being put in place."""
@@ -146,15 +145,16 @@ class _Route:
         sizes = [sinks.sizes[each.leaf] for each in sinks.components]
         starts = np.cumsum([0, *sizes]).tolist()
 
-        def masked(which: Array, owned: Array, blocks: list[Array]) -> list[Array]:
+        def masked(which: Array, owned: Array, blocks: Sequence[Array]) -> list[Array]:
             found = zip(blocks, starts, sizes, strict=False)
             return [xp.where(owned[start : start + size], y, 0) for y, start, size in found]
 
         products = self._pass(part, part.owned, (lambda *a: a[2]) if part.owned.all() else masked)
         colours = new_index("colours", part.forward, part.products)
+        numbers = counting(part.products)
         for sink, (each, size) in enumerate(zip(sinks.components, sizes, strict=True)):
             entries = new_index("inner", sink, size)
-            block = Factor(Block(products, sink), (self._samples, colours, entries))
+            block = Factor(Block(products, numbers, sink), (self._samples, colours, entries))
             if size and self.task.kind is Kind.NORM:
                 yield Summand(Network((self._samples,), (block, block)), RESULT, (0,))
             elif size:
@@ -192,7 +192,7 @@ class _Route:
             rank[order] = np.arange(len(colour)) - np.repeat(np.cumsum(counts) - counts, counts)
             table[colour, rank], sink = sink, rank
 
-        def finish(which: Array, table: Array, blocks: list[Array]) -> list[Array]:
+        def finish(which: Array, table: Array, blocks: Sequence[Array]) -> list[Array]:
             block = blocks[0] if len(blocks) == 1 else xp.concatenate(blocks, 2)
             return [block[:, xp.arange(0, len(which))[:, None], table[which]] if packed else block]
 
@@ -201,7 +201,8 @@ class _Route:
             new_index("colours", offset, part.products),
             new_index("inner", 0, length),
         )
-        block = Factor(Block(self._pass(part, table, finish), 0), (self._samples, colours, entries))
+        products = Block(self._pass(part, table, finish), counting(part.products), 0)
+        block = Factor(products, (self._samples, colours, entries))
         network = Network((self._samples, colours + entries), (block,))
         return Summand(network, RESULT, (0, offset)), colour * length + sink, part.products * length
 
@@ -217,7 +218,8 @@ class _Route:
             targets, shape = np.searchsorted(keys, rows.astype("int64") * n + columns), keys.shape
         elif kind is Kind.DENSE:
             shape = (n, m) if self.task.transposed else (m, n)
-            targets = np.ravel_multi_index((rows, columns)[:: 1 - 2 * self.task.transposed], shape)
+            position = (columns, rows) if self.task.transposed else (rows, columns)
+            targets = np.ravel_multi_index(position, shape)
         elif kind not in (Kind.NORM, Kind.TRACE):
             by_rows = kind is not Kind.DIAGONAL and self._by_rows
             targets, shape = (rows, (m,)) if by_rows else (columns, (n,))

@@ -68,11 +68,11 @@ def _streamed_with_tail(strand: Strand, program: Program, directions: Index) -> 
     frontier = _frontier(program)
     sizes = [program.size(value) for value in frontier]
     which = constants.counting(program.size(program.sources[0]))
-    body = streamed(strand.ends.structure, program.between(program.sources, frontier), which, sizes)
+    body = streamed(strand.ends.structure, program.between(program.sources, frontier), sizes)
     seeds = {}
     for result, value in enumerate(frontier):
         indices = strand.samples, directions, new_index("inner", ("frontier", value), sizes[result])
-        seeds[value] = Network(indices, (Factor(Block(body, result), indices),))
+        seeds[value] = Network(indices, (Factor(Block(body, which, result), indices),))
     return expand(program.between(frontier, program.sinks), seeds)
 
 

@@ -12,11 +12,12 @@ from derivant._graph.second import seeding
 from derivant._graph.second.slots import TooManySlotsError
 from derivant._graph.specs import Array
 from derivant._graph.steps import Curve, Use
+from derivant._operators.dense_passes import one_sample
 from derivant._operators.engine.network import Block, Factor, Network, Summand, new_index
-from derivant._operators.engine.passes import Pass, Pull, work_of
+from derivant._operators.engine.passes import NumberedPass, Pass, Pull, work_of
 from derivant._operators.evaluate import Evaluator
 from derivant._operators.quantities import RESULT
-from derivant._operators.routes.seeded import one_sample
+from derivant._operators.routes.traits import LAPLACIAN
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Rejection, Task
 from derivant._text import counted
@@ -48,7 +49,7 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
         program = program.between(program.sources, [None] * half + list(program.sinks[half:]))
     general = [step.origin for step in program.steps if isinstance(step, Curve)]
     notes = [Reason("no rule, so the framework differentiates {op}", node) for node in general[:3]]
-    route, weighted = _Route(structure, task, split is None, notes), task.weighted
+    assembler, weighted = _Assembler(structure, task, split is None, notes), task.weighted
 
     sparse: dict[str, Callable[[], Program]] = {
         "all directions at once": partial(seeding.all_at_once, program, n, weighted, split is None)
@@ -59,16 +60,16 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
         sparse[method] = partial(seeding.from_cut, program, cut, n, weighted)
     for method, write in sparse.items():
         try:
-            yield route.candidate(f"{method}, sparse where they can be", write(), None)
+            yield assembler.candidate(f"{method}, sparse where they can be", write(), None)
         except TooManySlotsError:
-            yield Rejection("laplacian", method, Reason("too many, with too little sparsity"))
+            yield Rejection(LAPLACIAN, method, Reason("too many, with too little sparsity"))
     for size in [_GROUP] * (n > _GROUP) + [1]:
         method = f"groups of {counted(size, 'dense direction')}"
-        yield route.candidate(method, seeding.in_groups(program, size, weighted), size)
+        yield assembler.candidate(method, seeding.in_groups(program, size, weighted), size)
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Assembler:
     structure: Structure
     task: Task
     whole: bool
@@ -79,7 +80,8 @@ class _Route:
         layout = self.structure.layout
         size = group or layout.inputs.size
         count = -(-layout.inputs.size // size)
-        products = self._pass(program, group, count)
+        products = self._pass(program, group)
+        numbers = counting(count)
         samples, groups = new_index("samples", None, layout.samples), new_index("groups", 0, count)
         within, summands, half = new_index("inner", "group", size), [], len(program.sinks) // 2
         for sink, value in enumerate(program.sinks):
@@ -87,13 +89,13 @@ class _Route:
             offset, is_slope = layout.outputs.offsets[sink % half], sink < half
             if value is not None:
                 block = Factor(
-                    Block(products, sink), (samples, groups, within * is_slope + entries)
+                    Block(products, numbers, sink), (samples, groups, within * is_slope + entries)
                 )
                 network = Network((samples, (groups + within) * is_slope, entries), (block,))
                 summands.append(Summand(network, RESULT, (0, int(is_slope), offset)))
-        return Candidate("laplacian", method, [], (), self.notes, Assembly(summands))
+        return Candidate(LAPLACIAN, method, [], (), self.notes, Assembly(summands))
 
-    def _pass(self, program: Program, group: int | None, count: int) -> Pass:
+    def _pass(self, program: Program, group: int | None) -> NumberedPass:
         structure, xp, layout = self.structure, self.structure.xp, self.structure.layout
         evaluator, dtype, n = Evaluator(xp, program), program.dtype, layout.inputs.size
         shapes = [program.shapes[value] for value in program.sources]
@@ -130,4 +132,4 @@ class _Route:
         if self.whole:
             flops, entries, largest = (amount / layout.samples for amount in work[:3])
             work = work._replace(flops=flops, entries=entries, largest=largest)
-        return Pass(run, counting(count), evaluator.uses + extra, work, not self.whole)
+        return Pass(run, evaluator.uses + extra, work, not self.whole)

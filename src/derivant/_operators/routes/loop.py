@@ -1,49 +1,34 @@
 """The loop route: the framework's own derivative, on chunks of unit vectors for the whole batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from math import prod, sqrt
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from derivant._graph.constants import Constant
 from derivant._graph.derivative import Reason
-from derivant._graph.graph import Meaning
-from derivant._graph.program import Program
-from derivant._graph.specs import Array, is_real
+from derivant._graph.specs import Array
 from derivant._graph.steps import Use
-from derivant._graph.work import totals
+from derivant._operators.dense_passes import native_pass
 from derivant._operators.engine.network import Block, Factor, Network
-from derivant._operators.engine.passes import Pass, PassWork, Pull, work_of
-from derivant._operators.evaluate import Evaluator
+from derivant._operators.engine.passes import DensePass, NumberedPass, Pass, Pull
 from derivant._operators.probes import acts_linearly
 from derivant._operators.routes.strands import Ends, all_ends
+from derivant._operators.routes.traits import LOOP
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Candidate, Check, Task, Term
 
-_LAUNCHES_PER_BATCHED_NODE = 3
+_FLOPS_PER_ENTRY = 20
+"""What an entry costs in a pass that is repeated for each sample, where memory sets the pace."""
 
 
-class WholeBatch(NamedTuple):
-    """A derivative that cannot be split by sample."""
-
-    apply: Callable[[Sequence[Array], Pull, Sequence[Array]], Sequence[Array]]
-    """`apply(constants, pull, stacked_seeds)`."""
-    uses: tuple[Use, ...]
-    work: PassWork
-    """For one seed."""
-    pure: bool
-
-
-def loop_candidates(structure: Structure, task: Task) -> Iterator[Candidate]:
-    derivative, forward = native(structure), structure.forward
+def candidates(structure: Structure, task: Task) -> Iterator[Candidate]:
+    derivative, forward = native_pass(structure), structure.forward
     method = f"the framework's own {'forward mode' if forward else 'backward pass'}"
     shared = list(whole_batch_terms(structure, task, forward, derivative))
     if structure.linear or structure.layout.samples == 1:
-        yield Candidate("loop", method, shared)
+        yield Candidate(LOOP, method, shared)
         return
     # One seed can serve every sample only if the samples' seeds add up.
-    yield Candidate("loop", method, shared, [linearity(structure)])
+    yield Candidate(LOOP, method, shared, [linearity(structure)])
     alone = list(whole_batch_terms(structure, task, forward, derivative, alone=True))
-    yield Candidate("loop", f"{method}, one sample at a time", alone)
+    yield Candidate(LOOP, f"{method}, one sample at a time", alone)
 
 
 def linearity(structure: Structure) -> Check:
@@ -56,105 +41,61 @@ def linearity(structure: Structure) -> Check:
     return Check(Reason("the backward pass is linear"), test)
 
 
-def evaluated(structure: Structure, program: Program, forward: bool) -> WholeBatch:
-    """A linear program of ours, in the form that this module runs."""
-    xp, evaluator = structure.xp, Evaluator(structure.xp, program)
-    specs = [part.spec for part in structure.layout.sides(forward)[1].components]
-
-    def apply(constants: Sequence[Array], pull: Pull, stacked: Sequence[Array]) -> list[Array]:
-        results = evaluator([xp.cast(u, program.dtype)[None] for u in stacked], 1, constants)
-        return [
-            xp.full((len(stacked[0]), *spec.shape), 0, program.dtype) if y is None else y[0]
-            for y, spec in zip(results, specs, strict=True)
-        ]
-
-    return WholeBatch(apply, evaluator.uses, work_of(program), True)
-
-
 def whole_batch_terms(
-    structure: Structure, task: Task, forward: bool, derivative: WholeBatch, *, alone: bool = False
+    structure: Structure, task: Task, forward: bool, derivative: DensePass, *, alone: bool = False
 ) -> Iterator[Term]:
     sources, sinks = structure.layout.sides(forward)
     for ends in all_ends(structure, task, forward):
         directions, which = ends.directions(sources.sizes[sources.components[ends.source].leaf])
-        rows = _pass(ends, which, derivative, alone)
+        rows = _of_unit_vectors(ends, derivative, alone)
         for sink, part in enumerate(sinks.components):
             if ends.wants(sink):
                 indices = ends.samples, directions, ends.entries(sink, sinks.sizes[part.leaf])
-                yield ends.term(sink, Network(indices, (Factor(Block(rows, sink), indices),)))
+                block = Factor(Block(rows, which, sink), indices)
+                yield ends.term(sink, Network(indices, (block,)))
 
 
-def _pass(ends: Ends, which: Constant, derivative: WholeBatch, alone: bool) -> Pass:
-    structure, xp = ends.structure, ends.structure.xp
-    count = structure.layout.samples
-    sources, sinks = structure.layout.sides(ends.forward)
-    specs = [part.spec for part in sources.components]
-    sizes = [sinks.sizes[part.leaf] for part in sinks.components]
+def _of_unit_vectors(ends: Ends, derivative: DensePass, alone: bool) -> NumberedPass:
+    """If `alone`, each sample gets a pass in which the seeds of all others are zero."""
+    xp, count = ends.structure.xp, ends.structure.layout.samples
+    sources, sinks = ends.structure.layout.sides(ends.forward)
     extra = (Use(ends.picked),) if ends.picks_entries else ()
 
-    def run(pull: Pull, samples: int, which: Array, constants: Sequence[Array]) -> list[Array]:
-        units = (which[:, None] == xp.arange(0, specs[ends.source].size // count))[:, None]
+    def seeds(which: Array, marked: Array) -> list[Array]:
+        """Unit vectors in the `marked` samples. They lie in memory as the framework takes them."""
+        stacked = []
+        for source, (leaf, _, spec) in enumerate(sources.components):
+            size = sources.sizes[leaf]
+            if source == ends.source:
+                units = which[:, None, None] == xp.arange(0, size)
+                stacked.append(xp.cast(units & marked[:, None], spec.dtype))
+            else:
+                stacked.append(xp.full((len(which), count, size), 0, spec.dtype))
+        return [xp.permute(seed, (1, 0, 2)) for seed in stacked]
 
-        def blocks(marks: Array) -> list[Array]:
-            """Directions × samples × entries, for unit seeds in the samples that are marked."""
-            seeds = [
-                xp.cast(units & marks[:, None], spec.dtype).reshape((len(which), *spec.shape))
-                if source == ends.source
-                else xp.full((len(which), *spec.shape), 0, spec.dtype)
-                for source, spec in enumerate(specs)
-            ]
-            results = derivative.apply(constants[: len(derivative.uses)], pull, seeds)
-            return [y.reshape((len(which), count, n)) for y, n in zip(results, sizes, strict=True)]
+    def run(pull: Pull, samples: int, which: Array, constants: Sequence[Array]) -> Sequence[Array]:
+        def blocks_of(marked: Array) -> Sequence[Array]:
+            own_constants = constants[: len(derivative.uses)]
+            return derivative.run(pull, count, seeds(which, marked), own_constants)
 
-        def own(sample: Array) -> list[Array]:
+        def own_blocks(sample: Array) -> list[Array]:
             # Indexing by an array copies, where a view would keep the whole batch's block alive.
-            return [y[:, sample[None]][:, 0] for y in blocks(xp.arange(0, count) == sample)]
+            return [y[sample[None]][0] for y in blocks_of(xp.arange(0, count) == sample)]
 
         if not alone:
-            found = [xp.permute(y, (1, 0, 2)) for y in blocks(xp.full((count,), True, "bool"))]
+            blocks = blocks_of(xp.full((count,), True, "bool"))
         elif derivative.pure:
-            found = list(xp.each(own, xp.arange(0, count)))
+            blocks = xp.each(own_blocks, xp.arange(0, count))
         else:
-            each = zip(*map(own, xp.arange(0, count)), strict=True)
-            found = [xp.concatenate([y[None] for y in parts], 0) for parts in each]
+            by_sink = zip(*map(own_blocks, xp.arange(0, count)), strict=True)
+            blocks = [xp.concatenate([y[None] for y in parts], 0) for parts in by_sink]
         if not extra:
-            return found
-        return [y[:, :, constants[-1]] if ends.wants(i) else y for i, y in enumerate(found)]
+            return blocks
+        return [y[:, :, constants[-1]] if ends.wants(i) else y for i, y in enumerate(blocks)]
 
-    flops, entries, largest, calls, _ = derivative.work
-    seeds, repeats = sum(spec.size for spec in specs), count if alone else 1
-    work = PassWork(
-        repeats * (flops + entries * (repeats > 1) * 20) / count,
-        (entries + seeds) / count + sum(sizes),
-        largest / count,
-        repeats * (calls + 8),
-        free_entries=entries,
-    )
-    return Pass(run, which, derivative.uses + extra, work, False, derivative.pure)
-
-
-def native(structure: Structure) -> WholeBatch:
-    layout, derivative = structure.layout, structure.derivative
-    sizes = [spec.size for spec in layout.inputs.specs + layout.outputs.specs]
-    flops, calls, uses = 0.0, 20, []
-    if derivative is not None:
-        graph = derivative.graph
-        for node in graph.nodes:
-            touched = [graph.specs[value].size for value in node.inputs + node.outputs]
-            heavy = node.meaning in (Meaning.CONTRACTION, Meaning.WINDOW) and len(touched) > 2
-            flops += 2 * sqrt(prod(sorted(touched)[-3:])) if heavy else max(touched)
-            sizes += [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
-        calls = len(graph.nodes) * (1 if structure.pure else _LAUNCHES_PER_BATCHED_NODE)
-        if structure.pure:
-            slots = enumerate(derivative.slots)
-            uses = [Use(Constant(*graph.specs[value], slot, view=True)) for slot, value in slots]
-    entries = float(sum(sizes))
-    if isinstance(program := structure.program(structure.forward), Program):
-        flops, entries = map(max, (flops, entries), totals(program))
-    work = PassWork(flops, entries, max(sizes), calls)
-    dtypes = [part.spec.dtype for part in layout.sides(structure.forward)[0].components]
-
-    def apply(slots: Sequence[Array], pull: Pull, stacked: Sequence[Array]) -> Sequence[Array]:
-        return structure.natively(slots, pull, list(map(structure.xp.cast, stacked, dtypes)))
-
-    return WholeBatch(apply, tuple(uses), work, structure.pure)
+    work = derivative.work
+    work = work._replace(entries=work.entries + sum(sinks.sizes[p.leaf] for p in sinks.components))
+    if alone:
+        flops = count * work.flops + _FLOPS_PER_ENTRY * work.free_entries
+        work = work._replace(flops=flops, calls=count * work.calls)
+    return Pass(run, derivative.uses + extra, work, divisible=False, pure=derivative.pure)

@@ -7,7 +7,7 @@ from derivant._graph.program import Program
 from derivant._graph.specs import Array
 from derivant._graph.steps import Native, Use
 from derivant._operators.engine.network import Block, Factor, Network
-from derivant._operators.engine.passes import Pass, Pull
+from derivant._operators.engine.passes import NumberedPass, Pass, Pull
 from derivant._operators.evaluate import Evaluator, Units
 from derivant._operators.routes.strands import Strand
 from derivant._operators.structure import Structure
@@ -17,10 +17,9 @@ from derivant._operators.tasks import Kind, Term
 def streamed(
     structure: Structure,
     program: Program,
-    which: Constant,
     sizes: Sequence[int],
     picked: Constant | None = None,
-) -> Pass:
+) -> NumberedPass:
     """The pass from unit vectors at the source of `program` to its sinks, which have `sizes`."""
     xp, evaluator = structure.xp, Evaluator(structure.xp, program)
     extra = () if picked is None else (Use(picked),)
@@ -35,7 +34,7 @@ def streamed(
         return [block[:, :, constants[-1]] for block in blocks] if extra else blocks
 
     divisible = not any(isinstance(step, Native) and step.assumed for step in program.steps)
-    return Pass(run, which, evaluator.uses + extra, evaluator.work(), divisible)
+    return Pass(run, evaluator.uses + extra, evaluator.work(), divisible)
 
 
 def stream_terms(strand: Strand) -> Iterator[Term]:
@@ -46,11 +45,10 @@ def stream_terms(strand: Strand) -> Iterator[Term]:
         side.sizes[side.components[sink].leaf] if value is None else program.size(value)
         for sink, value in zip(strand.sinks, program.sinks, strict=True)
     ]
-    rows = streamed(
-        ends.structure, program, which, sizes, ends.picked if ends.picks_entries else None
-    )
+    rows = streamed(ends.structure, program, sizes, ends.picked if ends.picks_entries else None)
     for result, sink in enumerate(strand.sinks):
         # A block of zeros matters only once the mean row is taken from it.
         if program.sinks[result] is not None or ends.task.kind is Kind.CENTRED_GRAM:
             indices = strand.samples, directions, ends.entries(sink, sizes[result])
-            yield strand.term(sink, Network(indices, (Factor(Block(rows, result), indices),)))
+            block = Factor(Block(rows, which, result), indices)
+            yield strand.term(sink, Network(indices, (block,)))

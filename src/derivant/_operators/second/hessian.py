@@ -11,6 +11,7 @@ from derivant._operators.matrix import Request
 from derivant._operators.operator import Jacobian, Per, member
 from derivant._operators.plan import Plan, explain
 from derivant._operators.planner import Choice
+from derivant._operators.routes.traits import LAPLACIAN
 from derivant._operators.second.forward import Forward
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
@@ -103,7 +104,7 @@ class Hessian(Jacobian):
         found = self._by_laplacian(Request("H.plan", route))
         if isinstance(found, str):
             plan = super().plan(quantity, route=route)
-            return replace(plan, rejected=[*plan.rejected, ("laplacian", found)])
+            return replace(plan, rejected=[*plan.rejected, (LAPLACIAN.name, found)])
         assert isinstance(self._forward, Forward)
         plan = explain(found, self.shape, self._forward.matrix.linearization.graph)
         if self._forward.structure.lowered.discards:
@@ -112,13 +113,13 @@ class Hessian(Jacobian):
 
     def _by_laplacian(self, request: Request) -> Choice | str:
         """The plan of the forward Laplacian, or why the trace takes another route."""
-        forward, forced = self._forward, request.route == "laplacian"
-        if request.route is not None and not forced:
+        forward, forced = self._forward, request.forced
+        if forced and not forced.uses_jets:
             return "another route was asked for"
         if isinstance(forward, str):
             if not forced:
                 return forward
-            problem = f"route='laplacian' does not apply: {forward}"
+            problem = f"route={forced.name!r} does not apply: {forward}"
             raise BadValueError._at(request.call, problem, "leave out route=.")
         try:
             choice = forward.choose(forward.task(gradient=False), request)

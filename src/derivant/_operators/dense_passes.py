@@ -1,0 +1,147 @@
+"""Passes that take dense seeds: by the framework's derivative, or by a linear program of ours."""
+
+from collections.abc import Callable, Sequence
+from math import prod, sqrt
+
+from derivant._graph.constants import Constant
+from derivant._graph.graph import Meaning
+from derivant._graph.program import Program
+from derivant._graph.samples import per_sample
+from derivant._graph.specs import Array, is_real
+from derivant._graph.steps import Use
+from derivant._graph.work import totals
+from derivant._operators.engine.passes import DensePass, Pass, PassWork, Pull, work_of
+from derivant._operators.evaluate import Evaluator
+from derivant._operators.structure import Structure
+
+_LAUNCHES_PER_BATCHED_NODE = 3
+_LAUNCHES_TO_ARRANGE = 8
+"""Of the reshapes and casts around a pass on the whole batch."""
+
+
+def native_pass(structure: Structure) -> DensePass:
+    """The framework's own derivative, in the mode in which it was recorded."""
+    uses: list[Use] = []
+    if structure.derivative is not None and structure.pure:
+        specs, slots = structure.derivative.graph.specs, enumerate(structure.derivative.slots)
+        uses = [Use(Constant(*specs[value], slot, view=True)) for slot, value in slots]
+    dtypes = [part.spec.dtype for part in structure.layout.sides(structure.forward)[0].components]
+
+    def derivative(pull: Pull, stacked: Sequence[Array], slots: Sequence[Array]) -> Sequence[Array]:
+        return structure.natively(slots, pull, list(map(structure.xp.cast, stacked, dtypes)))
+
+    work = _native_work(structure)
+    return _on_whole_batch(structure, structure.forward, derivative, uses, work, structure.pure)
+
+
+def _native_work(structure: Structure) -> PassWork:
+    """For one seed of the whole batch."""
+    layout, derivative = structure.layout, structure.derivative
+    sizes = [spec.size for spec in layout.inputs.specs + layout.outputs.specs]
+    flops, calls = 0.0, 20
+    if derivative is not None:
+        graph = derivative.graph
+        for node in graph.nodes:
+            touched = [graph.specs[value].size for value in node.inputs + node.outputs]
+            heavy = node.meaning in (Meaning.CONTRACTION, Meaning.WINDOW) and len(touched) > 2
+            flops += 2 * sqrt(prod(sorted(touched)[-3:])) if heavy else max(touched)
+            sizes += [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
+        calls = len(graph.nodes) * (1 if structure.pure else _LAUNCHES_PER_BATCHED_NODE)
+    entries = float(sum(sizes))
+    if isinstance(program := structure.program(structure.forward), Program):
+        flops, entries = map(max, (flops, entries), totals(program))
+    return PassWork(flops, entries, max(sizes), calls)
+
+
+def whole_batch_pass(structure: Structure, forward: bool) -> DensePass:
+    """The linear program in one mode, run on all samples at once."""
+    xp, program = structure.xp, _program(structure, forward)
+    evaluator = Evaluator(xp, program)
+    shapes = [part.spec.shape for part in structure.layout.sides(forward)[1].components]
+
+    def derivative(pull: Pull, stacked: Sequence[Array], constants: Sequence[Array]) -> list[Array]:
+        results = evaluator([xp.cast(u, program.dtype)[None] for u in stacked], 1, constants)
+        return [
+            xp.full((len(stacked[0]), *shape), 0, program.dtype) if y is None else y[0]
+            for y, shape in zip(results, shapes, strict=True)
+        ]
+
+    return _on_whole_batch(structure, forward, derivative, evaluator.uses, work_of(program), True)
+
+
+def _on_whole_batch(
+    structure: Structure,
+    forward: bool,
+    derivative: Callable[[Pull, Sequence[Array], Sequence[Array]], Sequence[Array]],
+    uses: Sequence[Use],
+    batch_work: PassWork,
+    pure: bool,
+) -> DensePass:
+    """`derivative(pull, stacked, constants)` maps arrays of directions × a component's shape."""
+    xp, count, sizes = structure.xp, structure.layout.samples, _sink_sizes(structure, forward)
+    specs = [part.spec for part in structure.layout.sides(forward)[0].components]
+
+    def run(
+        pull: Pull, samples: int, seeds: Sequence[Array], constants: Sequence[Array]
+    ) -> list[Array]:
+        stacked, directions = [], seeds[0].shape[1]
+        for seed, spec in zip(seeds, specs, strict=True):
+            spread = xp.broadcast(xp.permute(seed, (1, 0, 2)), (directions, count, seed.shape[2]))
+            stacked.append(spread.reshape((directions, *spec.shape)))
+        results = zip(derivative(pull, stacked, constants), sizes, strict=True)
+        return [
+            xp.permute(xp.cast(y, structure.dtype).reshape((directions, count, size)), (1, 0, 2))
+            for y, size in results
+        ]
+
+    work = PassWork(
+        batch_work.flops / count,
+        (batch_work.entries + sum(spec.size for spec in specs)) / count,
+        batch_work.largest / count,
+        batch_work.calls + _LAUNCHES_TO_ARRANGE,
+        free_entries=batch_work.entries,
+    )
+    return Pass(run, tuple(uses), work, divisible=False, pure=pure)
+
+
+def per_sample_pass(structure: Structure, forward: bool) -> DensePass:
+    """The linear program of one sample; or of the whole batch, if it cannot be split."""
+    program = one_sample(_program(structure, forward), structure.layout.samples)
+    if program is None:
+        return whole_batch_pass(structure, forward)
+    xp, evaluator = structure.xp, Evaluator(structure.xp, program)
+    shapes, sizes = [program.shapes[v] for v in program.sources], _sink_sizes(structure, forward)
+
+    def run(
+        pull: Pull, samples: int, seeds: Sequence[Array], constants: Sequence[Array]
+    ) -> list[Array]:
+        lead = samples, seeds[0].shape[1]
+        shaped = [u.reshape((*u.shape[:2], *shape)) for u, shape in zip(seeds, shapes, strict=True)]
+        return [
+            xp.full((*lead, size), 0, program.dtype) if y is None else y.reshape((*lead, size))
+            for y, size in zip(evaluator(shaped, samples, constants), sizes, strict=True)
+        ]
+
+    return Pass(run, evaluator.uses, work_of(program), divisible=True)
+
+
+def one_sample(program: Program, count: int) -> Program | None:
+    """The program of one sample, if the graph proves that the samples stay apart."""
+    if count == 1:
+        return program
+    split = per_sample(program, count)
+    apart = all(
+        leading or fate is None for fate, leading in zip(split.fates, split.leading, strict=True)
+    )
+    return split.program if apart and not split.assumed else None
+
+
+def _program(structure: Structure, forward: bool) -> Program:
+    program = structure.program(forward)
+    assert isinstance(program, Program)
+    return program
+
+
+def _sink_sizes(structure: Structure, forward: bool) -> list[int]:
+    sinks = structure.layout.sides(forward)[1]
+    return [sinks.sizes[part.leaf] for part in sinks.components]

@@ -1,0 +1,101 @@
+"""Asking the routes for their candidates, in each mode that is worth planning."""
+
+from collections.abc import Iterator, Sequence
+
+from derivant._graph.derivative import Reason
+from derivant._graph.program import Program
+from derivant._operators.dense_passes import whole_batch_pass
+from derivant._operators.engine.network import MismatchError
+from derivant._operators.routes import contract, laplacian, loop
+from derivant._operators.routes.expand import NoExpansionError
+from derivant._operators.routes.strands import Strand, folded_strands, plain_strands
+from derivant._operators.routes.stream import stream_terms
+from derivant._operators.routes.traits import CONTRACT, ROUTES, STREAM
+from derivant._operators.structure import Structure
+from derivant._operators.tasks import Candidate, Kind, Rejection, Task, Term
+
+_WORTH_TRYING = 4
+"""A mode with this many times the directions of the other is not planned."""
+_MOST_SOURCES = 16
+MISMATCH = Reason("two paths split an axis in different ways")
+
+
+def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
+    """Those of every route but colour, which the planner asks only if it could pay."""
+    if task.kind is Kind.SPARSE:
+        return
+    if task.kind is Kind.LAPLACIAN:
+        yield from laplacian.candidates(structure, task)
+        return
+    if structure.layout.is_empty:
+        yield from (Candidate(route, "nothing to compute", []) for route in ROUTES)
+        return
+    if isinstance(structure.lowered, Reason):
+        yield from (Rejection(route, "", structure.lowered) for route in ROUTES if route.streams)
+    else:
+        for forward in (structure.forward, not structure.forward):
+            yield from _in_mode(structure, task, forward)
+        if (
+            structure.layout.batch is None
+            and not structure.forward
+            and task.kind is not Kind.COLUMNS
+        ):
+            strands, notes = folded_strands(structure, task)
+            if any(strand.folded is not None for strand in strands):
+                yield from _from_strands(strands, "rows, split along the first axis of f(x)", notes)
+            else:
+                yield from (Rejection(CONTRACT, "per-sample gradients", note) for note in notes)
+    yield from loop.candidates(structure, task)
+
+
+def _in_mode(structure: Structure, task: Task, forward: bool) -> Iterator[Candidate | Rejection]:
+    mode = "columns in forward mode" if forward else "rows in reverse mode"
+    sources, sinks = structure.layout.sides(forward)
+    # Gram matrices and blocks of columns cost one sweep only if the columns are the directions.
+    suits = task.kind in (Kind.GRAM, Kind.CENTRED_GRAM, Kind.COLUMNS) and forward != task.transposed
+    suits &= task.kind is Kind.COLUMNS or len(sources.specs) <= _MOST_SOURCES
+    if forward != structure.forward and not suits and sources.size > _WORTH_TRYING * sinks.size:
+        yield Rejection(STREAM, mode, Reason(f"{sources.size:,} of them, against {sinks.size:,}"))
+        return
+    program = structure.program(forward)
+    if not isinstance(program, Program):
+        yield Rejection(STREAM, mode, program)
+        return
+    strands = plain_strands(structure, task, forward)
+    if isinstance(strands, Reason):
+        yield Rejection(CONTRACT, mode, strands)
+    else:
+        yield from _from_strands(strands, mode, [], first=forward == structure.forward)
+    if isinstance(strands, Reason) or any(strand.checks for strand in strands):
+        derivative = whole_batch_pass(structure, forward)
+        terms = list(loop.whole_batch_terms(structure, task, forward, derivative))
+        notes = [strands] if isinstance(strands, Reason) else []
+        yield Candidate(STREAM, f"{mode}, the whole batch at once", terms, notes=notes)
+
+
+def _from_strands(
+    strands: Sequence[Strand], mode: str, notes: Sequence[Reason], *, first: bool = True
+) -> Iterator[Candidate | Rejection]:
+    checks = [check for strand in strands for check in strand.checks]
+    streams = [list(stream_terms(strand)) for strand in strands]
+    yield Candidate(STREAM, mode, [term for terms in streams for term in terms], checks, notes)
+    if not strands or strands[0].ends.task.kind is Kind.COLUMNS:
+        return
+    folded = any(strand.folded is not None for strand in strands)
+    # Only the method that streams from the sources depends on the mode.
+    for name, method in contract.METHODS.items():
+        if not first and method is not contract.last_products:
+            continue
+        title = f"{name} ({mode})" if method is contract.last_products or folded else name
+        terms: list[Term] = []
+        failures = []
+        for strand, streamed in zip(strands, streams, strict=True):
+            try:
+                terms += method(strand)
+            except (NoExpansionError, MismatchError) as error:
+                failures.append(error.reason if isinstance(error, NoExpansionError) else MISMATCH)
+                terms += streamed
+        if len(failures) == len(strands):
+            yield Rejection(CONTRACT, title, failures[0])
+        else:
+            yield Candidate(CONTRACT, title, terms, checks, [*notes, *failures])
