@@ -9,7 +9,9 @@ NEWEST := .venv-newest/bin
 LOWER_BOUNDS := $(subst >=,==,$(shell grep -oE '(jax|torch)>=[0-9.]+' pyproject.toml))
 PYTEST := pytest -q -n 2 --dist worksteal
 VERSIONS := python -c "import jax, torch; print('JAX', jax.__version__, 'PyTorch', torch.__version__)"
-JAX_BACKEND := $(patsubst %,tests/test_%.py,graph jax_catalogue second_catalogue staged_catalogues saved selftest compile_cache)
+JAX_BACKEND := backends/test_recording backends/test_selftest operators/test_jax_catalogue \
+	operators/test_second_catalogue staging/test_staged_catalogues explain/test_saved \
+	ragged/test_compile_cache
 
 # Installs skip byte-compiling. Without a cache, each subprocess of the tests compiles the frameworks anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,7 +34,7 @@ oldest: tools .venv/.installed
 newest-backends: tools .venv-newest/.installed
 	@$(NEWEST)/$(VERSIONS)
 	$(NEWEST)/$(PYTEST) -m "not downloads" -k "not jax"
-	$(NEWEST)/$(PYTEST) -k "jax and not nnx" $(JAX_BACKEND)
+	$(NEWEST)/$(PYTEST) -k "jax and not nnx" $(JAX_BACKEND:%=tests/%.py)
 	$(NEWEST)/$(PYTEST) tests/accelerator
 
 versions: oldest .venv-newest/.installed

@@ -4,8 +4,8 @@ from unittest import mock
 
 import numpy as np
 
-from derivant._operators.engine.jobs import group
-from derivant._operators.matrix import Matrix, Request
+from derivant._engine.jobs import group
+from derivant._operators.matrix import Matrix, MemberCall
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice
 from derivant._operators.quantities import summands_of
@@ -96,7 +96,7 @@ def every_result(J, kind, chunked, false=()):
             continue
         recipe = recipe_of(structure, task, candidate, chunked)
         with linearization.session("test"):
-            extras = J._mean_row(Request("test")) if kind is Kind.CENTRED_GRAM else []
+            extras = J._mean_row(MemberCall("test")) if kind is Kind.CENTRED_GRAM else []
             slots = [*linearization.slots, *extras]
             for check in candidate.checks:
                 passed = bool(check.test(slots, linearization.pull))
@@ -141,7 +141,7 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
     found = []
 
     def run(subject):
-        trace = subject.backend.trace(subject, subject.point, "test")
+        trace = subject.operators.trace(subject, subject.point, "test")
         assert trace.forward is not None, trace.obstacle
         layout = subject.layout(subject.outputs)
         forward = Forward.of(trace.forward, layout, subject.point, subject.budget)
@@ -161,7 +161,7 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
                     *subject.point,
                     *([] if weights is None else [weights.reshape(-1)]),
                 ]
-                rows = forward._run(task, Request("test"), given, weights is not None)
+                rows = forward._run(task, MemberCall("test"), given, weights is not None)
             found.append((candidate.method, rows[:, 0], rows[:, 1:].swapaxes(1, 2)))
 
     with_subject(run, "test", f, x, batched, None, False, None)

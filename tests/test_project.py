@@ -1,43 +1,16 @@
-"""The shape of the package: its public names, and the direction of its imports."""
+"""The shape of the package: its public names, and what it needs of the frameworks."""
 
-import ast
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from subprocesses import python
 
 import derivant as dv
 from derivant import testing
 
 SOURCE = Path(dv.__file__).parent
 FILES = sorted(SOURCE.rglob("*.py"))
-LAYERS = {"_graph": 1, "_backends": 2, "_sparsity": 2, "_operators": 3, "_bench": 3, "_check": 3}
-LAYERS |= {"_explain": 3, "_simplify": 3, "_cli": 4, "__init__.py": 4, "testing.py": 4}
-LAYERS |= {"_ragged": 3, "ragged.py": 4}
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_point_one_way():
-    for path in FILES:
-        parts = path.relative_to(SOURCE).parts
-        for name in imports(path):
-            package, part, inner, *_ = [*name.split("."), "", ""]
-            if package in ("jax", "jaxlib", "torch"):
-                assert parts[:2] == ("_backends", package.removesuffix("lib")), (path, name)
-            if package == "derivant" and part in LAYERS and part != parts[0]:
-                assert LAYERS[part] < LAYERS.get(parts[0], 0), (path, name)
-            if part == "_backends" and inner in ("jax", "torch"):
-                assert parts[:2] == ("_backends", inner), (path, name)
 
 
 def test_private_framework_interfaces_stay_in_one_place():
@@ -47,7 +20,7 @@ def test_private_framework_interfaces_stay_in_one_place():
         for path in FILES
         if private.search(path.read_text(encoding="utf-8"))
     }
-    homes = ("_backends/jax/internals.py", "_backends/torch/internals/")
+    homes = ("_backends/jax/core/internals.py", "_backends/torch/core/internals/")
     assert users and all(user.startswith(homes) for user in users), users
 
 
@@ -78,12 +51,6 @@ def test_public_names():
     assert [name for name in dir(testing) if not name.startswith("_")] == testing.__all__
     assert [name for name in dir(dv.ragged) if not name.startswith("_")] == ["map", "plan", "svd"]
     assert (SOURCE / "py.typed").exists()
-
-
-def python(code):
-    return subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout
 
 
 def test_importing_loads_no_framework():

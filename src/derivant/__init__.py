@@ -3,14 +3,15 @@
 from derivant import ragged
 from derivant._bench.run import bench
 from derivant._check.api import check
-from derivant._errors import CoupledBatchError, DerivantError, MemoryBudgetError
 from derivant._explain.api import grad_graph, graph, memory, memory_ratio
 from derivant._explain.names import label, scope
 from derivant._operators.jacobian import jacobian
 from derivant._operators.second.hessian import hessian
 from derivant._operators.second.laplacian import laplacian
 from derivant._ragged.cache import enable_compile_cache
-from derivant._simplify.api import derivative, formula, simplify
+from derivant._staging.api import derivative, formula, simplify
+from derivant._util.errors import CoupledBatchError, DerivantError, MemoryBudgetError
+from derivant._util.version import __version__ as __version__
 
 __all__ = [
     "CoupledBatchError",
@@ -33,4 +34,3 @@ __all__ = [
     "scope",
     "simplify",
 ]
-__version__ = "0.1.0"

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_catalogue import Cube, Model
 
 import derivant as dv
-from derivant._backends.torch.team import Ranks
+from derivant._backends.torch.core.process_group import ProcessGroup
 
 aten = torch.ops.aten
 
@@ -98,7 +98,7 @@ def test_ranks_send_messages_from_the_device_of_x(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: "cuda:nccl")
     monkeypatch.setattr(torch.distributed, "all_gather", lambda rows, x, _: sent.append(x.device))
-    Ranks.of(group, [3, on_device(2)], "test").gathered([1])
+    ProcessGroup.of(group, [3, on_device(2)], "test").gathered([1])
     assert sent == [DEVICE]
 
 

@@ -7,24 +7,25 @@ from importlib.util import find_spec
 from traceback import walk_tb
 from typing import Any
 
-from derivant._backends.calculus import Calculus
-from derivant._backends.dialect import Dialect
-from derivant._backends.grouping import Grouping
-from derivant._backends.observer import Observer
-from derivant._backends.protocol import Backend
+from derivant._backends.check import CheckBackend
+from derivant._backends.core import Backend
+from derivant._backends.explain import ExplainBackend
+from derivant._backends.operators import OperatorBackend
+from derivant._backends.ragged import RaggedBackend
 from derivant._backends.selftest import unsupported
-from derivant._errors import BadTypeError
-from derivant._source import in_package
-from derivant._text import described
+from derivant._backends.staging import StagingBackend
+from derivant._util.errors import BadTypeError
+from derivant._util.source import in_package
+from derivant._util.text import described
 
 _FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch"}
 _ARRAY_TYPES = {"jax": ("Tracer", "jax"), "torch": ("Tensor",)}
 
 
-def _import(framework: str, module: str = "") -> Any:
+def _import(framework: str, module: str) -> Any:
     version = import_module(framework).__version__
     try:
-        return import_module(f"{__name__}.{framework}{module}")
+        return import_module(f"{__name__}.{framework}.{module}")
     except (ImportError, AttributeError) as error:
         problem = f"{_FRAMEWORKS[framework]} {version} lacks an interface ({described(error)})"
         raise unsupported("Derivant", problem) from error
@@ -32,26 +33,32 @@ def _import(framework: str, module: str = "") -> Any:
 
 @cache
 def _load(framework: str) -> Backend:
-    return _import(framework).BACKEND
-
-
-def calculus(framework: str) -> Calculus:
-    return _import(framework, ".calculus").CALCULUS
+    return _import(framework, "core.backend").CORE
 
 
 @cache
-def observer(framework: str) -> Observer:
-    return _import(framework, ".observer").OBSERVER
+def for_operators(framework: str) -> OperatorBackend:
+    return _import(framework, "capture.backend").BACKEND
 
 
 @cache
-def dialect(framework: str) -> Dialect:
-    return _import(framework, ".dialect").DIALECT
+def for_staging(framework: str) -> StagingBackend:
+    return _import(framework, "capture.terms.backend").BACKEND
 
 
 @cache
-def grouping(framework: str) -> Grouping:
-    return _import(framework, ".grouping").GROUPING
+def for_check(framework: str) -> CheckBackend:
+    return _import(framework, "check.backend").BACKEND
+
+
+@cache
+def for_explain(framework: str) -> ExplainBackend:
+    return _import(framework, "explain.backend").BACKEND
+
+
+@cache
+def for_ragged(framework: str) -> RaggedBackend:
+    return _import(framework, "ragged.backend").BACKEND
 
 
 def imported() -> list[Backend]:

@@ -4,14 +4,14 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from derivant._errors import UnsupportedVersionError
-from derivant._text import described
+from derivant._util.errors import UnsupportedVersionError
+from derivant._util.text import described
 
 _one_probe = threading.Lock()
 """A probe is the first to use its hook, and sets it up, which must happen only once."""
 
 
-class Hook:
+class SelfTest:
     """A probe runs once, on a thread of its own, where none of the caller's modes are active."""
 
     def __init__(self, framework: str, purpose: str, probe: Callable[[], bool]) -> None:
@@ -43,9 +43,9 @@ class Hook:
             raise unsupported(call, self.problem)
 
 
-def probes_of(framework: str) -> Callable[[str], Callable[[Callable[[], bool]], Hook]]:
-    """Gives a decorator that takes a purpose, and makes a `Hook` of a probe."""
-    return lambda purpose: partial(Hook, framework, purpose)
+def probes_of(framework: str) -> Callable[[str], Callable[[Callable[[], bool]], SelfTest]]:
+    """Gives a decorator that takes a purpose, and makes a `SelfTest` of a probe."""
+    return lambda purpose: partial(SelfTest, framework, purpose)
 
 
 def unsupported(call: str, problem: str) -> UnsupportedVersionError:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from derivant._bench.statistics import Ratio, paired_ratio
-from derivant._errors import BadValueError
-from derivant._files import Output, starts_like
-from derivant._text import Printed, aligned, counted, format_seconds, printable
+from derivant._util.errors import BadValueError
+from derivant._util.files import Output, starts_like
+from derivant._util.text import Printed, aligned, counted, format_seconds, printable
 
 FORMAT, VERSION = "derivant.bench", 1
 _IS_OURS = starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode())

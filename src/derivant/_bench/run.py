@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-import derivant
 from derivant import _backends
-from derivant._backends.agreement import disagreement, leaves, numbers
-from derivant._backends.protocol import Backend
+from derivant._backends.core import Backend
+from derivant._backends.results import disagreement, leaves, numbers
 from derivant._bench.results import Results, Timing
-from derivant._errors import BadTypeError, BadValueError
-from derivant._settings import no_collection
+from derivant._util.errors import BadTypeError, BadValueError
+from derivant._util.settings import no_collection
+from derivant._util.version import __version__
 
 _CALL = "dv.bench"
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
@@ -185,7 +185,7 @@ def _validate(candidates: object, seconds: object, check: object) -> None:
 def _environment(backends: Sequence[Backend], devices: set[str]) -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     versions = {
-        "derivant": derivant.__version__,
+        "derivant": __version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
     }

@@ -6,13 +6,13 @@ from difflib import get_close_matches
 from typing import Any
 
 from derivant import _backends
-from derivant._calls import argument_position, require_callable, split_wrt, whole_number
 from derivant._check.options import Options
 from derivant._check.report import Report
-from derivant._check.request import Request, subject_of
+from derivant._check.request import CheckRequest, subject_of
 from derivant._check.run import run
-from derivant._errors import BadTypeError, BadValueError
-from derivant._randomness import Randomness
+from derivant._util.arguments import argument_position, require_callable, split_wrt, whole_number
+from derivant._util.errors import BadTypeError, BadValueError
+from derivant._util.randomness import Randomness
 
 _OPTIONS = ("wrt", "order", "vjp", "jvp", "reference", "project", "seed")
 
@@ -69,20 +69,20 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
     positions, targets = split_wrt(call, given.get("wrt"), len(args))
     project = _projections(call, given.get("project"), len(args))
     return answer(
-        Request(f, tuple(args), options, positions, targets, project=project, **functions)
+        CheckRequest(f, tuple(args), options, positions, targets, project=project, **functions)
     )
 
 
-def answer(request: Request) -> Report:
+def answer(request: CheckRequest) -> Report:
     """All runs, a reference's too, start from one random state, whatever other threads draw."""
     with ExitStack() as stack:
         stack.enter_context(Randomness([]).replay())
         for backend in _backends.owners(request.args) or _backends.imported():
-            stack.enter_context(backend.checking(request.options.call))
+            stack.enter_context(_backends.for_check(backend.name).checking(request.options.call))
         return _answer(request)
 
 
-def _answer(request: Request) -> Report:
+def _answer(request: CheckRequest) -> Report:
     subject, notes = subject_of(request)
     if not subject.calculus.transforms and request.options.orders.stop > 2:
         raise BadValueError._at(

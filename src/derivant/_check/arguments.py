@@ -3,16 +3,16 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from derivant._backends.calculus import Calculus
-from derivant._backends.host import is_host_array
+from derivant._backends.check import CheckBackend
+from derivant._backends.numpy_check import is_host_array
 from derivant._check.gauge import ShapeChangedError
 from derivant._check.rows import MalformedError
-from derivant._errors import BadStateError
-from derivant._graph.specs import Array, Spec, is_inexact
+from derivant._ir.specs import Array, Spec, is_inexact
+from derivant._util.errors import BadStateError
 
 
-def is_floating(calculus: Calculus, leaf: Any) -> bool:
-    return calculus.owns(leaf) and is_inexact(calculus.spec(leaf).dtype)
+def is_floating(calculus: CheckBackend, leaf: Any) -> bool:
+    return calculus.core.owns(leaf) and is_inexact(calculus.core.spec(leaf).dtype)
 
 
 class Variable(NamedTuple):
@@ -26,22 +26,22 @@ class Variable(NamedTuple):
 
 
 def variable(
-    calculus: Calculus, call: str, name: str, leaf: Any, *, masked: bool = True
+    calculus: CheckBackend, call: str, name: str, leaf: Any, *, masked: bool = True
 ) -> Variable:
-    array = leaf if calculus.owns(leaf) else calculus.from_host(leaf)
+    array = leaf if calculus.core.owns(leaf) else calculus.from_host(leaf)
     try:
         values, rebuild = calculus.split(array, masked=masked)
     except RuntimeError as error:
         fix = "call it on concrete arrays, outside any transform."
         raise BadStateError._at(call, f"{name} cannot be checked: {error}", fix) from None
-    sparse = calculus.spec(values).shape != calculus.spec(array).shape
+    sparse = calculus.core.spec(values).shape != calculus.core.spec(array).shape
     return Variable(name + ".values()" * sparse, leaf, values, rebuild)
 
 
 class Arguments:
     def __init__(
         self,
-        calculus: Calculus,
+        calculus: CheckBackend,
         call: str,
         args: Sequence[Any],
         names: Sequence[str],
@@ -55,9 +55,11 @@ class Arguments:
         self.variables: list[Variable] = []
         self._trees, self._sources = [], []
         for argument, tree in enumerate(args):
-            leaves, structure = calculus.flatten(tree)
+            leaves, structure = calculus.core.flatten(tree)
             sources: list[Callable[[], Any] | None] = []
-            for position, (leaf, path) in enumerate(zip(leaves, calculus.paths(tree), strict=True)):
+            for position, (leaf, path) in enumerate(
+                zip(leaves, calculus.core.paths(tree), strict=True)
+            ):
                 if (is_floating(calculus, leaf) or is_host_array(leaf)) and chosen(argument, leaf):
                     found = variable(calculus, call, names[argument] + path, leaf, masked=masked)
                     self.variables.append(found._replace(argument=argument, leaf=position))
@@ -108,15 +110,15 @@ class Arguments:
 class Results:
     """The structure of what f returns, which may not change."""
 
-    def __init__(self, calculus: Calculus, call: str, value: Any) -> None:
+    def __init__(self, calculus: CheckBackend, call: str, value: Any) -> None:
         self._calculus, self._call = calculus, call
-        leaves, self._tree = calculus.flatten(value)
+        leaves, self._tree = calculus.core.flatten(value)
         self._count, self.kind = len(leaves), type(value).__name__
         self._shapes = self._shapes_of(leaves)
         self.positions = list(self._shapes)
-        self._paths = calculus.paths(value)
-        self._floating = {i: calculus.spec(leaves[i]) for i in self.positions}
-        self.has_arrays = any(map(calculus.owns, leaves))
+        self._paths = calculus.core.paths(value)
+        self._floating = {i: calculus.core.spec(leaves[i]) for i in self.positions}
+        self.has_arrays = any(map(calculus.core.owns, leaves))
 
     @property
     def names(self) -> list[str]:
@@ -133,10 +135,12 @@ class Results:
 
     def _shapes_of(self, leaves: Sequence[Any]) -> dict[int, tuple[int, ...]]:
         calculus = self._calculus
-        return {i: calculus.spec(y).shape for i, y in enumerate(leaves) if is_floating(calculus, y)}
+        return {
+            i: calculus.core.spec(y).shape for i, y in enumerate(leaves) if is_floating(calculus, y)
+        }
 
     def arrays(self, value: Any) -> list[Array]:
-        leaves = self._calculus.flatten(value)[0]
+        leaves = self._calculus.core.flatten(value)[0]
         if (shapes := self._shapes_of(leaves)) != self._shapes:
             raise ShapeChangedError._at(
                 self._call,

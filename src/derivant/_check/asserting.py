@@ -6,7 +6,7 @@ from typing import Any
 from derivant._check.api import checked
 from derivant._check.findings import KINDS
 from derivant._check.report import Report
-from derivant._errors import BadValueError, DerivantError
+from derivant._util.errors import BadValueError, DerivantError
 
 _CALL = "assert_gradients"
 

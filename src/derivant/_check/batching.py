@@ -5,21 +5,25 @@ from functools import partial
 
 import numpy as np
 
-from derivant._backends.calculus import Function
+from derivant._backends.check import FlatFunction
 from derivant._check.differences import rms
 from derivant._check.evidence import number
 from derivant._check.findings import Fault, Finding, Mode, Outcome, entry
 from derivant._check.problem import Problem
 from derivant._check.trials import Control, Trial
-from derivant._graph.specs import Array, Spec
+from derivant._ir.specs import Array, Spec
 
 
-def _stacked(problem: Problem, program: Function, *members: Sequence[Array]) -> list[list[Array]]:
+def _stacked(
+    problem: Problem, program: FlatFunction, *members: Sequence[Array]
+) -> list[list[Array]]:
     """Run a program of the inputs and then `members` stacked, and take its results apart."""
     calculus = problem.calculus
-    specs = [Spec((len(members), *s.shape), s.dtype) for s in map(calculus.spec, members[0])]
+    specs = [Spec((len(members), *s.shape), s.dtype) for s in map(calculus.core.spec, members[0])]
     stacks = [
-        calculus.from_host(np.stack(list(map(calculus.to_host, arrays))), spec.dtype, arrays[0])
+        calculus.from_host(
+            np.stack(list(map(calculus.core.to_numpy, arrays))), spec.dtype, arrays[0]
+        )
         for spec, *arrays in zip(specs, *members, strict=True)
     ]
     results = problem.prepare(program, *specs)([*problem.arrays(), *stacks])

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from derivant._backends.calculus import Call, Role
+from derivant._backends.check import InterceptedCall, Role
 from derivant._check import tape
 from derivant._check.culprit import Culprit, blamed
 from derivant._check.differences import CLEARLY, Vector, differentiate
@@ -23,9 +23,9 @@ from derivant._check.options import Options
 from derivant._check.problem import Direction, Problem, widest
 from derivant._check.slips import slip
 from derivant._check.tape import Key, Site, Step
-from derivant._graph.specs import Array
-from derivant._source import raised_in
-from derivant._text import described
+from derivant._ir.specs import Array
+from derivant._util.source import raised_in
+from derivant._util.text import described
 
 _MOST_REPEATS = {Role.BUILT_IN: 8, Role.CUSTOM: 512, Role.HOOK: 8}
 """How many calls at one site are checked."""
@@ -163,9 +163,9 @@ class Blame:
         problem, steps = self._problem, self._sites[site]
         if problem.subject.nesting or fault.finding.kind not in ("mismatch", *_KINKS):
             return True
-        to_host = problem.calculus.to_host
+        to_host = problem.calculus.core.to_numpy
 
-        def nudge(key: Key, call: Call) -> Sequence[Array]:
+        def nudge(key: Key, call: InterceptedCall) -> Sequence[Array]:
             outputs = call.run(call.inputs)
             return [1.25 * y + 0.125 for y in outputs] if key[0] == site else outputs
 
@@ -231,7 +231,7 @@ def _slip(problem: Problem, fault: Fault, which: str | None) -> str | None:
     return None
 
 
-def _nested_hint(call: Call, first: Mode) -> str:
+def _nested_hint(call: InterceptedCall, first: Mode) -> str:
     if call.role is Role.BUILT_IN:
         return "The framework's own rule is wrong in this nesting. Use another."
     if first is Mode.FORWARD:

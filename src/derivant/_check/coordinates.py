@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from derivant._backends.calculus import Calculus
+from derivant._backends.check import CheckBackend
 from derivant._check.differences import Vector
-from derivant._graph.specs import Array, Shape, Spec, is_complex, wide_dtype
+from derivant._ir.specs import Array, Shape, Spec, is_complex, wide_dtype
 
 
 class Place(NamedTuple):
@@ -27,7 +27,7 @@ class Coordinates:
 
     def __init__(
         self,
-        calculus: Calculus,
+        calculus: CheckBackend,
         names: Sequence[str],
         specs: Sequence[Spec],
         like: Sequence[Array],
@@ -43,7 +43,7 @@ class Coordinates:
 
     def read(self, leaf: int, array: Array, *, dual: bool = False) -> Vector:
         dtype = wide_dtype(self.specs[leaf].dtype)
-        values = np.ascontiguousarray(self._calculus.to_host(array), dtype).reshape(-1)
+        values = np.ascontiguousarray(self._calculus.core.to_numpy(array), dtype).reshape(-1)
         return (values.conj() if self._conjugated(leaf, dual) else values).view(np.float64)
 
     def write(self, leaf: int, vector: Vector, *, dual: bool = False) -> Array:

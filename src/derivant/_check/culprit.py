@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from derivant._backends.calculus import Call, Role
+from derivant._backends.check import InterceptedCall, Role
 from derivant._check.findings import Fault
-from derivant._source import Line
+from derivant._util.source import Line
 
 _ROLES = {
     Role.BUILT_IN: "built-in operation",
@@ -23,7 +23,7 @@ class Culprit(NamedTuple):
     hint: str | None = None
 
     @classmethod
-    def of(cls, call: Call, hint: str | None = None) -> "Culprit":
+    def of(cls, call: InterceptedCall, hint: str | None = None) -> "Culprit":
         defined = None if call.role is Role.BUILT_IN or call.defined == call.line else call.defined
         return cls(call.name, call.role, call.line, defined, hint)
 

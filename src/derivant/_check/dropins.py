@@ -6,14 +6,14 @@ from functools import cache
 from typing import Any
 
 from derivant import _backends
-from derivant._calls import require_callable, whole_number
 from derivant._check.api import answer
 from derivant._check.asserting import GradientError
 from derivant._check.findings import Mode
 from derivant._check.options import Options
 from derivant._check.report import Report
-from derivant._check.request import RaisedError, Request
-from derivant._errors import BadValueError, DerivantError
+from derivant._check.request import CheckRequest, RaisedError
+from derivant._util.arguments import require_callable, whole_number
+from derivant._util.errors import BadValueError, DerivantError
 
 _ALWAYS = frozenset({"determinism", "linearity", "modes"})
 _JAX_MODES = {"rev": Mode.REVERSE, "fwd": Mode.FORWARD, "lin": Mode.FORWARD}
@@ -142,8 +142,8 @@ def check_grads(
         atol=_tolerance(atol),
         rtol=_tolerance(rtol),
     )
-    _backends.calculus("jax")  # so that NumPy arguments mean JAX
-    report = _answered(Request(f, tuple(args), options))
+    _backends.for_check("jax")  # so that NumPy arguments mean JAX
+    report = _answered(CheckRequest(f, tuple(args), options))
     if report.ok and report._skipped:
         raise next(iter(report._skipped.values()))
     if objection := report._objection(()):
@@ -173,7 +173,7 @@ def _require(call: str, conditions: dict[str, bool]) -> None:
             raise GradientError._at(call, "these flags would check nothing", f"set {flags}.")
 
 
-def _answered(request: Request) -> Report:
+def _answered(request: CheckRequest) -> Report:
     """With the exception of a function that raises as it was, for callers who catch it."""
     try:
         return answer(request)
@@ -185,7 +185,7 @@ def _answered(request: Request) -> Report:
 
 @cache
 def _gradcheck_error() -> type[Exception]:
-    bases = DerivantError, _backends.calculus("torch").failure
+    bases = DerivantError, _backends.for_check("torch").failure
     return type("GradcheckError", bases, {"__module__": "derivant.testing"})
 
 
@@ -197,7 +197,9 @@ def _in_torch(func: Callable[..., Any], inputs: Any, options: Options, raising: 
     if not positions:
         problem = "no input is a tensor that requires grad"
         raise BadValueError._at(options.call, problem, "call .requires_grad_() on those to check.")
-    report = _answered(Request(func, args, replace(options, tracked_outputs_only=True), positions))
+    report = _answered(
+        CheckRequest(func, args, replace(options, tracked_outputs_only=True), positions)
+    )
     objection = report._objection(())
     for name, error in report._skipped.items() if report.verdict != "wrong" else ():
         if "vmap" not in name:

@@ -15,8 +15,8 @@ from derivant._check.properties import holds
 from derivant._check.reference import against_reference
 from derivant._check.rows import MalformedError
 from derivant._check.trials import Control
-from derivant._graph.specs import Array
-from derivant._text import described
+from derivant._ir.specs import Array
+from derivant._util.text import described
 
 _REPEATABLE = 1e-3
 

@@ -7,20 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from derivant._check.differences import (
-    CLEARLY,
-    Difference,
-    Estimate,
-    Vector,
-    differentiate,
-    rms,
-)
+from derivant._check.differences import CLEARLY, Difference, Estimate, Vector, differentiate, rms
 from derivant._check.findings import Mode
 from derivant._check.options import Options
 from derivant._check.problem import Direction, Problem, power_of_two
 from derivant._check.rows import unit
-from derivant._errors import BadValueError
-from derivant._graph.specs import epsilon
+from derivant._ir.specs import epsilon
+from derivant._util.errors import BadValueError
 
 DECIDED = 0.2
 """The worst sensitivity that still counts as a check: it sees a lost term, a sign or a factor."""

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from derivant._backends.calculus import Calculus, Function
-from derivant._backends.host import is_host_array
+from derivant._backends.check import CheckBackend, FlatFunction
+from derivant._backends.numpy_check import is_host_array
 from derivant._check.arguments import Arguments, Results
 from derivant._check.findings import Mode
 from derivant._check.rows import MalformedError
 from derivant._check.subject import Given
-from derivant._errors import BadValueError
-from derivant._graph.specs import Array
-from derivant._source import definition
-from derivant._text import counted, described
+from derivant._ir.specs import Array
+from derivant._util.errors import BadValueError
+from derivant._util.source import definition
+from derivant._util.text import counted, described
 
 
 def rules(
-    calculus: Calculus,
+    calculus: CheckBackend,
     arguments: Arguments,
     results: Results,
     vjp: Callable[..., Any] | None,
@@ -27,7 +27,7 @@ def rules(
     count, names = len(arguments.variables), arguments.names
 
     def array(value: Any) -> Array:
-        if calculus.owns(value):
+        if calculus.core.owns(value):
             return calculus.dense(value)
         if not is_host_array(value):
             raise MalformedError("dtype", f"the rule gave a {type(value).__name__} for an array")
@@ -76,8 +76,11 @@ def _name(rule: Callable[..., Any], label: str) -> str:
 
 
 def projection(
-    calculus: Calculus, call: str, arguments: Arguments, project: Mapping[int, Callable[[Any], Any]]
-) -> Function:
+    calculus: CheckBackend,
+    call: str,
+    arguments: Arguments,
+    project: Mapping[int, Callable[[Any], Any]],
+) -> FlatFunction:
     count = len(arguments.variables)
 
     def function(arrays: Sequence[Array]) -> Sequence[Array]:
@@ -88,7 +91,10 @@ def projection(
                 tree = project[position](tree) if wanted else tree
                 found += arguments.leaves_of(position, tree, "direction")
             for new, old, variable in zip(found, arrays, arguments.variables, strict=False):
-                if not calculus.owns(new) or calculus.spec(new).shape != calculus.spec(old).shape:
+                if (
+                    not calculus.core.owns(new)
+                    or calculus.core.spec(new).shape != calculus.core.spec(old).shape
+                ):
                     raise ValueError(f"its result for {variable.name} is not of the same shape")
         except Exception as error:
             raise BadValueError._at(

@@ -8,7 +8,7 @@ import numpy as np
 from derivant._check.differences import Vector
 from derivant._check.findings import Excerpt, entry
 from derivant._check.rows import around
-from derivant._text import printable
+from derivant._util.text import printable
 
 _MOST_CELLS, _SIDE = 40, 200
 _POSITIVE, _NEGATIVE, _WRONG = (33, 102, 172), (217, 120, 20), (200, 0, 40)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from derivant._backends.calculus import Call
+from derivant._backends.check import InterceptedCall
 from derivant._check.culprit import Culprit
 from derivant._check.findings import Mode
 from derivant._check.problem import Problem
 from derivant._check.tape import Key, tampered, watch
-from derivant._graph.specs import Array
+from derivant._ir.specs import Array
 
 _MASKED = (
     "Its value is not finite, and a later `where` or mask hides that from the result but not from "
@@ -24,12 +24,12 @@ _MASKED = (
 
 def birthplace(problem: Problem, mode: Mode | None) -> Culprit | None:
     """For a value if `mode` is `None`, and otherwise for a first derivative in reverse mode."""
-    calculus, calls, births, carriers = problem.calculus, dict[Key, Call](), [], []
+    calculus, calls, births, carriers = problem.calculus, dict[Key, InterceptedCall](), [], []
 
     def is_finite(arrays: Sequence[Array]) -> bool:
-        return all(np.isfinite(calculus.to_host(x)).all() for x in arrays)
+        return all(np.isfinite(calculus.core.to_numpy(x)).all() for x in arrays)
 
-    def note(key: Key, call: Call) -> Sequence[Array]:
+    def note(key: Key, call: InterceptedCall) -> Sequence[Array]:
         calls[key], clean = call._replace(inputs=()), is_finite(call.inputs)
         outputs = call.run(call.inputs)
         if not is_finite(outputs):
@@ -42,7 +42,7 @@ def birthplace(problem: Problem, mode: Mode | None) -> Culprit | None:
     def cured(values: Collection[Key], gradients: Collection[Key] = ()) -> bool:
         values, gradients = set(values), set(gradients)
 
-        def heal(key: Key, call: Call) -> Sequence[Array]:
+        def heal(key: Key, call: InterceptedCall) -> Sequence[Array]:
             inputs = call.inputs
             outputs = call.run(
                 list(map(calculus.heal_gradient, inputs)) if key in gradients else inputs

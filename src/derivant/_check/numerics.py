@@ -12,8 +12,8 @@ from derivant._check.gauge import DECIDED, Gauge
 from derivant._check.probes import Probes
 from derivant._check.problem import Direction, Problem
 from derivant._check.sensitivity import Bounds, relative
-from derivant._progress import progress_bar
-from derivant._text import described
+from derivant._util.progress import progress_bar
+from derivant._util.text import described
 
 _MOST_COLUMNS, _MOST_ROWS = 100, 256
 _RUNS_PER_INPUT = 30

@@ -10,7 +10,7 @@ from derivant._check.gauge import DECIDED, Gauge
 from derivant._check.numerics import against_differences
 from derivant._check.options import Options
 from derivant._check.problem import Problem, widened
-from derivant._graph.specs import epsilon
+from derivant._ir.specs import epsilon
 
 
 def at_best_precision(

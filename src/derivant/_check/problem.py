@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from derivant._backends.calculus import Function
+from derivant._backends.check import FlatFunction
 from derivant._check.coordinates import Coordinates
 from derivant._check.differences import Precision, Vector
 from derivant._check.findings import Mode
 from derivant._check.rows import require_alike
 from derivant._check.subject import Subject
-from derivant._graph.specs import ROUNDED_FLOAT32, Array, Spec, epsilon, tiniest, wide_dtype
+from derivant._ir.specs import ROUNDED_FLOAT32, Array, Spec, epsilon, tiniest, wide_dtype
 
 Direction: TypeAlias = dict[int, Vector]
 """A vector for some of the inputs. It is zero in the others."""
@@ -34,7 +34,7 @@ class Problem:
     def __init__(self, subject: Subject, widening: int = 0) -> None:
         self.subject, self.widening = subject, widening
         calculus = self.calculus = subject.calculus
-        self.written = list(map(calculus.spec, subject.inputs))
+        self.written = list(map(calculus.core.spec, subject.inputs))
         """The inputs as the user gave them."""
         specs = [Spec(s.shape, wide_dtype(s.dtype)) if widening else s for s in self.written]
         self.inputs = Coordinates(calculus, subject.input_names, specs, subject.inputs)
@@ -44,7 +44,7 @@ class Problem:
             self._arrays = [self.inputs.write(leaf, x) for leaf, x in enumerate(self.x)]
         self._value = self.prepare(subject.value)
         results = self._value(self._arrays)
-        specs = list(map(calculus.spec, results))
+        specs = list(map(calculus.core.spec, results))
         self.outputs = Coordinates(
             calculus,
             subject.output_names,
@@ -53,7 +53,7 @@ class Problem:
         )
         self._devices = [list(map(calculus.device, side)) for side in (self._arrays, results)]
         self.y = self.outputs.join(results)
-        self._derivatives: dict[Mode, Function] = {}
+        self._derivatives: dict[Mode, FlatFunction] = {}
 
         dtypes = [spec.dtype for spec in (*self.inputs.specs, *self.outputs.specs)]
         # Products in float64 are not rounded. In float32, a step has to outlast their rounding.
@@ -64,7 +64,7 @@ class Problem:
         """The precision that the user's own derivative has."""
         self.leaves = [leaf for leaf, size in enumerate(self.inputs.sizes) if size]
 
-    def prepare(self, program: Function, *more: Spec) -> Function:
+    def prepare(self, program: FlatFunction, *more: Spec) -> FlatFunction:
         """For a program that takes the inputs, and then arrays like `more`."""
         return self.subject.prepare(program, [*self.written, *more], self.widening)
 
@@ -77,7 +77,7 @@ class Problem:
     def value(self, shift: Direction | None = None, step: float = 1.0) -> Vector:
         return self.outputs.join(self._value(self.arrays(shift, step)))
 
-    def _derivative(self, mode: Mode) -> Function:
+    def _derivative(self, mode: Mode) -> FlatFunction:
         if mode not in self._derivatives:
             seeds = self.subject.output_specs if mode is Mode.REVERSE else self.written
             self._derivatives[mode] = self.prepare(self.subject.derivative(mode), *seeds)
@@ -114,7 +114,7 @@ class Problem:
         return dot(self.pull(cotangent, shift), direction)
 
     @cached_property
-    def _project(self) -> Function:
+    def _project(self) -> FlatFunction:
         assert self.subject.project is not None
         specs = [self.written[leaf] for leaf in self.subject.constrained()[0]]
         return self.subject.prepare(self.subject.project, specs, self.widening)

@@ -14,8 +14,8 @@ from derivant._check.findings import Fault, Finding, Mode, Outcome
 from derivant._check.gauge import norm
 from derivant._check.problem import dot, widened
 from derivant._check.trials import Control, Trial
-from derivant._graph.specs import Array, epsilon
-from derivant._text import described
+from derivant._ir.specs import Array, epsilon
+from derivant._util.text import described
 
 _UNDEFINED_IN_TURN = 4
 

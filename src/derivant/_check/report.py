@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from derivant._check.findings import KINDS, VERDICTS, Fault, Finding, Outcome
 from derivant._check.heatmap import page
-from derivant._text import Printed, described, printable
+from derivant._util.text import Printed, described, printable
 
 _SHOWN = 4
 _HEADLINES = {

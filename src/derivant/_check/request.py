@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from derivant import _backends
-from derivant._backends import host
-from derivant._backends.calculus import Calculus, Setting
-from derivant._calls import argument_names
+from derivant._backends import numpy_check
+from derivant._backends.check import CheckBackend, Setting
 from derivant._check import given
 from derivant._check.arguments import Arguments, Results, Variable, variable
 from derivant._check.options import Options
 from derivant._check.subject import Subject
-from derivant._errors import BadTypeError, BadValueError, DerivantError
-from derivant._graph.specs import Array
-from derivant._randomness import Randomness
-from derivant._reach import reachable
-from derivant._text import described
+from derivant._ir.specs import Array
+from derivant._util.arguments import argument_names
+from derivant._util.errors import BadTypeError, BadValueError, DerivantError
+from derivant._util.randomness import Randomness
+from derivant._util.reachable import reachable
+from derivant._util.text import described
 
 
 class RaisedError(BadValueError):
@@ -27,7 +27,7 @@ class RaisedError(BadValueError):
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckRequest:
     f: Callable[..., Any]
     args: tuple[Any, ...]
     options: Options
@@ -45,7 +45,7 @@ class Request:
         return self.vjp is not None or self.jvp is not None
 
 
-def subject_of(request: Request) -> tuple[Subject, list[str]]:
+def subject_of(request: CheckRequest) -> tuple[Subject, list[str]]:
     """Also gives notes for the report."""
     errors: list[DerivantError] = []
     for calculus, scalars in _attempts(request):
@@ -66,26 +66,28 @@ def subject_of(request: Request) -> tuple[Subject, list[str]]:
     raise next((error for error in errors if not isinstance(error, RaisedError)), errors[0])
 
 
-def _attempts(request: Request) -> Iterator[tuple[Calculus, bool]]:
+def _attempts(request: CheckRequest) -> Iterator[tuple[CheckBackend, bool]]:
     """Each framework that f may be written in, and whether Python floats are differentiated."""
     owners = _backends.owners(request.args)
     if len(owners) > 1:
         problem = "the arguments hold both JAX arrays and PyTorch tensors"
         raise _backends.mixed(request.options.call, problem)
     if not owners and request.has_rules:
-        yield host.CALCULUS, True
+        yield numpy_check.BACKEND, True
     for backend in owners or _backends.imported():
-        calculus = _backends.calculus(backend.name)
-        floats = any(type(leaf) in (float, complex) for leaf in calculus.flatten(request.args)[0])
+        calculus = _backends.for_check(backend.name)
+        floats = any(
+            type(leaf) in (float, complex) for leaf in calculus.core.flatten(request.args)[0]
+        )
         expected = calculus.differentiates_scalars or not owners or request.positions is not None
         yield calculus, expected
         if expected and floats and request.positions is None:
             yield calculus, False  # it may be a static argument
 
 
-def _is_numpy(request: Request) -> bool:
+def _is_numpy(request: CheckRequest) -> bool:
     with suppress(DerivantError):
-        builder = _Builder(request, host.CALCULUS, True)
+        builder = _Builder(request, numpy_check.BACKEND, True)
         return bool(
             builder.arguments.variables and builder.survey(request.f, "f").results.positions
         )
@@ -100,7 +102,7 @@ class _Surveyed(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, request: Request, calculus: Calculus, scalars: bool) -> None:
+    def __init__(self, request: CheckRequest, calculus: CheckBackend, scalars: bool) -> None:
         self._request, self._calculus, self._call = request, calculus, request.options.call
         self._notes: list[str] = []
         alone = not _backends.owners(request.args)
@@ -110,7 +112,7 @@ class _Builder:
                 return argument in request.positions or any(leaf is t for t in request.targets)
             if type(leaf) in (float, complex):
                 return scalars
-            return calculus.owns(leaf) or alone or calculus.differentiates_scalars
+            return calculus.core.owns(leaf) or alone or calculus.differentiates_scalars
 
         names = argument_names(request.f, len(request.args))
         self.arguments = Arguments(
@@ -228,7 +230,7 @@ class _Builder:
             found = "no floating array with any entry" if results.has_arrays else "no array"
             raise BadTypeError._at(
                 self._call,
-                f"f returned a {results.kind} that holds {found} of {self._calculus.name}",
+                f"f returned a {results.kind} that holds {found} of {self._calculus.core.name}",
                 "return a floating array, or a pytree of them, computed in the framework.",
             )
         tracked_only = self._request.options.tracked_outputs_only
@@ -245,7 +247,7 @@ class _Builder:
                 name = self.arguments.names[position]
                 problem = f"wrt names argument {position} ({name}), which holds no floating array"
                 raise BadTypeError._at(self._call, problem, "name a floating argument.")
-        if not any(self._calculus.spec(v.values).size for v in variables):
+        if not any(self._calculus.core.spec(v.values).size for v in variables):
             raise BadTypeError._at(
                 self._call,
                 "there is nothing to differentiate: no argument holds a floating array with any "

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from derivant._backends.calculus import Calculus
+from derivant._backends.check import CheckBackend
 from derivant._check.differences import Vector
-from derivant._graph.specs import Array, Spec
+from derivant._ir.specs import Array, Spec
 
 
 class MalformedError(Exception):
@@ -18,7 +18,7 @@ class MalformedError(Exception):
 
 
 def require_alike(
-    calculus: Calculus,
+    calculus: CheckBackend,
     noun: str,
     results: Sequence[Array],
     names: Sequence[str],
@@ -30,9 +30,9 @@ def require_alike(
         raise MalformedError("size", f"there are {len(results)} {noun}s for {len(specs)} arrays")
     for result, name, spec, device in zip(results, names, specs, devices, strict=True):
         subject = f"the {noun} of {name}"
-        if not calculus.owns(result):
+        if not calculus.core.owns(result):
             raise MalformedError("dtype", f"{subject} is a {type(result).__name__}", name)
-        found = calculus.spec(result)
+        found = calculus.core.spec(result)
         for kind, has, wanted in (
             ("size", found.size, spec.size),
             ("shape", found.shape, spec.shape),

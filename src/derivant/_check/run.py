@@ -12,9 +12,9 @@ from derivant._check.options import Options
 from derivant._check.problem import Problem
 from derivant._check.report import Report
 from derivant._check.subject import Subject
-from derivant._errors import BadValueError
-from derivant._graph.specs import Array
-from derivant._text import described
+from derivant._ir.specs import Array
+from derivant._util.errors import BadValueError
+from derivant._util.text import described
 
 _EXPLAINED = 6
 """How many faults are searched for a cut. One cut spoils the gradient of all that precedes it."""
@@ -61,7 +61,7 @@ def _deeper(
 
 def _cotangents(problem: Problem, options: Options) -> list[Array]:
     calculus, given = problem.calculus, options.cotangents or ()
-    shapes = [calculus.spec(u).shape if calculus.owns(u) else None for u in given]
+    shapes = [calculus.core.spec(u).shape if calculus.core.owns(u) else None for u in given]
     if shapes != (wanted := [spec.shape for spec in problem.outputs.specs]):
         raise BadValueError._at(
             options.call,
@@ -69,7 +69,7 @@ def _cotangents(problem: Problem, options: Options) -> list[Array]:
             "give one tensor like each such output, or leave grad_outputs out.",
         )
     pairs = zip(given, problem.outputs.specs, strict=True)
-    return [calculus.from_host(calculus.to_host(u), spec.dtype, u) for u, spec in pairs]
+    return [calculus.from_host(calculus.core.to_numpy(u), spec.dtype, u) for u, spec in pairs]
 
 
 def _nothing_ran(order: int, total: Outcome) -> str:

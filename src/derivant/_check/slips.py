@@ -10,7 +10,7 @@ from derivant._check.findings import Mode
 from derivant._check.gauge import Gauge, weighted
 from derivant._check.options import Options
 from derivant._check.problem import Direction, Problem, signed, widest
-from derivant._graph.specs import is_complex
+from derivant._ir.specs import is_complex
 
 _Rewrite = Callable[[Vector, Vector], tuple[Vector, Direction]]
 """Gives the cotangent and direction at which the rule would have the right answer."""

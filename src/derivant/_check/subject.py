@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from derivant._backends.calculus import Calculus, Function, Handler, Setting
+from derivant._backends.check import CheckBackend, FlatFunction, Handler, Setting
 from derivant._check.findings import Mode
-from derivant._graph.specs import Array, Spec
-from derivant._randomness import Randomness
-from derivant._source import Line
+from derivant._ir.specs import Array, Spec
+from derivant._util.randomness import Randomness
+from derivant._util.source import Line
 
 
 class Given(NamedTuple):
     """A rule that the user passed in place of the framework's."""
 
-    function: Function
+    function: FlatFunction
     name: str
     line: Line | None
 
@@ -26,16 +26,16 @@ class Subject:
     Each derivative takes the inputs of the one before, and then its cotangents or tangents.
     """
 
-    calculus: Calculus
+    calculus: CheckBackend
     setting: Setting
     randomness: Randomness
-    function: Function
+    function: FlatFunction
     inputs: Sequence[Array]
     input_names: Sequence[str]
     output_names: Sequence[str]
     output_specs: Sequence[Spec]
     rules: Mapping[Mode, Given] = field(default_factory=dict)
-    project: Function | None = None
+    project: FlatFunction | None = None
     """Maps directions for all the inputs of `function` onto the user's constraint."""
     reference: "Subject | None" = None
     compiled: bool = True
@@ -63,12 +63,12 @@ class Subject:
         )
         return inner.derivative(self.nesting[-1], nested=True)(inputs)
 
-    def pullback(self, inputs: Sequence[Array], *, nested: bool = False) -> Function:
+    def pullback(self, inputs: Sequence[Array], *, nested: bool = False) -> FlatFunction:
         if self.rules and not self.nesting:
             return lambda cotangents: self.rules[Mode.REVERSE].function([*inputs, *cotangents])
         return self.calculus.vjp(self.value, inputs, nested=nested)[1]
 
-    def derivative(self, mode: Mode, *, nested: bool = False) -> Function:
+    def derivative(self, mode: Mode, *, nested: bool = False) -> FlatFunction:
         count, over_forward = len(self.inputs), Mode.FORWARD in self.nesting
         if mode is Mode.REVERSE:
             return lambda xs: self.pullback(xs[:count], nested=nested)(xs[count:])
@@ -82,7 +82,7 @@ class Subject:
         if mode is Mode.REVERSE:
             added = [f"cotangent of {name}" for name in self.output_names]
             names = [f"gradient of {name}" for name in self.input_names]
-            specs = list(map(self.calculus.spec, self.inputs))
+            specs = list(map(self.calculus.core.spec, self.inputs))
         else:
             added = [f"tangent of {name}" for name in self.input_names]
             names, specs = (
@@ -122,7 +122,9 @@ class Subject:
         count = self.counts[0] if self.counts else len(self.inputs)
         return replace(self, inputs=self.inputs[:count], nesting=(), counts=())
 
-    def prepare(self, program: Function, specs: Sequence[Spec], widening: int = 0) -> Function:
+    def prepare(
+        self, program: FlatFunction, specs: Sequence[Spec], widening: int = 0
+    ) -> FlatFunction:
         with self.randomness.replay():  # tracing may draw numbers
             prepared = self.setting.prepare(program, specs, widening, self.compiled)
         return self.randomness.replaying(prepared)

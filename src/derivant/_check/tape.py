@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from derivant._backends.calculus import Call, Handler
+from derivant._backends.check import Handler, InterceptedCall
 from derivant._check.problem import Direction, Problem
 from derivant._check.subject import Subject
-from derivant._graph.specs import Array
-from derivant._source import Line
+from derivant._ir.specs import Array
+from derivant._util.source import Line
 
 
 class Site(NamedTuple):
@@ -20,14 +20,14 @@ class Site(NamedTuple):
 Key = tuple[Site, int]
 """A site, and how often it ran before. It names the same call in another run."""
 
-Tamper = Callable[[Key, Call], Sequence[Array]]
+Tamper = Callable[[Key, InterceptedCall], Sequence[Array]]
 
 
 def tampered(subject: Subject, tamper: Tamper) -> Subject:
     def handlers() -> Handler:
         counts = Counter[Site]()
 
-        def handler(call: Call) -> Sequence[Array]:
+        def handler(call: InterceptedCall) -> Sequence[Array]:
             site = Site(call.name, call.line)
             counts[site] += 1
             return tamper((site, counts[site] - 1), call)
@@ -46,7 +46,7 @@ def watch(problem: Problem, tamper: Tamper, shift: Direction | None = None) -> S
 
 class Step(NamedTuple):
     key: Key
-    call: Call
+    call: InterceptedCall
     outputs: Sequence[Array]
 
 
@@ -57,7 +57,7 @@ def record(problem: Problem, shift: Direction | None = None) -> list[Step]:
     def copies(arrays: Sequence[Array]) -> list[Array]:
         return [calculus.like(calculus.split(x)[0], x) for x in arrays]
 
-    def tamper(key: Key, call: Call) -> Sequence[Array]:
+    def tamper(key: Key, call: InterceptedCall) -> Sequence[Array]:
         if not any(call.active):
             return call.run(call.inputs)
         inputs = copies(call.inputs)  # before a later operation overwrites them
@@ -86,7 +86,7 @@ def alone(subject: Subject, step: Step) -> Subject:
         inputs=[call.inputs[i] for i in positions],
         input_names=[f"input {i}" for i in positions],
         output_names=[f"output {i}" for i in range(len(step.outputs))],
-        output_specs=list(map(calculus.spec, step.outputs)),
+        output_specs=list(map(calculus.core.spec, step.outputs)),
         project=None,
         reference=None,
         compiled=call.defined is not None,  # a rule may hold loops, which compile on each call
@@ -97,7 +97,7 @@ def holding(subject: Subject, steps: Sequence[Step]) -> Subject:
     """With the results of `steps` fixed at their recorded values, wherever the inputs move."""
     held, calculus = {step.key: step.outputs for step in steps}, subject.calculus
 
-    def tamper(key: Key, call: Call) -> Sequence[Array]:
+    def tamper(key: Key, call: InterceptedCall) -> Sequence[Array]:
         outputs = call.run(call.inputs)
         return list(map(calculus.like, held[key], outputs)) if key in held else outputs
 

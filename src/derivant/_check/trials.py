@@ -12,7 +12,7 @@ from derivant._check.evidence import number
 from derivant._check.findings import Fault, Finding, Mode, Outcome, entry
 from derivant._check.options import Options
 from derivant._check.problem import Direction, Problem
-from derivant._graph.specs import Array
+from derivant._ir.specs import Array
 
 
 class Trial(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from derivant._cli.inputs import UsageError
-from derivant._graph.specs import Spec
+from derivant._ir.specs import Spec
 
 FLOATING = ("F16", "BF16", "F32", "F64", "C64")
 _INDEX = ".index.json"

@@ -14,14 +14,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from derivant._backends.budget import parse_budget
 from derivant._cli.checkpoints import FLOATING, Checkpoint
 from derivant._cli.inputs import UsageError
-from derivant._files import Output
-from derivant._graph.specs import Spec
+from derivant._ir.specs import Spec
 from derivant._ragged.items import Items
 from derivant._ragged.svd.api import factor_all
-from derivant._text import aligned, counted, printable
+from derivant._util.arguments import parse_budget
+from derivant._util.files import Output
+from derivant._util.text import aligned, counted, printable
 
 _CALL, _FORMAT, _VERSION = "derivant svd", "derivant-svd", "1"
 

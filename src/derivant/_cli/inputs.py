@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from derivant._graph.specs import Spec, is_complex, is_real
+from derivant._ir.specs import Spec, is_complex, is_real
 
 _DTYPES = {
     "float16": "f16 fp16 half",

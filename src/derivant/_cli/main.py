@@ -8,15 +8,15 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from derivant._backends import observer
+from derivant._backends import for_explain
 from derivant._check.api import check
 from derivant._cli import inputs, target
 from derivant._cli.inputs import UsageError
-from derivant._errors import DerivantError
 from derivant._explain.api import memory
 from derivant._explain.picture import RECOGNISERS, Picture
-from derivant._files import Output
-from derivant._text import printable
+from derivant._util.errors import DerivantError
+from derivant._util.files import Output
+from derivant._util.text import printable
 
 PASSED, FAILED, UNUSABLE = range(3)
 INTERRUPTED = 130
@@ -90,7 +90,7 @@ def _run(options: argparse.Namespace) -> int:
     if not find_spec(framework):
         raise UsageError(f"{framework} is not installed: pip install {framework}")
     import_module(framework)
-    args = [observer(framework).array(*pair) for pair in values]
+    args = [for_explain(framework).array(*pair) for pair in values]
     target.require_arguments(f, len(args))
     if output is None:
         print(report := check(f, *args, wrt=options.wrt))

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from derivant._cli.inputs import UsageError
-from derivant._reach import reachable
+from derivant._util.reachable import reachable
 
 FRAMEWORKS = ("jax", "torch")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from derivant._graph.execution import NAMED, Buffer, Execution, Op, Region, Value
-from derivant._graph.lifetimes import Span, last_reads, span, timeline, totals
-from derivant._source import Line
+from derivant._ir.execution import NAMED, Buffer, Execution, Op, Region, Value
+from derivant._ir.lifetimes import Lifetime, last_reads, span, timeline, totals
+from derivant._util.source import Line
 
 _LEAST_SHARE = 0.01
 _MOST_ADVICE = 50
@@ -49,7 +49,7 @@ class _Call:
 class _Effect(NamedTuple):
     nbytes: int
     flops: int
-    changes: list[Span]
+    changes: list[Lifetime]
 
 
 def _path(region: Region) -> str:

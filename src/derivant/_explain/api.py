@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from derivant._backends import candidates, mixed, observer
-from derivant._backends.observer import Observer, Request
-from derivant._backends.protocol import Backend
-from derivant._calls import argument_names, function_name, require_callable, split_wrt
-from derivant._errors import BadTypeError, BadValueError
+from derivant._backends import candidates, for_explain, mixed
+from derivant._backends.core import Backend
+from derivant._backends.explain import ExplainBackend, ExplainRequest
 from derivant._explain.memory import Memory, ratio_of
 from derivant._explain.picture import Picture
-from derivant._randomness import Randomness
-from derivant._reach import reachable
+from derivant._util.arguments import argument_names, function_name, require_callable, split_wrt
+from derivant._util.errors import BadTypeError, BadValueError
+from derivant._util.randomness import Randomness
+from derivant._util.reachable import reachable
 
 _STAGES = ("traced", "compiled")
 
@@ -71,24 +71,24 @@ def memory_ratio(f: Callable[..., Any], *args: Any, wrt: Any = None) -> float:
 @contextmanager
 def _asking(
     call: str, f: Callable[..., Any], args: Sequence[Any], wrt: Any = None, values: bool = False
-) -> Iterator[tuple[Observer, Request]]:
+) -> Iterator[tuple[ExplainBackend, ExplainRequest]]:
     require_callable(call, {"f": f})
     positions, targets = split_wrt(call, wrt, len(args))
     names = argument_names(f, len(args))
     reached = reachable({"f": f, **dict(zip(names, args, strict=True))})
     seer = _observer(call, [f, *args], reached.values())
     with Randomness(list(reached.values())).replay():
-        yield seer, Request(call, f, args, names, reached, positions, targets, values)
+        yield seer, ExplainRequest(call, f, args, names, reached, positions, targets, values)
 
 
-def _observer(call: str, given: Sequence[Any], reached: Iterable[Any]) -> Observer:
+def _observer(call: str, given: Sequence[Any], reached: Iterable[Any]) -> ExplainBackend:
     """That of the arguments, or else of what `f` closes over."""
     backends = candidates((), call, "args")
 
     def holding(things: Iterable[Any]) -> list[Backend]:
-        return [b for b in backends if any(map(observer(b.name).recognises, things))]
+        return [b for b in backends if any(map(for_explain(b.name).recognises, things))]
 
     found = holding([leaf for backend in backends for leaf in backend.flatten(given)[0]])
     if len(found) > 1:
         raise mixed(call, "f and its arguments hold both JAX arrays and PyTorch tensors")
-    return observer((found or holding(list(reached)) or backends)[0].name)
+    return for_explain((found or holding(list(reached)) or backends)[0].name)

@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from derivant._explain.nodes import Face, heading
 from derivant._explain.outline import GIVEN, SAVED
 from derivant._explain.view import SIZES, Box, Layout, Point
-from derivant._text import format_bytes
+from derivant._util.text import format_bytes
 
 _FONT = "Helvetica,Arial,sans-serif"
 _LINKS = {SAVED: ', color="#d97706", penwidth=1.4', GIVEN: ', color="#aab4be", style=dotted'}

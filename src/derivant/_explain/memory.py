@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from derivant._backends.observer import Footprint
+from derivant._backends.explain import Footprint
 from derivant._explain.advice import Advice, advise
 from derivant._explain.tables import memory_text
-from derivant._graph.execution import NAMED, Buffer, Value
-from derivant._graph.lifetimes import forward_peak, timeline
-from derivant._graph.specs import Shape
-from derivant._text import Printed
+from derivant._ir.execution import NAMED, Buffer, Value
+from derivant._ir.lifetimes import forward_peak, timeline
+from derivant._ir.specs import Shape
+from derivant._util.text import Printed
 
 _MOST_COMPILED = 5_000
 """Printing compiles no more operations than this unasked."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from derivant._backends import imported, observer
-from derivant._backends.observer import WATCHERS
-from derivant._errors import BadTypeError, BadValueError
-from derivant._text import printable
+from derivant._backends import for_explain, imported
+from derivant._backends.explain import ACTIVE_RECORDERS
+from derivant._util.errors import BadTypeError, BadValueError
+from derivant._util.text import printable
 
 T = TypeVar("T")
 
@@ -31,12 +31,12 @@ def label(x: T, name: str) -> T:
         return x
     # JAX caches what it traces, so there a label has to be left even when nobody is looking.
     for backend in imported():
-        if WATCHERS or backend.name == "jax":
-            mark = observer(backend.name).label
+        if ACTIVE_RECORDERS or backend.name == "jax":
+            mark = for_explain(backend.name).label
             if backend.owns(x):
                 return mark(x, printable(name))
             leaves, tree = backend.flatten(x)
-            if not WATCHERS and not any(map(backend.owns, leaves)):
+            if not ACTIVE_RECORDERS and not any(map(backend.owns, leaves)):
                 continue
             paths = backend.paths(x)
             marked = [mark(y, printable(name + p)) for y, p in zip(leaves, paths, strict=True)]
@@ -54,6 +54,6 @@ def scope(name: str) -> AbstractContextManager[Any]:
 def _scope(name: str) -> Iterator[None]:
     with ExitStack() as stack:
         for backend in imported():
-            if WATCHERS or backend.name == "jax":
-                stack.enter_context(observer(backend.name).scope(name))
+            if ACTIVE_RECORDERS or backend.name == "jax":
+                stack.enter_context(for_explain(backend.name).scope(name))
         yield

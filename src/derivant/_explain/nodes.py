@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from derivant._errors import BadTypeError, BadValueError
 from derivant._explain.rows import Row
 from derivant._explain.tables import place
-from derivant._graph.execution import Value
-from derivant._graph.specs import Shape
-from derivant._text import counted, format_bytes, printable
+from derivant._ir.execution import Value
+from derivant._ir.specs import Shape
+from derivant._util.errors import BadTypeError, BadValueError
+from derivant._util.text import counted, format_bytes, printable
 
 _TITLES = {"custom": "custom rule {}", "jit": "jit {}", "fusion": "fusion: {}", "pass": "turn {}"}
 _COLOUR = re.compile(r"#[0-9a-fA-F]{6}|#[0-9a-fA-F]{3}|[a-zA-Z]{3,24}")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from derivant._explain.folding import cut, fold
 from derivant._explain.memory import made_as
 from derivant._explain.rows import Row, number
-from derivant._graph.execution import Execution, Op, Region, Value
-from derivant._graph.specs import is_inexact
-from derivant._text import counted
+from derivant._ir.execution import Execution, Op, Region, Value
+from derivant._ir.specs import is_inexact
+from derivant._util.text import counted
 
 FLOW, SAVED, GIVEN = range(3)
 _MOST_LOOSE = 4

@@ -12,8 +12,8 @@ import numpy as np
 from derivant._explain.nodes import Style, face, heading, sides
 from derivant._explain.outline import Outline
 from derivant._explain.view import SIZES
-from derivant._graph.lifetimes import timeline
-from derivant._text import printable
+from derivant._ir.lifetimes import timeline
+from derivant._util.text import printable
 
 _CONTEXT = 3
 _MOST_MOMENTS = 600

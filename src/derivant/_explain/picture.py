@@ -6,8 +6,6 @@ from functools import cached_property
 from html import escape
 from pathlib import Path
 
-from derivant._calls import require_callable, whole_number
-from derivant._errors import BadTypeError, BadValueError
 from derivant._explain.dot import PNG_MARK, dot, rendered
 from derivant._explain.export import FORMAT, as_json
 from derivant._explain.nodes import Face, Style, face, heading, sides
@@ -15,9 +13,11 @@ from derivant._explain.opening import first_view, to_depth
 from derivant._explain.outline import Outline
 from derivant._explain.page import page
 from derivant._explain.view import lay_out
-from derivant._files import Output, starts_like
-from derivant._graph.execution import Execution
-from derivant._text import Printed, counted, format_bytes
+from derivant._ir.execution import Execution
+from derivant._util.arguments import require_callable, whole_number
+from derivant._util.errors import BadTypeError, BadValueError
+from derivant._util.files import Output, starts_like
+from derivant._util.text import Printed, counted, format_bytes
 
 RECOGNISERS = {
     "html": starts_like(rb'<!DOCTYPE html>.*"Search names, scopes, lines".*<g id="scene">'),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from derivant._graph.execution import Op, Region, Value
-from derivant._source import Line
+from derivant._ir.execution import Op, Region, Value
+from derivant._util.source import Line
 
 
 @dataclass(eq=False, slots=True)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from derivant._graph.specs import Spec
-from derivant._text import aligned, counted, format_bytes, format_flops, printable
+from derivant._ir.specs import Spec
+from derivant._util.text import aligned, counted, format_bytes, format_flops, printable
 
 if TYPE_CHECKING:
     from derivant._explain.memory import Memory, Residual

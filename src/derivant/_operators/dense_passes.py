@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from math import prod, sqrt
 
-from derivant._graph.constants import Constant
-from derivant._graph.graph import Meaning
-from derivant._graph.program import Program
-from derivant._graph.samples import per_sample
-from derivant._graph.specs import Array, is_real
-from derivant._graph.steps import Use
-from derivant._graph.work import totals
-from derivant._operators.engine.passes import DensePass, Pass, PassWork, Pull, work_of
-from derivant._operators.evaluate import Evaluator
+from derivant._engine.evaluate import Evaluator
+from derivant._engine.passes import DensePass, Pass, PassWork, Pull, work_of
+from derivant._ir.graph import Meaning
+from derivant._ir.specs import Array, is_real
+from derivant._linear.constants import Constant
+from derivant._linear.program import Program
+from derivant._linear.samples import per_sample
+from derivant._linear.steps import Use
+from derivant._linear.work import totals
 from derivant._operators.structure import Structure
 
 _LAUNCHES_PER_BATCHED_NODE = 3

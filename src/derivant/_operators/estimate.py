@@ -11,14 +11,14 @@ from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple
 
-from derivant._backends.protocol import Tick
-from derivant._backends.speeds import speeds
-from derivant._backends.sweep import Loop, Sweep, Write
-from derivant._graph.program import Program
-from derivant._graph.specs import Array, Spec, complex_dtype, epsilon, is_complex, itemsize
+from derivant._backends.arrays import Tick
+from derivant._backends.chunk_loop import ChunkLoop, Loop, Write
+from derivant._backends.devices import speeds
+from derivant._engine.evaluate import compute_constants
+from derivant._engine.passes import DensePass, Pull
+from derivant._ir.specs import Array, Spec, complex_dtype, epsilon, is_complex, itemsize
+from derivant._linear.program import Program
 from derivant._operators.dense_passes import native_pass, whole_batch_pass
-from derivant._operators.engine.passes import DensePass, Pull
-from derivant._operators.evaluate import compute_constants
 from derivant._operators.products import one_pass
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind
@@ -38,7 +38,7 @@ class Estimate(NamedTuple):
     """The standard error of `value`, shaped like it. It is a constant to an outer gradient."""
 
 
-Body = Callable[[Array, Sequence[Array]], Sequence[Array]]
+_ChunkBody = Callable[[Array, Sequence[Array]], Sequence[Array]]
 """From a chunk of the first operand, and the other operands, to pieces."""
 
 
@@ -143,7 +143,9 @@ class Estimator:
         first = xp.stop_gradient(terms(xp.draws(1), list(map(xp.stop_gradient, operands)))[0])
         first = xp.where(abs(first) < inf, first, 0)
         specs = [self._result, self._result._replace(dtype=real)]
-        total, squares = self._sweep(sums, xp.draws(self.probes), [first, *operands], specs, tick)
+        total, squares = self._chunk_loop(
+            sums, xp.draws(self.probes), [first, *operands], specs, tick
+        )
         value = exact + first + total / self.probes
         if self.probes == 1:
             return value, xp.full(self._result.shape, float("nan"), real)
@@ -168,7 +170,9 @@ class Estimator:
         fixed = compute_constants(xp, other.uses, list(map(xp.stop_gradient, slots)))
         specs = [Spec((self.rank, samples, self._width), real)]
         specs.append(Spec((self.rank, *self._result.shape), self._result.dtype))
-        sketch, pilots = self._sweep(sketched, xp.draws(self.rank), [seed, *fixed], specs, None)
+        sketch, pilots = self._chunk_loop(
+            sketched, xp.draws(self.rank), [seed, *fixed], specs, None
+        )
         sketch = xp.where(abs(sketch) < inf, sketch, 0)
         basis = xp.permute(xp.orthonormal(xp.permute(sketch, (1, 2, 0))), (2, 0, 1))
 
@@ -178,9 +182,9 @@ class Estimator:
         def tried(draws: Array, operands: Sequence[Array]) -> list[Array]:
             return [self._terms(_TRIAL, pull, draws, operands)]
 
-        (exact,) = self._sweep(along, basis, constants, [self._result], None)
+        (exact,) = self._chunk_loop(along, basis, constants, [self._result], None)
         fixed = [seed, *map(xp.stop_gradient, constants), basis]
-        (trials,) = self._sweep(tried, xp.draws(self.rank), fixed, specs[1:], None)
+        (trials,) = self._chunk_loop(tried, xp.draws(self.rank), fixed, specs[1:], None)
         # Signs see a diagonal without noise, and projecting them gives that up.
         plain, deflated = ((abs(t - t.mean(0)) ** 2).sum(0).sum(1) for t in (pilots, trials))
         helps = (deflated < _LENIENCE * plain)[:, None]
@@ -219,9 +223,9 @@ class Estimator:
             return (y.real**2 + y.imag**2 if self._complex else y * y).sum(2)[:, :, None]
         return v * y if self.kind is Kind.DIAGONAL else (v * y).sum(2)[:, :, None]
 
-    def _sweep(
+    def _chunk_loop(
         self,
-        body: Body,
+        body: _ChunkBody,
         looped: Array,
         operands: Sequence[Array],
         specs: Sequence[Spec],
@@ -235,7 +239,7 @@ class Estimator:
             else Write(i, (0,) * len(shape), (None,) * len(shape), (0,) * len(shape))
             for i, (shape, _) in enumerate(specs)
         ]
-        sweep = Sweep(
+        chunk_loop = ChunkLoop(
             (Loop(count, min(count, self.chunk)),),
             (((0, 0),), *((),) * len(operands)),
             tuple(writes),
@@ -243,4 +247,4 @@ class Estimator:
             self.pure,
         )
         totals = [xp.full(shape, 0, dtype) for shape, dtype in specs]
-        return xp.sweep(sweep, [looped, *operands], totals, tick)
+        return xp.chunk_loop(chunk_loop, [looped, *operands], totals, tick)

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from derivant._calls import whole_number
-from derivant._errors import BadStateError, BadTypeError, BadValueError
-from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array
 from derivant._operators.estimate import Estimator
-from derivant._operators.matrix import Matrix, Request, over_budget
+from derivant._operators.matrix import Matrix, MemberCall, over_budget
 from derivant._operators.pattern import SPARSE_ENOUGH, Entries, Pattern, indices_of, pattern_of
 from derivant._operators.products import product
 from derivant._operators.routes.loop import linearity
 from derivant._operators.tasks import Kind, Task
-from derivant._progress import progress_bar
+from derivant._util.arguments import whole_number
+from derivant._util.errors import BadStateError, BadTypeError, BadValueError
+from derivant._util.progress import progress_bar
 
 
-def sparse_task(matrix: Matrix, request: Request) -> tuple[Task, Pattern | Reason]:
+def sparse_task(matrix: Matrix, request: MemberCall) -> tuple[Task, Pattern | Reason]:
     """The task that gives the entries of the pattern: a dense matrix, if it is too full."""
     indices = indices_of(matrix.structure, matrix.linearization.slots, needed=True)
     pattern = pattern_of(matrix.structure, indices, patient=True)
@@ -31,7 +31,7 @@ def sparse_task(matrix: Matrix, request: Request) -> tuple[Task, Pattern | Reaso
     return Task(Kind.DENSE), pattern
 
 
-def sparse_entries(matrix: Matrix, transposed: bool, request: Request) -> tuple[Array, Entries]:
+def sparse_entries(matrix: Matrix, transposed: bool, request: MemberCall) -> tuple[Array, Entries]:
     """Must be called inside a session. Without a pattern, every entry is stored."""
     xp, layout = matrix.xp, matrix.structure.layout
     (task, pattern), m, n = sparse_task(matrix, request), layout.outputs.size, layout.inputs.size
@@ -50,7 +50,7 @@ def sparse_entries(matrix: Matrix, transposed: bool, request: Request) -> tuple[
 
 
 def estimate(
-    matrix: Matrix, kind: Kind, probes: Any, seed: Any, request: Request
+    matrix: Matrix, kind: Kind, probes: Any, seed: Any, request: MemberCall
 ) -> tuple[Array, Array]:
     """The value and its standard error, as samples × entries. Must be called inside a session."""
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull
@@ -112,12 +112,12 @@ def linear_operator(matrix: Matrix, transposed: bool, conjugated: bool, call: st
             xp.asarray(vector[:, side.window(leaf)]) for leaf in range(len(side.specs))
         ]
         with xp.at_once(), matrix.linearization.session(call):
-            result: Any = xp.known(product(matrix, transposed, leaves, Request(call)))
+            result: Any = xp.known(product(matrix, transposed, leaves, MemberCall(call)))
         return np.array(result.conj() if conjugated else result).ravel()
 
     return LinearOperator(
         tuple(layout.samples * side.size for side in layout.sides(transposed)),
-        partial(matrix.border.ours, times, transposed, conjugated),
-        partial(matrix.border.ours, times, not transposed, not conjugated),
+        partial(matrix.sharding_adapter.ours, times, transposed, conjugated),
+        partial(matrix.sharding_adapter.ours, times, not transposed, not conjugated),
         dtype=np.dtype(layout.dtype),
     )

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from derivant._backends.protocol import Linearization
-from derivant._errors import CoupledBatchError
-from derivant._graph.derivative import Reason
-from derivant._graph.samples import Lost, Pooled
-from derivant._graph.specs import Array
-from derivant._graph.steps import Position
-from derivant._operators.engine.passes import Pull
+from derivant._backends.operators import Linearization
+from derivant._engine.passes import Pull
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array
+from derivant._linear.samples import Lost, Pooled
+from derivant._linear.steps import Position
 from derivant._operators.probes import keeps_samples_apart
 from derivant._operators.structure import Structure
+from derivant._util.errors import CoupledBatchError
 
 
 class Doubt(NamedTuple):

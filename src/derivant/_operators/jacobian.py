@@ -36,7 +36,7 @@ def jacobian(
 
 
 def _jacobian(subject: Subject) -> Jacobian:
-    record = subject.backend.linearize(subject, subject.point, subject.call)
+    record = subject.operators.linearize(subject, subject.point, subject.call)
 
     def build() -> Jacobian:
         linearization = record()

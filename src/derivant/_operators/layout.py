@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from derivant._graph.specs import Shape, Spec, complex_dtype, is_complex, working_dtype
+from derivant._ir.specs import Shape, Spec, complex_dtype, is_complex, working_dtype
 
 
 class Component(NamedTuple):

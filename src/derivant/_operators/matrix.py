@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, floor, log10
 
-from derivant._backends.border import Border
-from derivant._backends.budget import capacity
-from derivant._backends.protocol import Arrays, Linearization
-from derivant._errors import BadValueError, MemoryBudgetError
-from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array, Spec
-from derivant._operators.engine.passes import Pull
+from derivant._backends.arrays import Arrays
+from derivant._backends.devices import capacity
+from derivant._backends.operators import Linearization
+from derivant._backends.sharding import ShardingAdapter
+from derivant._engine.passes import Pull
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array, Spec
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
@@ -20,15 +20,16 @@ from derivant._operators.recipe import Recipe
 from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
-from derivant._progress import progress_bar
-from derivant._source import calling_line
-from derivant._text import format_bytes
+from derivant._util.errors import BadValueError, MemoryBudgetError
+from derivant._util.progress import progress_bar
+from derivant._util.source import calling_line
+from derivant._util.text import format_bytes
 
 _BLOCK_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Request:
+class MemberCall:
     """A member's call, with the options that every member takes."""
 
     call: str
@@ -54,13 +55,13 @@ class Matrix:
     linearization: Linearization
     structure: Structure
     budget: int
-    border: Border = field(default_factory=Border)
+    sharding_adapter: ShardingAdapter = field(default_factory=ShardingAdapter)
 
     @property
     def xp(self) -> Arrays:
         return self.structure.xp
 
-    def choose(self, task: Task, request: Request) -> Choice:
+    def choose(self, task: Task, request: MemberCall) -> Choice:
         forced = request.forced
         self._require_room(result_spec(self.structure.layout, task), task, request)
         choice = choose(self.structure, task, self.budget, forced)
@@ -87,7 +88,7 @@ class Matrix:
             )
         return choice
 
-    def compute(self, task: Task, request: Request, extras: Sequence[Array] = ()) -> Array:
+    def compute(self, task: Task, request: MemberCall, extras: Sequence[Array] = ()) -> Array:
         """Must be called inside a session of the linearization."""
         choice, pull = self.choose(task, request), self.linearization.pull
         recipe, slots = choice.recipe, [*self.linearization.slots, *extras]
@@ -105,7 +106,7 @@ class Matrix:
 
         return self.xp.guarded(fast, safe, slots)
 
-    def column_tasks(self, transposed: bool, request: Request) -> Iterator[tuple[int, Task]]:
+    def column_tasks(self, transposed: bool, request: MemberCall) -> Iterator[tuple[int, Task]]:
         """The first column within its leaf, and the task, of each block of columns."""
         layout = self.structure.layout
         column_bytes = result_spec(layout, Task(Kind.COLUMNS, transposed, 0, 1)).nbytes
@@ -119,7 +120,7 @@ class Matrix:
             for start in range(0, size, width):
                 yield start, Task(Kind.COLUMNS, transposed, leaf, min(width, size - start))
 
-    def _require_room(self, spec: Spec, task: Task, request: Request) -> None:
+    def _require_room(self, spec: Spec, task: Task, request: MemberCall) -> None:
         room = capacity(self.xp.device)
         if spec.nbytes > room:
             shape = " × ".join(f"{n:,}" for n in spec.shape[self.structure.layout.batch is None :])
@@ -131,7 +132,7 @@ class Matrix:
                 "block by block with J.columns().",
             )
 
-    def _warn(self, recipe: Recipe, request: Request, fallback: Recipe) -> None:
+    def _warn(self, recipe: Recipe, request: MemberCall, fallback: Recipe) -> None:
         claims = " and that ".join(
             claim.explain(self.linearization.graph) for claim in recipe.claims
         )
@@ -140,7 +141,7 @@ class Matrix:
 
 
 def warn_of_fallback(
-    structure: Structure, request: Request, slow: str, fast: str, claim: str
+    structure: Structure, request: MemberCall, slow: str, fast: str, claim: str
 ) -> None:
     file, number = calling_line() or (__file__, 0)
     warnings.warn_explicit(
@@ -165,7 +166,7 @@ def over_budget(call: str, what: str, budget: int, least: float) -> MemoryBudget
 
 
 def runner(
-    recipe: Recipe, pull: Pull, request: Request
+    recipe: Recipe, pull: Pull, request: MemberCall
 ) -> Callable[[Sequence[Array]], tuple[Array, Array]]:
     """The recipe as a function of the slots, with a progress bar where one is due."""
 

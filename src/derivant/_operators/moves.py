@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from derivant._backends.protocol import Arrays
-from derivant._graph.constants import ancestry
-from derivant._graph.reach import Pairs
-from derivant._graph.specs import Array, Shape, epsilon, is_real
-from derivant._graph.steps import Native
-from derivant._operators.evaluate import compute_constants
+from derivant._backends.arrays import Arrays
+from derivant._engine.evaluate import compute_constants
+from derivant._ir.specs import Array, Shape, epsilon, is_real
+from derivant._linear.constants import ancestry
+from derivant._linear.reach import Pairs
+from derivant._linear.steps import Native
 
 
 def probe(

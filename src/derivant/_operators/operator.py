@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, Literal, TypeVar, cast
 
-from derivant._errors import BadValueError
-from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array, complex_dtype, is_complex
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array, complex_dtype, is_complex
 from derivant._operators import exports
 from derivant._operators.estimate import Estimate
 from derivant._operators.layout import Side
-from derivant._operators.matrix import Matrix, Request
+from derivant._operators.matrix import Matrix, MemberCall
 from derivant._operators.plan import Plan, explain
 from derivant._operators.products import product
 from derivant._operators.tasks import Kind, Task
 from derivant._operators.trees import Leaves, nested
-from derivant._progress import progress_bar
+from derivant._util.errors import BadValueError
+from derivant._util.progress import progress_bar
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +44,7 @@ def member(method: F) -> F:
         def run(xs: Any, named: Any) -> Any:
             return self._matrix.xp.with_one_read(lambda: method(self, *xs, **named))
 
-        return self._matrix.border.ours(run, args, kwargs)
+        return self._matrix.sharding_adapter.ours(run, args, kwargs)
 
     return cast(F, call)
 
@@ -95,7 +95,7 @@ class Jacobian:
     @member
     def __matmul__(self, vector: Any) -> Any:
         """The product with a vector shaped like x. It is shaped like f(x)."""
-        request, xp = Request("J.T @ u" if self._transposed else "J @ v"), self._matrix.xp
+        request, xp = MemberCall("J.T @ u" if self._transposed else "J @ v"), self._matrix.xp
         leaves = self._columns.read(xp, vector, request.call)
         with self._matrix.linearization.session(request.call, leaves) as finish:
             result = product(self._matrix, self._transposed, list(map(self._conj, leaves)), request)
@@ -111,7 +111,7 @@ class Jacobian:
         With `per="input"`, that of each column, shaped like x. With `per="output"`, that of each
         row, shaped like f(x).
         """
-        request = Request("J.squared_norm", route, progress)
+        request = MemberCall("J.squared_norm", route, progress)
         result = self._compute(_look_up(_NORMS, per, "per", request), request)
         if per is None:
             return self._unbatched(result)
@@ -121,12 +121,12 @@ class Jacobian:
     @member
     def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The trace of a square Jacobian."""
-        return self._unbatched(self._compute(Kind.TRACE, Request("J.trace", route, progress)))
+        return self._unbatched(self._compute(Kind.TRACE, MemberCall("J.trace", route, progress)))
 
     @member
     def diagonal(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The diagonal of a square Jacobian, shaped like x."""
-        result = self._compute(Kind.DIAGONAL, Request("J.diagonal", route, progress))
+        result = self._compute(Kind.DIAGONAL, MemberCall("J.diagonal", route, progress))
         return self._columns.split(result, self._sides[1])
 
     @member
@@ -135,23 +135,23 @@ class Jacobian:
     ) -> Array:
         """J Jᴴ: for parameters, the tangent kernel. `center` first subtracts the mean row."""
         kind = Kind.CENTRED_GRAM if center else Kind.GRAM
-        return self._unbatched(self._compute(kind, Request("J.gram", route, progress)))
+        return self._unbatched(self._compute(kind, MemberCall("J.gram", route, progress)))
 
     @member
     def dense(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The matrix."""
-        return self._unbatched(self._compute(Kind.DENSE, Request("J.dense", route, progress)))
+        return self._unbatched(self._compute(Kind.DENSE, MemberCall("J.dense", route, progress)))
 
     @member
     def blocks(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The matrix in the nested layout of `jax.jacobian` and `torch.func.jacrev`."""
-        dense = self._compute(Kind.DENSE, Request("J.blocks", route, progress))
+        dense = self._compute(Kind.DENSE, MemberCall("J.blocks", route, progress))
         return nested(dense, self._rows, self._columns, *self._sides)
 
     @member
     def sparse(self, *, route: str | None = None, progress: bool | None = None) -> Any:
         """The matrix as a JAX BCOO array or a PyTorch COO tensor. It may store some zeros."""
-        request, matrix = Request("J.sparse", route, progress), self._matrix
+        request, matrix = MemberCall("J.sparse", route, progress), self._matrix
         with matrix.linearization.session(request.call) as finish:
             values, entries = exports.sparse_entries(matrix, self._transposed, request)
             values = finish(self._conj(values))
@@ -167,7 +167,7 @@ class Jacobian:
             probes: How many random vectors are averaged. With one, the standard error is NaN.
             seed: An integer, a JAX key or a `torch.Generator`.
         """
-        request, matrix = Request("J.estimate", None, progress), self._matrix
+        request, matrix = MemberCall("J.estimate", None, progress), self._matrix
         kind = self._task(_look_up(_ESTIMATED, quantity, "quantity", request), request).kind
         with matrix.linearization.session(request.call) as finish:
             value, stderr = exports.estimate(matrix, kind, probes, seed, request)
@@ -186,7 +186,7 @@ class Jacobian:
         self, *, route: str | None = None, progress: bool | None = None
     ) -> Iterator[tuple[slice, Array]]:
         """Iterate over `(where, block)`, with `block` equal to `J.dense()[..., where]`."""
-        request, matrix = Request("J.columns", route, False), self._matrix
+        request, matrix = MemberCall("J.columns", route, False), self._matrix
         tasks = list(matrix.column_tasks(self._transposed, request))
         recipes = [matrix.choose(task, request).recipe for _, task in tasks]
         seconds = sum(recipe.cost.seconds for recipe in recipes if recipe)
@@ -203,7 +203,7 @@ class Jacobian:
                     first = self._sides[1].window(task.leaf).start + start
                     yield (
                         slice(first, first + task.width),
-                        matrix.border.ours(
+                        matrix.sharding_adapter.ours(
                             partial(matrix.xp.with_one_read, partial(block, start, task))
                         ),
                     )
@@ -222,7 +222,7 @@ class Jacobian:
         route: str | None = None,
     ) -> Plan:
         """How the member named `quantity` would be computed, and why. Print it."""
-        request = Request("J.plan", route)
+        request = MemberCall("J.plan", route)
         kind = _look_up(_QUANTITIES, quantity, "quantity", request)
         if (per is not None and kind is not Kind.NORM) or (center and kind is not Kind.GRAM):
             problem = f"{quantity} does not take {'center' if center else 'per'}="
@@ -245,7 +245,7 @@ class Jacobian:
     def _sides(self) -> tuple[Side, Side]:
         return self._matrix.structure.layout.sides(self._transposed)
 
-    def _task(self, kind: Kind, request: Request) -> Task:
+    def _task(self, kind: Kind, request: MemberCall) -> Task:
         m, n = self.shape[-2:]
         if kind in (Kind.TRACE, Kind.DIAGONAL) and m != n:
             raise BadValueError._at(
@@ -255,7 +255,7 @@ class Jacobian:
             )
         return Task(kind, self._transposed)
 
-    def _compute(self, kind: Kind, request: Request) -> Array:
+    def _compute(self, kind: Kind, request: MemberCall) -> Array:
         task = self._task(kind, request)
         with self._matrix.linearization.session(request.call) as finish:
             extras = []
@@ -264,11 +264,11 @@ class Jacobian:
                 extras = self._mean_row(request)
             return finish(self._conj(self._matrix.compute(task, request, extras)))
 
-    def _mean_row(self, request: Request) -> list[Array]:
+    def _mean_row(self, request: MemberCall) -> list[Array]:
         """The real and imaginary parts of each leaf of the mean row."""
         xp, dtype, (rows, columns) = self._matrix.xp, self._matrix.structure.dtype, self._sides
         weights = [xp.full(spec.shape, 1 / max(1, rows.size), dtype) for spec in rows.specs]
-        mean = product(self._matrix, not self._transposed, weights, Request(request.call))
+        mean = product(self._matrix, not self._transposed, weights, MemberCall(request.call))
         mean = xp.cast(mean, complex_dtype(dtype))
         windows = map(columns.window, range(len(columns.specs)))
         return [part[:, window] for window in windows for part in (mean.real, mean.imag)]
@@ -282,7 +282,7 @@ class Jacobian:
         return result if len(self.shape) == 3 else result[0]
 
 
-def _look_up(table: dict[Any, T], name: object, option: str, request: Request) -> T:
+def _look_up(table: dict[Any, T], name: object, option: str, request: MemberCall) -> T:
     if not (name is None or isinstance(name, str)) or name not in table:
         choices = ", ".join(map(repr, table))
         raise BadValueError._at(

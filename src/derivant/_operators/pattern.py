@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from derivant._backends.budget import capacity
-from derivant._graph.constants import ancestry
-from derivant._graph.derivative import Reason
-from derivant._graph.program import Program
-from derivant._graph.reach import Moves
-from derivant._graph.specs import Array
-from derivant._graph.steps import Native
-from derivant._graph.work import totals
+from derivant._backends.devices import capacity
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array
+from derivant._linear.constants import ancestry
+from derivant._linear.program import Program
+from derivant._linear.reach import Moves
+from derivant._linear.sparsity.detect import Detector, matrix_of, numbered_sources
+from derivant._linear.sparsity.sets import Links, TooDenseError, Unions, empty, links
+from derivant._linear.steps import Native
+from derivant._linear.work import totals
 from derivant._operators.moves import probe
 from derivant._operators.structure import Indices, Structure
-from derivant._sparsity.detect import Detector, matrix_of, numbered_sources
-from derivant._sparsity.sets import Links, TooDenseError, Unions, empty, links
 
 SPARSE_ENOUGH = 0.25
 _LEAST_WORK, _MOST_WORK, _MOST_ENTRIES = 2e6, 1e9, 1e8

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from math import prod
 from textwrap import TextWrapper
 
-from derivant._graph.derivative import Reason
-from derivant._graph.graph import Graph
-from derivant._graph.steps import Native
+from derivant._ir.derivative import Reason
+from derivant._ir.graph import Graph
+from derivant._linear.steps import Native
 from derivant._operators.planner import Choice
 from derivant._operators.routes.traits import ROUTES
-from derivant._text import Printed, counted, format_bytes, format_flops
+from derivant._util.text import Printed, counted, format_bytes, format_flops
 
 _wrapped = TextWrapper(
     100, subsequent_indent=" " * 14, break_long_words=False, break_on_hyphens=False

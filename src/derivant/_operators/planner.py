@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
-from derivant._backends.speeds import speeds
-from derivant._graph.derivative import Reason
-from derivant._operators.engine.jobs import Job, group
-from derivant._operators.engine.network import MismatchError
+from derivant._backends.devices import speeds
+from derivant._engine.jobs import Job, group
+from derivant._engine.network import MismatchError
+from derivant._ir.derivative import Reason
 from derivant._operators.quantities import summands_of
 from derivant._operators.recipe import Recipe, reserved_bytes
 from derivant._operators.routes import colour, offers
 from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Candidate, Kind, Rejection, Task
-from derivant._text import format_bytes, format_flops
+from derivant._util.text import format_bytes, format_flops
 
 _GUARD_LAUNCHES = 8
 _SLOT_COPIES, _LEAST_SHARE = 6, 0.25

@@ -7,9 +7,9 @@ from operator import and_
 
 import numpy as np
 
-from derivant._backends.protocol import Arrays
-from derivant._graph.specs import Array, Shape, Spec, epsilon, working_dtype
-from derivant._graph.steps import Position
+from derivant._backends.arrays import Arrays
+from derivant._ir.specs import Array, Shape, Spec, epsilon, working_dtype
+from derivant._linear.steps import Position
 
 Map = Callable[[Sequence[Array]], Sequence[Array]]
 _ROUNDINGS = 64

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from derivant._graph.program import Program
-from derivant._graph.specs import Array, complex_dtype, is_complex, working_dtype
+from derivant._engine.evaluate import compute_constants
+from derivant._engine.passes import DensePass, Pull
+from derivant._ir.specs import Array, complex_dtype, is_complex, working_dtype
+from derivant._linear.program import Program
 from derivant._operators.dense_passes import native_pass, whole_batch_pass
-from derivant._operators.engine.passes import DensePass, Pull
-from derivant._operators.evaluate import compute_constants
-from derivant._operators.matrix import Matrix, Request, runner
+from derivant._operators.matrix import Matrix, MemberCall, runner
 from derivant._operators.planner import choose
 from derivant._operators.probes import all_of, is_finite
 from derivant._operators.routes import loop
@@ -22,7 +22,7 @@ def product(
     matrix: Matrix,
     transposed: bool,
     leaves: Sequence[Array],
-    request: Request,
+    request: MemberCall,
     *,
     differentiated: bool = False,
 ) -> Array:
@@ -54,7 +54,7 @@ def _real_product(
     matrix: Matrix,
     transposed: bool,
     vector: Sequence[Array],
-    request: Request,
+    request: MemberCall,
     differentiated: bool,
 ) -> Array:
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull

@@ -5,19 +5,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, product
 
-from derivant._graph import constants
-from derivant._graph.constants import Constant
-from derivant._graph.specs import Spec, is_complex
-from derivant._operators.engine.network import (
-    Factor,
-    MismatchError,
-    Network,
-    Summand,
-    extent,
-)
+from derivant._engine.network import Factor, MismatchError, Network, Summand, extent
+from derivant._ir.specs import Spec, is_complex
+from derivant._linear import constants
+from derivant._linear.constants import Constant
 from derivant._operators.layout import Layout
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Candidate, Kind, Task, Term
+from derivant._operators.tasks import BlockTerm, Candidate, Kind, Task
 
 RESULT, MAGNITUDE = 0, 1
 """The totals: the quantity, and what its entries would be if no two paths cancelled."""
@@ -58,7 +52,7 @@ class Quantity:
     expanded: bool
     """Whether terms are products, whose Gram forms can cancel, and not plain blocks."""
 
-    def summands(self, terms: Sequence[Term]) -> list[Summand]:
+    def summands(self, terms: Sequence[BlockTerm]) -> list[Summand]:
         kind = self.task.kind
         terms = [term.transposed() if self.task.transposed else term for term in terms]
         if kind is Kind.CENTRED_GRAM and not self.expanded:
@@ -72,11 +66,11 @@ class Quantity:
         magnitudes = map(self._magnitude, terms) if self.expanded and kind in QUADRATIC else ()
         return [*found, *magnitudes]
 
-    def _offsets(self, term: Term) -> tuple[int, int, int]:
+    def _offsets(self, term: BlockTerm) -> tuple[int, int, int]:
         rows, columns = self.structure.layout.sides(self.task.transposed)
         return 0, rows.offsets[term.row], columns.offsets[term.column]
 
-    def _extra(self, position: int, term: Term) -> Factor:
+    def _extra(self, position: int, term: BlockTerm) -> Factor:
         """An extra slot that holds a vector over the samples and columns of `term`."""
         axes = term.network.indices[_SAMPLES], term.network.indices[_COLUMNS]
         slot = self.structure.slot_count + position
@@ -102,7 +96,7 @@ class Quantity:
             indices.append(tuple(index))
         return Summand(network.with_indices(indices), total, (0, *(offsets[i] for i in kept)))
 
-    def _linear(self, term: Term) -> Iterator[Summand]:
+    def _linear(self, term: BlockTerm) -> Iterator[Summand]:
         kind, network, offsets = self.task.kind, term.network, self._offsets(term)
         if kind is Kind.DENSE:
             yield self._summand(network, [_ROWS, _COLUMNS], offsets)
@@ -131,7 +125,7 @@ class Quantity:
         mask = constants.shifted_identity(m, n, shift, self.structure.dtype)
         return network.times(Factor(mask, (rows, columns)))
 
-    def _norms(self, terms: Sequence[Term]) -> Iterator[Summand]:
+    def _norms(self, terms: Sequence[BlockTerm]) -> Iterator[Summand]:
         for group in _grouped(terms, lambda term: (term.row, term.column)):
             for a, b in combinations_with_replacement(group, 2):
                 network = _pair(a, b, _ROWS, _COLUMNS)
@@ -140,19 +134,19 @@ class Quantity:
                     kept = _NORM_AXES[self.task.kind]
                     yield self._summand(replace(network, scale=scale), kept, self._offsets(a))
 
-    def _gram(self, terms: Sequence[Term]) -> Iterator[Summand]:
+    def _gram(self, terms: Sequence[BlockTerm]) -> Iterator[Summand]:
         for group in _grouped(terms, lambda term: term.column):
             for a, b in product(group, repeat=2):
                 offsets = self._offsets(a) + self._offsets(b)
                 yield self._summand(_pair(a, b, _COLUMNS), [_ROWS, _COPY + _ROWS], offsets)
 
-    def _magnitude(self, term: Term) -> Summand:
+    def _magnitude(self, term: BlockTerm) -> Summand:
         squares = tuple(replace(factor, squared=True) for factor in term.network.factors)
         network = Network(term.network.indices, squares, abs(term.network.scale) ** 2)
         kept = _NORM_AXES.get(self.task.kind, [_ROWS])
         return self._summand(network, kept, self._offsets(term), MAGNITUDE)
 
-    def _centred(self, term: Term) -> Iterator[Term]:
+    def _centred(self, term: BlockTerm) -> Iterator[BlockTerm]:
         """Subtract the mean row from a plain block, before it is multiplied and can cancel."""
         network, layout = term.network, self.structure.layout
         (block,) = network.factors
@@ -166,14 +160,16 @@ class Quantity:
             yield term._replace(network=Network(network.indices, (imaginary,), -1j))
 
 
-def _grouped(terms: Sequence[Term], key: Callable[[Term], Hashable]) -> list[list[Term]]:
+def _grouped(
+    terms: Sequence[BlockTerm], key: Callable[[BlockTerm], Hashable]
+) -> list[list[BlockTerm]]:
     groups = defaultdict(list)
     for term in terms:
         groups[key(term)].append(term)
     return list(groups.values())
 
 
-def _pair(a: Term, b: Term, *shared: int) -> Network:
+def _pair(a: BlockTerm, b: BlockTerm, *shared: int) -> Network:
     """One term times the conjugate of another, over the same samples and `shared` indices."""
     network = a.network.beside(replace(b.network, scale=b.network.scale.conjugate()), "copy")
     for position in (_SAMPLES, *shared):

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 
-from derivant._backends.protocol import Tick
-from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array, Spec, complex_dtype, epsilon, is_complex
-from derivant._operators.engine.cost import Cost
-from derivant._operators.engine.execute import Executable
-from derivant._operators.engine.jobs import Chunking
-from derivant._operators.engine.passes import Pull
+from derivant._backends.arrays import Tick
+from derivant._engine.cost import Cost
+from derivant._engine.execute import Executable
+from derivant._engine.jobs import Chunking
+from derivant._engine.passes import Pull
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array, Spec, complex_dtype, epsilon, is_complex
 from derivant._operators.probes import all_of, is_finite
 from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
 from derivant._operators.structure import Structure

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
-from derivant._backends.protocol import Arrays, Linearization
-from derivant._graph.constants import ancestry
-from derivant._graph.derivative import Derivative, Reason
-from derivant._graph.lowering import Lowered, lower
-from derivant._graph.program import Program
-from derivant._graph.samples import PerSample, per_sample
-from derivant._graph.second.expansion import expand
-from derivant._graph.specs import Array, working_dtype
-from derivant._operators.engine.passes import Pull
+from derivant._backends.arrays import Arrays
+from derivant._backends.operators import Linearization
+from derivant._engine.passes import Pull
+from derivant._ir.derivative import Derivative, Reason
+from derivant._ir.specs import Array, working_dtype
+from derivant._linear.constants import ancestry
+from derivant._linear.jets.expansion import expand
+from derivant._linear.lowering import Lowered, lower
+from derivant._linear.program import Program
+from derivant._linear.samples import PerSample, per_sample
 from derivant._operators.layout import Layout
 
 T = TypeVar("T")
@@ -99,7 +100,7 @@ class Structure(_Memo):
             "transposed", lambda: recorded.transposed(shapes)
         )
 
-    def strand(self, forward: bool, source: int) -> Program:
+    def subprogram(self, forward: bool, source: int) -> Program:
         """The program from one source."""
         program = self.program(forward)
         assert isinstance(program, Program)
@@ -110,9 +111,9 @@ class Structure(_Memo):
 
     def per_sample(self, forward: bool, source: int) -> PerSample:
         """The program from one sample's part of one source, whose first axis counts samples."""
-        strand = self.strand(forward, source)
-        count = strand.shapes[strand.sources[0]][0]
-        return self.remember(("samples", forward, source), lambda: per_sample(strand, count))
+        subprogram = self.subprogram(forward, source)
+        count = subprogram.shapes[subprogram.sources[0]][0]
+        return self.remember(("samples", forward, source), lambda: per_sample(subprogram, count))
 
     def natively(
         self, slots: Sequence[Array], pull: Pull, stacked: Sequence[Array]
@@ -131,7 +132,7 @@ class Structure(_Memo):
         return xp.vmap(once, [True] * len(stacked))(*stacked)
 
 
-class Expansion(Structure):
+class JetStructure(Structure):
     """A forward graph. Its program gives slopes and bends, and a slot is a value of the graph."""
 
     @cached_property

@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from derivant import _backends
-from derivant._backends.budget import default_budget, parse_budget
-from derivant._backends.host import is_host_array
-from derivant._backends.protocol import Backend, Linearization
-from derivant._backends.team import Team, agree, announcing
-from derivant._errors import BadTypeError, BadValueError, DerivantError
-from derivant._graph.specs import Array, is_complex
+from derivant._backends.core import Backend
+from derivant._backends.device_group import DeviceGroup, agree, announcing
+from derivant._backends.devices import default_budget
+from derivant._backends.numpy_check import is_host_array
+from derivant._backends.operators import Linearization
+from derivant._ir.specs import Array, is_complex
 from derivant._operators.independence import require_independence
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix
 from derivant._operators.structure import structure_of
 from derivant._operators.trees import Leaves, take_apart
+from derivant._util.arguments import parse_budget
+from derivant._util.errors import BadTypeError, BadValueError, DerivantError
 
 T = TypeVar("T")
 
@@ -33,25 +35,28 @@ class Subject:
         batched: bool,
         budget: int | None,
         has_aux: bool,
-        team: Team | None,
+        device_group: DeviceGroup | None,
     ) -> None:
         self.call, self.backend, self._f, self._has_aux = call, backend, f, has_aux
+        self.operators = _backends.for_operators(backend.name)
         self.inputs, self._leaves = take_apart(backend, x, "x")
         _check_inputs(self.inputs, x, call)
         self.batch = _batch_size(self.inputs, None, call) if batched else None
         point = [self._leaves[position] for position in self.inputs.positions]
-        self.border = backend.border(point, self.batch, call)
-        self.point = self.border.inward(point)
+        self.sharding_adapter = self.operators.sharding_adapter(point, self.batch, call)
+        self.point = self.sharding_adapter.inward(point)
         if self.point is not point:
             self.inputs = replace(self.inputs, specs=take_apart(backend, self.point, "x")[0].specs)
             self.batch = self.batch and self.inputs.specs[0].shape[0]
-        self.xp, self._shared = backend.arrays(self.point), backend.arrays(self.point, team)
+        self.xp, self._shared = backend.arrays(self.point), backend.arrays(self.point, device_group)
         self.budget = default_budget(self._shared.device) if budget is None else budget
-        if team is not None:
-            with self.border.inside():
-                self.point = team.placed(self.point)
+        if device_group is not None:
+            with self.sharding_adapter.inside():
+                self.point = device_group.placed(self.point)
             facts = ", ".join(map(str, self.inputs.specs)) + " as a batch" * batched
-            self.budget = agree(team, call, "x", facts, team.digest(self.point), self.budget)
+            self.budget = agree(
+                device_group, call, "x", facts, device_group.digest(self.point), self.budget
+            )
 
     def shared(self, linearization: Linearization) -> Linearization:
         """With its chunk loops shared among the devices."""
@@ -60,9 +65,9 @@ class Subject:
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[list[Array], tuple[list[Any], Any]]:
         """The real and imaginary parts of f(x); and beside them all its leaves, and `aux`."""
-        value, aux = self.border.theirs(self._run, arrays)
+        value, aux = self.sharding_adapter.theirs(self._run, arrays)
         self.outputs, leaves = take_apart(
-            self.backend, own := self.border.inward(value), "f(x)", self.xp
+            self.backend, own := self.sharding_adapter.inward(value), "f(x)", self.xp
         )
         _check_outputs(self.outputs, value, self.call)
         if self.batch is not None:
@@ -88,7 +93,7 @@ class Subject:
         structure = structure_of(linearization, self.layout(outputs), symmetric)
         if self.batch is not None:
             require_independence(structure, linearization, self.call)
-        return Matrix(linearization, structure, self.budget, self.border)
+        return Matrix(linearization, structure, self.budget, self.sharding_adapter)
 
 
 def with_subject(
@@ -109,16 +114,24 @@ def with_subject(
     *others, last = [b for b in found if type(devices).__module__.startswith(b.name)] or found
 
     def using(backend: Backend) -> T:
-        team = None if devices is None else backend.team(devices, backend.flatten(x)[0], call)
-        with announcing(team):
-            subject = Subject(call, backend, f, x, batched, budget, has_aux, team)
-            with subject.border.inside():
+        device_group = (
+            None
+            if devices is None
+            else _backends.for_operators(backend.name).device_group(
+                devices, backend.flatten(x)[0], call
+            )
+        )
+        with announcing(device_group):
+            subject = Subject(call, backend, f, x, batched, budget, has_aux, device_group)
+            with subject.sharding_adapter.inside():
                 result: Any = use(subject)
-            result = subject.border.outward(result)
-        if team is not None:
+            result = subject.sharding_adapter.outward(result)
+        if device_group is not None:
             leaves = backend.flatten(result.value)[0]
-            digest = team.digest([leaves[position] for position in subject.outputs.positions])
-            agree(team, call, "f(x)", ", ".join(map(str, subject.outputs.specs)), digest)
+            digest = device_group.digest(
+                [leaves[position] for position in subject.outputs.positions]
+            )
+            agree(device_group, call, "f(x)", ", ".join(map(str, subject.outputs.specs)), digest)
         return result
 
     # With NumPy arguments, the framework is the first whose arrays f accepts.

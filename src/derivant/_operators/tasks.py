@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array, Spec
-from derivant._operators.engine.network import Network, Summand
-from derivant._operators.engine.passes import Pull
+from derivant._engine.network import Network, Summand
+from derivant._engine.passes import Pull
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array, Spec
 from derivant._operators.routes.traits import Route
 from derivant._operators.structure import Indices
 
@@ -47,16 +47,16 @@ class Task(NamedTuple):
     """For `LAPLACIAN`: whether it takes a weight for each direction as an extra slot."""
 
 
-class Term(NamedTuple):
+class BlockTerm(NamedTuple):
     """Part of the block of the Jacobian at two leaves. Open: samples, rows and columns."""
 
     row: int
     column: int
     network: Network
 
-    def transposed(self) -> "Term":
+    def transposed(self) -> "BlockTerm":
         samples, rows, columns = self.network.indices
-        return Term(self.column, self.row, self.network.with_indices([samples, columns, rows]))
+        return BlockTerm(self.column, self.row, self.network.with_indices([samples, columns, rows]))
 
 
 class Check(NamedTuple):
@@ -81,7 +81,7 @@ class Assembly(NamedTuple):
 class Candidate:
     route: Route
     method: str
-    terms: Sequence[Term]
+    terms: Sequence[BlockTerm]
     checks: Sequence[Check] = ()
     notes: Sequence[Reason] = ()
     assembly: Assembly | None = None

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from derivant import _backends
-from derivant._backends.host import is_host_array
-from derivant._backends.protocol import Arrays, Backend, Tree
-from derivant._errors import BadTypeError, BadValueError
-from derivant._graph.specs import Array, Spec, is_inexact
+from derivant._backends.arrays import Arrays
+from derivant._backends.core import Backend, Tree
+from derivant._backends.numpy_check import is_host_array
+from derivant._ir.specs import Array, Spec, is_inexact
 from derivant._operators.layout import Side
+from derivant._util.errors import BadTypeError, BadValueError
 
 
 @dataclass(frozen=True)

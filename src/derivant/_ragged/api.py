@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from derivant._backends.budget import host_budget, parse_budget
-from derivant._backends.grouping import Unsuited
-from derivant._calls import require_callable
-from derivant._errors import BadValueError
+from derivant._backends.devices import host_budget
+from derivant._backends.ragged import Unsuited
 from derivant._ragged import remote
-from derivant._ragged.groups import Group, Plan
+from derivant._ragged.groups import Group, RaggedPlan
 from derivant._ragged.items import Failed, Items
 from derivant._ragged.mapping import Mapping
 from derivant._ragged.tasks import require_executor
+from derivant._util.arguments import parse_budget, require_callable
+from derivant._util.errors import BadValueError
 
 Pad = bool | Literal["auto"]
 
@@ -50,7 +50,7 @@ def map(
 
 def plan(
     f: Callable[[Any], Any], items: Any, *, pad: Pad = "auto", memory: int | str | None = None
-) -> Plan:
+) -> RaggedPlan:
     """How `map` would group the items, and why. It traces `f`, or in PyTorch calls it twice."""
     source, budget = _read("dv.ragged.plan", f, items, pad, memory)
     groups, start, used = list[Group](), 0, host_budget(budget)
@@ -61,7 +61,7 @@ def plan(
                 positions = [start + position for position in group.positions]
                 groups.append(group._replace(positions=positions, run=None))
         start, used = start + len(window), mapping.budget
-    return Plan(groups, used)
+    return RaggedPlan(groups, used)
 
 
 def _read(call: str, f: Any, items: Any, pad: Any, memory: Any) -> tuple[Items, int | None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from derivant._backends.grouping import Sketch
+from derivant._backends.ragged import Sketch
 
 LAUNCH = 2e-5
 REPEATS = 30

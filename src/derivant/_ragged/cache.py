@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from derivant import _backends
-from derivant._backends.budget import parse_budget
-from derivant._errors import BadStateError, BadValueError, ForeignFileError
+from derivant._util.arguments import parse_budget
+from derivant._util.errors import BadStateError, BadValueError, ForeignFileError
 
 _CALL = "dv.enable_compile_cache"
 _TAG = "made-by-derivant.txt"
@@ -50,7 +50,7 @@ def enable_compile_cache(
             warnings.warn(f"{message}, so new programs are not kept", RuntimeWarning, stacklevel=2)
             writable = False
         if os.access(own, os.R_OK):
-            _backends.grouping(name).use_cache(own, nbytes, writable=writable)
+            _backends.for_ragged(name).use_cache(own, nbytes, writable=writable)
     return folder
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from math import inf, prod
 from typing import Any
 
-from derivant._backends.agreement import disagreement, numbers
-from derivant._backends.grouping import Eager, Grouping, Survey, Unsuited
-from derivant._backends.speeds import Speeds
+from derivant._backends.devices import Speeds
+from derivant._backends.ragged import CallProfile, Eager, RaggedBackend, Unsuited
+from derivant._backends.results import disagreement, numbers
 from derivant._ragged.groups import EXACT, SINGLY, Group, even
 from derivant._ragged.items import Failed
-from derivant._text import described
+from derivant._util.text import described
 
 _LAUNCH, _BATCHED_LAUNCH, _VMAP = 2e-6, 1e-5, 8e-5
 """Seconds: for an operator that the user calls directly, for one under `vmap`, and to enter it."""
@@ -29,7 +29,12 @@ def _break_even(operations: int, seconds: float) -> float:
 
 class EagerPlanner:
     def __init__(
-        self, eager: Eager, grouping: Grouping, items: Sequence[Any], budget: int, speeds: Speeds
+        self,
+        eager: Eager,
+        grouping: RaggedBackend,
+        items: Sequence[Any],
+        budget: int,
+        speeds: Speeds,
     ) -> None:
         self._speeds = speeds
         self._eager, self._grouping, self._items, self._budget = eager, grouping, items, budget
@@ -37,7 +42,7 @@ class EagerPlanner:
         """The results of the calls that it watched."""
         self._compared, self._obstacle = False, ""
 
-    def _survey(self, position: int) -> Survey:
+    def _survey(self, position: int) -> CallProfile:
         try:
             survey = self._eager.survey(self._items[position])
         except Exception as error:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from derivant._backends.grouping import Batched
-from derivant._graph.specs import Shape
-from derivant._text import Printed, aligned, counted, format_bytes, printable
+from derivant._backends.ragged import Batched
+from derivant._ir.specs import Shape
+from derivant._util.text import Printed, aligned, counted, format_bytes, printable
 
 PADDED, EXACT, SINGLY = "padded", "exact", "one by one"
 _MOST_ROWS = 24
@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Printed):
+class RaggedPlan(Printed):
     """How items would be mapped. Its fields and wording are diagnostics, free to change."""
 
     groups: Sequence[Group]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from derivant import _backends
-from derivant._errors import BadTypeError
+from derivant._util.errors import BadTypeError
 
 
 class Failed(Exception):

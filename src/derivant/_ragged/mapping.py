@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from derivant import _backends
-from derivant._backends.budget import default_budget, host_budget
-from derivant._backends.grouping import Batched, Eager, Grouping, Unsuited
-from derivant._backends.protocol import Backend
-from derivant._backends.speeds import speeds
-from derivant._progress import progress_bar
+from derivant._backends.core import Backend
+from derivant._backends.devices import default_budget, host_budget, speeds
+from derivant._backends.ragged import Batched, Eager, RaggedBackend, Unsuited
 from derivant._ragged.eager import EagerPlanner
 from derivant._ragged.groups import SINGLY, Group
 from derivant._ragged.items import Failed
 from derivant._ragged.traced import TracedPlanner
-from derivant._text import described, printable
+from derivant._util.progress import progress_bar
+from derivant._util.text import described, printable
 
 _SECONDS_PER_TRACE, _SECONDS_PER_CALL = 0.01, 1e-3
 
@@ -54,7 +53,7 @@ class Mapping:
             owners = [b for b in owners if b.arrays([]).device.fuses]
         return owners[0] if len(owners) == 1 else None
 
-    def _kinds(self, grouping: Grouping) -> dict[Hashable, list[int]]:
+    def _kinds(self, grouping: RaggedBackend) -> dict[Hashable, list[int]]:
         kinds: dict[Hashable, list[int]] = {}
         signature = grouping.signature
         for position, item in enumerate(self._items):
@@ -69,7 +68,7 @@ class Mapping:
             return [Group(SINGLY, [], reason="the items are not arrays of f's framework")]
         device = backend.arrays(backend.flatten(self._items[0])[0]).device
         self.budget = default_budget(device) if self._asked is None else self._asked
-        grouping = _backends.grouping(backend.name)
+        grouping = _backends.for_ragged(backend.name)
         if isinstance(subject := grouping.subject(self._f, device), Eager):
             planner = EagerPlanner(subject, grouping, self._items, self.budget, speeds(device))
             self._done = planner.done

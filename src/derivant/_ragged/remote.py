@@ -9,13 +9,13 @@ from importlib import import_module
 from typing import Any
 
 from derivant import _backends
-from derivant._backends.budget import host_budget
-from derivant._backends.grouping import Unsuited
-from derivant._errors import BadStateError
-from derivant._progress import progress_bar
+from derivant._backends.devices import host_budget
+from derivant._backends.ragged import Unsuited
 from derivant._ragged.items import Failed, weight
 from derivant._ragged.mapping import Mapping
 from derivant._ragged.tasks import Task, completed
+from derivant._util.errors import BadStateError
+from derivant._util.progress import progress_bar
 
 _TASKS = 64
 _RUN = uuid.uuid4()
@@ -31,14 +31,14 @@ def _work(
     with ExitStack() as stack:
         for name, mode in modes.items():
             import_module(name)
-            stack.enter_context(_backends.grouping(name).in_mode(mode))
+            stack.enter_context(_backends.for_ragged(name).in_mode(mode))
         try:
             results = Mapping(f, items, pad, budget, False).run()
         except Failed as failure:
             return failure
         for backend in _backends.owners(results) if caller != _process() else ():
             arrays = filter(backend.owns, backend.flatten(results)[0])
-            if any(map(_backends.grouping(backend.name).is_followed, arrays)):
+            if any(map(_backends.for_ragged(backend.name).is_followed, arrays)):
                 problem = "gradients cannot flow back from another process"
                 raise BadStateError._at(call, problem, "use torch.no_grad(), or threads.")
     return results
@@ -56,7 +56,7 @@ def run(
     """Items of like size go together, so that each task needs few programs."""
     try:
         used = _backends.owners(items[:1]) or _backends.imported()
-        modes = {backend.name: _backends.grouping(backend.name).mode() for backend in used}
+        modes = {backend.name: _backends.for_ragged(backend.name).mode() for backend in used}
     except Unsuited as reason:
         problem = f"an executor cannot be used here: {reason}"
         raise BadStateError._at(call, problem, "leave executor out.") from None

@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from typing import Any, NamedTuple
 
-from derivant._errors import BadStateError, BadTypeError
-from derivant._text import described
+from derivant._util.errors import BadStateError, BadTypeError
+from derivant._util.text import described
 
 
 class Task(NamedTuple):

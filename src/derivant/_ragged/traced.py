@@ -14,8 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from derivant._backends.grouping import Grouping, Layout, Program, Sketch, Tracing, Unsuited
-from derivant._graph.specs import Shape
+from derivant._backends.ragged import (
+    BucketProgram,
+    RaggedBackend,
+    Sketch,
+    Tracing,
+    Unsuited,
+    Variation,
+)
+from derivant._ir.specs import Shape
 from derivant._ragged import buckets
 from derivant._ragged.groups import EXACT, PADDED, SINGLY, Group, even
 
@@ -28,8 +35,8 @@ _MOST_BATCHED, _BATCH_SECONDS = 32, 2.5e-3
 class _Bucket:
     template: Sketch
     shapes: Sequence[Shape]
-    layout: Layout
-    program: Program
+    layout: Variation
+    program: BucketProgram
     batch: int
     reason: str = ""
 
@@ -68,7 +75,7 @@ def remembered(key: Hashable) -> Memory:
 
 class TracedPlanner:
     def __init__(
-        self, tracing: Tracing, grouping: Grouping, items: Sequence[Any], pad: Any, budget: int
+        self, tracing: Tracing, grouping: RaggedBackend, items: Sequence[Any], pad: Any, budget: int
     ) -> None:
         self._tracing, self._grouping, self._items = tracing, grouping, items
         self._pad, self._budget, self._key = pad, budget, (tracing.key, pad, budget)
@@ -116,7 +123,7 @@ class TracedPlanner:
         family.members += [sketch] * is_new
         return family
 
-    def _layout(self, members: Sequence[Sketch]) -> Layout:
+    def _layout(self, members: Sequence[Sketch]) -> Variation:
         numbers = np.array([member.numbers for member in members])
         varying, columns = (numbers != numbers[0]).any(0), np.full(numbers.shape[1], -1)
         places: dict[bytes, int] = {}
@@ -124,7 +131,7 @@ class TracedPlanner:
             columns[slot] = places.setdefault(numbers[:, slot].tobytes(), len(places))
         values = zip(*(member.values for member in members), strict=True)
         same = self._tracing.same
-        return Layout(columns, tuple(not all(same(xs[0], x) for x in xs[1:]) for xs in values))
+        return Variation(columns, tuple(not all(same(xs[0], x) for x in xs[1:]) for xs in values))
 
     def _fits(self, sketch: Sketch, bucket: _Bucket) -> bool:
         """Whether it is no larger, and differs only in what the program is told."""
@@ -181,7 +188,7 @@ class TracedPlanner:
             raise Unsuited(reason)
         return reason
 
-    def _bucket(self, template: Sketch, shapes: Any, layout: Layout, count: int) -> _Bucket:
+    def _bucket(self, template: Sketch, shapes: Any, layout: Variation, count: int) -> _Bucket:
         seconds, nbytes = template.own_seconds, template.nbytes(template.numbers)
         most = min(
             _MOST_BATCHED, _BATCH_SECONDS / (seconds + 1e-9), self._budget / (2 * nbytes + 1)

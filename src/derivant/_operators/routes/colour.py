@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from derivant._graph.constants import counting, fixed
-from derivant._graph.derivative import Reason
-from derivant._graph.program import Program
-from derivant._graph.specs import Array, Shape, Spec, complex_dtype, is_complex, itemsize
-from derivant._graph.steps import Use
+from derivant._engine.network import Block, Factor, Index, Network, Summand, new_index
+from derivant._engine.passes import DensePass, NumberedPass, Pass, Pull
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array, Shape, Spec, complex_dtype, is_complex, itemsize
+from derivant._linear.constants import counting, fixed
+from derivant._linear.program import Program
+from derivant._linear.sparsity.parts import Cover, Part, cover
+from derivant._linear.steps import Use
 from derivant._operators.dense_passes import native_pass, per_sample_pass
-from derivant._operators.engine.network import Block, Factor, Index, Network, Summand, new_index
-from derivant._operators.engine.passes import DensePass, NumberedPass, Pass, Pull
 from derivant._operators.pattern import SPARSE_ENOUGH, Pattern, pattern_of
 from derivant._operators.quantities import RESULT
 from derivant._operators.routes.traits import COLOUR, LOOP
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Kind, Rejection, Task
-from derivant._sparsity.parts import Cover, Part, cover
-from derivant._text import counted
+from derivant._util.text import counted
 
 _NORMS = (Kind.NORM, Kind.ROW_NORMS, Kind.COLUMN_NORMS)
 _KINDS = (*_NORMS, Kind.TRACE, Kind.DIAGONAL, Kind.DENSE, Kind.SPARSE)

@@ -6,96 +6,109 @@ matrices can be multiplied with each other, once, in place of with every directi
 
 from collections.abc import Callable, Iterator, Sequence
 
-from derivant._graph import constants
-from derivant._graph.graph import last_uses
-from derivant._graph.program import Program
-from derivant._graph.steps import Native
-from derivant._graph.work import multiplies_matrices
-from derivant._operators.engine.network import Block, Factor, Index, Network, new_index
+from derivant._engine.network import Block, Factor, Index, Network, new_index
+from derivant._ir.graph import last_uses
+from derivant._linear import constants
+from derivant._linear.program import Program
+from derivant._linear.steps import Native
+from derivant._linear.work import multiplies_matrices
 from derivant._operators.routes.expand import MOST_TERMS, NoExpansionError, expand
-from derivant._operators.routes.strands import Strand
 from derivant._operators.routes.stream import streamed
-from derivant._operators.tasks import Term
+from derivant._operators.routes.subprograms import Subprogram
+from derivant._operators.tasks import BlockTerm
 
-Method = Callable[[Strand], Sequence[Term]]
+Method = Callable[[Subprogram], Sequence[BlockTerm]]
 
 
-def whole(strand: Strand) -> list[Term]:
+def whole(subprogram: Subprogram) -> list[BlockTerm]:
     """One network for each path through the program."""
-    return _terms(strand, _symbolic(strand, strand.program))
+    return _terms(subprogram, _symbolic(subprogram, subprogram.program))
 
 
-def last_products(strand: Strand) -> list[Term]:
+def last_products(subprogram: Subprogram) -> list[BlockTerm]:
     """Stream up to the last matrix product before each sink."""
-    program = strand.program
+    program = subprogram.program
     if _frontier(program) == [sink for sink in dict.fromkeys(program.sinks) if sink is not None]:
         raise NoExpansionError("no matrix product comes last", None)
-    return _terms(strand, _streamed_with_tail(strand, program, _directions(strand)))
+    return _terms(subprogram, _streamed_with_tail(subprogram, program, _directions(subprogram)))
 
 
-def cut_after_products(strand: Strand) -> list[Term]:
+def cut_after_products(subprogram: Subprogram) -> list[BlockTerm]:
     """Cut at the narrowest value; what comes before it stays symbolic."""
-    head, rest, waist = _cut(strand.program)
-    return _joined(strand, _symbolic(strand, head)[0], rest, waist)
+    head, rest, bottleneck = _cut(subprogram.program)
+    return _joined(subprogram, _symbolic(subprogram, head)[0], rest, bottleneck)
 
 
-def cut_between_streams(strand: Strand) -> list[Term]:
+def cut_between_streams(subprogram: Subprogram) -> list[BlockTerm]:
     """Cut at the narrowest value, and stream outwards from it in both directions."""
-    head, rest, waist = _cut(strand.program)
+    head, rest, bottleneck = _cut(subprogram.program)
     if (obstacle := head.obstacle_to_transposing()) is not None:
         raise NoExpansionError(*obstacle)
     backwards = head.transposed([head.shapes[rest.sources[0]]])
-    (networks,) = _streamed_with_tail(strand, backwards, waist)
+    (networks,) = _streamed_with_tail(subprogram, backwards, bottleneck)
     turned = [n.with_indices([n.indices[0], n.indices[2], n.indices[1]]) for n in networks]
-    return _joined(strand, turned, rest, waist)
+    return _joined(subprogram, turned, rest, bottleneck)
 
 
-def _directions(strand: Strand) -> Index:
-    return strand.ends.directions(strand.program.size(strand.program.sources[0]))[0]
+def _directions(subprogram: Subprogram) -> Index:
+    return subprogram.ends.directions(subprogram.program.size(subprogram.program.sources[0]))[0]
 
 
-def _terms(strand: Strand, sinks: Sequence[Sequence[Network]]) -> list[Term]:
-    pairs = zip(strand.sinks, sinks, strict=True)
-    return [strand.term(sink, network) for sink, networks in pairs for network in networks]
+def _terms(subprogram: Subprogram, sinks: Sequence[Sequence[Network]]) -> list[BlockTerm]:
+    pairs = zip(subprogram.sinks, sinks, strict=True)
+    return [subprogram.term(sink, network) for sink, networks in pairs for network in networks]
 
 
-def _symbolic(strand: Strand, program: Program) -> list[list[Network]]:
-    directions = _directions(strand)
-    return expand(program, {program.sources[0]: Network((strand.samples, directions, directions))})
+def _symbolic(subprogram: Subprogram, program: Program) -> list[list[Network]]:
+    directions = _directions(subprogram)
+    return expand(
+        program, {program.sources[0]: Network((subprogram.samples, directions, directions))}
+    )
 
 
-def _streamed_with_tail(strand: Strand, program: Program, directions: Index) -> list[list[Network]]:
+def _streamed_with_tail(
+    subprogram: Subprogram, program: Program, directions: Index
+) -> list[list[Network]]:
     frontier = _frontier(program)
     sizes = [program.size(value) for value in frontier]
     which = constants.counting(program.size(program.sources[0]))
-    body = streamed(strand.ends.structure, program.between(program.sources, frontier), sizes)
+    body = streamed(subprogram.ends.structure, program.between(program.sources, frontier), sizes)
     seeds = {}
     for result, value in enumerate(frontier):
-        indices = strand.samples, directions, new_index("inner", ("frontier", value), sizes[result])
+        indices = (
+            subprogram.samples,
+            directions,
+            new_index("inner", ("frontier", value), sizes[result]),
+        )
         seeds[value] = Network(indices, (Factor(Block(body, which, result), indices),))
     return expand(program.between(frontier, program.sinks), seeds)
 
 
-def _joined(strand: Strand, heads: Sequence[Network], rest: Program, waist: Index) -> list[Term]:
+def _joined(
+    subprogram: Subprogram, heads: Sequence[Network], rest: Program, bottleneck: Index
+) -> list[BlockTerm]:
     sinks = []
-    for tails in _streamed_with_tail(strand, rest, waist):
+    for tails in _streamed_with_tail(subprogram, rest, bottleneck):
         if len(heads) * len(tails) > MOST_TERMS:
             raise NoExpansionError("too many paths cross the narrowest point", None)
         networks = [tail.beside(head, "head") for head in heads for tail in tails]
         networks = [network.joined(0, 3).joined(1, 5) for network in networks]
         sinks.append([n.with_indices([n.indices[0], n.indices[4], n.indices[2]]) for n in networks])
-    return _terms(strand, sinks)
+    return _terms(subprogram, sinks)
 
 
 def _cut(program: Program) -> tuple[Program, Program, Index]:
-    waist = min(_waists(program), key=program.size, default=None)
-    if waist is None or program.size(waist) >= program.size(program.sources[0]):
+    bottleneck = min(_bottlenecks(program), key=program.size, default=None)
+    if bottleneck is None or program.size(bottleneck) >= program.size(program.sources[0]):
         raise NoExpansionError("no narrower value lies on every path", None)
-    head, rest = program.between(program.sources, [waist]), program.between([waist], program.sinks)
-    return head, rest, new_index("inner", "waist", program.size(waist))
+    head, rest = (
+        program.between(program.sources, [bottleneck]),
+        program.between([bottleneck], program.sinks),
+    )
+    return head, rest, new_index("inner", "waist", program.size(bottleneck))
 
 
-def _waists(program: Program) -> Iterator[int]:
+def _bottlenecks(program: Program) -> Iterator[int]:
     """The real values that every path from the source passes through."""
     live, complex_values = set(program.sources), program.complex_values()
     read = {value for step in program.steps for value in step.inputs}

@@ -3,19 +3,12 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import prod
 
-from derivant._graph import constants
-from derivant._graph.derivative import Reason
-from derivant._graph.program import Program
-from derivant._graph.specs import Shape
-from derivant._graph.steps import Add, Einsum, Join, Reshape, Slice, Step
-from derivant._operators.engine.network import (
-    Factor,
-    Index,
-    MismatchError,
-    Network,
-    cut,
-    new_index,
-)
+from derivant._engine.network import Factor, Index, MismatchError, Network, cut, new_index
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Shape
+from derivant._linear import constants
+from derivant._linear.program import Program
+from derivant._linear.steps import Add, Einsum, Join, Reshape, Slice, Step
 
 MOST_TERMS = 8
 """A norm takes every pair of terms, so more than this is slower to plan than to stream."""

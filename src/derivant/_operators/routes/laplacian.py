@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 
-from derivant._graph.constants import Constant, counting
-from derivant._graph.derivative import Reason
-from derivant._graph.program import Program
-from derivant._graph.second import seeding
-from derivant._graph.second.slots import TooManySlotsError
-from derivant._graph.specs import Array
-from derivant._graph.steps import Curve, Use
+from derivant._engine.evaluate import Evaluator
+from derivant._engine.network import Block, Factor, Network, Summand, new_index
+from derivant._engine.passes import NumberedPass, Pass, Pull, work_of
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array
+from derivant._linear.constants import Constant, counting
+from derivant._linear.jets import seeding
+from derivant._linear.jets.slots import TooManySlotsError
+from derivant._linear.program import Program
+from derivant._linear.steps import Curve, Use
 from derivant._operators.dense_passes import one_sample
-from derivant._operators.engine.network import Block, Factor, Network, Summand, new_index
-from derivant._operators.engine.passes import NumberedPass, Pass, Pull, work_of
-from derivant._operators.evaluate import Evaluator
 from derivant._operators.quantities import RESULT
 from derivant._operators.routes.traits import LAPLACIAN
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Rejection, Task
-from derivant._text import counted
+from derivant._util.text import counted
 
 _GROUP = 16
 """Dense directions that share one pass of their summed second derivatives."""

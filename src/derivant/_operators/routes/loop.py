@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from derivant._graph.derivative import Reason
-from derivant._graph.specs import Array
-from derivant._graph.steps import Use
+from derivant._engine.network import Block, Factor, Network
+from derivant._engine.passes import DensePass, NumberedPass, Pass, Pull
+from derivant._ir.derivative import Reason
+from derivant._ir.specs import Array
+from derivant._linear.steps import Use
 from derivant._operators.dense_passes import native_pass
-from derivant._operators.engine.network import Block, Factor, Network
-from derivant._operators.engine.passes import DensePass, NumberedPass, Pass, Pull
 from derivant._operators.probes import acts_linearly
-from derivant._operators.routes.strands import Ends, all_ends
+from derivant._operators.routes.subprograms import Ends, all_ends
 from derivant._operators.routes.traits import LOOP
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Candidate, Check, Task, Term
+from derivant._operators.tasks import BlockTerm, Candidate, Check, Task
 
 _FLOPS_PER_ENTRY = 20
 """What an entry costs in a pass that is repeated for each sample, where memory sets the pace."""
@@ -43,7 +43,7 @@ def linearity(structure: Structure) -> Check:
 
 def whole_batch_terms(
     structure: Structure, task: Task, forward: bool, derivative: DensePass, *, alone: bool = False
-) -> Iterator[Term]:
+) -> Iterator[BlockTerm]:
     sources, sinks = structure.layout.sides(forward)
     for ends in all_ends(structure, task, forward):
         directions, which = ends.directions(sources.sizes[sources.components[ends.source].leaf])

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from derivant._graph.derivative import Reason
-from derivant._graph.program import Program
+from derivant._engine.network import MismatchError
+from derivant._ir.derivative import Reason
+from derivant._linear.program import Program
 from derivant._operators.dense_passes import whole_batch_pass
-from derivant._operators.engine.network import MismatchError
 from derivant._operators.routes import contract, laplacian, loop
 from derivant._operators.routes.expand import NoExpansionError
-from derivant._operators.routes.strands import Strand, folded_strands, plain_strands
 from derivant._operators.routes.stream import stream_terms
+from derivant._operators.routes.subprograms import Subprogram, folded_subprograms, plain_subprograms
 from derivant._operators.routes.traits import CONTRACT, ROUTES, STREAM
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Candidate, Kind, Rejection, Task, Term
+from derivant._operators.tasks import BlockTerm, Candidate, Kind, Rejection, Task
 
 _WORTH_TRYING = 4
 """A mode with this many times the directions of the other is not planned."""
@@ -40,9 +40,11 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
             and not structure.forward
             and task.kind is not Kind.COLUMNS
         ):
-            strands, notes = folded_strands(structure, task)
-            if any(strand.folded is not None for strand in strands):
-                yield from _from_strands(strands, "rows, split along the first axis of f(x)", notes)
+            subprograms, notes = folded_subprograms(structure, task)
+            if any(subprogram.folded is not None for subprogram in subprograms):
+                yield from _from_subprograms(
+                    subprograms, "rows, split along the first axis of f(x)", notes
+                )
             else:
                 yield from (Rejection(CONTRACT, "per-sample gradients", note) for note in notes)
     yield from loop.candidates(structure, task)
@@ -61,41 +63,41 @@ def _in_mode(structure: Structure, task: Task, forward: bool) -> Iterator[Candid
     if not isinstance(program, Program):
         yield Rejection(STREAM, mode, program)
         return
-    strands = plain_strands(structure, task, forward)
-    if isinstance(strands, Reason):
-        yield Rejection(CONTRACT, mode, strands)
+    subprograms = plain_subprograms(structure, task, forward)
+    if isinstance(subprograms, Reason):
+        yield Rejection(CONTRACT, mode, subprograms)
     else:
-        yield from _from_strands(strands, mode, [], first=forward == structure.forward)
-    if isinstance(strands, Reason) or any(strand.checks for strand in strands):
+        yield from _from_subprograms(subprograms, mode, [], first=forward == structure.forward)
+    if isinstance(subprograms, Reason) or any(subprogram.checks for subprogram in subprograms):
         derivative = whole_batch_pass(structure, forward)
         terms = list(loop.whole_batch_terms(structure, task, forward, derivative))
-        notes = [strands] if isinstance(strands, Reason) else []
+        notes = [subprograms] if isinstance(subprograms, Reason) else []
         yield Candidate(STREAM, f"{mode}, the whole batch at once", terms, notes=notes)
 
 
-def _from_strands(
-    strands: Sequence[Strand], mode: str, notes: Sequence[Reason], *, first: bool = True
+def _from_subprograms(
+    subprograms: Sequence[Subprogram], mode: str, notes: Sequence[Reason], *, first: bool = True
 ) -> Iterator[Candidate | Rejection]:
-    checks = [check for strand in strands for check in strand.checks]
-    streams = [list(stream_terms(strand)) for strand in strands]
+    checks = [check for subprogram in subprograms for check in subprogram.checks]
+    streams = [list(stream_terms(subprogram)) for subprogram in subprograms]
     yield Candidate(STREAM, mode, [term for terms in streams for term in terms], checks, notes)
-    if not strands or strands[0].ends.task.kind is Kind.COLUMNS:
+    if not subprograms or subprograms[0].ends.task.kind is Kind.COLUMNS:
         return
-    folded = any(strand.folded is not None for strand in strands)
+    folded = any(subprogram.folded is not None for subprogram in subprograms)
     # Only the method that streams from the sources depends on the mode.
     for name, method in contract.METHODS.items():
         if not first and method is not contract.last_products:
             continue
         title = f"{name} ({mode})" if method is contract.last_products or folded else name
-        terms: list[Term] = []
+        terms: list[BlockTerm] = []
         failures = []
-        for strand, streamed in zip(strands, streams, strict=True):
+        for subprogram, streamed in zip(subprograms, streams, strict=True):
             try:
-                terms += method(strand)
+                terms += method(subprogram)
             except (NoExpansionError, MismatchError) as error:
                 failures.append(error.reason if isinstance(error, NoExpansionError) else MISMATCH)
                 terms += streamed
-        if len(failures) == len(strands):
+        if len(failures) == len(subprograms):
             yield Rejection(CONTRACT, title, failures[0])
         else:
             yield Candidate(CONTRACT, title, terms, checks, [*notes, *failures])

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from derivant._graph.constants import Constant
-from derivant._graph.program import Program
-from derivant._graph.specs import Array
-from derivant._graph.steps import Native, Use
-from derivant._operators.engine.network import Block, Factor, Network
-from derivant._operators.engine.passes import NumberedPass, Pass, Pull
-from derivant._operators.evaluate import Evaluator, Units
-from derivant._operators.routes.strands import Strand
+from derivant._engine.evaluate import Evaluator, Units
+from derivant._engine.network import Block, Factor, Network
+from derivant._engine.passes import NumberedPass, Pass, Pull
+from derivant._ir.specs import Array
+from derivant._linear.constants import Constant
+from derivant._linear.program import Program
+from derivant._linear.steps import Native, Use
+from derivant._operators.routes.subprograms import Subprogram
 from derivant._operators.structure import Structure
-from derivant._operators.tasks import Kind, Term
+from derivant._operators.tasks import BlockTerm, Kind
 
 
 def streamed(
@@ -37,18 +37,18 @@ def streamed(
     return Pass(run, evaluator.uses + extra, evaluator.work(), divisible)
 
 
-def stream_terms(strand: Strand) -> Iterator[Term]:
-    ends, program = strand.ends, strand.program
+def stream_terms(subprogram: Subprogram) -> Iterator[BlockTerm]:
+    ends, program = subprogram.ends, subprogram.program
     directions, which = ends.directions(program.size(program.sources[0]))
     side = ends.structure.layout.sides(ends.forward)[1]
     sizes = [
         side.sizes[side.components[sink].leaf] if value is None else program.size(value)
-        for sink, value in zip(strand.sinks, program.sinks, strict=True)
+        for sink, value in zip(subprogram.sinks, program.sinks, strict=True)
     ]
     rows = streamed(ends.structure, program, sizes, ends.picked if ends.picks_entries else None)
-    for result, sink in enumerate(strand.sinks):
+    for result, sink in enumerate(subprogram.sinks):
         # A block of zeros matters only once the mean row is taken from it.
         if program.sinks[result] is not None or ends.task.kind is Kind.CENTRED_GRAM:
-            indices = strand.samples, directions, ends.entries(sink, sizes[result])
+            indices = subprogram.samples, directions, ends.entries(sink, sizes[result])
             block = Factor(Block(rows, which, result), indices)
-            yield strand.term(sink, Network(indices, (block,)))
+            yield subprogram.term(sink, Network(indices, (block,)))

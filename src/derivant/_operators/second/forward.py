@@ -3,22 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from derivant._backends.protocol import Linearization
-from derivant._graph.second.expansion import primal_values
-from derivant._graph.specs import Array, complex_dtype, is_complex
+from derivant._backends.operators import Linearization
+from derivant._ir.specs import Array, complex_dtype, is_complex
+from derivant._linear.jets.expansion import primal_values
 from derivant._operators.layout import Layout, Side
-from derivant._operators.matrix import Matrix, Request, warn_of_fallback
+from derivant._operators.matrix import Matrix, MemberCall, warn_of_fallback
 from derivant._operators.planner import Choice
 from derivant._operators.probes import is_finite
 from derivant._operators.routes.laplacian import gradient_rows
-from derivant._operators.structure import Expansion, structure_of
+from derivant._operators.structure import JetStructure, structure_of
 from derivant._operators.tasks import Kind, Task
 
 
 @dataclass(frozen=True)
 class Forward:
     matrix: Matrix
-    structure: Expansion
+    structure: JetStructure
     layout: Layout
     """Of f. In that of `structure`, each complex leaf is two real ones."""
     point: Sequence[Array]
@@ -26,21 +26,21 @@ class Forward:
     @staticmethod
     def of(graph: Linearization, layout: Layout, point: Sequence[Array], budget: int) -> "Forward":
         parts = Side(tuple(part.spec for part in layout.outputs.components), layout.outputs.batched)
-        structure = structure_of(graph, replace(layout, outputs=parts), kind=Expansion)
-        assert isinstance(structure, Expansion)
+        structure = structure_of(graph, replace(layout, outputs=parts), kind=JetStructure)
+        assert isinstance(structure, JetStructure)
         return Forward(Matrix(graph, structure, budget), structure, layout, point)
 
     def task(self, *, gradient: bool, weighted: bool = False) -> Task:
         rows = gradient_rows(self.layout.inputs.size) if gradient else 0
         return Task(Kind.LAPLACIAN, width=rows, weighted=weighted)
 
-    def choose(self, task: Task, request: Request) -> Choice:
+    def choose(self, task: Task, request: MemberCall) -> Choice:
         return self.matrix.choose(task, request)
 
     def compute(
         self,
         task: Task,
-        request: Request,
+        request: MemberCall,
         weights: Sequence[Array],
         safe: Callable[[Sequence[Array]], Array],
         others: Sequence[Array],
@@ -66,7 +66,7 @@ class Forward:
             return self._run(task, request, given, len(weights))
         return xp.guarded(fast, slow, [*given, *others])
 
-    def _run(self, task: Task, request: Request, given: Sequence[Array], extras: int) -> Array:
+    def _run(self, task: Task, request: MemberCall, given: Sequence[Array], extras: int) -> Array:
         xp, structure, layout = self.matrix.xp, self.structure, self.layout
         # This call's own graph, since a cached one would bring its own custom rules.
         forward, read, count = (

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from derivant._backends.protocol import Trace
-from derivant._errors import BadValueError, MemoryBudgetError
-from derivant._graph.specs import Array
-from derivant._operators.matrix import Request
+from derivant._backends.operators import Trace
+from derivant._ir.specs import Array
+from derivant._operators.matrix import MemberCall
 from derivant._operators.operator import Jacobian, Per, member
 from derivant._operators.plan import Plan, explain
 from derivant._operators.planner import Choice
@@ -16,6 +15,7 @@ from derivant._operators.second.forward import Forward
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
+from derivant._util.errors import BadValueError, MemoryBudgetError
 
 _WORTH_COMPARING = 0.05
 """Seconds. A forward Laplacian that takes longer is weighed against the other routes."""
@@ -39,7 +39,7 @@ def hessian(
 
 
 def _hessian(subject: Subject) -> "Hessian":
-    trace = subject.backend.trace(subject, subject.point, subject.call)
+    trace = subject.operators.trace(subject, subject.point, subject.call)
     return subject.xp.with_one_read(lambda: _from_trace(subject, trace))
 
 
@@ -75,7 +75,7 @@ class Hessian(Jacobian):
     @member
     def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The Laplacian."""
-        request = Request("H.trace", route, progress)
+        request = MemberCall("H.trace", route, progress)
         forward, matrix = self._forward, self._matrix
         if isinstance(self._by_laplacian(request), str) or isinstance(forward, str):
             return super().trace(route=route, progress=progress)
@@ -101,7 +101,7 @@ class Hessian(Jacobian):
         """How the member named `quantity` would be computed, and why. Print it."""
         if quantity != "trace" or per or center:
             return super().plan(quantity, per=per, center=center, route=route)
-        found = self._by_laplacian(Request("H.plan", route))
+        found = self._by_laplacian(MemberCall("H.plan", route))
         if isinstance(found, str):
             plan = super().plan(quantity, route=route)
             return replace(plan, rejected=[*plan.rejected, (LAPLACIAN.name, found)])
@@ -111,7 +111,7 @@ class Hessian(Jacobian):
             plan = replace(plan, tested=["the result is finite"], fallback="the other routes")
         return replace(plan, quantity="trace")
 
-    def _by_laplacian(self, request: Request) -> Choice | str:
+    def _by_laplacian(self, request: MemberCall) -> Choice | str:
         """The plan of the forward Laplacian, or why the trace takes another route."""
         forward, forced = self._forward, request.forced
         if forced and not forced.uses_jets:

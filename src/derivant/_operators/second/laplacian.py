@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from derivant._backends.protocol import Trace
-from derivant._errors import BadTypeError
-from derivant._graph.specs import Array, Spec, is_complex
-from derivant._operators.matrix import Matrix, Request
+from derivant._backends.operators import Trace
+from derivant._ir.specs import Array, Spec, is_complex
+from derivant._operators.matrix import Matrix, MemberCall
 from derivant._operators.routes.laplacian import split_program
 from derivant._operators.second.forward import Forward
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
 from derivant._operators.trees import nested
+from derivant._util.errors import BadTypeError
 
 _CALL = "dv.laplacian"
 
@@ -46,18 +46,18 @@ def laplacian(
         weights: Shaped like one sample of `x`, to give Σ wᵢ ∂²f/∂xᵢ² instead.
         progress: Whether to show a progress bar. By default, for long runs in a terminal.
     """
-    use = partial(_laplacian, weights=weights, request=Request(_CALL, None, progress))
+    use = partial(_laplacian, weights=weights, request=MemberCall(_CALL, None, progress))
     return with_subject(use, _CALL, f, x, batched, memory, False, devices)
 
 
-def _laplacian(subject: Subject, weights: Any, request: Request) -> Laplacian:
-    extras = _weights(subject, subject.border.inward(weights))
-    trace = subject.backend.trace(subject, subject.point, _CALL)
+def _laplacian(subject: Subject, weights: Any, request: MemberCall) -> Laplacian:
+    extras = _weights(subject, subject.sharding_adapter.inward(weights))
+    trace = subject.operators.trace(subject, subject.point, _CALL)
     return subject.xp.with_one_read(lambda: _from_trace(subject, trace, extras, request))
 
 
 def _from_trace(
-    subject: Subject, trace: Trace, extras: Sequence[Array], request: Request
+    subject: Subject, trace: Trace, extras: Sequence[Array], request: MemberCall
 ) -> Laplacian:
     xp, point = subject.xp, subject.point
     nesting = Nesting(subject, trace, point)
@@ -105,7 +105,9 @@ def _weights(subject: Subject, weights: Any) -> list[Array]:
     return [xp.concatenate([xp.cast(leaf, dtype).reshape(-1) for leaf in leaves], 0)]
 
 
-def _by_nesting(nesting: Nesting, weights: Sequence[Array], request: Request) -> tuple[Array, Any]:
+def _by_nesting(
+    nesting: Nesting, weights: Sequence[Array], request: MemberCall
+) -> tuple[Array, Any]:
     """What `Forward.compute` gives, from a Hessian for each entry of f(x); and the aux."""
     subject, xp = nesting.subject, nesting.subject.xp
     known = hasattr(subject, "outputs") and subject.layout(subject.outputs).is_empty

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from derivant._backends.protocol import Trace
-from derivant._errors import BadStateError, DerivantError
-from derivant._graph.graph import Graph, Mark
-from derivant._graph.specs import Array, Spec, complex_dtype, is_complex, working_dtype
-from derivant._operators.matrix import Matrix, Request
+from derivant._backends.operators import Trace
+from derivant._ir.graph import Graph, Mark
+from derivant._ir.specs import Array, Spec, complex_dtype, is_complex, working_dtype
+from derivant._operators.matrix import Matrix, MemberCall
 from derivant._operators.products import product
 from derivant._operators.subject import Subject, WrongFrameworkError
 from derivant._operators.trees import Leaves
-from derivant._source import raised_at
-from derivant._text import first_line
+from derivant._util.errors import BadStateError, DerivantError
+from derivant._util.source import raised_at
+from derivant._util.text import first_line
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Nesting:
             seeds = [
                 xp.cast(unit[:, rows.window(i)], structure.dtype) for i in range(len(rows.specs))
             ]
-            flat = finish(product(first, True, seeds, Request(call), differentiated=True))
+            flat = finish(product(first, True, seeds, MemberCall(call), differentiated=True))
         parts = []
         for leaf, (shape, dtype) in enumerate(wanted.specs):
             part = flat[:, columns.window(leaf)].reshape(shape)

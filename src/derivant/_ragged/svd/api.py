@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from derivant import _backends
-from derivant._backends.budget import host_budget, parse_budget
-from derivant._backends.grouping import Grouping
-from derivant._backends.protocol import Tick
-from derivant._calls import whole_number
-from derivant._errors import BadTypeError, BadValueError, MemoryBudgetError
-from derivant._graph.specs import Array, Spec, is_complex, is_real
-from derivant._progress import progress_bar
+from derivant._backends.arrays import Tick
+from derivant._backends.devices import host_budget
+from derivant._backends.ragged import RaggedBackend
+from derivant._ir.specs import Array, Spec, is_complex, is_real
 from derivant._ragged.items import Items
 from derivant._ragged.tasks import Task, completed, require_executor
-from derivant._text import format_bytes
+from derivant._util.arguments import parse_budget, whole_number
+from derivant._util.errors import BadTypeError, BadValueError, MemoryBudgetError
+from derivant._util.progress import progress_bar
+from derivant._util.text import format_bytes
 
 _CALL = "dv.ragged.svd"
 _FLOPS_PER_SECOND = 5e9
@@ -72,7 +72,7 @@ def factor_all(
     devices: Sequence[Any] | None = None,
     progress: bool | None = None,
 ) -> list[Factors]:
-    from derivant._ragged.svd import cores  # SciPy is slow to import
+    from derivant._ragged.svd import cores
 
     run, order, seconds = _Run(items, rank, full, budget, devices), [*range(len(items))], 1e9
     if not items.lazy:
@@ -95,8 +95,8 @@ def factor_all(
     return run.results
 
 
-def _grouping(matrix: Any) -> Grouping | None:
-    return _backends.grouping(owner.name) if (owner := _backends.owner(matrix)) else None
+def _grouping(matrix: Any) -> RaggedBackend | None:
+    return _backends.for_ragged(owner.name) if (owner := _backends.owner(matrix)) else None
 
 
 class _Run:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be limited)
 from threadpoolctl import ThreadpoolController
 
-from derivant._settings import process_wide
+from derivant._util.settings import process_wide
 
 
 @process_wide

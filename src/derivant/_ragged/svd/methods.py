@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from derivant._graph.specs import Spec, wide_dtype
+from derivant._ir.specs import Spec, wide_dtype
 from derivant._ragged.svd.eigen import leading
 
 DIRECT, GRAM, WIDE_GRAM = "LAPACK", "Gram matrix", "Gram matrix in double precision"

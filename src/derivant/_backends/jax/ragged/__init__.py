@@ -1,1 +1,1 @@
-"""Running a jaxpr on padded arrays."""
+"""JAX, for `dv.ragged`."""

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from derivant._backends.grouping import Unsuited
-from derivant._backends.jax import internals
-from derivant._graph.specs import Array, Shape
+from derivant._backends.jax.core import internals
+from derivant._backends.ragged import Unsuited
+from derivant._ir.specs import Array, Shape
 
 Size = Any
 """An `int` if it is the same for all items, and otherwise a traced scalar. Equal ones are one."""
@@ -87,7 +87,7 @@ def neutral(kind: str, dtype: Any) -> Any:
 
 
 @dataclass
-class Call:
+class PaddedCall:
     """One equation of the template, on padded operands."""
 
     eqn: Any

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from derivant._backends.jax import internals
-from derivant._backends.jax.evaluate import walk
-from derivant._backends.jax.internals import CHECKPOINTS, CUSTOM
-from derivant._backends.jax.keys import structure
+from derivant._backends.jax.core import internals
+from derivant._backends.jax.core.internals import CHECKPOINTS, CUSTOM
+from derivant._backends.jax.core.jaxprs import walk
+from derivant._backends.jax.core.keys import structure
+from derivant._backends.jax.core.values import is_floating, spec_of
 from derivant._backends.jax.ragged.rules import ELEMENTWISE, SETTINGS
-from derivant._backends.jax.values import is_floating, spec_of
-from derivant._graph.specs import itemsize
+from derivant._ir.specs import itemsize
 
 _RULE_DEPTH = 3
 

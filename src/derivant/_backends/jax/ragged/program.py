@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from derivant._backends.grouping import Layout, Sketch, Unsuited
-from derivant._backends.jax import internals
-from derivant._backends.jax.evaluate import TRACED, open_up
-from derivant._backends.jax.internals import CHECKPOINTS, CUSTOM
+from derivant._backends.jax.core import internals
+from derivant._backends.jax.core.internals import CHECKPOINTS, CUSTOM
+from derivant._backends.jax.core.jaxprs import TRACED, open_up
+from derivant._backends.jax.core.values import is_floating
 from derivant._backends.jax.ragged import rules
-from derivant._backends.jax.ragged.masks import Call, Size, varies
+from derivant._backends.jax.ragged.masks import PaddedCall, Size, varies
 from derivant._backends.jax.ragged.outline import Body, Op, Outline
 from derivant._backends.jax.ragged.resize import resize, stacked
-from derivant._backends.jax.values import is_floating
-from derivant._graph.specs import Array
+from derivant._backends.ragged import Sketch, Unsuited, Variation
+from derivant._ir.specs import Array
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
 
@@ -74,7 +74,7 @@ class _Interpreter:
         outline, params = self._outline, op.eqn.params
         sizes, results = ([self._read(outline.slots[x]) for x in xs] for xs in op[2:4])
         settings = {name: self._read(slots[()]) for name, slots in op.settings.items()}
-        c = Call(
+        c = PaddedCall(
             op.eqn, operands, sizes, results, settings, [x in outline.literals for x in op.inputs]
         )
         if op.name in CHECKPOINTS:
@@ -108,7 +108,7 @@ class _Interpreter:
 class _Form:
     """A template and a layout. Equal forms share one compiled function, whatever their weights."""
 
-    def __init__(self, template: Sketch, layout: Layout, batch: int) -> None:
+    def __init__(self, template: Sketch, layout: Variation, batch: int) -> None:
         self.outline, self.shared = template.native[:2]
         self.batch, self.columns, self.numbers = batch, layout.columns, template.numbers
         self.literals: dict[int, Any] = {}
@@ -160,8 +160,8 @@ def _compiled(form: _Form) -> Any:
     return jax.jit(ragged)
 
 
-class Program:
-    def __init__(self, template: Sketch, layout: Layout, batch: int) -> None:
+class MaskedProgram:
+    def __init__(self, template: Sketch, layout: Variation, batch: int) -> None:
         self._template, self._form = template, (form := _Form(template, layout, batch))
         self._run, outline = _compiled(form), form.outline
         self._constants = [_resident(template.values[i]) for i in form.constants]

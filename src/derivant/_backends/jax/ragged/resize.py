@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from derivant._backends.jax import internals
-from derivant._graph.specs import Array, Shape
+from derivant._backends.jax.core import internals
+from derivant._ir.specs import Array, Shape
 
 
 def placement(x: Any) -> Any:

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from derivant._backends.grouping import Unsuited
 from derivant._backends.jax.ragged.masks import (
-    Call,
+    PaddedCall,
     Size,
     choose,
     masked,
@@ -24,11 +23,12 @@ from derivant._backends.jax.ragged.masks import (
     varies,
     window,
 )
-from derivant._graph.functions import FUNCTIONS
-from derivant._graph.specs import Array
+from derivant._backends.ragged import Unsuited
+from derivant._ir.functions import FUNCTIONS
+from derivant._ir.specs import Array
 
-Rule = Callable[[Call], Sequence[Array]]
-RULES: dict[str, Rule] = {}
+MaskingRule = Callable[[PaddedCall], Sequence[Array]]
+RULES: dict[str, MaskingRule] = {}
 SETTINGS: dict[str, tuple[str, ...]] = {"scan": ("length",)}
 """The integer parameters that may change with a size. Any other must be the same for all items."""
 ELEMENTWISE = {
@@ -44,8 +44,8 @@ _MODES = lax.GatherScatterMode
 _UNSORTED = {"indices_are_sorted": False, "unique_indices": False}
 
 
-def _rule(names: str, *settings: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(names: str, *settings: str) -> Callable[[MaskingRule], MaskingRule]:
+    def register(rule: MaskingRule) -> MaskingRule:
         for name in names.split():
             RULES[name], SETTINGS[name] = rule, settings
         return rule
@@ -61,21 +61,21 @@ def _is_broadcast(sizes: Sequence[Size], to: Sequence[Size]) -> bool:
     return any(varies(size) for _, size in pairs)
 
 
-def _broadcast_operands(c: Call) -> list[bool]:
+def _broadcast_operands(c: PaddedCall) -> list[bool]:
     return [
         _is_broadcast(sizes, c.results[0]) and not fixed and jnp.issubdtype(x.dtype, jnp.inexact)
         for x, sizes, fixed in zip(c.operands, c.sizes, c.fixed, strict=True)
     ]
 
 
-def elementwise(c: Call) -> Sequence[Array]:
+def elementwise(c: PaddedCall) -> Sequence[Array]:
     pairs = zip(c.operands, _broadcast_operands(c), strict=True)
     return c.bind(
         *(masked(jnp.broadcast_to(x, c.shape), c.results[0]) if wide else x for x, wide in pairs)
     )
 
 
-def custom_elementwise(c: Call) -> Sequence[Array]:
+def custom_elementwise(c: PaddedCall) -> Sequence[Array]:
     """Its rule sums for a broadcast operand, so padding repeats real entries, with no weight."""
     if not all(len(y) == len(c.results[0]) and all(map(same, y, c.results[0])) for y in c.results):
         raise Unsuited("has results of several shapes")
@@ -91,12 +91,12 @@ def custom_elementwise(c: Call) -> Sequence[Array]:
 
 @_rule("transpose squeeze stack unstack")
 @_rule("iota", "shape")
-def _unmixed(c: Call) -> Sequence[Array]:
+def _unmixed(c: PaddedCall) -> Sequence[Array]:
     return c.bind()
 
 
 @_rule("broadcast_in_dim", "shape")
-def _broadcast(c: Call) -> Sequence[Array]:
+def _broadcast(c: PaddedCall) -> Sequence[Array]:
     _is_broadcast(c.sizes[0], [c.results[0][axis] for axis in c["broadcast_dimensions"]])
     return c.sealed(c.bind())
 
@@ -110,7 +110,7 @@ def _runs(sizes: Sequence[Size]) -> list[Size]:
 
 
 @_rule("reshape", "new_sizes")
-def _reshape(c: Call) -> Sequence[Array]:
+def _reshape(c: PaddedCall) -> Sequence[Array]:
     x, sizes = c.operands[0], c.sizes[0]
     if (order := c["dimensions"]) is not None:
         x, sizes = x.transpose(order), [sizes[axis] for axis in order]
@@ -126,7 +126,7 @@ def _reshape(c: Call) -> Sequence[Array]:
 
 
 @_rule("slice", "start_indices", "limit_indices")
-def _slice(c: Call) -> Sequence[Array]:
+def _slice(c: PaddedCall) -> Sequence[Array]:
     x = c.operands[0]
     for axis, start in enumerate(c["start_indices"]):
         x = window(x, axis, start, c.shape[axis], c["strides"][axis] if c["strides"] else 1)
@@ -134,7 +134,7 @@ def _slice(c: Call) -> Sequence[Array]:
 
 
 @_rule("split", "sizes")
-def _split(c: Call) -> Sequence[Array]:
+def _split(c: PaddedCall) -> Sequence[Array]:
     axis, sizes, counts = c["axis"], c["sizes"], c.eqn.params["sizes"]
     return c.sealed([window(c.operands[0], axis, sum(sizes[:i]), n) for i, n in enumerate(counts)])
 
@@ -144,7 +144,7 @@ def _clamped(start: Array, size: Size, width: Size) -> Array:
 
 
 @_rule("dynamic_slice", "slice_sizes")
-def _dynamic_slice(c: Call) -> Sequence[Array]:
+def _dynamic_slice(c: PaddedCall) -> Sequence[Array]:
     x, *starts = c.operands
     for axis, (start, size, width) in enumerate(zip(starts, c.sizes[0], c.results[0], strict=True)):
         if not same(size, width):
@@ -153,7 +153,7 @@ def _dynamic_slice(c: Call) -> Sequence[Array]:
 
 
 @_rule("dynamic_update_slice")
-def _update(c: Call) -> Sequence[Array]:
+def _update(c: PaddedCall) -> Sequence[Array]:
     (x, update, *starts), inside = c.operands, jnp.ones(c.shape, bool)
     for axis, (start, size, width) in enumerate(zip(starts, *c.sizes[:2], strict=True)):
         if not same(size, width):
@@ -165,7 +165,7 @@ def _update(c: Call) -> Sequence[Array]:
 
 
 @_rule("rev")
-def _reverse(c: Call) -> Sequence[Array]:
+def _reverse(c: PaddedCall) -> Sequence[Array]:
     x = c.operands[0]
     for axis in c["dimensions"]:
         x = taken(x, axis, c.sizes[0][axis] - 1 - np.arange(x.shape[axis], dtype=np.int32))
@@ -173,7 +173,7 @@ def _reverse(c: Call) -> Sequence[Array]:
 
 
 @_rule("tile", "reps")
-def _tile(c: Call) -> Sequence[Array]:
+def _tile(c: PaddedCall) -> Sequence[Array]:
     x = c.operands[0]
     for axis, size in enumerate(c.sizes[0]):
         x = taken(x, axis, np.arange(c.shape[axis], dtype=np.int32) % size)
@@ -181,7 +181,7 @@ def _tile(c: Call) -> Sequence[Array]:
 
 
 @_rule("pad", "padding_config")
-def _pad(c: Call) -> Sequence[Array]:
+def _pad(c: PaddedCall) -> Sequence[Array]:
     x, fill = c.operands
     for axis, (low, high, between) in enumerate(c["padding_config"]):
         if not all(same(amount, 0) for amount in (low, high, between)):
@@ -190,7 +190,7 @@ def _pad(c: Call) -> Sequence[Array]:
 
 
 @_rule("concatenate")
-def _concatenate(c: Call) -> Sequence[Array]:
+def _concatenate(c: PaddedCall) -> Sequence[Array]:
     axis = c["dimension"]
     sizes = [shape[axis] for shape in c.sizes]
     if not varies(*sizes[:-1]):
@@ -201,18 +201,18 @@ def _concatenate(c: Call) -> Sequence[Array]:
     return c.sealed([whole])
 
 
-def _kind(c: Call) -> str:
+def _kind(c: PaddedCall) -> str:
     return c.eqn.primitive.name.split("_")[-1].removeprefix("cum").removeprefix("arg")
 
 
 @_rule("reduce_sum reduce_prod reduce_and reduce_or reduce_xor argmax argmin")
 @_rule("cumsum cumprod cummax cummin cumlogsumexp")
-def _reduction(c: Call) -> Sequence[Array]:
+def _reduction(c: PaddedCall) -> Sequence[Array]:
     return c.sealed(c.bind(c.masked(0, neutral(_kind(c), c.operands[0].dtype))))
 
 
 @_rule("reduce_max reduce_min")
-def _extreme(c: Call) -> Sequence[Array]:
+def _extreme(c: PaddedCall) -> Sequence[Array]:
     """Ties share the gradient. If all entries are infinite, padding must not take a share."""
     x, axes, bind = c.masked(0, neutral(_kind(c), c.operands[0].dtype)), c["axes"], c.bind
     if not jnp.issubdtype(x.dtype, jnp.floating) or not varies(*c.sizes[0]):
@@ -233,12 +233,12 @@ def _reduced(eqn: Any, x: Array) -> Array:
 
 
 @_rule("dot_general")
-def _dot(c: Call) -> Sequence[Array]:
+def _dot(c: PaddedCall) -> Sequence[Array]:
     return c.sealed(c.bind(c.masked(0), c.masked(1)))
 
 
 def _for_windows(
-    c: Call, axes: Sequence[int], extents: Sequence[int], steps: Sequence[int], fill: Any
+    c: PaddedCall, axes: Sequence[int], extents: Sequence[int], steps: Sequence[int], fill: Any
 ) -> Array:
     """The operand with its own padding and dilation applied, since they depend on its size."""
     x, convolution = c.masked(0, fill), "dimension_numbers" in c.eqn.params
@@ -254,7 +254,7 @@ def _extents(widths: Sequence[int], dilations: Sequence[int]) -> list[int]:
 
 
 @_rule("conv_general_dilated", "padding")
-def _convolution(c: Call) -> Sequence[Array]:
+def _convolution(c: PaddedCall) -> Sequence[Array]:
     (left, right, _), kernel = c["dimension_numbers"], c.masked(1)
     grouped = c["feature_group_count"] * c["batch_group_count"] > 1
     if grouped and varies(c.sizes[0][left[1]], c.sizes[1][right[0]], c["batch_group_count"]):
@@ -269,7 +269,7 @@ def _convolution(c: Call) -> Sequence[Array]:
 
 
 @_rule("reduce_window_sum reduce_window_max reduce_window_min", "padding")
-def _pool(c: Call) -> Sequence[Array]:
+def _pool(c: PaddedCall) -> Sequence[Array]:
     fill, rank = neutral(_kind(c), c.operands[0].dtype), len(c.shape)
     extents = _extents(c["window_dimensions"], c["window_dilation"])
     x = _for_windows(c, range(rank), extents, c["base_dilation"], fill)
@@ -277,14 +277,14 @@ def _pool(c: Call) -> Sequence[Array]:
 
 
 @_rule("sort")
-def _sort(c: Call) -> Sequence[Array]:
+def _sort(c: PaddedCall) -> Sequence[Array]:
     axis = c["dimension"]
     last = positions(c.shape, axis) >= c.sizes[0][axis]
     return c.bind(last, *c.operands, num_keys=c["num_keys"] + 1)[1:]
 
 
 @_rule("top_k")
-def _top(c: Call) -> Sequence[Array]:
+def _top(c: PaddedCall) -> Sequence[Array]:
     """Padding comes last, and so loses any tie. The least float of all is a negative NaN."""
     dtype = c.operands[0].dtype
     least = neutral("max", dtype)
@@ -294,13 +294,13 @@ def _top(c: Call) -> Sequence[Array]:
 
 
 @_rule("fft")
-def _fourier(c: Call) -> Sequence[Array]:
+def _fourier(c: PaddedCall) -> Sequence[Array]:
     if varies(*c.sizes[0][-len(c["fft_lengths"]) :]):
         raise Unsuited("transforms a padded axis")
     return c.bind()
 
 
-def _confined(c: Call, axes: Sequence[int], widths: Sequence[Size], mode: Any) -> Array:
+def _confined(c: PaddedCall, axes: Sequence[int], widths: Sequence[Size], mode: Any) -> Array:
     """Indices that stop at the true end of each axis if `mode` clips, or else are -1 past it."""
     if varies(*(widths[axis] for axis in axes)):
         raise Unsuited("indexes a window whose width depends on a size")
@@ -311,7 +311,7 @@ def _confined(c: Call, axes: Sequence[int], widths: Sequence[Size], mode: Any) -
 
 
 @_rule("gather", "slice_sizes")
-def _gather(c: Call) -> Sequence[Array]:
+def _gather(c: PaddedCall) -> Sequence[Array]:
     x, axes, mode = c.operands[0], c["dimension_numbers"].start_index_map, c["mode"]
     if not varies(*(sizes[axis] for axis in axes for sizes in (c.sizes[0], c["slice_sizes"]))):
         return c.sealed(c.bind(**_UNSORTED))
@@ -326,7 +326,7 @@ def _gather(c: Call) -> Sequence[Array]:
 
 
 @_rule("scatter scatter-add scatter-sub scatter-min scatter-max")
-def _scatter(c: Call) -> Sequence[Array]:
+def _scatter(c: PaddedCall) -> Sequence[Array]:
     numbers, windows = c["dimension_numbers"], iter(c["dimension_numbers"].update_window_dims)
     single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     widths = [1 if axis in single else c.sizes[2][next(windows)] for axis in range(len(c.shape))]

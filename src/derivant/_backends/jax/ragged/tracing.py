@@ -8,20 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from derivant._backends.grouping import Layout, Polynomial, Sketch, Unsuited
-from derivant._backends.jax import internals, selftest
-from derivant._backends.jax.internals import CUSTOM
-from derivant._backends.jax.linearize import NEEDS_VALUES
+from derivant._backends.devices import Device, speeds
+from derivant._backends.jax.core import internals, selftest
+from derivant._backends.jax.core.internals import CUSTOM
+from derivant._backends.jax.core.values import NEEDS_VALUES
 from derivant._backends.jax.ragged.outline import Op, Outline
-from derivant._backends.jax.ragged.program import ARRAYS, Program, Traced
+from derivant._backends.jax.ragged.program import ARRAYS, MaskedProgram, Traced
 from derivant._backends.jax.ragged.resize import placement
 from derivant._backends.jax.ragged.rules import RULES
-from derivant._backends.protocol import Device
-from derivant._backends.speeds import speeds
-from derivant._graph.specs import Array, Shape
-from derivant._randomness import Randomness
-from derivant._reach import reachable
-from derivant._source import raised_at
+from derivant._backends.ragged import CostPolynomial, Sketch, Unsuited, Variation
+from derivant._ir.specs import Array, Shape
+from derivant._util.randomness import Randomness
+from derivant._util.reachable import reachable
+from derivant._util.source import raised_at
 
 _ONE_LEAF = jax.tree.structure(0)
 
@@ -82,7 +81,7 @@ def _leaf(x: Any) -> Any:
     return Leaf(x.shape, x.dtype, False, None)
 
 
-class Tracing:
+class JaxTracing:
     """The arrays of a `partial`, or of a function that is a pytree, are read at each call."""
 
     def __init__(self, f: Callable[[Any], Any], device: Device) -> None:
@@ -148,15 +147,15 @@ class Tracing:
             np.array(outline.is_size),
             list(outline.given.values()),
             len(ops),
-            Polynomial.of([(seconds[is_product], slots) for is_product, slots in outline.work]),
-            Polynomial.of(list(outline.nbytes)),
+            CostPolynomial.of([(seconds[is_product], slots) for is_product, slots in outline.work]),
+            CostPolynomial.of(list(outline.nbytes)),
             not sharded and all(map(_is_batchable, ops)),
             any(map(internals.is_tracer, outline.given.values())),
             Traced(outline, count, results[0].filled, sharded),
         )
 
-    def program(self, template: Sketch, layout: Layout, batch: int) -> Program:
-        return Program(template, layout, batch)
+    def program(self, template: Sketch, layout: Variation, batch: int) -> MaskedProgram:
+        return MaskedProgram(template, layout, batch)
 
     def same(self, first: Any, second: Any) -> bool:
         if first is second or isinstance(first, jax.Array) or isinstance(second, jax.Array):

@@ -1,0 +1,25 @@
+"""JAX, for Jacobians, Hessians and Laplacians."""
+
+from collections.abc import Callable, Sequence
+
+from derivant._backends.jax.capture.linearize import linearize
+from derivant._backends.jax.capture.second_order import trace
+from derivant._backends.jax.core.explicit_axes import ExplicitAxes
+from derivant._backends.jax.core.mesh import MeshGroup
+from derivant._backends.operators import Linearization, OperatorBackend, Traced
+from derivant._ir.specs import Array
+
+
+class _JaxOperators:
+    trace = staticmethod(trace)
+    device_group = MeshGroup.of
+    sharding_adapter = ExplicitAxes
+
+    def linearize(
+        self, function: Traced, inputs: Sequence[Array], call: str
+    ) -> Callable[[], Linearization]:
+        linearization = linearize(function, inputs, call)
+        return lambda: linearization
+
+
+BACKEND: OperatorBackend = _JaxOperators()

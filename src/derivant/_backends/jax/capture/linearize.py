@@ -1,0 +1,91 @@
+"""Running a JAX function once, and recording its derivative."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from derivant._backends.jax.core import internals
+from derivant._backends.jax.core.arrays import arrays_for
+from derivant._backends.jax.core.jaxprs import TRACED, equations, evaluate, open_up
+from derivant._backends.jax.core.values import NEEDS_VALUES
+from derivant._backends.jax.ops import control_flow  # noqa: F401  (registers its rules)
+from derivant._backends.jax.ops.record import derivative_in, record
+from derivant._backends.operators import Linearization, Traced
+from derivant._ir.derivative import Derivative, Reason
+from derivant._ir.specs import Array
+
+
+def linearize(function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
+    xp, arrays_only = arrays_for(inputs), ArraysOnly(function)
+    outputs, push, arrays = jax.linearize(arrays_only, list(inputs), has_aux=True)
+    aux = arrays_only.restored(arrays)
+    transposed = jax.linear_transpose(push, list(inputs))
+
+    def pull(cotangents: Sequence[Array]) -> Sequence[Array]:
+        return transposed(list(cotangents))[0]
+
+    try:
+        return Linearization(xp, outputs, aux, *_derivative(pull, outputs))
+    except NEEDS_VALUES:
+
+        def rows(stacked: Sequence[Array]) -> Sequence[Array]:
+            gradients = [pull(cotangents) for cotangents in zip(*stacked, strict=True)]
+            return [jnp.stack(parts) for parts in zip(*gradients, strict=True)]
+
+        reason = Reason("a custom backward needs concrete values, so it cannot be recorded")
+        return Linearization(xp, outputs, aux, None, (), obstacle=reason, pull=rows)
+    except ValueError as error:
+        if "while_loop" not in str(error):
+            raise
+    found = _derivative(partial(_with_custom_rules, push), inputs)
+    return Linearization(xp, outputs, aux, *found, linear=True, forward=True)
+
+
+def _with_custom_rules(push: Callable[..., Any], tangents: Sequence[Array]) -> Sequence[Array]:
+    """A `custom_vjp` has no forward mode, but the transpose of its backward pass is one."""
+
+    def run(jaxpr: Any, inputs: Sequence[Array]) -> Sequence[Array]:
+        return evaluate(*internals.opened(jaxpr), inputs, step)
+
+    def step(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
+        if (count := internals.residual_count(eqn)) is not None:
+            fixed, moving = list(inputs[:count]), list(inputs[count:])
+            pull = jax.linear_transpose(lambda ts: internals.bind_equation(eqn, fixed + ts), moving)
+            like = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+            return jax.linear_transpose(pull, like)((moving,))[0]
+        custom = any(internals.residual_count(inner) is not None for inner in equations(eqn))
+        opened = open_up(eqn.primitive.name, eqn.params, inputs, run, TRACED) if custom else None
+        return internals.bind_equation(eqn, inputs) if opened is None else opened
+
+    jaxpr = jax.make_jaxpr(lambda *ts: push(list(ts)))(*tangents)
+    inner = (each for eqn in internals.opened(jaxpr)[0].eqns for each in equations(eqn))
+    custom = any(internals.residual_count(eqn) is not None for eqn in inner)
+    return run(jaxpr, tangents) if custom else push(list(tangents))
+
+
+class ArraysOnly:
+    """A function whose auxiliary result may hold anything, in a form that JAX can transform."""
+
+    def __init__(self, function: Traced) -> None:
+        self._function = function
+        self._tree: Any = None
+
+    def __call__(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[int, Array]]:
+        outputs, aux = self._function(inputs)
+        leaves, self._tree = jax.tree.flatten(aux)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+        self._others = [None if i in arrays else leaf for i, leaf in enumerate(leaves)]
+        return list(outputs), arrays
+
+    def restored(self, arrays: dict[int, Array]) -> Any:
+        return self._tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(self._others))
+
+
+def _derivative(
+    linear: Callable[[Sequence[Array]], Sequence[Array]], like: Sequence[Array]
+) -> tuple[Derivative, list[Array]]:
+    # A new function each time, because make_jaxpr caches on the function's identity.
+    return derivative_in(*record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)))

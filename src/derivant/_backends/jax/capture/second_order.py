@@ -1,0 +1,124 @@
+"""Tracing a JAX function once, as a forward graph in which custom rules are opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from derivant._backends.jax.capture.linearize import ArraysOnly, linearize
+from derivant._backends.jax.core import internals, selftest
+from derivant._backends.jax.core.arrays import arrays_for
+from derivant._backends.jax.core.jaxprs import equations
+from derivant._backends.jax.core.values import NEEDS_VALUES
+from derivant._backends.jax.ops.record import JaxprRecorder, Primitive, derivative_in
+from derivant._backends.operators import Linearization, Trace, Traced
+from derivant._ir.graph import Graph, Mark, Meaning
+from derivant._ir.specs import Array, is_inexact
+from derivant._linear.jets.expansion import RESULT, TANGENT
+from derivant._util.source import raised_at
+
+_RULE_DEPTH = 2
+"""A rule that calls its own function is opened once more, for the slope of that call."""
+_COLLECTIVES = ("pvary", "psum", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
+
+
+class _UnfaithfulError(Exception):
+    """Forward mode, taken twice, might not give what reverse mode does."""
+
+
+@dataclass
+class _Forward(JaxprRecorder):
+    varying: set[int] = field(default_factory=set)
+    depth: int = 0
+
+    def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
+        outputs = super().node(eqn, inputs, path)
+        node, name = self.nodes[-1], eqn.primitive.name
+        if name == "custom_jvp_call":
+            assert isinstance(node.op, Primitive)
+            self.nodes[-1] = node._replace(op=replace(node.op, opened=True))
+        if self.varying.isdisjoint(inputs) or name == "stop_gradient":
+            return outputs
+        self.varying.update(value for value in outputs if is_inexact(self.specs[value].dtype))
+        if name == "custom_jvp_call" and self.depth < _RULE_DEPTH:
+            return self._opened(eqn, inputs, outputs, path)
+        if name.startswith(_COLLECTIVES):
+            raise _UnfaithfulError(f"{node.describe()} spans devices")
+        if not self.depth and not all(map(_is_faithful, equations(eqn))):
+            raise _UnfaithfulError(f"{node.describe()} has a custom rule or leaves JAX")
+        return outputs
+
+    def _opened(
+        self, eqn: Any, inputs: tuple[int, ...], outputs: list[int], path: tuple[Any, ...]
+    ) -> list[int]:
+        node, moving = (
+            self.nodes[-1],
+            [i for i, value in enumerate(inputs) if value in self.varying],
+        )
+        rule = internals.rule_of(eqn, moving)
+        if not self.depth and not (
+            internals.has_jaxs_rule(eqn.params) or internals.repeats(rule, eqn)
+        ):
+            raise _UnfaithfulError(f"the rule of {node.describe()} computes its own value")
+        # The value is the function's own. Its derivatives come from the rule alone.
+
+        def marker(op: Any, var: Any, *operands: int) -> int:
+            self.nodes.append(node._replace(op=op, inputs=operands, outputs=(self.value(var),)))
+            self.varying.add(len(self.specs) - 1)
+            return len(self.specs) - 1
+
+        tangents = [marker(TANGENT, eqn.invars[i], inputs[i]) for i in moving]
+        self.depth += 1
+        slopes = self.inline(rule, [*inputs, *tangents], path)[len(outputs) :]
+        self.depth -= 1
+        return [
+            marker(RESULT, var, y, slope) if y in self.varying else y
+            for var, y, slope in zip(eqn.outvars, outputs, slopes, strict=True)
+        ]
+
+
+def _is_faithful(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name == "custom_jvp_call":
+        return internals.has_jaxs_rule(eqn.params)
+    return not name.startswith(("custom_vjp", "custom_vmap", "pure_callback", "io_", "ffi_"))
+
+
+def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
+    def linearized(function: Traced, inputs: Sequence[Array]) -> Linearization:
+        return linearize(function, inputs, call)
+
+    selftest.JAXPRS.require(call)
+    arrays = ArraysOnly(function)
+    try:
+        # A new function each time, because make_jaxpr caches on the function's identity.
+        closed, like = jax.make_jaxpr(lambda *xs: arrays(xs), return_shape=True)(*inputs)
+    except NEEDS_VALUES as error:
+        line = raised_at(error)
+        reason = "f needs concrete values" + (f" at {line}" if line else "")
+        return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason, ran=False)
+    jaxpr, consts = internals.opened(closed)
+    tree: Any = jax.tree.structure(like)
+
+    def again(inputs: Sequence[Array], closure: Sequence[Array]) -> tuple[Sequence[Array], Any]:
+        outputs, aux = tree.unflatten(internals.evaluate(jaxpr, closure, inputs))
+        return outputs, arrays.restored(aux)
+
+    recorder = _Forward()
+    sources = tuple(map(recorder.value, jaxpr.invars))
+    recorder.varying.update(sources)
+    try:
+        results = tuple(recorder.inline(closed, sources, ())[: len(like[0])])
+    except (_UnfaithfulError, *NEEDS_VALUES) as error:
+        reason = str(error) if isinstance(error, _UnfaithfulError) else "a rule needs values"
+        return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason)
+    outputs = tuple(value if value in recorder.varying else None for value in results)
+    graph = Graph(recorder.specs, recorder.nodes, sources, outputs, frozenset(recorder.zeros))
+    forward, slots = derivative_in(graph, recorder.arrays)
+    found = Linearization(arrays_for(inputs), (), None, forward, slots, forward=True)
+    symmetric = not any(
+        node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.meaning is Meaning.NESTED
+        for node in forward.graph.nodes
+    )
+    return Trace(again, linearized, consts, found, symmetric=symmetric)

@@ -1,0 +1,1 @@
+"""JAX functions as terms, and terms as JAX functions."""

@@ -1,0 +1,1 @@
+"""JAX, for the checker."""

@@ -1,0 +1,79 @@
+"""Decisions that depend on values, made so that they survive jit, vmap and grad."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from derivant._backends.jax.core.internals import is_tracer
+from derivant._backends.jax.core.manual_axes import alike
+from derivant._ir.specs import Array
+
+
+def is_concrete(arrays: Sequence[Array]) -> bool:
+    # Under jit even an operation on concrete arrays gives a tracer.
+    return not any(map(is_tracer, arrays)) and not is_tracer(lax.iota("int32", 1))
+
+
+@custom_vmap
+def _everywhere(condition: Array) -> Array:
+    """One answer for a whole vmap, which would otherwise run both branches of a cond."""
+    return condition
+
+
+@_everywhere.def_vmap
+def _(size: int, batched: Sequence[bool], condition: Array) -> tuple[Array, bool]:
+    return _everywhere(condition.all()), False
+
+
+def _either(
+    which: Array, yes: Callable[[], Array], no: Callable[[], Array], read: Sequence[Array]
+) -> Array:
+    return lax.cond(which, lambda: alike([yes()], *read)[0], lambda: alike([no()], *read)[0])
+
+
+def guarded(
+    fast: Callable[[Sequence[Array]], tuple[Array, Array]],
+    safe: Callable[[Sequence[Array]], Array],
+    arrays: Sequence[Array],
+) -> Array:
+    if is_concrete(arrays):
+        result, sound = fast(arrays)
+        return result if sound else safe(arrays)
+
+    @jax.custom_jvp
+    def decide(*arrays: Array) -> tuple[Array, Array]:
+        result, sound = fast(arrays)
+        sound = _everywhere(sound)
+        return _either(sound, lambda: result, lambda: safe(arrays), arrays), sound.astype("float32")
+
+    def differentiate(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        # Differentiate only the branch taken: a zero cotangent times an overflow is NaN.
+        result, sound = decide(*primals)
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        @jax.checkpoint
+        def taken(moved: dict[int, Array]) -> Array:
+            point = [moved.get(i, primal) for i, primal in enumerate(primals)]
+            return _either(sound > 0, lambda: fast(point)[0], lambda: safe(point), point)
+
+        _, tangent = jax.jvp(taken, ({i: primals[i] for i in moving},), (moving,))
+        return (result, sound), (tangent, jnp.zeros_like(sound))
+
+    decide.defjvp(differentiate, symbolic_zeros=True)
+    return decide(*arrays)[0]
+
+
+def require(condition: Array, error: Exception) -> None:
+    def check(holds: Array) -> None:
+        if not holds:
+            raise error
+
+    if is_tracer(condition):
+        jax.debug.callback(check, _everywhere(condition))
+    else:
+        check(condition)

@@ -1,0 +1,356 @@
+"""Everything that reads JAX's unstable or version-dependent structures."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compilation_cache, config
+from jax._src.source_info_util import _source_info_context
+from jax.extend import core, linear_util, source_info_util
+from jax.interpreters import ad, batching, mlir
+
+from derivant._ir.specs import Array
+from derivant._util.patch import Patch
+from derivant._util.source import Line, first_users, in_package, is_users
+
+CHECKPOINTS = ("remat2", "checkpoint")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", *CHECKPOINTS)
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_literal(var: Any) -> bool:
+    return isinstance(var, core.Literal)
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Array]]:
+    """A jaxpr and its constants, whether or not this version wraps it in a `ClosedJaxpr`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def called(eqn: Any) -> Any | None:
+    return body_of(eqn.primitive.name, eqn.params)
+
+
+def body_of(name: str, params: dict[str, Any]) -> Any | None:
+    """The body of a primitive that only calls it. Never that of a custom derivative rule."""
+    return params.get("jaxpr", params.get("call_jaxpr")) if name in _CALLS else None
+
+
+def bodies(params: dict[str, Any]) -> list[Any]:
+    return list(core.jaxprs_in_params(params))
+
+
+def bind(primitive: Any, params: dict[str, Any], inputs: Sequence[Array]) -> Sequence[Array]:
+    results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def bind_equation(
+    eqn: Any, inputs: Sequence[Array], params: dict[str, Any] | None = None
+) -> Sequence[Array]:
+    with eqn.ctx.manager:
+        return bind(eqn.primitive, params or eqn.params, inputs)
+
+
+def constant_in(tracer: Array) -> Array | None:
+    """The array that `jit` lifted into a tracer, if that is all it is."""
+    return tracer.get_const() if hasattr(tracer, "get_const") else None
+
+
+def making_of(tracer: Array) -> tuple[Any, Sequence[Array], int] | None:
+    """Under `jit`: the equation that made it, its operands, and which result it is."""
+    if (eqn := getattr(tracer, "parent", None)) and hasattr(eqn, "in_tracers"):
+        return eqn, eqn.in_tracers, eqn.outvars.index(tracer.val)
+    return None
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
+
+
+def solve_linear(
+    params: dict[str, Any], operands: Sequence[Array], run: Callable[..., Sequence[Array]]
+) -> Sequence[Array]:
+    """The value of a `custom_linear_solve`, whose solver's body is given to `run`."""
+    lengths = params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    consts = operands[start : start + lengths.solve]
+    return run(params["jaxprs"].solve, [*consts, *operands[sum(lengths) :]])
+
+
+def retyped_scatter(params: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    """A scatter's parameters, for operands of `dtype`, if it combines them by one primitive."""
+    combine = params.get("update_jaxpr")
+    if combine is None or len(combine.eqns) != 1 or combine.invars[0].aval.dtype == dtype:
+        return params
+    eqn, scalar = combine.eqns[0], jax.ShapeDtypeStruct((), dtype)
+    retraced = jax.make_jaxpr(lambda a, b: bind_equation(eqn, (a, b)[: len(eqn.invars)]))
+    return params | {"update_jaxpr": opened(retraced(scalar, scalar))[0]}
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def users_line(eqn: Any) -> Line | None:
+    traceback = eqn.source_info.traceback
+    frames = () if traceback is None else traceback.frames
+    return first_users(Line(frame.file_name, frame.line_num) for frame in frames)
+
+
+def file_of(jaxpr: Any) -> str | None:
+    return opened(jaxpr)[0].debug_info.func_filename
+
+
+def is_jitted(jaxpr: Any) -> bool:
+    return opened(jaxpr)[0].debug_info.traced_for == "jit"
+
+
+def is_users_function(jaxpr: Any) -> bool:
+    """Whether the user wrote it. A library's cached jaxpr remembers its first caller's lines."""
+    file = file_of(jaxpr)
+    return file is not None and is_users(file)
+
+
+def custom_rule(params: dict[str, Any]) -> tuple[str, Line | None] | None:
+    """The name of a function with a custom rule, and where the rule was written."""
+    if len(functions := params.get("subfuns", ())) < 2:
+        return None
+    name = functions[0].debug_info.func_name
+    for info in (functions[-1].debug_info, functions[0].debug_info):
+        if info.func_filename and info.func_lineno:
+            return name, Line(info.func_filename, info.func_lineno)
+    return name, None
+
+
+def custom_function(params: dict[str, Any]) -> tuple[str, str | None]:
+    """The name and file of a function with a custom rule, in a trace or in a jaxpr."""
+    function = params["subfuns"][0] if "subfuns" in params else opened(params["call_jaxpr"])[0]
+    return function.debug_info.func_name, function.debug_info.func_filename
+
+
+def residual_count(eqn: Any) -> int | None:
+    """For the linear part of a `custom_vjp`, how many of its operands are not tangents."""
+    return eqn.params["num_res"] if eqn.primitive.name == "custom_lin" else None
+
+
+def has_jaxs_rule(params: dict[str, Any]) -> bool:
+    """Whether JAX itself wrote the rule of a `custom_jvp_call`."""
+    return in_package(params["jvp_jaxpr_fun"].debug_info.func_filename or "", "jax")
+
+
+def rule_source(params: dict[str, Any]) -> str | None:
+    return params["jvp_jaxpr_fun"].debug_info.func_src_info
+
+
+def rule_of(eqn: Any, moving: Sequence[int]) -> Any:
+    """A `custom_jvp_call` as a jaxpr from its operands and some tangents, to results and theirs."""
+
+    def rule(operands: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        def function(*moved: Array) -> Sequence[Array]:
+            given = dict(zip(moving, moved, strict=True))
+            return bind_equation(eqn, [given.get(i, x) for i, x in enumerate(operands)])
+
+        return jax.jvp(function, [operands[i] for i in moving], list(tangents))
+
+    like = [var.aval for var in eqn.invars]
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(rule)(like, [like[i] for i in moving])
+
+
+def repeats(rule: Any, eqn: Any) -> bool:
+    """Whether a jaxpr from `rule_of` gets its value by calling the function, rule and all."""
+    jaxpr, count = opened(rule)[0], len(eqn.outvars)
+    info = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
+    return any(
+        inner.primitive is eqn.primitive
+        and list(inner.outvars) == list(jaxpr.outvars[:count])
+        and list(inner.invars) == list(jaxpr.invars[: len(eqn.invars)])
+        and inner.params["jvp_jaxpr_fun"].debug_info.func_src_info == info
+        for inner in jaxpr.eqns
+    )
+
+
+def evaluate(jaxpr: Any, consts: Sequence[Array], inputs: Sequence[Array]) -> Sequence[Array]:
+    """Run a jaxpr, so that its operations keep their source lines."""
+    return jax.core.eval_jaxpr(jaxpr, consts, *inputs)
+
+
+def _reusable(function: Any) -> Any:
+    """A custom rule's functions can be called only once, unless their stores are emptied."""
+
+    def call(*args: Any) -> Any:
+        for store in function.stores:
+            if store is not None:
+                store.reset()
+        return function.call_wrapped(*args)
+
+    return linear_util.wrap_init(call, debug_info=function.debug_info)
+
+
+class Listening(jax.core.Trace):
+    """A trace without tracers, which gives each primitive that is bound to `listener`."""
+
+    def __init__(self, listener: Callable[[Any, Sequence[Array], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._listener = listener
+        self._parent: Any = core.find_top_trace(())
+        self.requires_low = self._parent.requires_low
+
+    def installed(self) -> AbstractContextManager[Any]:
+        return core.set_current_trace(self)
+
+    def suspended(self) -> AbstractContextManager[Any]:
+        return core.set_current_trace(self._parent)
+
+    def is_current(self) -> bool:
+        return core.find_top_trace(()) is self
+
+    def stage_value(self, val: Any) -> Any:
+        return self._parent.stage_value(val)
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        with self.installed():
+            return self._listener(primitive, args, params)
+
+    def process_call(self, primitive: Any, f: Any, args: Any, params: Any, /) -> Any:
+        with self.installed():
+            return f.call_wrapped(*args)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
+    ) -> Any:
+        functions = _reusable(fun), _reusable(jvp)
+        return self.process_primitive(primitive, args, params | {"subfuns": functions})
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        functions = _reusable(fun), _reusable(fwd), bwd
+        return self.process_primitive(primitive, args, params | {"subfuns": functions})
+
+
+@cache
+def item_patches() -> list[Patch]:
+    with jax.ensure_compile_time_eval():
+        concrete = type(jax.device_put(np.zeros(())))
+    return [Patch(concrete, "item"), Patch(jax.core.Tracer, "item")]
+
+
+def scope_entries(source: Any) -> list[Any]:
+    """The open `named_scope`s. Each has a `name`, and is another object for each `with`."""
+    return [e for e in source.name_stack.stack if type(e).__name__ == "Scope"]
+
+
+def scopes(eqn: Any) -> list[str]:
+    return [entry.name for entry in scope_entries(eqn.source_info)]
+
+
+def store_programs_in(store: Any) -> None:
+    """Replace the object whose `get` and `put` JAX's cache on disk calls."""
+    compilation_cache.reset_cache()
+    cache: Any = SimpleNamespace(get=store.get, put=store.put, _path=store.folder)
+    compilation_cache._cache = cache
+
+
+def stores_programs_in(store: Any) -> bool:
+    """What JAX asks at each compile. A real client is not used, since that would start it."""
+    cache: Any = compilation_cache._get_cache(SimpleNamespace(runtime_type=""))
+    return cache is not None and cache.put == store.put
+
+
+current_source = source_info_util.current
+
+
+def current_scopes() -> list[Any]:
+    return [e for e in source_info_util.current_name_stack().stack if type(e).__name__ == "Scope"]
+
+
+def with_own_lines(params: dict[str, Any]) -> dict[str, Any]:
+    """What a custom backward binds would otherwise be given the line of the forward call."""
+    functions = params.get("subfuns", ())
+    backward = functions[2] if len(functions) == 3 else params.get("bwd")
+    if backward is None:
+        return params
+
+    def call(*args: Any) -> Any:
+        before = _source_info_context.context
+        _source_info_context.context = source_info_util.SourceInfo(None, before.name_stack)
+        try:
+            return backward.call_wrapped(*args)
+        finally:
+            _source_info_context.context = before
+
+    wrapped = linear_util.wrap_init(call, debug_info=backward.debug_info)
+    return params | ({"subfuns": (*functions[:2], wrapped)} if functions else {"bwd": wrapped})
+
+
+def is_transposed(eqn: Any) -> bool:
+    stack = eqn.source_info.name_stack.stack
+    return any(type(e).__name__ == "Transform" and e.name == "transpose" for e in stack)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Steps outside every transform."""
+    return jax.core.eval_context()
+
+
+def is_staging() -> bool:
+    """Whether what is bound now may end up in a jaxpr."""
+    trace = core.find_top_trace(())
+    while "Jaxpr" not in type(trace).__name__ and getattr(trace, "parent_trace", None) is not None:
+        trace = trace.parent_trace
+    return type(trace).__name__ != "EvalTrace"
+
+
+def is_eager() -> bool:
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def trace_context() -> Hashable:
+    """The settings that a trace depends on, such as the default precision."""
+    return config.trace_context()
+
+
+def resizing_primitive(name: str, eagerly: Callable[..., Array], traced: Any) -> Any:
+    """A linear primitive with a `shape`, which is its own transpose."""
+    primitive = core.Primitive(name)
+
+    def transposed(cotangent: Any, x: Any, *, shape: Any) -> list[Any]:
+        return [primitive.bind(cotangent, shape=x.aval.shape)]
+
+    def batched(xs: Any, axes: Any, *, shape: Any) -> tuple[Array, int]:
+        (x,), (axis,) = xs, axes
+        return primitive.bind(x, shape=(*shape[:axis], x.shape[axis], *shape[axis:])), axis
+
+    primitive.def_impl(eagerly)
+    primitive.def_abstract_eval(lambda x, *, shape: x.update(shape=shape))
+    mlir.register_lowering(primitive, mlir.lower_fun(traced, multiple_results=False))
+    ad.deflinear2(primitive, transposed)
+    batching.primitive_batchers[primitive] = batched
+    return primitive
+
+
+def marker(array: Array) -> Array:
+    """An identity that is linear, and that compiles to nothing."""
+    return core.primitives.copy_p.bind(array)
+
+
+def literal(value: Any) -> Any:
+    return core.Literal(value, jax.typeof(value))

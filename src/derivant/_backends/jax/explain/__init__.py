@@ -1,0 +1,1 @@
+"""JAX, for pictures and memory reports."""

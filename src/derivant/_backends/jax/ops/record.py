@@ -1,0 +1,165 @@
+"""The recorder: any jaxpr, of a forward pass, a backward pass or both, as a `Graph`."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from derivant._backends.jax.core import internals
+from derivant._backends.jax.core.convolution import channels_last
+from derivant._backends.jax.core.explicit_axes import Types, untyped
+from derivant._backends.jax.core.jaxprs import walk
+from derivant._backends.jax.core.keys import structure
+from derivant._backends.jax.core.manual_axes import varying
+from derivant._backends.jax.core.values import spec_of
+from derivant._backends.jax.ops import expansions
+from derivant._backends.jax.ops.rules import RULES
+from derivant._ir.derivative import Derivative, derivative_of
+from derivant._ir.graph import Graph, Mark, Meaning, Node
+from derivant._ir.specs import Array, Spec
+from derivant._linear.builder import Linear, NotLinearError, Operand, ProgramBuilder
+from derivant._linear.constants import Constant
+from derivant._linear.jets.builder import Jet, JetBuilder, JetOperand
+from derivant._util.source import Line
+
+_KEEP_ZEROS = {
+    "broadcast_in_dim",
+    "convert_element_type",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "copy",
+}
+_MARKS = {
+    "custom_jvp_call": Mark.CUSTOM_RULE,
+    "custom_vjp_call": Mark.CUSTOM_RULE,
+    "stop_gradient": Mark.STOPS_GRADIENT,
+    "pure_callback": Mark.ESCAPES,
+    "io_callback": Mark.ESCAPES,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    primitive: Any
+    params: dict[str, Any]
+    types: Types | None = None
+    varies: tuple[frozenset[Any], ...] = ()
+    """Inside `shard_map`, the axes along which each operand varied."""
+    opened: bool = False
+    """For a function with a custom rule: whether the graph holds that rule too."""
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def meaning(self) -> Meaning:
+        return RULES[self.name].meaning if self.name in RULES else Meaning.OPAQUE
+
+    @property
+    def key(self) -> Hashable:
+        return (
+            self.primitive,
+            self.types,
+            self.varies,
+            structure(self.params, bodies_only=self.opened),
+        )
+
+    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
+        if self.varies:
+            inputs = tuple(map(varying, inputs, self.varies))
+        bind = internals.bind if self.types is None else self.types.bind
+        if self.name == "conv_general_dilated" and not changes:
+            return channels_last(self.params, inputs, bind)
+        return bind(self.primitive, self.params | changes, inputs)
+
+    def lower(
+        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
+    ) -> Sequence[Linear | None]:
+        if self.name not in RULES:
+            raise NotLinearError
+        return RULES[self.name].apply(builder, self, inputs, outputs)
+
+    def expand(
+        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        return expansions.expand(self, jets, inputs, outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class _Site:
+    eqns: tuple[Any, ...]
+    """The calls that enclose an equation, outermost first, and then the equation."""
+    rule: str = ""
+
+    @property
+    def line(self) -> Line | None:
+        line = internals.users_line(self.eqns[0])
+        for call, inner in zip(self.eqns, self.eqns[1:], strict=False):
+            if not internals.is_users_function(internals.called(call)):
+                break
+            line = internals.users_line(inner) or line
+        return line
+
+    @property
+    def scope(self) -> str:
+        names = (name for eqn in self.eqns for name in internals.scopes(eqn))
+        return "/".join(name for name, _ in groupby(names))
+
+
+@dataclass
+class JaxprRecorder:
+    specs: list[Spec] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    zeros: set[int] = field(default_factory=set)
+    arrays: dict[int, Array] = field(default_factory=dict)
+
+    def value(self, var: Any) -> int:
+        self.specs.append(spec_of(var.aval))
+        return len(self.specs) - 1
+
+    def _given(self, var: Any, array: Array) -> int:
+        value = self.value(var)
+        if internals.is_literal(var) and var.aval.shape == ():
+            array = np.asarray(array, var.aval.dtype)
+            if self.specs[value].dtype == "float0" or array == 0:
+                self.zeros.add(value)
+        self.arrays[value] = array
+        return value
+
+    def inline(self, closed: Any, inputs: Sequence[int], calls: tuple[Any, ...]) -> list[int]:
+        def step(eqn: Any, operands: list[int]) -> list[int]:
+            if (body := internals.called(eqn)) is None:
+                return self.node(eqn, tuple(operands), (*calls, eqn))
+            return self.inline(body, operands, (*calls, eqn))
+
+        return walk(closed, inputs, step, self._given)
+
+    def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
+        name = eqn.primitive.name
+        outputs = list(map(self.value, eqn.outvars))
+        marks = _MARKS.get(name, Mark.NONE)
+        marks |= Mark.EFFECT if eqn.effects else Mark.NONE
+        varies = tuple(internals.varying_axes(var.aval) for var in eqn.invars)
+        op = Primitive(eqn.primitive, eqn.params, Types.of(eqn), varies * any(varies))
+        self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
+        if name in _KEEP_ZEROS and inputs[0] in self.zeros:
+            self.zeros.update(outputs)
+        return outputs
+
+
+def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int, Array]]:
+    """The graph of a jaxpr, with plain calls inlined, and the arrays that it closes over."""
+    recorder = JaxprRecorder()
+    inputs = tuple(map(recorder.value, internals.opened(jaxpr)[0].invars))
+    recorder.zeros.update(inputs[position] for position in zero_inputs)
+    outputs = tuple(recorder.inline(jaxpr, inputs, ()))
+    graph = Graph(recorder.specs, recorder.nodes, inputs, outputs, frozenset(recorder.zeros))
+    return graph, recorder.arrays
+
+
+def derivative_in(graph: Graph, arrays: dict[int, Array]) -> tuple[Derivative, list[Array]]:
+    return derivative_of(graph, {value: untyped(x) for value, x in arrays.items()})

@@ -1,0 +1,85 @@
+"""What Jacobians, Hessians and Laplacians need of a framework."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from derivant._backends.arrays import Arrays
+from derivant._backends.device_group import DeviceGroup
+from derivant._backends.sharding import ShardingAdapter
+from derivant._ir.derivative import Derivative, Reason
+from derivant._ir.graph import Graph
+from derivant._ir.specs import Array
+
+Traced = Callable[[Sequence[Array]], tuple[Sequence[Array], Any]]
+"""From real arrays to real arrays and anything else."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linearization:
+    """A function's outputs at one point, and its derivative there as the framework defines it."""
+
+    arrays: Arrays
+    outputs: Sequence[Array]
+    aux: Any
+    derivative: Derivative | None
+    slots: Sequence[Array]
+    """The live arrays that `derivative` reads."""
+    obstacle: Reason | None = None
+    """Why `derivative` must not be run in place of the framework's own backward pass."""
+    linear: bool = False
+    """Whether the backward pass is linear by construction, whatever the recording shows."""
+    forward: bool = False
+    """Whether `derivative` maps input tangents to outputs, for want of a reverse mode."""
+    pull: Callable[[Sequence[Array]], Sequence[Array]] | None = None
+    """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
+
+    @property
+    def graph(self) -> Graph | None:
+        return None if self.derivative is None else self.derivative.graph
+
+    def session(
+        self, call: str, vector: Sequence[Array] = ()
+    ) -> AbstractContextManager[Callable[[Array], Array]]:
+        """Check that the point still stands, and set up the framework for a computation.
+
+        `vector` is what else the computation reads. Gives the function that each result must
+        pass through.
+        """
+        return nullcontext(lambda result: result)
+
+
+class Trace(NamedTuple):
+    """One run of a function, from which second derivatives can be had in two ways."""
+
+    again: Callable[[Sequence[Array], Sequence[Array]], tuple[Sequence[Array], Any]]
+    """`again(inputs, closure)` stands in for the function, at the same point."""
+    linearize: Callable[[Traced, Sequence[Array]], Linearization]
+    """For functions that call `again`, or this."""
+    closure: Sequence[Array] = ()
+    """The arrays that a traced function closes over."""
+    forward: Linearization | None = None
+    """Its `derivative` is the forward graph of all that depends on the inputs."""
+    obstacle: str = ""
+    """Why there is no forward graph that determines the derivatives."""
+    symmetric: bool = False
+    """Whether it stops no gradient and has no custom rule, so that its Hessian is symmetric."""
+    ran: bool = True
+    """Whether the function has run to its end."""
+
+
+class OperatorBackend(Protocol):
+    def sharding_adapter(
+        self, point: Sequence[Array], batch: int | None, call: str
+    ) -> ShardingAdapter: ...
+
+    def device_group(self, devices: Any, leaves: Sequence[Any], call: str) -> DeviceGroup:
+        """`leaves` are those of x, from whose device messages are sent."""
+
+    def linearize(
+        self, function: Traced, inputs: Sequence[Array], call: str
+    ) -> Callable[[], Linearization]:
+        """Run `function` once. The result records its derivative, and may be called again."""
+
+    def trace(self, function: Traced, inputs: Sequence[Array], call: str) -> Trace: ...

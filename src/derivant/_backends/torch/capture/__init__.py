@@ -1,0 +1,1 @@
+"""Running a PyTorch function once, and writing down its derivative or its forward pass."""

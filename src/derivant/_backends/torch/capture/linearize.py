@@ -1,0 +1,215 @@
+"""Running a PyTorch function once, and recording the backward pass that defines its derivative."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from derivant._backends.operators import Linearization, Traced
+from derivant._backends.torch.capture.backward import Tape, as_arrays, record_backward
+from derivant._backends.torch.capture.inference_mode import AdoptInferenceTensors
+from derivant._backends.torch.capture.recorder import Recorder
+from derivant._backends.torch.capture.staleness import StalenessCheck
+from derivant._backends.torch.core import internals, selftest
+from derivant._backends.torch.core.arrays import arrays_for
+from derivant._backends.torch.core.isolation import grad_mode, uncompiled
+from derivant._backends.torch.core.precision import full_precision
+from derivant._backends.torch.ops import layer_rules  # noqa: F401  (registers rules)
+from derivant._ir.derivative import Derivative
+from derivant._ir.specs import Array
+from derivant._util.errors import BadStateError, BadValueError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _TorchLinearization(Linearization):
+    watch: StalenessCheck
+    untrainable: str | None = None
+    """Why results have no derivative, although `f` has trainable inputs."""
+
+    connected: bool = False
+    """Whether the slots lead back to tensors of the user's that require grad."""
+
+    @contextmanager
+    def session(
+        self, call: str, vector: Sequence[Array] = ()
+    ) -> Iterator[Callable[[Array], Array]]:
+        _refuse_transforms(call)
+        self.watch.check(call)
+        enabled = torch.is_grad_enabled()
+
+        def finish(result: Tensor) -> Tensor:
+            if self.untrainable is None or not enabled:
+                return result
+            with torch.enable_grad():
+                return _Untrainable.apply(call, self.untrainable, result, *self.outputs)
+
+        wanted = self.connected or any(v.requires_grad for v in vector)
+        with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
+            yield finish
+
+
+class _Untrainable(torch.autograd.Function):
+    """Ties a result to f's graph, so that differentiating it raises and gives no silent zero."""
+
+    @staticmethod
+    def forward(ctx: Any, call: str, why: str, result: Tensor, *outputs: Tensor) -> Tensor:
+        ctx.call, ctx.why = call, why
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
+        raise BadStateError._at(
+            ctx.call,
+            f"the result cannot be differentiated, because {ctx.why}",
+            "write that backward in differentiable PyTorch operations, or detach the result.",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One forward pass, with its autograd graph."""
+
+    call: str
+    inputs: Sequence[Tensor]
+    anchors: Sequence[Tensor]
+    first: int
+    """The number of its first autograd node."""
+    enabled: bool
+    """The grad mode of the call."""
+    recorder: Recorder
+    outputs: Sequence[Tensor]
+    aux: Any
+
+    @staticmethod
+    def start(
+        function: Traced,
+        inputs: Sequence[Tensor],
+        call: str,
+        recorder_for: Callable[[Sequence[Tensor]], Recorder],
+    ) -> "Run":
+        _refuse_transforms(call)
+        enabled = torch.is_grad_enabled()
+        adopting = torch.is_inference_mode_enabled() or any(x.is_inference() for x in inputs)
+        adopt: AbstractContextManager[Any] = AdoptInferenceTensors() if adopting else nullcontext()
+        with uncompiled(call), grad_mode(True):
+            selftest.OPERATORS.require(call)
+            first = internals.next_sequence_number()
+            anchors = [_anchor(x, enabled) for x in inputs]
+            # Copies, because f may change its argument in place.
+            copies = [anchor.clone() for anchor in anchors]
+            recorder = recorder_for(copies)
+            with recorder.recording(backward=False), adopt:
+                outputs, aux = function(copies)
+        return Run(call, inputs, anchors, first, enabled, recorder, outputs, aux)
+
+    def continued(self, function: Traced, inputs: Sequence[Tensor]) -> "Run":
+        """The run of a function that goes on from this one's results, in the same graph."""
+        enabled, recorder = torch.is_grad_enabled(), self.recorder.successor()
+        with grad_mode(True), recorder.recording(backward=False):
+            outputs, aux = function(self.anchors)
+        return Run(self.call, inputs, self.anchors, self.first, enabled, recorder, outputs, aux)
+
+    @cached_property
+    def _results(self) -> list[Tensor]:
+        return [
+            *self.outputs,
+            *(y for y in internals.flatten(self.aux)[0] if isinstance(y, Tensor)),
+        ]
+
+    @cached_property
+    def nodes(self) -> list[Any]:
+        return list(internals.walk(self._results, self.first))
+
+    @cached_property
+    def custom(self) -> list[Any]:
+        return list(filter(internals.is_custom, self.nodes))
+
+    @cached_property
+    def tape(self) -> Tape:
+        checkpoints = list(filter(internals.is_reentrant_checkpoint, self.custom))
+        if checkpoints:
+            selftest.RECOMPUTATION.require(self.call)
+        return Tape(self.anchors, self.outputs, checkpoints)
+
+    @cached_property
+    def trainable(self) -> bool:
+        """Whether anything of the user's that requires grad lies behind the results."""
+        ours = set(map(id, self.anchors))
+        leaves = (node.variable for node in self.nodes if hasattr(node, "variable"))
+        return self.enabled and (
+            bool(self.tape.checkpoints)
+            or any(x.requires_grad for x in self.inputs)
+            or any(y.requires_grad and y.is_leaf for y in self._results)
+            or any(internals.sequence_number(node) < self.first for node in self.nodes)
+            or any(id(leaf) not in ours for leaf in leaves)
+        )
+
+    @property
+    def given_aux(self) -> Any:
+        """`aux` as the user gets it: with a graph only if that leads to something of theirs."""
+        return self.aux if self.trainable else internals.map_tensors(Tensor.detach, self.aux)
+
+    def linearization(self, *, uses_inputs: bool = False) -> Linearization:
+        self.recorder.ran_python = bool(self.custom)
+        with grad_mode(True), full_precision():
+            recording = record_backward(self.recorder, self.tape, self.trainable)
+        check_parameters_are_used(self.inputs, recording.reached or not uses_inputs, self.call)
+        tape, connected = self.tape, self.trainable and recording.untrainable is None
+        return self.linearization_of(
+            recording.derivative,
+            recording.slots,
+            obstacle=recording.obstacle,
+            linear=not self.recorder.ran_python,
+            pull=lambda stacked: tape.pull(stacked, connected),
+            untrainable=recording.untrainable,
+        )
+
+    def linearization_of(
+        self, derivative: Derivative, held: Sequence[Any], **fields: Any
+    ) -> Linearization:
+        xp, connected = arrays_for(self.inputs), self.trainable and not fields.get("untrainable")
+        slots = [x if connected else x.detach() for x in as_arrays(xp, held)]
+        # What f itself writes to, such as running statistics, will change again at its next call.
+        read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
+        unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
+        watch = StalenessCheck([*unchanged, *self.inputs, *slots], self.call)
+        given = xp, self.outputs, self.given_aux, derivative, slots
+        return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
+
+
+def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Callable[[], Linearization]:
+    run = Run.start(function, inputs, call, lambda copies: Recorder())
+    return lambda: replace(run, recorder=run.recorder.successor()).linearization(uses_inputs=True)
+
+
+def _anchor(x: Tensor, enabled: bool) -> Tensor:
+    """What to differentiate with respect to: not `x` itself, which `f` may also close over."""
+    if enabled and x.requires_grad:
+        return x.view_as(x)
+    return (x.clone() if x.is_inference() else x).detach().requires_grad_()
+
+
+def check_parameters_are_used(inputs: Sequence[Tensor], used: bool, call: str) -> None:
+    if not used and any(isinstance(x, torch.nn.Parameter) for x in inputs):
+        raise BadValueError._at(
+            call,
+            "x holds parameters, but f does not use its argument (what f closes over is constant)",
+            "run the module on the parameters that f is given:\n"
+            "    f = lambda params: torch.func.functional_call(model, params, (inputs,))\n"
+            "    dv.jacobian(f, dict(model.named_parameters()))",
+        )
+
+
+def _refuse_transforms(call: str) -> None:
+    transform = internals.active_transform()
+    if transform is not None:
+        raise BadStateError._at(
+            call,
+            f"PyTorch operators cannot be made or used under {transform}",
+            "pass the whole batch with batched=True in place of vmap, and differentiate the "
+            "result with .backward() or torch.autograd.grad.",
+        )

@@ -1,0 +1,64 @@
+"""Running a PyTorch function once, for both its forward graph and its nested backward passes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from derivant._backends.operators import Linearization, Trace, Traced
+from derivant._backends.torch.capture.forward_recorder import ForwardRecorder
+from derivant._backends.torch.capture.linearize import Run, check_parameters_are_used
+from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.isolation import grad_mode
+from derivant._backends.torch.ops.elementary import Elementary
+from derivant._ir.derivative import derivative_of
+from derivant._ir.graph import Graph
+
+
+def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
+    def elementary(copies: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+        with Elementary():
+            return function(copies)
+
+    run = Run.start(elementary, inputs, call, ForwardRecorder)
+    recorder = run.recorder
+    assert isinstance(recorder, ForwardRecorder)
+    check_parameters_are_used(inputs, _reaches(run, run.nodes), call)
+
+    def again(given: Sequence[Tensor], closure: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+        return run.outputs, run.aux if given is run.anchors else run.given_aux
+
+    def linearize(function: Traced, inputs: Sequence[Tensor]) -> Linearization:
+        return run.continued(function, inputs).linearization()
+
+    with grad_mode(True):
+        outputs = [recorder.values.read(y) if recorder.is_active(y) else None for y in run.outputs]
+    if obstacle := _obstacle(run, recorder, outputs):
+        return Trace(again, linearize, obstacle=obstacle)
+    graph = Graph(recorder.values.specs, recorder.nodes, tuple(recorder.inputs), tuple(outputs))
+    with grad_mode(True):
+        found = run.linearization_of(*derivative_of(graph, recorder.held), forward=True)
+    return Trace(again, linearize, (), found, symmetric=not recorder.stops)
+
+
+def _reaches(run: Run, nodes: Iterable[Any]) -> bool:
+    """Whether these autograd nodes include one of the inputs'."""
+    reached = {id(found): found for found in (getattr(node, "variable", node) for node in nodes)}
+    return any(id(x.grad_fn or x) in reached for x in run.anchors)
+
+
+def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]) -> str | None:
+    if run.custom:
+        name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
+        return f"`{name}` at {line} has a custom backward"
+    for text, node in recorder.obstacles:
+        return text.replace("{op}", node.describe())
+    if recorder.values.untracked:
+        return "a write in place through a view cannot be followed"
+    if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
+        return "f overwrites a constant that it has read"
+    constants = [x for x in recorder.held.values() if isinstance(x, Tensor)]
+    constants += [y for y, value in zip(run.outputs, outputs, strict=True) if value is None]
+    if _reaches(run, internals.walk(constants, run.first)):
+        return "autograd follows x through code that cannot be recorded, such as TorchScript"
+    return None

@@ -1,0 +1,1 @@
+"""PyTorch functions as terms, and terms as PyTorch functions."""

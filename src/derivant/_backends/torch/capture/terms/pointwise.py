@@ -1,0 +1,103 @@
+"""Running a program of scalars on arrays."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from derivant._backends.staging import Flat, StagingBackend
+from derivant._ir.terms import Expression, in_order
+from derivant._util.text import first_line
+
+
+class _Mapped:
+    def __init__(
+        self,
+        staging: StagingBackend,
+        expression: Expression,
+        like: Sequence[Tensor],
+        count: int,
+        call: str,
+        native: bool,
+    ) -> None:
+        self._staging, self._count, self._call, self._native = staging, count, call, native
+        self._scalar = staging.compiled(expression, like, native=False)
+        self._programs: dict[Hashable, Flat] = {}
+
+    def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
+        key = tuple(x.shape for x in arrays[: self._count])
+        if not any(key):
+            return self._scalar(*arrays)
+        if key not in self._programs:
+            if len(self._programs) >= 64:
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = self._program(arrays)
+        return self._programs[key](*arrays)
+
+    def _mapped(self, mapper: Callable[..., Flat], *arrays: Tensor) -> list[Tensor]:
+        shape = torch.broadcast_tensors(*arrays[: self._count])[0].shape
+        axes = tuple(0 if i < self._count and x.ndim else None for i, x in enumerate(arrays))
+        pairs = zip(arrays, axes, strict=True)
+        flat = [x if axis is None else x.expand(shape).flatten() for x, axis in pairs]
+        if not shape.numel():
+            ones = [
+                x if axis is None else x.new_ones(()) for x, axis in zip(flat, axes, strict=True)
+            ]
+            return [y.expand(*shape, *y.shape).clone() for y in self._scalar(*ones)]
+        return [y.reshape((*shape, *y.shape[1:])) for y in mapper(self._scalar, axes)(*flat)]
+
+    def _program(self, arrays: Sequence[Tensor]) -> Flat:
+        batched = partial(self._mapped, partial(torch.vmap, randomness="different"))
+        try:
+            expression = self._staging.trace(batched, arrays, self._call, {})
+        except RuntimeError as error:
+            reason = first_line(error)
+            message = f"derivant: {self._call} loops over the points, because vmap fails: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            return partial(self._mapped, _loop)
+        return self._staging.compiled(expression, arrays, native=self._native)
+
+
+def _loop(function: Flat, axes: Sequence[int | None]) -> Flat:
+    def run(*arrays: Tensor) -> list[Tensor]:
+        pairs = list(zip(arrays, axes, strict=True))
+        size = next(len(x) for x, axis in pairs if axis == 0)
+        rows = [function(*(x if axis is None else x[i] for x, axis in pairs)) for i in range(size)]
+        return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+    return run
+
+
+def _broadcasting(function: Flat, expression: Expression, count: int) -> Flat:
+    """Elementwise operations broadcast by themselves, but a result need not read every point."""
+    points = set(expression.inputs[:count])
+    if count == 1 and all(points <= set(in_order([y])) for y in expression.outputs):
+        return function
+
+    def run(*arrays: Tensor) -> list[Tensor]:
+        shape = torch.broadcast_tensors(*arrays[:count])[0].shape
+        return [y if y.shape == shape else y.expand(shape).clone() for y in function(*arrays)]
+
+    return run
+
+
+def _is_elementwise(expression: Expression) -> bool:
+    """Whether it is all scalars, and gives the pointwise result when it is fed arrays."""
+    others = ("call", "reshape", "broadcast", "transpose")
+    return all(not term.spec.shape and term.op not in others for term in expression.terms)
+
+
+def pointwise(
+    staging: StagingBackend,
+    expression: Expression,
+    like: Sequence[Tensor],
+    count: int,
+    call: str,
+    *,
+    native: bool,
+) -> Flat:
+    if _is_elementwise(expression):
+        return _broadcasting(staging.compiled(expression, like, native=native), expression, count)
+    return _Mapped(staging, expression, like, count, call, native)

@@ -1,0 +1,340 @@
+"""Running a PyTorch function once, and writing it down as terms."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from derivant._backends.explain import recorded_by
+from derivant._backends.staging import UntraceableError
+from derivant._backends.torch.capture.terms import lift
+from derivant._backends.torch.capture.terms.aliases import Aliases, Held
+from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.calls import (
+    ESCAPES,
+    mapped,
+    name_of,
+    overwritten,
+    resolves_view,
+    tensors_within,
+)
+from derivant._backends.torch.core.internals import functions, hooks
+from derivant._backends.torch.core.snapshot import Snapshot
+from derivant._backends.torch.core.tensors import spec_of
+from derivant._ir.specs import is_inexact
+from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
+from derivant._util.errors import BadStateError
+from derivant._util.source import calling_line
+
+aten = torch.ops.aten
+_SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
+_NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
+
+
+class Tracer:
+    def __init__(self, call: str, arrays: Sequence[Tensor], device: torch.device) -> None:
+        self._call, self._device = call, device
+        self.aliases = Aliases()
+        self.effects: list[Term] = []
+        self.snapshot = Snapshot()
+        self.inputs = [Term("input", (), spec_of(x), i) for i, x in enumerate(arrays)]
+        self._live = {term for term in self.inputs if is_inexact(term.spec.dtype)}
+        """What a gradient can flow to, and all that has been found to lead there."""
+        self._examined = set(self.inputs)
+        self._leaves = set(map(id, arrays))
+        self._resolved: dict[int, Tensor] = {}
+        """The original of each copy that `resolves_view` tells of."""
+        self._spoilt: dict[Term, UntraceableError] = {}
+        """What cannot be computed again outside the custom function that made it."""
+        self._inside: tuple[int, set[Held]] | None = None
+        """In a custom function: the first term made there, and its arguments."""
+        self._trouble: UntraceableError | None = None
+        for array, term in zip(arrays, self.inputs, strict=True):
+            self.aliases.define(array, term, given=True)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            with (
+                recorded_by(self),
+                hooks.around_modules(self._meet),
+                functions.listening(self._apply),
+                _Functions(self),
+                internals.Operators(self._operator, self._higher_order),
+            ):
+                yield
+        finally:
+            self.snapshot.restore()
+
+    def _meet(self, module: Module) -> None:
+        if internals.has_backward_hooks(module):
+            self.refuse(f"{type(module).__name__} has a backward hook", _NO_HOOKS)
+        self.snapshot.keep_module(module)
+
+    def refuse(self, what: str, fix: str | None = None) -> None:
+        error = UntraceableError.because(self._call, what, calling_line(), fix)
+        if self._inside is None:
+            raise error
+        self._trouble = self._trouble or error
+
+    def require_sound(self, roots: Sequence[Term]) -> None:
+        for term in in_order(roots) if self._spoilt else ():
+            if term in self._spoilt:
+                raise self._spoilt[term]
+
+    def _is_live(self, term: Term) -> bool:
+        for part in in_order([term], lambda part: part not in self._examined):
+            if part not in self._examined:
+                self._examined.add(part)
+                carries = part.op != "stop" and (part.op == "call" or is_inexact(part.spec.dtype))
+                source = part.op == "constant" and part.attr.requires_grad
+                if source or (carries and not self._live.isdisjoint(part.args)):
+                    self._live.add(part)
+        return term in self._live
+
+    def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
+        """Autograd passes nothing back through what is detached, or read without grad mode."""
+        tensor = self._resolved.get(id(tensor), tensor)
+        own = id(tensor) in self._leaves or held.term.op == "constant"
+        if torch.is_grad_enabled() and tensor.requires_grad and (own or not tensor.is_leaf):
+            return lambda term: term
+        return lambda term: Term("stop", [term], term.spec) if self._is_live(term) else term
+
+    def read(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        held = self.aliases.find(tensor)
+        term = held.current()
+        earlier = self._inside and term.id < self._inside[0] and term.op != "constant"
+        if earlier and self._inside and held.base not in self._inside[1]:
+            problem = "a custom function reads a computed tensor that is not its argument"
+            raise BadStateError._at(self._call, problem, "pass that tensor to apply.")
+        return self._stopper(tensor, held)(term)
+
+    def label(self, tensor: Tensor, name: str) -> None:
+        held = self.aliases.find(internals.unwrapped(tensor))
+        held.term = Term("label", [held.current()], held.term.spec, name)
+
+    def is_fixed(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether their values are the same at every call."""
+        terms = in_order(self.aliases.find(internals.unwrapped(x)).current() for x in tensors)
+        closed_over = set(map(id, self.aliases.constants))
+        return not any(
+            term.op == "input"
+            or (term.op == "constant" and id(term.attr) in closed_over)
+            or (term.op == "call" and (term.attr.effect or term.attr.custom))
+            for term in terms
+        )
+
+    def _apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._inside is not None or internals.in_functorch():
+            return proceed(cls, *args, **kwargs)
+        given = mapped(self.read, (args, kwargs))
+        bases = {self.aliases.find(x).base for x in tensors_within((args, kwargs))}
+        self._inside, self._trouble, effects = (next_id(), bases), None, len(self.effects)
+        versions = {base: base.version for base in bases}
+        try:
+            result = proceed(cls, *args, **kwargs)
+        finally:
+            self._inside = None
+        if any(base.version != version for base, version in versions.items()):
+            self.refuse(f"{cls.__name__} overwrites its argument")
+        inner = self.effects[effects:]
+        del self.effects[effects:]
+        problem = f"its backward pass reads what {cls.__name__} drew or wrote"
+        error = UntraceableError.because(self._call, problem, calling_line())
+        self._spoilt.update(dict.fromkeys(inner, error))
+        outputs = tensors_within(result)
+        facts = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
+        op = lift.native(
+            cls.__name__,
+            functions.real_apply(cls),
+            given[0],
+            given[1],
+            list(map(spec_of, outputs)),
+            **facts,
+        )
+        for tensor, term in zip(outputs, self._called(op, given), strict=True):
+            self.aliases.define(tensor, term, shared=True)
+        return result
+
+    def _called(self, native: NativeOp, args: Any) -> list[Term]:
+        call, results = called(native, lift.terms_within(args))
+        self.effects += [call] * native.effect
+        return results
+
+    def _terms(
+        self, func: Any, name: str, args: Any, kwargs: Any, outputs: Any, **facts: bool
+    ) -> Any:
+        specs = list(map(spec_of, outputs))
+        if len(specs) == 1 and not facts.get("effect") and func.namespace == "aten":
+            plain = outputs[0].layout is torch.strided and outputs[0].device == self._device
+            if plain and (term := lift.common(name, args, kwargs, specs[0])):
+                return [term]
+        if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
+            func = aten.reshape.default
+        return self._called(lift.native(name, func, args, kwargs, specs, **facts), (args, kwargs))
+
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.refuse(f"it uses torch's `{func.__name__}`")
+        return func(*args, **kwargs)
+
+    def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        schema, aliases = internals.schema(func), self.aliases
+        name, tensors = schema.name, tensors_within((args, kwargs))
+        if name == "lift_fresh" and not aliases.knows(args[0]):
+            return self._literal(func(*args))
+        for argument in (*args, *kwargs.values()):
+            self.snapshot.keep_generator(argument)
+        selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
+        deciding = tensors[name in ("index", "masked_select") :]
+        if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
+            self.refuse(f"the shape of what `{name}` gives depends on values")
+        given = mapped(self.read, (args, kwargs))
+        if name in _SHAPE_ONLY:
+            given = (filled(0, given[0][0].spec), *given[0][1:]), given[1]
+        if written := overwritten(func, args, kwargs):
+            return self._write(func, args, kwargs, given, written)
+        helds = list(map(aliases.find, tensors))
+        stopper = self._stopper(tensors[0], helds[0]) if schema.views and tensors else None
+        result = func(*args, **kwargs)
+        outputs = tensors_within(result)
+        if not outputs and result is not None:
+            if not self.is_fixed(tensors) and not name.startswith(("is_same", "sym_", "_has")):
+                self.refuse("Python reads a value")
+            return result
+        if resolves_view(name, args):
+            self._resolved[id(result)] = args[0]
+        if stopper is not None and all(map(aliases.knows, outputs)):
+            self._views(func, given, outputs, helds[0], stopper)
+            return result
+        draws = schema.draws(schema.bound(args, kwargs))
+        terms = self._terms(func, name, given[0], given[1], outputs, effect=draws or not outputs)
+        for tensor, term in zip(outputs, terms, strict=True):
+            aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
+        return result
+
+    def _checked(self, term: Term) -> Term:
+        if self._inside is not None and self._trouble is not None:
+            term = Term("reshape", [term], term.spec)
+            self._spoilt[term] = self._trouble
+        return term
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        spec = spec_of(tensor)
+        if tensor.ndim or tensor.device != self._device:
+            term = Term("constant", (), spec, tensor.clone())
+        else:
+            term = filled(tensor.item(), spec)
+        self.aliases.define(tensor, self._checked(term))
+        return tensor
+
+    def _views(self, func: Any, given: Any, outputs: Any, parent: Held, stopper: Any) -> None:
+        name = internals.schema(func).name
+        if name == "as_strided":
+            self.aliases.strided(outputs[0], parent.base)
+            return
+        # Each use is judged instead: autograd saves by `detach`, and a write may bring a gradient.
+        if name == "detach" or (torch.is_grad_enabled() and not self._is_live(parent.current())):
+            stopper = lambda term: term  # noqa: E731
+        functional = internals.schema(func).functional
+
+        def derive(term: Term) -> list[Term]:
+            args = stopper(term), *given[0][1:]
+            return self._terms(functional, name, args, given[1], outputs, views=True)
+
+        for i, (tensor, term) in enumerate(zip(outputs, derive(parent.current()), strict=True)):
+            self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term)  # type: ignore[misc]
+
+    def _write(self, func: Any, args: Any, kwargs: Any, given: Any, written: list[Tensor]) -> Any:
+        schema, helds = internals.schema(func), list(map(self.aliases.find, written))
+        places = [
+            i for i, x in enumerate(tensors_within((args, kwargs))) if any(x is y for y in written)
+        ]
+        outside = [held for held in helds if held.base.given]
+        if any(held.base.sealed for held in helds):
+            self.refuse(f"`{schema.name}` overwrites what a custom function passed through")
+        for tensor, held in zip(written, helds, strict=True):
+            unseen = not (torch.is_grad_enabled() and tensor.requires_grad)
+            if unseen and held.base.tensor.requires_grad and self._is_live(held.base.term):
+                problem = f"`{schema.name}` overwrites a tensor without autograd's knowledge"
+                raise BadStateError._at(self._call, problem, "work on a detached clone.")
+        for held in outside:
+            if held.base.term.op == "input" or held.layout != held.base.layout:
+                problem = (
+                    f"`{schema.name}` overwrites an argument, or part of a tensor from outside"
+                )
+                raise BadStateError._at(self._call, problem, "work on a clone.")
+            self.snapshot.keep_tensor(held.tensor)
+        result = func(*args, **kwargs)
+        fresh = [y for y in tensors_within(result) if not any(y is x for x in written)]
+        simple = not outside and schema.written == ("self",) and not fresh and not schema.random
+        dtypes = {x.dtype for x in tensors_within((args, kwargs)) if x.is_floating_point()}
+        if (
+            simple
+            and schema.functional is not None
+            and len(dtypes) <= 1
+            and written[0].dtype in dtypes
+            and schema.name not in _COMPARISONS
+        ):
+            terms = self._terms(schema.functional, schema.name, given[0], given[1], written)
+        else:
+            real = {
+                place: x
+                for place, x, held in zip(places, written, helds, strict=False)
+                if held.base.given
+            }
+            call = lift.bound(func, *given)
+            run = partial(_on_copies, call, places[: len(written)], real)
+            specs = list(map(spec_of, (*written, *fresh)))
+            effect = bool(outside) or schema.random
+            terms = self._called(NativeOp(schema.name, object(), run, specs, effect), given)
+        for held, term in zip(helds, terms, strict=False):
+            self.aliases.write(held, self._checked(term))
+        for tensor, term in zip(fresh, terms[len(written) :], strict=True):
+            self.aliases.define(tensor, self._checked(term))
+        return result
+
+
+_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
+
+
+def _on_copies(
+    call: Callable[..., list[Tensor]], places: Sequence[int], real: dict[int, Tensor], *xs: Tensor
+) -> list[Tensor]:
+    """Terms are never overwritten. A tensor from outside, such as a running mean, is set after."""
+    tensors = list(xs)
+    for place in places:
+        tensors[place] = tensors[place].clone(memory_format=torch.contiguous_format)
+    results = call(*tensors)
+    written = [tensors[place] for place in places]
+    for place, tensor in real.items():
+        tensor.data.copy_(tensors[place].detach())
+    return [*written, *(y for y in results if not any(y is x for x in written))]
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(func)
+        if name in ESCAPES and not self._tracer.is_fixed(args[:1]):
+            self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
+        if name == "register_hook":
+            self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            if name == "backward" and any(x.requires_grad for x in self._tracer.aliases.constants):
+                problem = "`backward` writes to the parameters' `.grad`"
+                self._tracer.refuse(problem, "use torch.autograd.grad.")
+            with self:  # a mode is off while it handles a call, and so in any custom backward
+                return redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs or {})

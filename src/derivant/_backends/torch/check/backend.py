@@ -1,0 +1,149 @@
+"""PyTorch's own derivatives, for the checker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from traceback import walk_tb
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from derivant._backends.check import HEALED, CheckBackend, FlatFunction
+from derivant._backends.core import Core
+from derivant._backends.torch.check.intercept import intercept
+from derivant._backends.torch.check.setting import TorchSetting
+from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.core.backend import CORE
+from derivant._backends.torch.core.isolation import private_draws
+from derivant._backends.torch.core.quiet import quiet
+from derivant._util.source import is_users
+
+_UNSUPPORTED = ("not implemented", "not supported", "does not support", "differentiate twice")
+
+
+class _TorchCheck:
+    core: Core = CORE
+    conjugates = differentiates_scalars = False
+    transforms = has_strides = True
+    failure = internals.gradcheck_error()
+    checking = staticmethod(private_draws)
+    split = staticmethod(layouts.split)
+    scatter = staticmethod(layouts.scatter)
+    undefine = staticmethod(internals.undefine)
+    intercept = staticmethod(intercept)
+
+    def device(self, array: Tensor) -> str:
+        return str(array.device)
+
+    def from_host(self, values: Any, dtype: str | None = None, like: Any = None) -> Tensor:
+        with torch.inference_mode(False):
+            values = np.asarray(values)
+            aligned = not values.ctypes.data % 16  # or complex kernels crash
+            shared = dtype is not None and values.flags.writeable and aligned
+            tensor = torch.from_numpy(values if shared else values.copy())
+            wanted = tensor.dtype if dtype is None else getattr(torch, dtype)
+            if like is None:
+                return tensor.to(torch.get_default_device(), wanted)
+            if (
+                like.shape != tensor.shape
+                or like.layout is not torch.strided
+                or like.is_contiguous()
+            ):
+                return tensor.to(like.device, wanted)
+            return layouts.shaped_like(like, wanted).copy_(tensor)
+
+    def keep(self, leaf: Any) -> Callable[[], Any]:
+        if not isinstance(leaf, Tensor):
+            return lambda: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
+        with torch.inference_mode(False), torch.no_grad():
+            kept, tracked = layouts.copy(leaf.detach()), leaf.requires_grad
+
+        def fresh() -> Tensor:
+            if tracked and not internals.in_functorch():
+                return layouts.copy(kept.detach().requires_grad_())
+            return layouts.copy(kept)
+
+        return fresh
+
+    def dense(self, array: Tensor) -> Tensor:
+        return array if array.layout is torch.strided else array.to_dense()
+
+    def like(self, values: Tensor, array: Tensor) -> Tensor:
+        return values.to(array.dtype, copy=True)
+
+    def zeros_like(self, array: Tensor) -> Tensor:
+        return torch.zeros_like(array)
+
+    def setting(self, reachable: Mapping[str, Any]) -> TorchSetting:
+        return TorchSetting(reachable)
+
+    def vjp(
+        self, function: FlatFunction, inputs: Sequence[Tensor], *, nested: bool
+    ) -> tuple[Sequence[Tensor], FlatFunction]:
+        if internals.in_functorch():
+            results, pull = torch.func.vjp(lambda xs: list(function(xs)), list(inputs))[:2]
+            return results, lambda cotangents: pull(list(cotangents))[0]
+        outputs = function(inputs)
+
+        def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+            # Copies, because a backward may overwrite its cotangent.
+            seeds = [layouts.copy(u if nested else u.detach()) for u in cotangents]
+            gradients = internals.differentiate(outputs, seeds, inputs, nested)
+            return [
+                torch.zeros_like(x) if gradient is None else self.dense(gradient)
+                for x, gradient in zip(inputs, gradients, strict=True)
+            ]
+
+        return outputs, pullback
+
+    @quiet()  # on first use, PyTorch scripts some of its rules, and warns of that
+    @internals.own_forward_mode()
+    def jvp(
+        self,
+        function: FlatFunction,
+        inputs: Sequence[Tensor],
+        tangents: Sequence[Tensor],
+        *,
+        over_forward: bool,
+    ) -> Sequence[Tensor]:
+        # Dual tensors serve more code than torch.func does, but they do not nest.
+        if over_forward or internals.in_functorch():
+            return torch.func.jvp(
+                lambda xs: list(function(xs)), (list(inputs),), (list(tangents),)
+            )[1]
+        with forward_ad.dual_level():
+            pairs = zip(inputs, tangents, strict=True)
+            outputs = function([forward_ad.make_dual(x, v.clone()) for x, v in pairs])
+            found = map(forward_ad.unpack_dual, outputs)
+            return [torch.zeros_like(y) if v is None else v.clone() for y, v in found]
+
+    def vmap(self, function: FlatFunction) -> FlatFunction:
+        def mapped(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+            with quiet():
+                return torch.func.vmap(function)(arrays)
+
+        return mapped
+
+    def heal(self, array: Tensor) -> Tensor:
+        return torch.where(array.isfinite(), array, HEALED)
+
+    def heal_gradient(self, array: Tensor) -> Tensor:
+        if array.requires_grad:
+            array = array.view_as(array)
+            array.register_hook(lambda g: None if g is None else torch.where(g.isfinite(), g, 0))
+        return array
+
+    def is_unsupported(self, error: Exception, *, forward: bool) -> bool:
+        if isinstance(error, NotImplementedError):
+            return True
+        if not forward:
+            return isinstance(error, RuntimeError) and any(w in str(error) for w in _UNSUPPORTED)
+        codes = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
+        return not any(code.co_name == "jvp" and is_users(code.co_filename) for code in codes)
+
+    def is_escape(self, error: Exception) -> bool:
+        return False  # f itself raises
+
+
+BACKEND: CheckBackend = _TorchCheck()

@@ -1,0 +1,136 @@
+"""Handing each operation of a PyTorch function to a handler."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from derivant._backends.check import FlatFunction, Handler, InterceptedCall, Role
+from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.core.calls import mapped, name_of, tensors_within, works_in_place
+from derivant._backends.torch.core.internals import functions
+from derivant._backends.torch.core.tensors import is_floating
+from derivant._util.source import Line, calling_line, definition, in_package
+
+_STOPS = {"detach", "detach_", "data", "tensor", "new_tensor"}
+_ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__"}
+_NO_ARITHMETIC = {
+    *("requires_grad_", "retain_grad", "backward", "grad", "__set__", "__repr__", "__format__"),
+    *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_"),
+    *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "stride", "grad_fn"),
+    *("requires_grad", "is_leaf", "is_contiguous", "is_complex", "is_floating_point", "__len__"),
+    *("_make_dual", "_unpack_dual", "__deepcopy__", "__hash__"),
+}
+
+
+def intercept(function: FlatFunction, handler: Handler) -> FlatFunction:
+    def intercepted(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        mode = _Interceptor(handler)
+        with mode, functions.listening(mode.apply):
+            return function(inputs)
+
+    return intercepted
+
+
+def _is_floating(value: Any) -> bool:
+    dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return dense and is_floating(value)
+
+
+def _floating(tree: Any) -> list[Tensor]:
+    return list(filter(_is_floating, tensors_within(tree)))
+
+
+def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    given = iter(tensors)
+    return mapped(lambda leaf: next(given) if _is_floating(leaf) else leaf, tree)
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler, self._busy = handler, False
+
+    def _handle(
+        self,
+        name: str,
+        role: Role,
+        func: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        defined: Line | None = None,
+    ) -> Any:
+        results: list[Any] = []
+
+        def run(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+            positional, named = _filled((args, kwargs), arrays)
+            result = func(*positional, **named)
+            if not results:
+                results.append(result)
+            return _floating(result)
+
+        self._busy = True
+        try:
+            inputs = _floating((args, kwargs))
+            active = [x.requires_grad for x in inputs]
+            tracked = any(active) or internals.in_functorch()
+            if tracked and role is not Role.CUT and not torch.is_grad_enabled():
+                name, role = "no_grad", Role.CUT
+            outputs = self._handler(
+                InterceptedCall(name, role, calling_line(), inputs, active, run, defined)
+            )
+            return _filled(results[0], outputs)
+        finally:
+            self._busy = False
+
+    def apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._busy:
+            return proceed(cls, *args, **kwargs)
+        if cls is torch.utils.checkpoint.CheckpointFunction:
+            return args[0](*args[2:])  # the function, past a flag, and its arguments
+        defined = definition(cls.backward)
+        role = Role.BUILT_IN if defined and in_package(defined.file, "torch") else Role.CUSTOM
+        return self._handle(
+            cls.__name__, role, partial(functions.apply, cls), args, kwargs, defined
+        )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if self._busy or name in _NO_ARITHMETIC or "out" in kwargs:
+            return func(*args, **kwargs)
+        label, role = name.strip("_"), Role.CUT if name in _STOPS else Role.BUILT_IN
+        if internals.operator_namespace(func) not in (None, "aten", "prims"):
+            label, role = str(func).removesuffix(".default"), Role.CUSTOM
+        if not args or not _is_floating(target := args[0]):
+            return self._handle(label, role, func, args, kwargs)
+        if name in _ESCAPES:
+            return func(
+                self._handle(label, Role.CUT, Tensor.detach, (target,), {}), *args[1:], **kwargs
+            )
+        if name == "register_hook":
+            hooked = partial(_hooked, hook=args[1])
+            self._handle(name, Role.HOOK, hooked, (target,), {}, definition(args[1]))
+            return func(*args, **kwargs)
+        if name == "detach_":
+            held = self._handle(label, role, Tensor.detach, (target,), {})
+            return target.detach_().copy_(held.clone())
+        if works_in_place(name, kwargs):
+            target.copy_(self._handle(label, role, partial(_on_a_copy, func), args, kwargs))
+            return None if name == "__setitem__" else target
+        return self._handle(label, role, func, args, kwargs)
+
+
+def _hooked(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Tensor:
+    tensor = tensor.clone()
+    if tensor.requires_grad:
+        tensor.register_hook(hook)
+    return tensor
+
+
+def _on_a_copy(func: Callable[..., Any], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    target = layouts.copy(target)
+    func(target, *args, **kwargs)
+    return target

@@ -1,0 +1,1 @@
+"""What every feature needs of PyTorch: its arrays, its trees and its private interfaces."""

@@ -1,0 +1,84 @@
+"""The names, arguments and results of the calls that PyTorch shows to a mode."""
+
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from derivant._backends.torch.core import internals
+
+ESCAPES = frozenset({"numpy", "__array__", "tolist", "__dlpack__"})
+"""Methods that take values out of PyTorch and run no operator."""
+_AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
+
+
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def builtin_name(func: Any) -> str:
+    """Of one of PyTorch's own operators, however it is reached. Empty for anything else."""
+    if type(func) is BuiltinFunctionType or internals.operator_namespace(func) == "aten":
+        return func.__name__.partition(".")[0]
+    return ""
+
+
+def works_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a function overwrites its first argument."""
+    trailing = name.endswith("_") and not name.endswith("__")
+    return trailing or name in _IN_PLACE or kwargs.get("inplace") is True
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` on the leaves of a call's arguments or results. Faster than a pytree's map."""
+    if isinstance(value, dict):
+        return {key: mapped(function, item) for key, item in value.items()}
+    if not isinstance(value, tuple | list) or isinstance(value, torch.Size):
+        return function(value)
+    items = [mapped(function, item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return getattr(value, "_make", type(value))(items)
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """In the order in which `mapped` meets them."""
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, (tuple, list, dict)):
+        return []
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        found += [item] if isinstance(item, Tensor) else tensors_within(item)
+    return found
+
+
+def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """Only one list deep, as an operator takes them, which is quicker."""
+    for argument in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from (item for item in argument if isinstance(item, Tensor))
+
+
+def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    schema = internals.schema(func)
+    names = schema.written
+    if "running_mean" in schema.arguments and "backward" not in schema.name:
+        names = "running_mean", "running_var"  # the schemas of batch normalisation do not say
+    if not names:
+        return []
+    given = schema.bound(args, kwargs)
+    return tensors_within([given.get(name) for name in names])
+
+
+def resolves_view(name: str, args: Sequence[Any]) -> bool:
+    """A lazy conjugate or negation is copied below autograd, where the copy gets no history."""
+    return name == "clone" and (args[0].is_conj() or args[0].is_neg())

@@ -1,0 +1,163 @@
+"""Chunk loops in PyTorch, whose backward pass recomputes one chunk at a time."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from derivant._backends.arrays import Tick
+from derivant._backends.chunk_loop import ChunkLoop
+from derivant._backends.torch.core.precision import full_precision
+from derivant._backends.torch.core.process_group import ProcessGroup
+from derivant._util.errors import BadStateError
+
+
+def _window(tensor: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Tensor:
+    for axis, start, size in cuts:
+        if size != tensor.shape[axis]:
+            tensor = tensor.narrow(axis, start, size)
+    return tensor
+
+
+def _under(total: Tensor, starts: Sequence[int], piece: Tensor) -> Tensor:
+    return _window(total, zip(range(total.ndim), starts, piece.shape, strict=True))
+
+
+def add_at(total: Tensor, starts: Sequence[Any], piece: Tensor) -> Tensor:
+    _under(total, starts, piece).add_(piece)
+    return total
+
+
+def _windows(
+    chunk_loop: ChunkLoop, operands: Sequence[Any], starts: Sequence[int], sizes: Sequence[int]
+) -> list[Any]:
+    return [
+        x if x is None else _window(x, ((axis, starts[loop], sizes[loop]) for axis, loop in reads))
+        for x, reads in zip(operands, chunk_loop.reads, strict=True)
+    ]
+
+
+def _run(
+    chunk_loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
+) -> None:
+    for starts, sizes in chunk_loop.chunks():
+        windows = _windows(chunk_loop, operands, starts, sizes)
+        pieces: Any
+        if torch.is_grad_enabled() and not chunk_loop.pure:
+            pieces = checkpoint(chunk_loop.body, sizes, windows, use_reentrant=False)
+        else:
+            pieces = chunk_loop.body(sizes, windows)
+        for write, piece in zip(chunk_loop.writes, pieces, strict=True):
+            add_at(totals[write.total], write.starts(starts), piece)
+        del pieces, piece
+        if tick is not None:
+            tick()
+
+
+def _run_shared(
+    chunk_loop: ChunkLoop,
+    operands: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    tick: Any,
+    device_group: ProcessGroup | None,
+) -> None:
+    if device_group is None:
+        return _run(chunk_loop, operands, totals, tick)
+    parts = list(map(torch.zeros_like, totals))
+    _run(chunk_loop, operands, parts, tick)
+    device_group.add_up(parts)
+    for total, part in zip(totals, parts, strict=True):
+        total.add_(part)
+
+
+def chunk_loop(
+    chunk_loop: ChunkLoop,
+    operands: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    tick: Tick | None,
+    device_group: ProcessGroup | None,
+) -> list[Tensor]:
+    if torch.is_grad_enabled() and not chunk_loop.pure:
+        device_group = (
+            None  # its gradient does not pass through its operands, so it could not be summed
+        )
+    chunk_loop = device_group.share(chunk_loop, totals) if device_group else chunk_loop
+    if chunk_loop.pure and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+        return list(_Recomputed.apply((chunk_loop, device_group), tick, *totals, *operands))
+    _run_shared(chunk_loop, operands, totals, tick, device_group)
+    return list(totals)
+
+
+class _Recomputed(torch.autograd.Function):
+    """A whole loop as one autograd node, which keeps only the operands."""
+
+    @staticmethod
+    def forward(ctx: Any, work: Any, tick: Tick | None, *tensors: Tensor) -> Any:
+        ctx.chunk_loop, ctx.device_group = work
+        count = len(tensors) - len(ctx.chunk_loop.reads)
+        totals, operands = tensors[:count], tensors[count:]
+        _run_shared(ctx.chunk_loop, operands, totals, tick, ctx.device_group)
+        ctx.save_for_backward(*operands)
+        ctx.mark_dirty(*totals)
+        ctx.set_materialize_grads(False)
+        return totals
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        chunk_loop, operands = ctx.chunk_loop, ctx.saved_tensors
+        wanted = ctx.needs_input_grad[-len(operands) :]
+        sums = [torch.zeros_like(x) if w else None for x, w in zip(operands, wanted, strict=True)]
+        if device_group := ctx.device_group:
+            if torch.is_grad_enabled():
+                problem = "a result that ranks have shared can be differentiated only once"
+                raise BadStateError._at("backward", problem, "leave out devices=, or create_graph.")
+            cotangents = tuple(u if u is None else u / device_group.size for u in cotangents)
+            device_group.add_up(cotangents)
+        with full_precision():
+            for starts, sizes in chunk_loop.chunks():
+                gradients = _chunk_gradients(
+                    chunk_loop, operands, wanted, cotangents, starts, sizes
+                )
+                for window, gradient in zip(
+                    _windows(chunk_loop, sums, starts, sizes), gradients, strict=True
+                ):
+                    if gradient is not None:
+                        window.add_(gradient)
+                del gradients, gradient
+        if device_group:
+            device_group.add_up(sums)
+        return None, None, *cotangents, *sums
+
+
+def _chunk_gradients(
+    chunk_loop: ChunkLoop,
+    operands: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+    starts: tuple[int, ...],
+    sizes: tuple[int, ...],
+) -> list[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that an operand computed from another does not pass its gradient on twice.
+        windows = [x.view_as(x) for x in _windows(chunk_loop, operands, starts, sizes)]
+        pieces = chunk_loop.body(sizes, windows)
+    pairs = [
+        (piece, _under(total, write.starts(starts), piece))
+        for write, piece in zip(chunk_loop.writes, pieces, strict=True)
+        if piece.requires_grad and (total := cotangents[write.total]) is not None
+    ]
+    inputs = {i: window for i, window in enumerate(windows) if wanted[i]}
+    if not pairs:
+        return [None] * len(windows)
+    gradients = torch.autograd.grad(
+        [piece for piece, _ in pairs],
+        list(inputs.values()),
+        [u if piece.is_complex() or not u.is_complex() else u.real for piece, u in pairs],
+        create_graph=create_graph,
+        allow_unused=True,
+    )
+    found = dict(zip(inputs, gradients, strict=True))
+    return [found.get(i) for i in range(len(windows))]

@@ -1,0 +1,439 @@
+"""Everything that touches PyTorch's private interfaces. docs/internals.md lists them.
+
+This module reads and calls them. The others in this package patch them.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils._device
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from derivant._backends.torch.core.internals import functions, generators
+
+no_function_modes = torch._C.DisableTorchFunction
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+current_node = torch._C._current_autograd_node
+next_sequence_number = torch._C._autograd._get_sequence_nr
+
+_ONE_LEAF = _pytree.tree_structure(0)
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+SET_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"].__set__
+"""Autograd calls it while it holds a view's lock, so a mode that then reads `grad_fn` hangs."""
+
+
+OperatorHandler = Callable[[Any, Any, dict[str, Any]], Any]
+"""Takes an operator and its arguments, and gives its result."""
+
+
+class Operators(TorchDispatchMode, generators.Deferring):
+    """Leaves each operator to a handler, which function modes do not see.
+
+    Without `higher_order`, PyTorch refuses such operators as `cond`.
+    """
+
+    def __init__(
+        self, handler: OperatorHandler, higher_order: OperatorHandler | None = None
+    ) -> None:
+        super().__init__()
+        self._handler, self._higher_order = handler, higher_order
+        self.supports_higher_order_operators = higher_order is not None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Dynamo leaves code under a dispatch mode alone anyway, and importing it takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_function_modes(), generators.below_mode():
+            if self._higher_order is not None and is_higher_order(func):
+                return self._higher_order(func, args, kwargs or {})
+            return self._handler(func, args, kwargs or {})
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    return ([tree], _ONE_LEAF) if type(tree) is Tensor else _pytree.tree_flatten(tree)
+
+
+def map_tensors(function: Any, tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def paths(tree: Any) -> list[str]:
+    return [_pytree.keystr(path) for path, _ in _pytree.tree_leaves_with_path(tree)]
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def claim_address(tensor: Tensor) -> object:
+    """While this lives, the storage's address is not reused, although its data may be freed."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def in_functorch() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def active_transform() -> str | None:
+    if in_functorch():
+        return "a torch.func transform"
+    is_open = torch.autograd.forward_ad._current_level >= 0
+    anothers = bool(_checking_forward_mode) and threading.get_ident() not in _checking_forward_mode
+    return "forward-mode AD" if is_open and not anothers else None
+
+
+_checking_forward_mode: list[int] = []
+
+
+@contextmanager
+def own_forward_mode() -> Iterator[None]:
+    """Forward mode is open for all threads or none. Ours is no reason to refuse other threads."""
+    _checking_forward_mode.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _checking_forward_mode.remove(threading.get_ident())
+
+
+def in_custom_forward() -> bool:
+    """PyTorch switches forward mode off there, and otherwise only in inference mode."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def compile_count() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return 0 if dynamo is None else dynamo.counters.get("stats", {}).get("unique_graphs", 0)
+
+
+weight_norm = torch._weight_norm
+
+
+class Schema(NamedTuple):
+    name: str
+    """The operator's name, without the underscore of an in-place variant."""
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    """The arguments whose data it overwrites."""
+    functional: Any
+    """The variant that overwrites nothing, if there is one."""
+    random: bool
+    views: bool
+    """Whether a result may share memory with an argument that it does not overwrite."""
+
+    def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.arguments, args, strict=False)) | kwargs
+
+    def draws(self, given: dict[str, Any]) -> bool:
+        """Fused attention is tagged as random, backward too, even when it has no dropout."""
+        if not self.random:
+            return False
+        rates = [name for name in ("dropout_p", "dropout") if name in self.arguments]
+        return not rates or bool(given.get(rates[0]))
+
+
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+@cache
+def schema(func: Any) -> Schema:
+    found = func._schema
+    name = found.name.removeprefix("aten::")
+    written = tuple(a.name for a in found.arguments if a.alias_info and a.alias_info.is_write)
+    functional = None if written else func
+    if written == ("self",) and name.endswith("_") and func.namespace == "aten":
+        name = name[:-1]
+        overload = "int" if name == "transpose" else func.__name__.partition(".")[2]
+        functional = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    overwritten = () if torch.Tag.inplace_view in func.tags else written
+    return Schema(
+        name,
+        tuple(a.name for a in found.arguments),
+        {a.name: a.default_value for a in found.arguments if a.has_default_value()},
+        overwritten,
+        functional,
+        torch.Tag.nondeterministic_seeded in func.tags,
+        name in _UNDECLARED_VIEWS or (not overwritten and any(y.alias_info for y in found.returns)),
+    )
+
+
+def undefine(tensor: Tensor) -> Tensor:
+    return torch._C._functions.UndefinedGrad()(tensor)  # type: ignore[return-value]
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def state_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries that hold a module's attributes."""
+    held = (vars(module), module._buffers, module._parameters)
+    return [state for state in held if isinstance(state, dict)]
+
+
+def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries that hold its parameters, buffers and children."""
+    held = (module._parameters, module._buffers, module._modules)
+    return [table for table in held if isinstance(table, dict)]
+
+
+def operator_namespace(func: Any) -> str | None:
+    """For an operator called through `torch.ops`, the library that defines it."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return str(func).partition(".")[0]
+    return func.namespace if isinstance(func, torch._ops.OpOverload) else None
+
+
+def gradcheck_error() -> type[Exception]:
+    return sys.modules["torch.autograd.gradcheck"].GradcheckError
+
+
+def differentiate(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], nested: bool
+) -> Sequence[Tensor | None]:
+    """Gradients as `backward` gives them, with what a custom backward adds to `.grad` itself.
+
+    A reentrant checkpoint reaches the parameters inside it only in a pass that accumulates.
+    """
+    checkpoints = list(filter(is_reentrant_checkpoint, walk(outputs, 0)))
+    if nested or not all(x.is_leaf for x in inputs):
+        return backward(outputs, cotangents, inputs, checkpoints, nested)
+    gradients: Sequence[Tensor | None] = [None] * len(inputs)
+    if checkpoints:
+        pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.graph._engine_run_backward(
+                *zip(*pairs, strict=True), True, False, (), True, accumulate_grad=True
+            )
+    else:
+        gradients = backward(outputs, cotangents, inputs, (), False)
+    totals = []
+    for x, gradient in zip(inputs, gradients, strict=True):
+        added, x.grad = x.grad, None
+        totals.append(
+            added if gradient is None else gradient if added is None else gradient + added
+        )
+    return totals
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As there are inside a checkpoint that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+
+
+def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
+    """The autograd nodes behind `tensors`, going no further than those older than `first`."""
+    stack = list({tensor.grad_fn for tensor in tensors} - {None})
+    seen = {*stack, None}
+    while stack:
+        node: Any = stack.pop()
+        yield node
+        if sequence_number(node) >= first:
+            fresh = {parent for parent, _ in node.next_functions} - seen
+            seen |= fresh
+            stack += fresh
+
+
+def backward(
+    outputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    checkpoints: Sequence[Any],
+    create_graph: bool,
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, on this thread and with function modes left in place."""
+    pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    with torch.autograd.set_multithreading_enabled(False), _recomputing(checkpoints):
+        return torch.autograd.graph._engine_run_backward(
+            *zip(*pairs, strict=True),
+            True,
+            create_graph,
+            tuple(inputs),
+            True,
+            accumulate_grad=False,
+        )
+
+
+@contextmanager
+def _recomputing(checkpoints: Sequence[Any]) -> Iterator[None]:
+    checkpoints = list(filter(is_reentrant_checkpoint, checkpoints))  # not those of an outer call
+    for node in checkpoints:
+        node._forward_cls = _Recompute
+    try:
+        yield
+    finally:
+        for node in checkpoints:
+            del node._forward_cls
+
+
+class _Recompute(torch.autograd.Function):
+    """Stands in for a reentrant checkpoint's backward, which works only by writing to `.grad`."""
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        create_graph, first = torch.is_grad_enabled(), next_sequence_number()
+        devices = ctx.fwd_devices if ctx.preserve_rng_state and ctx.had_device_in_fwd else []
+        with (
+            torch.random.fork_rng(devices, ctx.preserve_rng_state, device_type=ctx.device_type),
+            torch.enable_grad(),
+            torch.autocast(ctx.device_type, **ctx.device_autocast_kwargs),
+            torch.autocast("cpu", **ctx.cpu_autocast_kwargs),
+        ):
+            if ctx.preserve_rng_state:
+                torch.set_rng_state(ctx.fwd_cpu_state)
+            if devices:
+                torch.utils.checkpoint.set_device_states(
+                    devices, ctx.fwd_device_states, device_type=ctx.device_type
+                )
+            saved = zip(ctx.tensor_indices, ctx.saved_tensors, strict=True)
+            aliases = {position: tensor.view_as(tensor) for position, tensor in saved}
+            results = ctx.run_function(*(aliases.get(i, arg) for i, arg in enumerate(ctx.inputs)))
+        results = [results] if isinstance(results, Tensor) else results
+        kept = [position for position, y in enumerate(results) if isinstance(y, Tensor)]
+        outputs = [results[position] for position in kept]
+        wanted = {position: alias for position, alias in aliases.items() if alias.requires_grad}
+        inner = list(filter(is_reentrant_checkpoint, walk(outputs, first)))
+        gradients = backward(
+            outputs, [cotangents[i] for i in kept], list(wanted.values()), inner, create_graph
+        )
+        found = dict(zip(wanted, gradients, strict=True))
+        return None, None, *(found.get(position) for position in range(len(ctx.inputs)))
+
+
+def is_higher_order(func: Any) -> bool:
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+# `torch.cond` compiles, and may be the first thing to import Dynamo. This keeps it out of handlers.
+_frames: Any = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    Operators.__torch_dispatch__.__code__,
+    _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2),
+)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that a `torch.func` transform really computes with."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values() if tensor.is_nested else tensor]
+
+
+def consume(output: Tensor, seed: Tensor, inputs: Sequence[Tensor] | None) -> Any:
+    """A backward pass that frees the graph as it goes. Without `inputs`, it writes to `.grad`."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.graph._engine_run_backward(
+            (output,), (seed,), False, False, tuple(inputs or ()), True, accumulate_grad=not inputs
+        )
+
+
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def allocations(run: Callable[[], Any]) -> list[int]:
+    """The bytes that `run` allocates on the CPU, and negative those that it frees, in order.
+
+    The legacy profiler is used because the newer one logs to the terminal.
+    """
+    native: Any = torch._C._profiler
+    shapes_memory_stack_flops_modules = False, True, False, False, False
+    options = *shapes_memory_stack_flops_modules, native._ExperimentalConfig()
+    torch._C._autograd._enable_profiler_legacy(
+        native.ProfilerConfig(native.ProfilerState.CPU, *options)
+    )
+    try:
+        run()
+    finally:
+        threads: Any = torch._C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+
+
+@contextmanager
+def at_top_level() -> Iterator[None]:
+    """Steps outside every mode and `torch.func` transform."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with ExitStack() as stack:
+        if in_functorch():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+            if not isinstance(mode, torch.utils._device.DeviceContext):
+                stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(functions.deaf())
+        yield
+
+
+no_autocast = torch._C._DisableAutocast
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def first_sample(tensor: Tensor) -> Tensor:
+    """Inside `torch.func` transforms, real values of the shape that the tensor seems to have."""
+    functorch, shape = torch._C._functorch, tensor.shape
+    while is_transformed(tensor):
+        axis = functorch.maybe_get_bdim(tensor)
+        tensor = functorch.get_unwrapped(tensor)
+        if axis >= 0 and not is_transformed(tensor):
+            tensor = tensor.movedim(axis, 0)
+    if tensor.shape == shape:
+        return tensor
+    return (
+        tensor.flatten()[: shape.numel()].view(shape) if tensor.numel() else tensor.new_ones(shape)
+    )
+
+
+def callable_of(func: Any) -> Callable[..., Any]:
+    """An operator without its Python wrapper."""
+    return getattr(func, "_op", func)

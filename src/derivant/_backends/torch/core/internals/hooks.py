@@ -1,0 +1,91 @@
+"""Hooks on modules, checkpoints and `torch.compile`, which act in the calling thread alone."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.nn import Module
+
+from derivant._util.override import Override
+from derivant._util.patch import Patch
+
+# The patched names are looked up on first use, so that only the features that need one miss it.
+
+
+@cache
+def _module_calls() -> Override:
+    """A module calls this attribute in place of itself, unless it is `None`."""
+    return Override(Module, "_compiled_call_impl")
+
+
+def around_modules(
+    enter: Callable[[Module], Any], leave: Callable[[], Any] = lambda: None
+) -> AbstractContextManager[None]:
+    """PyTorch's global hooks would be traced by whatever another thread compiles."""
+
+    def wrapped(module: Module, name: str, inner: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            enter(module)
+            try:
+                return (module._call_impl if inner is None else inner)(*args, **kwargs)
+            finally:
+                leave()
+
+        return call
+
+    return _module_calls().reading(wrapped)
+
+
+@cache
+def _checkpoint_patches() -> tuple[Patch, Patch]:
+    brackets = torch.utils.checkpoint._checkpoint_hook
+    return Patch(brackets, "__enter__"), Patch(brackets, "__exit__")
+
+
+@contextmanager
+def around_checkpoints(enter: Callable[[], Any], leave: Callable[[], Any]) -> Iterator[None]:
+    """Brackets the forward pass of each checkpoint that is not reentrant."""
+
+    def after(note: Callable[[], Any]) -> Callable[..., Any]:
+        def listener(proceed: Callable[..., Any], *args: Any) -> Any:
+            note()
+            return proceed(*args)
+
+        return listener
+
+    entries, exits = _checkpoint_patches()
+    with entries.listening(after(enter)), exits.listening(after(leave)):
+        yield
+
+
+def has_compiler() -> bool:
+    """Importing it takes seconds, and until then there is no compiled code."""
+    return "torch._dynamo" in sys.modules
+
+
+def in_compiled_code() -> bool:
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
+
+
+def would_compile() -> bool:
+    """What a compiled function asks at each call."""
+    from torch._dynamo.eval_frame import _callback_from_stance
+
+    any_compiler: Any = object()
+    return _callback_from_stance(any_compiler) is not None
+
+
+@cache
+def _stances() -> Override:
+    from torch._dynamo.eval_frame import DynamoStance
+
+    return Override(DynamoStance, "stance")
+
+
+def eager_stance() -> AbstractContextManager[None]:
+    """`torch.compiler.set_stance("force_eager")`, for this thread."""
+    return _stances().reading(lambda *_: "force_eager")

@@ -1,0 +1,62 @@
+"""The settings under which a user's function is watched. They hold for this thread alone."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+
+from derivant._backends.torch.core import selftest
+from derivant._backends.torch.core.internals import generators, hooks
+from derivant._util.errors import BadStateError
+
+_turn = threading.RLock()
+
+
+@contextmanager
+def grad_mode(enabled: bool) -> Iterator[None]:
+    """Backward passes stay on this thread, as they do on the CPU.
+
+    An accelerator's would run on a thread of autograd's, which has sequence numbers of its own, and
+    none of our listeners.
+    """
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))  # which resets the other two
+        stack.enter_context(torch.set_grad_enabled(enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
+
+
+def uncompiled(call: str) -> AbstractContextManager[None]:
+    """Runs `torch.compile`d code eagerly: compiled, its backward pass is opaque and first-order."""
+    if not hooks.has_compiler():
+        return nullcontext()
+    if hooks.in_compiled_code():
+        raise BadStateError._at(
+            call,
+            "PyTorch operators cannot be made inside torch.compile",
+            "decorate the function that calls Derivant with @torch.compiler.disable.",
+        )
+    selftest.EAGER_STANCE.require(call)
+    return hooks.eager_stance()
+
+
+def private_draws(call: str) -> AbstractContextManager[None]:
+    selftest.GENERATORS.require(call)
+    return generators.private_draws()
+
+
+def _nan_allowed() -> AbstractContextManager[object]:
+    """Anomaly detection has one switch for all threads, so it is touched only if it is on."""
+    return torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext()
+
+
+@contextmanager
+def isolated(call: str) -> Iterator[None]:
+    """For a run that is to be undone. One thread at a time, since modules' buffers are put back."""
+    with uncompiled(call):
+        for hook in selftest.OPERATORS, selftest.FUNCTIONS, selftest.MODULES:
+            hook.require(call)
+        with _turn, private_draws(call), grad_mode(True), _nan_allowed():
+            yield

@@ -1,0 +1,68 @@
+"""What a tensor is, in the terms of the rest of the library."""
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from derivant._backends.torch.core import internals
+from derivant._ir.specs import Shape, Spec
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
+
+
+def device_of(leaves: Sequence[Any]) -> torch.device:
+    """That of the first tensor, or else the default."""
+    devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor))
+    return next(devices, None) or torch.get_default_device()
+
+
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def address(tensor: Tensor) -> int:
+    return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
+
+
+class MemoryLayout(NamedTuple):
+    """One way of looking at a storage."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    flags: tuple[bool, bool]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "MemoryLayout":
+        flags = tensor.is_conj(), tensor.is_neg()
+        return MemoryLayout(
+            tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, flags
+        )
+
+    @property
+    def steps(self) -> list[tuple[int, int]]:
+        """The size and stride of each axis that is longer than 1."""
+        return [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
+
+    @property
+    def is_contiguous(self) -> bool:
+        sizes = [n for n, _ in self.steps]
+        return all(stride == prod(sizes[i + 1 :]) for i, (_, stride) in enumerate(self.steps))

@@ -1,0 +1,1 @@
+"""PyTorch, for pictures and memory reports."""

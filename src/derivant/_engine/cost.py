@@ -1,0 +1,74 @@
+"""The cost model: time from FLOPs, bytes moved and launches; memory from what is written."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from derivant._backends.devices import Device, speeds
+from derivant._engine.network import Label
+from derivant._engine.schedule import Dims, Schedule
+from derivant._ir.specs import itemsize
+
+# Under an outer gradient each array of a chunk is kept, and then gets a cotangent.
+_COPIES = 2
+
+
+class Cost(NamedTuple):
+    seconds: float = 0
+    flops: float = 0
+    peak_bytes: float = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def estimate(
+    schedule: Schedule, chunk: Mapping[Label, int], device: Device, split: Label | None = None
+) -> Cost:
+    """For one worker, if several share the loop over `split`."""
+    speed, width = speeds(device), itemsize(schedule.dtype)
+    trips, filled = 1, 1.0
+    for label, size in chunk.items():
+        whole = -(-label.size // device.workers) if label == split else label.size
+        count = -(-whole // size)
+        trips, filled = trips * count, filled * whole / (count * size)
+
+    def points(dims: Dims) -> int:
+        count = 1
+        for label in dims:
+            if label is not None:
+                count *= chunk.get(label, label.size)
+        return count
+
+    def moving(entries: float, size: float) -> float:
+        slow = max(0.0, 1 - speed.cache / max(size * width, 1))
+        return entries * width * (slow / speed.uncached_bytes + (1 - slow) / speed.cached_bytes)
+
+    seconds = flops = held = 0.0
+    sizes: list[float] = []
+    for instruction, in_loop in zip(schedule.instructions, schedule.in_loop, strict=True):
+        count = points(instruction.dims)
+        sizes.append(count * instruction.extent)
+        written = count * instruction.entries
+        if instruction.source and device.fuses and not chunk.keys().isdisjoint(instruction.dims):
+            held += count  # the slice is a copy
+        if not written:
+            continue
+        spanned = count * points(instruction.summed)
+        if (work := instruction.work) is not None:
+            done, calls = count * work.flops, work.calls
+            time = moving(2 * written, count * work.largest)
+            written -= work.free_entries
+        else:
+            done, calls = spanned * instruction.extent * (1 + bool(instruction.summed)), 1
+            if instruction.elementwise and len(instruction.inputs) > 1:
+                written = max(written, spanned)
+            time = moving(written, written)
+        # Reading is cheaper than writing to fresh memory.
+        time += sum(moving(sizes[value], sizes[value]) for value in instruction.inputs) / 2
+        time += done / speed.flops
+        repeats = trips if in_loop else 1
+        share = filled if in_loop else 1
+        seconds += repeats * (time * share + calls * speed.launch)
+        flops += repeats * share * done
+        held += written
+    return Cost(seconds + 4 * trips * speed.launch, flops, _COPIES * width * held)

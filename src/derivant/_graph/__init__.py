@@ -1,1 +1,0 @@
-"""Recorded graphs and the linear programs that they lower to. No framework is imported here."""

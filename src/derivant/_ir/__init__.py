@@ -1,0 +1,1 @@
+"""How the library writes computations down: specs, operations, terms, recordings, executions."""

@@ -1,0 +1,142 @@
+"""A function as immutable terms, which can be rewritten, differentiated and run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from derivant._ir.specs import Array, Spec
+
+LEAVES = ("input", "number", "constant")
+TRANSPARENT = ("stop", "label")
+"""These change no value."""
+FREE = (*LEAVES, *TRANSPARENT, "pick")
+TUPLE = Spec((), "tuple")
+_ids = count()
+
+
+class Term:
+    """One value. Its `id` is larger than those of its arguments.
+
+    | op | attr |
+    |---|---|
+    | input | its position |
+    | number | a Python number; the shape is () |
+    | constant | an array that is read at each call |
+    | label | its name |
+    | power | an integer exponent |
+    | transpose | the axes |
+    | call | a `NativeOp` |
+    | pick | which result of a call |
+
+    The others are stop, reshape, broadcast, and the elementwise operations of `functions.py`.
+    Those broadcast as in NumPy, and their floating operands have one dtype.
+    """
+
+    __slots__ = ("args", "attr", "id", "op", "spec")
+
+    def __init__(self, op: str, args: Sequence[Term], spec: Spec, attr: Any = None) -> None:
+        self.op, self.args, self.spec, self.attr, self.id = op, tuple(args), spec, attr, next(_ids)
+
+
+def next_id() -> int:
+    return next(_ids)
+
+
+@dataclass(frozen=True, eq=False)
+class NativeOp:
+    """An operation that is run as the framework gave it."""
+
+    name: str
+    key: Hashable
+    """Equal for operations that compute the same function, with the same derivatives."""
+    run: Callable[..., Sequence[Array]]
+    specs: Sequence[Spec]
+    effect: bool = False
+    """Whether it draws, prints or writes, and so runs exactly once and in its turn."""
+    linear: tuple[tuple[int, ...], ...] = ()
+    """Groups of arguments. It is linear in each group, while the others are held."""
+    forward: bool = True
+    """Whether forward mode gives the derivative that reverse mode defines."""
+    masks: bool = False
+    """Whether its backward pass can drop an infinite cotangent, as `relu` may."""
+    custom: bool = False
+    views: bool = False
+    """Whether a result may share memory with an argument."""
+    settings: tuple[tuple[int, float], ...] = ()
+    """For formulas: the plain numbers among its arguments, by position."""
+    index: str = ""
+    """For formulas: the subscript that it applies, such as `[1:3]`."""
+
+
+def called(native: NativeOp, args: Sequence[Term]) -> tuple[Term, list[Term]]:
+    call = Term("call", args, TUPLE, native)
+    return call, [Term("pick", [call], spec, i) for i, spec in enumerate(native.specs)]
+
+
+def unused(made: Iterable[Term], roots: Iterable[Term]) -> int:
+    """How many operations behind `made` the `roots` do not need."""
+    return sum(term.op not in FREE for term in set(in_order(made)) - set(in_order(roots)))
+
+
+def filled(value: complex, spec: Spec) -> Term:
+    number = Term("number", (), Spec((), spec.dtype), value)
+    return Term("broadcast", [number], spec) if spec.shape else number
+
+
+def number_in(term: Term) -> Any:
+    """The number that fills it, or `None`."""
+    term = term.args[0] if term.op == "broadcast" else term
+    return term.attr if term.op == "number" else None
+
+
+def in_order(roots: Iterable[Term], opens: Callable[[Term], bool] | None = None) -> list[Term]:
+    """All that `roots` are made from, arguments first. It looks inside only what `opens`."""
+    stack = list(dict.fromkeys(roots))
+    seen = set(stack)
+    while stack:
+        term = stack.pop()
+        for arg in term.args if opens is None or opens(term) else ():
+            if arg not in seen:
+                seen.add(arg)
+                stack.append(arg)
+    return sorted(seen, key=lambda term: term.id)
+
+
+def work(term: Term) -> int:
+    """Roughly, the entries that it computes, plus as many as one launch is worth."""
+    if term.op in FREE:
+        return 0
+    if term.op in ("reshape", "transpose", "broadcast"):
+        return 1
+    specs = [*term.attr.specs, *(x.spec for x in term.args)] if term.op == "call" else [term.spec]
+    return 64 + max((spec.size for spec in specs), default=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    inputs: Sequence[Term]
+    outputs: Sequence[Term]
+    effects: Sequence[Term] = ()
+    is_current: Callable[[], bool] = field(default=lambda: True)
+    """Whether tracing again would give the same, as far as can be told."""
+    dead: int = 0
+    """The operations that were traced, and that nothing needs."""
+
+    @property
+    def written(self) -> int:
+        return self.operations + self.dead
+
+    @property
+    def terms(self) -> list[Term]:
+        return in_order([*self.effects, *self.outputs])
+
+    @property
+    def operations(self) -> int:
+        return sum(term.op not in FREE for term in self.terms)
+
+    @property
+    def cost(self) -> int:
+        return sum(map(work, self.terms))

@@ -1,0 +1,137 @@
+"""From a forward graph to a program of slopes and bends, by each operation's own rule."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, cast
+
+from derivant._ir.derivative import Derivative
+from derivant._ir.graph import Meaning, needed
+from derivant._ir.specs import Array, Spec, is_inexact, working_dtype
+from derivant._linear import constants
+from derivant._linear.builder import Linear, NotLinearError, Operand, ProgramBuilder
+from derivant._linear.constants import Constant
+from derivant._linear.jets.builder import Jet, JetBuilder, JetOperand
+from derivant._linear.lowering import Lowered
+from derivant._linear.program import Program
+
+
+@dataclass(frozen=True)
+class _Marker:
+    """A custom rule is a graph from x and a tangent t to J(x) t, and these two markers open it.
+
+    With t = 0, given the slope of x and twice its bend, the rule's result has the slope of the
+    function's, and twice its bend. So the rule is differentiated, and the body never is.
+    """
+
+    name: str
+    meaning: Meaning = Meaning.ELEMENTWISE
+
+    @property
+    def key(self) -> Hashable:
+        return self
+
+    def __call__(self, *inputs: Array) -> Sequence[Array]:
+        return [0 * inputs[0] if self.name == "tangent" else inputs[0]]
+
+    def lower(
+        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
+    ) -> Sequence[Linear | None]:
+        raise NotLinearError
+
+    def expand(
+        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        x, factor = inputs[-1], 2 if self.name == "tangent" else 0.5
+        if not isinstance(x, Jet):
+            return [None]
+        return [Jet(outputs[0], x.slope, x.bend and jets.times(x.bend, factor))]
+
+
+TANGENT, RESULT = _Marker("tangent"), _Marker("custom rule")
+"""From x to t; and from the function's result and the rule's, to the first."""
+
+
+class Expandable(Protocol):
+    """An operation of a forward graph."""
+
+    def expand(
+        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
+    ) -> Sequence[Jet | None]:
+        """Spell its first and second derivatives. `None` is a result that is constant."""
+
+
+def expand(forward: Derivative) -> Lowered:
+    """The program's sinks are the slope of each output, and then the bend of each.
+
+    A constant's slot is its value in the graph. It `discards` if a slope that may be infinite
+    meets entries that were dropped, which reverse mode would not turn into NaN.
+    """
+    graph = forward.graph
+    varying = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+    jets = JetBuilder(working_dtype(*{graph.specs[value].dtype for value in varying}))
+    known: dict[int, JetOperand] = {
+        value: constants.filled(spec, 0)
+        if value in graph.zeros
+        else Constant(*spec, value, view=True)
+        for value, spec in enumerate(graph.specs)
+    }
+    for value in graph.inputs:
+        known[value] = Jet(
+            Constant(*graph.specs[value], value, view=True), jets.source(graph.specs[value])
+        )
+    tangents: set[int] = set()
+    masked: set[int] = set()
+    discards = False
+    for position, node in enumerate(graph.nodes):
+        inputs = [known[value] for value in node.inputs]
+        results = [Constant(*graph.specs[value], value, view=True) for value in node.outputs]
+        if node.op is TANGENT or (
+            node.op is not RESULT and len(results) == 1 and not tangents.isdisjoint(node.inputs)
+        ):
+            tangents.update(node.outputs)
+            results = [constants.filled(results[0].spec, 0)]
+        known.update(zip(node.outputs, results, strict=True))
+        floating = any(is_inexact(y.dtype) and y.spec.size for y in results)
+        if not floating or not any(isinstance(x, Jet) for x in inputs):
+            continue
+        jets.origin, jets.masks, jets.unbounded = position, False, False
+        expanded = cast(Expandable, node.op).expand(jets, inputs, results)
+        for value, y in zip(node.outputs, expanded, strict=True):
+            if y is not None:
+                assert y.slope.shape == y.shape, f"{node.describe()} was expanded wrongly"
+                dtype = y.value.dtype
+                slope, bend = replace(y.slope, dtype=dtype), y.bend and replace(y.bend, dtype=dtype)
+                known[value] = Jet(y.value, slope, bend)
+        if jets.masks or not masked.isdisjoint(node.inputs):
+            masked.update(node.outputs)
+            discards |= jets.unbounded
+
+    outputs = [None if value is None else known[value] for value in graph.outputs]
+    parts = [y.slope if isinstance(y, Jet) else None for y in outputs]
+    parts += [y.bend if isinstance(y, Jet) else None for y in outputs]
+    sources, sinks = (
+        tuple(range(len(graph.inputs))),
+        tuple(None if x is None else jets.value(x) for x in parts),
+    )
+    program = Program(jets.shapes, jets.steps, sources, sinks, jets.dtype)
+    return Lowered(program.between(program.sources, program.sinks), discards)
+
+
+def primal_values(
+    xp: Any, forward: Derivative, wanted: Sequence[int], given: Sequence[Array]
+) -> list[Array]:
+    """Run the graph as far as `wanted`. `given` holds its slots and then its inputs."""
+    graph = forward.graph
+    zeros = graph.zeros.union(node.outputs[0] for node in graph.nodes if node.op is TANGENT)
+    nodes = [
+        node._replace(inputs=node.inputs[:1]) if node.op is RESULT else node
+        for node in graph.nodes
+        if node.op is not TANGENT
+    ]
+    nodes = [nodes[position] for position in needed(nodes, wanted)]
+    read = zeros & {*wanted, *(value for node in nodes for value in node.inputs)}
+    known = {
+        value: xp.full(graph.specs[value].shape, 0, graph.specs[value].dtype) for value in read
+    }
+    known.update(zip(forward.slots + graph.inputs, given, strict=True))
+    return replace(graph, nodes=nodes, outputs=tuple(wanted)).run(known)

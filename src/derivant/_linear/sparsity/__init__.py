@@ -1,0 +1,1 @@
+"""Patterns and colourings of linear programs, in NumPy and SciPy."""

@@ -1,1 +1,0 @@
-"""Simplified functions, derivatives of any order, and their formulas."""

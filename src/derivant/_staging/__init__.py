@@ -1,0 +1,1 @@
+"""`dv.simplify`, `dv.derivative` and `dv.formula`: functions that are traced once and kept."""

@@ -1,0 +1,138 @@
+"""The arguments and results of a traced function, as flat lists of arrays."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from derivant._backends import for_staging, owners
+from derivant._backends.core import Backend
+from derivant._backends.staging import StagingBackend
+from derivant._ir.specs import Array, is_inexact
+from derivant._util.errors import BadTypeError
+
+
+class TracedArguments(NamedTuple):
+    """The arguments of one call. Arrays that are broadcast come first."""
+
+    backend: Backend
+    arrays: list[Array]
+    points: tuple[int, ...]
+    """The positions of the arguments that are broadcast."""
+    tree: Any
+    static: tuple[Any, ...]
+    """The other leaves, with `_TRACED` for each array."""
+
+
+class _Traced:
+    pass
+
+
+_TRACED = _Traced()
+
+
+def flatten(backend: Backend, args: Any, kwargs: Any, *, broadcasts: bool) -> TracedArguments:
+    speak, owns = for_staging(backend.name), backend.owns
+    if not kwargs and all(map(owns, args)):
+        points = tuple(range(len(args))) if broadcasts else ()
+        return TracedArguments(backend, list(args), points, None, ())
+    points, arrays = (), []
+    if broadcasts:
+        points = tuple(i for i, x in enumerate(args) if owns(x) or _is_number(x))
+        arrays = speak.points([args[i] for i in points])
+    rest = [x for i, x in enumerate(args) if i not in points]
+    leaves, tree = backend.flatten((rest, kwargs))
+    arrays += filter(speak.is_array, leaves)
+    static = tuple(_TRACED if speak.is_array(leaf) else leaf for leaf in leaves)
+    return TracedArguments(backend, arrays, points, tree, static)
+
+
+def signature(given: TracedArguments, call: str) -> Hashable:
+    speak, count = for_staging(given.backend.name), len(given.points)
+    if given.tree is None:
+        return speak.signature(given.arrays, shapes=not count)
+    arrays = given.arrays
+    signatures = speak.signature(arrays[:count], shapes=False), speak.signature(arrays[count:])
+    static = tuple((type(x), repr(x) if isinstance(x, float) else x) for x in given.static)
+    try:
+        hash(static)
+    except TypeError as error:
+        problem = f"an argument is neither an array nor hashable ({error})"
+        raise BadTypeError._at(call, problem, "make it an array, or close over it.") from None
+    key: Any = signatures, given.points, given.tree, static
+    return key
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, Number | np.ndarray) and not isinstance(x, bool)
+
+
+def unflatten(given: TracedArguments, arrays: Sequence[Array], count: int) -> tuple[Any, Any]:
+    if given.tree is None:
+        return arrays, {}
+    points, others = iter(arrays), iter(arrays[len(given.points) :])
+    rest, kwargs = given.tree.unflatten([next(others) if x is _TRACED else x for x in given.static])
+    remaining = iter(rest)
+    return [next(points if i in given.points else remaining) for i in range(count)], kwargs
+
+
+def input_names(
+    given: TracedArguments, names: Sequence[str], args: Any, kwargs: Any
+) -> Iterator[str]:
+    """Of the arrays that are not broadcast, in their order."""
+    backend, speak = given.backend, for_staging(given.backend.name)
+    rest = [(names[i], x) for i, x in enumerate(args) if i not in given.points]
+    keys = backend.flatten({key: key for key in kwargs})[0]
+    for name, tree in (*rest, *((key, kwargs[key]) for key in keys)):
+        for leaf, path in zip(backend.flatten(tree)[0], backend.paths(tree), strict=True):
+            if speak.is_array(leaf):
+                yield name + path
+
+
+def named_arrays(backend: Backend, reached: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in reached.items():
+        if backend.owns(value) or isinstance(value, np.ndarray):
+            yield name, value
+        elif callable(parameters := getattr(type(value), "named_parameters", None)):
+            yield from parameters(value, "" if name == "f" else name)
+
+
+class TracedResults:
+    """What `f` returned. Anything that is no array is given back as it was."""
+
+    def __init__(
+        self, backend: Backend, speak: StagingBackend, call: str, *, floating: bool
+    ) -> None:
+        self._backend, self._speak, self._call, self._floating = backend, speak, call, floating
+
+    def arrays(self, result: Any) -> list[Array]:
+        backend, speak = self._backend, self._speak
+        leaves, self._tree = backend.flatten(result)
+        if any(other is not backend for other in owners(result)):
+            raise BadTypeError._at(self._call, "f returns arrays of another framework", "use one.")
+        if self._floating:
+            leaves = [speak.points([y])[0] if _is_number(y) else y for y in leaves]
+            if not leaves or not all(
+                backend.owns(y) and is_inexact(speak.spec(y).dtype) for y in leaves
+            ):
+                problem = "f returns something other than floating arrays"
+                raise BadTypeError._at(
+                    self._call, problem, "return only what is to be differentiated."
+                )
+        for leaf in leaves:
+            if not backend.owns(leaf) and not isinstance(leaf, Number | str | np.ndarray | None):
+                problem = f"f returns a {type(leaf).__name__}, which may hide arrays"
+                raise BadTypeError._at(self._call, problem, "return arrays, or pytrees of them.")
+        self._static = [_TRACED if backend.owns(y) else y for y in leaves]
+        self._single = backend.owns(result)
+        self.paths = [
+            p for p, y in zip(backend.paths(result), leaves, strict=True) if backend.owns(y)
+        ]
+        return list(filter(backend.owns, leaves))
+
+    def rebuild(self, arrays: Sequence[Array]) -> Any:
+        if self._single:
+            return arrays[0]
+        given = iter(arrays)
+        return self._tree.unflatten([next(given) if y is _TRACED else y for y in self._static])

@@ -1,0 +1,142 @@
+"""The two routes to a derivative of any order, and the choice between them."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from derivant._backends.staging import Flat
+from derivant._ir.functions import FUNCTIONS
+from derivant._ir.specs import Array, is_inexact
+from derivant._ir.terms import Expression, Term, called, number_in
+from derivant._staging.pipeline import Simplifier
+from derivant._symbolic.builder import TermBuilder
+from derivant._symbolic.taylor import Taylor, TermOrZero
+
+Orders = Sequence[tuple[int, int]]
+"""Pairs of an input's position and an order, applied in turn."""
+TAYLOR, NESTED = "Taylor mode", "reverse mode, simplified between orders"
+_MOST_NESTED = 2
+"""Above this order, reverse mode is not tried unless Taylor mode cannot be used."""
+
+
+class _Unsuited(Exception):
+    """Why Taylor mode may not give what nested reverse mode does."""
+
+
+class _Pusher:
+    """First derivatives that the framework supplies. Each kind of operation is traced once."""
+
+    def __init__(self, simplifier: Simplifier, b: TermBuilder, call: str) -> None:
+        self._staging, self._like = simplifier.staging, simplifier.like
+        self._b, self._call = b, call
+        self._traces: dict[Hashable, Expression] = {}
+
+    def __call__(self, operation: Term, slopes: Sequence[TermOrZero]) -> Sequence[TermOrZero]:
+        b, native = self._b, operation.attr if operation.op == "call" else None
+        if native and (native.effect or not native.forward):
+            raise _Unsuited(f"`{native.name}` has no forward mode")
+        moving = tuple(i for i, slope in enumerate(slopes) if slope)
+        fixed = tuple(x if number_in(x) is not None else x.spec for x in operation.args)
+        key = operation.op, native.key if native else operation.attr, fixed, moving
+        if key not in self._traces:
+            self._traces[key] = self._trace(operation, moving)
+        trace = self._traces[key]
+        given = [*operation.args, *filter(None, slopes)]
+        results = b.copy(trace.outputs, dict(zip(trace.inputs, given, strict=True)))
+        half = len(results) // 2
+        if native and native.custom:
+            values = (b.make("pick", [operation], spec, i) for i, spec in enumerate(native.specs))
+            if any(value is not result for value, result in zip(values, results, strict=False)):
+                raise _Unsuited(f"the rule of `{native.name}` computes its value in another way")
+        return [y if is_inexact(y.spec.dtype) else None for y in results[half:]]
+
+    def _trace(self, operation: Term, moving: Sequence[int]) -> Expression:
+        staging, count = self._staging, len(operation.args)
+        inputs = [Term("input", (), x.spec, i) for i, x in enumerate(operation.args)]
+        pairs = zip(operation.args, inputs, strict=True)
+        args = [x if number_in(x) is not None else given for x, given in pairs]
+        if operation.op == "call":
+            outputs = called(operation.attr, args)[1]
+        else:
+            outputs = [Term(operation.op, args, operation.spec, operation.attr)]
+        run = staging.runner(Expression(inputs, outputs), self._like)
+
+        def pushed(*arrays: Array) -> Sequence[Array]:
+            return staging.push(run, arrays[:count], dict(zip(moving, arrays[count:], strict=True)))
+
+        try:
+            specs = [x.spec for x in (*inputs, *(inputs[i] for i in moving))]
+            examples = [staging.example(spec, self._like) for spec in specs]
+            trace = staging.trace(pushed, examples, self._call, {}, smooth=True)
+        except Exception as error:  # reverse mode will raise it again if it is f's own
+            name = operation.attr.name if operation.op == "call" else operation.op
+            raise _Unsuited(f"the forward mode of `{name}` cannot be traced") from error
+        if trace.effects:
+            raise _Unsuited("a derivative rule has effects")
+        return trace
+
+
+def _require_bounded_slopes(expression: Expression, variable: Term) -> None:
+    """In sqrt(relu(x)), reverse mode drops the infinite slope, where forward mode takes 0 × ∞."""
+    moving, masked = {variable}, set[Term]()
+    for term in expression.terms:
+        if term.op == "stop" or moving.isdisjoint(term.args):
+            continue
+        moving.add(term)
+        singular = term.op in FUNCTIONS and not FUNCTIONS[term.op].total
+        singular |= term.op == "power" and term.attr < 0
+        if singular and (term.args[-1] if term.op == "div" else term.args[0]) in masked:
+            raise _Unsuited(f"`{term.op}` may have an infinite slope where its operand is masked")
+        guard = term.op == "where" and any(map(number_in, term.args[1:]))
+        masks = term.op in ("where", "max", "min") or (term.op == "call" and term.attr.masks)
+        if (masks and not guard) or not masked.isdisjoint(term.args):
+            masked.add(term)
+
+
+def _taylor(
+    expression: Expression, orders: Orders, simplifier: Simplifier, call: str
+) -> Expression:
+    for position, order in orders:
+        b = simplifier.builder()
+        expression = b.rebuild(expression)
+        variable = expression.inputs[position]
+        _require_bounded_slopes(expression, variable)
+        taylor = Taylor(b, variable, _Pusher(simplifier, b, call))
+        expression = replace(expression, outputs=[taylor(y, order) for y in expression.outputs])
+    return simplifier(expression)
+
+
+def _nested(
+    expression: Expression, orders: Orders, simplifier: Simplifier, call: str
+) -> Expression:
+    staging, like = simplifier.staging, simplifier.like
+    positions = [position for position, order in orders for _ in range(order)]
+    for done, position in enumerate(positions, 1):
+        slope = partial(_slope, simplifier, staging.runner(expression, like), position)
+        traced = staging.trace(slope, like, call, {}, smooth=True)
+        traced = replace(traced, is_current=expression.is_current)
+        expression = simplifier(traced, guards=done == len(positions))
+    return expression
+
+
+def _slope(simplifier: Simplifier, run: Flat, position: int, *arrays: Array) -> Array:
+    return simplifier.staging.slope(run, arrays, position)
+
+
+def differentiate(
+    expression: Expression, orders: Orders, start: Simplifier, call: str
+) -> tuple[Expression, Simplifier, str]:
+    """The cheaper result, the simplifier that made it, and how."""
+    first, second = (Simplifier(start.staging, start.like, start.exact, start.labels) for _ in "12")
+    try:
+        best = _taylor(expression, orders, first, call)
+    except _Unsuited as reason:
+        return _nested(expression, orders, second, call), second, f"{NESTED}, because {reason}"
+    if not start.labels and 0 < sum(order for _, order in orders) <= _MOST_NESTED:
+        try:
+            rival = _nested(expression, orders, second, call)
+        except Exception:  # Taylor mode has given the answer
+            return best, first, TAYLOR
+        if rival.cost < best.cost and rival.operations < best.operations:
+            return rival, second, NESTED
+    return best, first, TAYLOR

@@ -1,0 +1,1 @@
+"""Algebra on terms: building, rewriting, factoring and differentiating them."""

@@ -1,0 +1,1 @@
+"""Loose helpers. They import nothing else of ours."""

@@ -1,0 +1,47 @@
+"""Errors. Each names the call, the offending thing, the user's line and the fix."""
+
+from typing import Self
+
+from derivant._util.source import calling_line
+from derivant._util.text import for_stdout, printable
+
+
+class DerivantError(Exception):
+    """The base of every error that Derivant raises."""
+
+    def __str__(self) -> str:
+        return for_stdout(super().__str__())
+
+    @classmethod
+    def _at(cls, call: str, problem: str, fix: str) -> Self:
+        line = calling_line()
+        place = "" if line is None else f"\n  Called at {printable(str(line))}"
+        return cls(f"{call}: {printable(problem)}{place}\n  Fix: {fix}")
+
+
+class MemoryBudgetError(DerivantError, MemoryError):
+    """The work does not fit `memory=`, or the result does not fit the device."""
+
+
+class CoupledBatchError(DerivantError, ValueError):
+    """`batched=True` was given, but one sample's output depends on another's input."""
+
+
+class BadValueError(DerivantError, ValueError):
+    """An argument has the wrong shape or value."""
+
+
+class BadTypeError(DerivantError, TypeError):
+    """An argument, or what `f` returned, is the wrong kind of thing."""
+
+
+class BadStateError(DerivantError, RuntimeError):
+    """The call cannot give a right answer at this moment or under this transform."""
+
+
+class ForeignFileError(DerivantError, FileExistsError):
+    """The call would replace or delete something that Derivant did not make."""
+
+
+class UnsupportedVersionError(DerivantError, RuntimeError):
+    """The framework has changed an interface that the call relies on."""

@@ -1,0 +1,71 @@
+"""Writing a file whole or not at all, and never over a file that someone else wrote."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from derivant._util.errors import BadValueError, ForeignFileError
+
+Recogniser = Callable[[Path], bool]
+"""Whether Derivant wrote a file, as output of the kind that is about to be written."""
+
+_HEAD_BYTES = 2**16
+
+
+def starts_like(pattern: bytes) -> Recogniser:
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return re.match(pattern, file.read(_HEAD_BYTES), re.DOTALL) is not None
+
+    return matches
+
+
+class Output:
+    """A path that may be written. Making one raises otherwise, so do that before the work."""
+
+    def __init__(
+        self,
+        call: str,
+        path: Path,
+        is_ours: Recogniser,
+        force: bool,
+        force_option: str = "force=True",
+    ) -> None:
+        """`force_option` is how the user would ask for `force`."""
+        self.call, self.path, self.is_ours = call, path, is_ours
+        self.force, self.force_option = force, force_option
+        self._require_free()
+
+    def _require_free(self) -> None:
+        path = self.path
+        is_device = path.is_char_device() or path.is_block_device()
+        if not path.parent.is_dir() or path.is_dir() or is_device:
+            problem = f"cannot write a file at {str(path)!r}"
+            raise BadValueError._at(self.call, problem, "name a file in a folder that exists.")
+        if self.force or not path.exists():
+            return
+        # An empty file, such as `tempfile` makes, holds nothing to lose. A pipe is never opened.
+        if not path.is_file() or (path.stat().st_size and not self.is_ours(path)):
+            raise ForeignFileError._at(
+                self.call,
+                f"{str(path)!r} exists, and is not an earlier output of {self.call}",
+                f"choose another name, or pass {self.force_option} to replace it.",
+            )
+
+    @contextmanager
+    def drafted(self) -> Iterator[Path]:
+        """Gives a path to write. If that fails, a file already in place is left as it was."""
+        target = self.path.resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            yield (draft := Path(folder, "draft"))
+            self._require_free()  # again, since the work may have taken long
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+
+    def write(self, content: bytes) -> None:
+        with self.drafted() as draft:
+            draft.write_bytes(content)

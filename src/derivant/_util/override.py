@@ -1,0 +1,84 @@
+"""Attributes that read differently in one thread, where a library has only a shared switch."""
+
+import copyreg
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from derivant._util.settings import process_wide
+
+Reader = Callable[[Any, str, Any], Any]
+"""From an object, an attribute's name and its real value, to the value that this thread gets."""
+
+
+def module_class(attributes: dict[str, Any]) -> type:
+    """A class to give a module, whose descriptors then come before the module's own variables."""
+    made = type("module", (ModuleType,), attributes)
+    # cloudpickle knows modules by their exact type.
+    copyreg.pickle(made, lambda module: (import_module, (module.__name__,)))
+    return made
+
+
+class Override:
+    """Of a module's attributes, or of those that a class gives its instances.
+
+    Other threads get the very objects that they would get without it, and writes are not affected.
+    """
+
+    def __init__(self, owner: type | ModuleType, *names: str) -> None:
+        self._owner, self._local = owner, threading.local()
+        self._attributes = {name: _Attribute(name, getattr(owner, name), self) for name in names}
+        if isinstance(owner, ModuleType):
+            self._subclass = module_class(self._attributes)
+        self._installed = process_wide[None](self._installing)
+
+    @property
+    def readers(self) -> tuple[Reader, ...]:
+        return getattr(self._local, "readers", ())
+
+    @contextmanager
+    def _installing(self) -> Iterator[None]:
+        before: dict[str, Any] = {name: x.default for name, x in self._attributes.items()}
+        during: dict[str, Any] = self._attributes
+        if isinstance(self._owner, ModuleType):
+            before, during = {"__class__": type(self._owner)}, {"__class__": self._subclass}
+        try:
+            for name, value in during.items():
+                setattr(self._owner, name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(self._owner, name, value)
+
+    @contextmanager
+    def reading(self, reader: Reader) -> Iterator[None]:
+        """The earliest reader has the last word."""
+        before = self.readers
+        with self._installed():
+            try:
+                self._local.readers = (reader, *before)
+                yield
+            finally:
+                self._local.readers = before
+
+
+class _Attribute:
+    def __init__(self, name: str, default: Any, override: Override) -> None:
+        self._name, self.default, self._override = name, default, override
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self.default
+        value = vars(instance).get(self._name, self.default)
+        for reader in self._override.readers:
+            value = reader(instance, self._name, value)
+        return value
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+    def __delete__(self, instance: Any) -> None:
+        del vars(instance)[self._name]

@@ -1,0 +1,180 @@
+"""Replaying what a function draws from Python's and NumPy's generators."""
+
+import pickle
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from derivant._util.override import Override
+
+
+def _state_of(source: Any) -> Any:
+    """Of a generator, or of the global one behind a module's functions."""
+    if isinstance(source, np.random.Generator):
+        return source.bit_generator.state
+    if source is np.random or isinstance(source, np.random.RandomState):
+        return source.get_state(legacy=False)
+    return source.getstate()
+
+
+def _real_states() -> bytes:
+    """Of the global generators themselves, which a library may reach past any replay."""
+    return pickle.dumps([vars(random)["getstate"](), vars(np.random)["get_state"](legacy=False)])
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _generator_like(module: ModuleType) -> Any:
+    if module is random:
+        return random.Random(0)
+    kind = type(module.get_bit_generator())
+    return np.random.RandomState(kind(0))
+
+
+_SYNONYMS = {"sample": "random_sample", "ranf": "random_sample"}
+"""Functions of `np.random` that its generators have under another name."""
+
+
+def _method_name(module: ModuleType, name: str) -> str:
+    return _SYNONYMS.get(name, name) if module is np.random else name
+
+
+def _drawing(module: Any, kind: type) -> list[str]:
+    return [name for name in module.__all__ if hasattr(kind, _method_name(module, name))]
+
+
+_NAMES = {
+    random: _drawing(random, random.Random),
+    np.random: _drawing(np.random, np.random.RandomState),
+}
+_GLOBALS = {module: Override(module, *names) for module, names in _NAMES.items()}
+_thread = threading.local()
+
+
+class _Redirected:
+    """Such as `random.random`. It stands for the real one if it is kept beyond the replay."""
+
+    def __init__(self, module: ModuleType, name: str, real: Any) -> None:
+        self._module, self.__name__, self.__wrapped__ = module, name, real
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (replay := getattr(_thread, "replay", None)) is None:
+            return self.__wrapped__(*args, **kwargs)
+        return getattr(replay.copy_of(self._module), _method_name(self._module, self.__name__))(
+            *args, **kwargs
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == getattr(other, "__wrapped__", other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+def _redirect(module: ModuleType, name: str, real: Any) -> Any:
+    return real if isinstance(real, _Redirected) else _Redirected(module, name, real)
+
+
+_STAND_INS = {
+    id(real): _Redirected(module, name, real)
+    for module, names in _NAMES.items()
+    for name in names
+    for real in [vars(module)[name]]
+}
+_SHARED = [vars(random)["random"].__self__, vars(np.random)["rand"].__self__]
+"""The global generators themselves."""
+
+
+def _aliases(objects: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any]]:
+    """Each variable that holds a function such as `random.random`: its setter, and its value."""
+    if not any(id(x) in _STAND_INS for x in objects):
+        return []
+    places: list[tuple[Callable[[Any], None], Any]] = []
+    for x in objects:
+        for cell in x.__closure__ or () if isinstance(x, FunctionType) else ():
+            with suppress(ValueError):  # not assigned yet
+                places.append((partial(setattr, cell, "cell_contents"), cell.cell_contents))
+        variables = x.__globals__ if isinstance(x, FunctionType) else getattr(x, "__dict__", None)
+        if isinstance(variables, dict) and not isinstance(x, ModuleType):
+            places += [
+                (partial(variables.__setitem__, name), y) for name, y in [*variables.items()]
+            ]
+    return [(assign, value) for assign, value in places if id(value) in _STAND_INS]
+
+
+class Randomness:
+    """The present state of the global generators, and of those among `objects`.
+
+    Other threads draw from the global ones too, so those are never rewound. In a replay, this
+    thread's `random.*` and `np.random.*` draw from copies, as do aliases of them among `objects`.
+    """
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        owners = (x.__self__ if _is_bound(x) else x for x in objects)
+        self._held = [
+            x
+            for x in owners
+            if isinstance(x, np.random.Generator | np.random.RandomState)
+            or type(x) is random.Random
+            if x not in _SHARED
+        ]
+        self._aliases = _aliases(objects)
+        self._states = {source: _state_of(source) for source in (*_GLOBALS, *self._held)}
+        self._real = _real_states()
+        self._copies: dict[ModuleType, Any] = {}
+
+    def copy_of(self, module: ModuleType) -> Any:
+        if module not in self._copies:
+            self._copies[module] = _generator_like(module)
+            _set_state(self._copies[module], self._states[module])
+        return self._copies[module]
+
+    def has_moved(self) -> bool:
+        """Whether anything may have been drawn. Another thread's draw can look like ours."""
+        return _real_states() != self._real or any(
+            pickle.dumps(_state_of(source)) != pickle.dumps(state)
+            for source, state in self._states.items()
+        )
+
+    def _rewind(self) -> None:
+        self._copies.clear()
+        for generator in self._held:
+            _set_state(generator, self._states[generator])
+
+    @contextmanager
+    def replay(self) -> Iterator[None]:
+        """Each starts from the same state, and leaves the generators as they were."""
+        with ExitStack() as stack:
+            stack.callback(self._rewind)
+            stack.callback(setattr, _thread, "replay", getattr(_thread, "replay", None))
+            _thread.replay = self
+            for override in _GLOBALS.values():
+                stack.enter_context(override.reading(_redirect))
+            for assign, real in self._aliases:
+                stack.callback(assign, real)
+                assign(_STAND_INS[id(real)])
+            yield
+
+    def replaying(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def run(arrays: Any) -> Any:
+            with self.replay():
+                return function(arrays)
+
+        return run
+
+
+def _is_bound(value: Any) -> bool:
+    return isinstance(value, BuiltinMethodType | MethodType)

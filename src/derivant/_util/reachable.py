@@ -1,0 +1,54 @@
+"""What a function can reach in Python."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+from derivant._util.source import is_users
+
+_DEPTH = 3
+
+
+def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """By name: the roots, the variables that functions among them read, and their attributes."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+    level = list(roots.items())
+    for depth in range(_DEPTH + 1):
+        deeper: list[tuple[str, Any]] = []
+        for name, value in level:
+            if id(value) not in seen:
+                seen.add(id(value))
+                found[f"{name} ({len(found)})" if name in found else name] = value
+                deeper += _neighbours(name, value).items() if depth < _DEPTH else ()
+        level = deeper
+    return found
+
+
+def _neighbours(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, partial):
+        return {f"{name}.func": value.func, **value.keywords} | {
+            f"{name}.args[{i}]": item for i, item in enumerate(value.args)
+        }
+    if inspect.ismethod(value):
+        return {f"{name}.__func__": value.__func__, "self": value.__self__}
+    if inspect.isfunction(value):
+        code = value.__code__
+        if not is_users(code.co_filename):
+            return {f"{name}.__wrapped__": getattr(value, "__wrapped__", None)}
+        variables = {n: value.__globals__[n] for n in _names(code) if n in value.__globals__}
+        for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                variables[variable] = cell.cell_contents
+        return variables
+    if isinstance(value, type | ModuleType):
+        return {}
+    return {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return [*code.co_names, *(name for const in inner for name in _names(const))]
