@@ -1,4 +1,5 @@
 import os
+import random
 from contextlib import ExitStack
 from importlib.metadata import version
 
@@ -27,6 +28,18 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-sweep", action="store_true", help="run every case, not a sample")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("sampled"):
+        count, names = marker.args[0], sorted(marker.args[1])
+        if not metafunc.config.getoption("--whole-sweep"):
+            names = random.Random(0).sample(names, count)
+        metafunc.parametrize("name", names)
 
 
 @pytest.fixture(params=KITS, ids=lambda kit: kit.name, scope="session")

@@ -66,6 +66,12 @@ class Jax(Kit):
     relu = staticmethod(jax.nn.relu)
     map = staticmethod(jax.tree.map)
 
+    def copy(self, array):
+        return array
+
+    def add_at(self, vector, places, entries):
+        return vector.at[places].add(entries)
+
     def array(self, values, dtype=None):
         return jnp.asarray(values, dtype)
 
@@ -124,6 +130,10 @@ class Torch(Kit):
     stop_gradient = staticmethod(torch.Tensor.detach)
     relu = staticmethod(torch.relu)
     map = staticmethod(_pytree.tree_map)
+    copy = staticmethod(torch.clone)
+
+    def add_at(self, vector, places, entries):
+        return vector.index_add(0, places, entries)
 
     def array(self, values, dtype=None):
         return torch.tensor(np.asarray(values), dtype=dtype and getattr(torch, dtype))

@@ -1,0 +1,1 @@
+"""Every operation through every feature. `make sweep` runs it all, and the suite a sample."""
