@@ -7,7 +7,7 @@ from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
 
-from derivant._source import is_users
+from derivant._source import is_plumbing
 
 _DEPTH = 3
 
@@ -37,7 +37,7 @@ def _neighbours(name: str, value: Any) -> dict[str, Any]:
         return {f"{name}.__func__": value.__func__, "self": value.__self__}
     if inspect.isfunction(value):
         code = value.__code__
-        if not is_users(code.co_filename):
+        if is_plumbing(code.co_filename):
             return {f"{name}.__wrapped__": getattr(value, "__wrapped__", None)}
         variables = {n: value.__globals__[n] for n in _names(code) if n in value.__globals__}
         for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from derivant._backends.jax import markers
 from derivant._graph.execution import Execution, Region, Value
 from derivant._graph.specs import Spec
-from derivant._source import Line, is_users
+from derivant._source import Line, line_behind
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.+?) ([\w-]+)\(([^)]*)\)(.*)")
@@ -65,13 +65,11 @@ def _lines(text: str) -> dict[str, Line]:
     found = re.findall(r"(?m)^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)", text)
     places = {key: Line(files[file], int(number)) for key, file, number in found}
     frames = re.findall(r"(?m)^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text)
-    lines: dict[str, Line] = {}
+    stacks: dict[str, list[Line]] = {}
     for key, place, parent in frames:
         # The first frame has no parent, which shows what this XLA adds to a parent's number.
-        caller = lines.get(str(int(parent) - int(frames[0][2])))
-        if line := places[place] if is_users(places[place].file) else caller:
-            lines[key] = line
-    return lines
+        stacks[key] = [places[place], *stacks.get(str(int(parent) - int(frames[0][2])), [])]
+    return {key: line for key, stack in stacks.items() if (line := line_behind(stack))}
 
 
 class _Reader:

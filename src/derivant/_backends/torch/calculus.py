@@ -15,7 +15,7 @@ from derivant._backends.torch.intercept import intercept
 from derivant._backends.torch.quiet import quiet
 from derivant._backends.torch.setting import TorchSetting
 from derivant._backends.torch.tensors import spec_of
-from derivant._source import is_users
+from derivant._source import is_plumbing
 
 _UNSUPPORTED = ("not implemented", "not supported", "does not support", "differentiate twice")
 
@@ -140,7 +140,7 @@ class _Torch:
         if not forward:
             return isinstance(error, RuntimeError) and any(w in str(error) for w in _UNSUPPORTED)
         codes = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
-        return not any(code.co_name == "jvp" and is_users(code.co_filename) for code in codes)
+        return all(is_plumbing(code.co_filename) for code in codes if code.co_name == "jvp")
 
     def is_escape(self, error: Exception) -> bool:
         return False  # f itself raises

@@ -15,7 +15,7 @@ from derivant._backends.torch.isolation import private_draws
 from derivant._backends.torch.ledger import Ledger
 from derivant._backends.torch.sandbox import Sandbox
 from derivant._graph.execution import Execution, Region
-from derivant._source import Line, first_users
+from derivant._source import Line, line_behind
 from derivant._text import counted, printable
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -66,7 +66,7 @@ class _Reader(fx.Interpreter):
         changed = [x for x, v in zip(tensors, versions, strict=True) if internals.version(x) != v]
         if outputs := tensors_within(result) or changed:
             frames = reversed(_FRAME.findall(node.meta.get("stack_trace") or ""))
-            line = first_users(Line(file, int(number)) for file, number in frames)
+            line = line_behind([Line(file, int(number)) for file, number in frames])
             name = getattr(node.target, "__name__", str(node.target))
             region = self._enclosing(node, line).new("op", name, line)
             op = execution.op(name, region, line, "forward", inputs)

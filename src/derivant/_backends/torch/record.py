@@ -264,11 +264,11 @@ class Recorder:
             frame = frame.f_back
 
     def site(self, caller: FrameType | None, default: Line | None = None) -> Site:
-        line, modules = None, []
+        line, modules, home = None, [], self._call and self._call.file
         for frame in self._frames(caller):
             if frame.f_code is internals.MODULE_CALL_CODE:
                 modules.append(frame.f_locals["self"])
-            elif line is None and is_users(frame.f_code.co_filename):
+            elif line is None and is_users(frame.f_code.co_filename, home):
                 line = Line(frame.f_code.co_filename, frame.f_lineno)
         return Site(line or default or self._call, tuple(modules))
 
