@@ -1,12 +1,14 @@
 """`batched=True` needs independent samples."""
 
+import re
+
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from kits import JAX, TORCH
+from kits import JAX, TORCH, line_of
 from oracles import check_members, close
 from torch import nn
 from torch_catalogue import hooked
@@ -30,8 +32,61 @@ def test_flax_batch_norm_is_named(transform):
     module, x = linen.BatchNorm(use_running_average=False), JAX.random(4, 3)
     variables = module.init(jax.random.key(0), x)
     f = lambda x: module.apply(variables, x, mutable=["batch_stats"])[0]
-    with pytest.raises(dv.CoupledBatchError, match=r"in BatchNorm at .*test_batches\.py"):
+    with pytest.raises(dv.CoupledBatchError, match=r"in BatchNorm at .*test_batches") as caught:
         transform(lambda x: dv.jacobian(f, x, batched=True).trace())(x)
+    assert "evaluation mode" in str(caught.value)
+
+
+def refusal(call, f, x):
+    """The first line of the error, and its advice."""
+    with pytest.raises(dv.CoupledBatchError) as caught:
+        call(f, x, batched=True)
+    problem, _, fix = str(caught.value).split("\n")
+    return problem, fix
+
+
+def adaptive_step(xp, y):
+    slope = xp.sin(y)
+    error_norm = xp.sqrt((slope**2).mean())
+    return y + (0.1 + 1e-8 * error_norm) * slope
+
+
+@pytest.mark.parametrize("call", [dv.jacobian, dv.laplacian])
+def test_an_adaptive_step_is_refused_with_its_size_and_source(kit, call):
+    f, x = lambda y: adaptive_step(kit.xp, y), kit.random(4, 2)
+    problem, fix = refusal(call, f, x)
+    y = kit.numpy(x)
+    slope = np.sin(y)
+    of_norm = slope * np.cos(y) / (y.size * np.sqrt((slope**2).mean()))
+    largest = 1e-8 * abs(slope).max() * abs(of_norm).max()
+    size = float(re.search(r"about (\S+) times as much as on its own", problem)[1])
+    assert largest / 10 < size < largest * 10
+    assert "a reduction to one number" in problem
+    assert problem.endswith(f"test_batches.py:{line_of(adaptive_step, 2)}")
+    assert "step size" in fix and "normalisation" not in fix
+
+
+def test_while_tracing_the_source_is_named_without_a_size():
+    jacobian = lambda f, x, **options: jax.jit(lambda x: dv.jacobian(f, x, **options).trace())(x)
+    problem, _ = refusal(jacobian, lambda y: adaptive_step(jnp, y), JAX.random(4, 2))
+    assert "not known while tracing" in problem
+    assert problem.endswith(f"test_batches.py:{line_of(adaptive_step, 2)}")
+
+
+def test_a_harmless_doubt_is_not_blamed(kit):
+    def f(x):
+        y = kit.xp.roll(kit.xp.roll(x, 1, 0) ** 2, -1, 0)
+        mean = y.mean(0)
+        return y - mean
+
+    problem, _ = refusal(dv.jacobian, f, kit.random(4, 2))
+    assert problem.endswith(f"test_batches.py:{line_of(f, 2)}")
+
+
+def test_batch_norm_in_evaluation_mode_is_not_blamed():
+    norm = nn.BatchNorm1d(3).eval()
+    problem, fix = refusal(dv.jacobian, lambda x: norm(x) - norm(x).mean(0), torch.randn(4, 3))
+    assert "MeanBackward" in problem and "normalisation" not in fix
 
 
 COUPLED = {
@@ -49,8 +104,9 @@ COUPLED = {
 
 @pytest.mark.parametrize("name", COUPLED)
 def test_coupled_samples(kit, name):
-    with pytest.raises(dv.CoupledBatchError):
-        dv.jacobian(lambda x: COUPLED[name](kit.xp, kit.xp.sin(x)), kit.random(4, 4), batched=True)
+    f = lambda x: COUPLED[name](kit.xp, kit.xp.sin(x))
+    problem, fix = refusal(dv.jacobian, f, kit.random(4, 4))
+    assert "as much as on its own" in problem and "normalisation" not in fix
 
 
 INDEPENDENT = {

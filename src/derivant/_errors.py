@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from derivant._source import calling_line
+from derivant._source import Line, calling_line
 from derivant._text import for_stdout, printable
 
 
@@ -14,7 +14,10 @@ class DerivantError(Exception):
 
     @classmethod
     def _at(cls, call: str, problem: str, fix: str) -> Self:
-        line = calling_line()
+        return cls._called_at(calling_line(), call, problem, fix)
+
+    @classmethod
+    def _called_at(cls, line: Line | None, call: str, problem: str, fix: str) -> Self:
         place = "" if line is None else f"\n  Called at {printable(str(line))}"
         return cls(f"{call}: {printable(problem)}{place}\n  Fix: {fix}")
 

@@ -168,8 +168,8 @@ class Arrays(Protocol):
     def assume_equal(self, arrays: Sequence[Array], values: Sequence[Any]) -> bool:
         """Whether `with_one_read` will see to it that the arrays have these NumPy values."""
 
-    def require(self, condition: Array, error: Exception) -> None:
-        """Raise `error` unless `condition` holds; for traced values, when the program runs."""
+    def require(self, size: Array, error: Callable[[float], Exception]) -> None:
+        """Raise `error(size)` if `size` is positive; for traced values, when the program runs."""
 
 
 @dataclass(frozen=True, eq=False)

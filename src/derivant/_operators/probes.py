@@ -6,6 +6,7 @@ from math import inf, prod
 from operator import and_
 
 import numpy as np
+from numpy.typing import NDArray
 
 from derivant._backends.protocol import Arrays
 from derivant._graph.specs import Array, Shape, Spec, epsilon, working_dtype
@@ -30,7 +31,32 @@ def _peak(xp: Arrays, array: Array) -> Array:
     return xp.where(size < inf, size, 0).max()
 
 
+def halves(count: int) -> NDArray[np.bool_]:
+    """A mask of the samples for each bit of their number. Every pair is parted at least once."""
+    bits = np.arange(count) >> np.arange((count - 1).bit_length())[:, None] & 1
+    return np.asarray(bits == 1)
+
+
+def restricted(xp: Arrays, array: Array, mask: Array, at: Position) -> Array:
+    """With zeros in the samples that `mask` leaves out."""
+    shape: Shape = tuple(array.shape)
+    if not prod(shape):
+        return array
+    parts = array.reshape((-1, len(mask), at.stride(shape)))
+    return xp.where(mask[:, None], parts, 0).reshape(shape)
+
+
 def keeps_samples_apart(
+    xp: Arrays,
+    apply: Map,
+    inputs: Sequence[tuple[Spec, Position]],
+    outputs: Sequence[Position],
+    count: int,
+) -> Array:
+    return coupling_size(xp, apply, inputs, outputs, count) == 0
+
+
+def coupling_size(
     xp: Arrays,
     apply: Map,
     inputs: Sequence[tuple[Spec, Position]],
@@ -39,33 +65,34 @@ def keeps_samples_apart(
     *,
     traceable: bool = True,
 ) -> Array:
-    """Whether a seed in some samples leaves the results of all other samples at zero.
+    """How far a seed in some samples moves the results of the others, relative to its own.
 
-    Samples are split by each bit of their number, so every ordered pair is parted at least once.
+    It is 0 for what rounding explains, and 1 if the others move at least as far.
     """
-    bits = np.arange(count) >> np.arange((count - 1).bit_length())[:, None] & 1
-    masks = xp.asarray(np.concatenate([bits == 1, bits == 0]))
+    masks = xp.asarray(np.concatenate([halves(count), ~halves(count)]))
 
-    def restrict(array: Array, mask: Array, at: Position) -> Array:
-        shape: Shape = tuple(array.shape)
-        parts = array.reshape((-1, count, at.stride(shape)))
-        return xp.where(mask[:, None], parts, 0).reshape(shape)
-
-    def test(mask: Array) -> list[Array]:
+    def measure(mask: Array) -> list[Array]:
         seeds = [
-            restrict(xp.noise(spec, seed), mask, at) if spec.size else xp.noise(spec, seed)
-            for seed, (spec, at) in enumerate(inputs)
+            restricted(xp, xp.noise(spec, seed), mask, at) for seed, (spec, at) in enumerate(inputs)
         ]
-        verdicts = []
+        sizes = [xp.full((), 0, "float32")]
         for y, at in zip(apply(seeds), outputs, strict=True):
             if prod(y.shape):
-                tolerance = _ROUNDINGS * epsilon(working_dtype(xp.spec(y).dtype))
-                verdicts.append(_peak(xp, restrict(y, ~mask, at)) <= tolerance * _peak(xp, y))
-        return [all_of(xp, verdicts)]
+                dtype = working_dtype(xp.spec(y).dtype)
+                others = xp.cast(_peak(xp, restricted(xp, y, ~mask, at)), dtype)
+                peak = xp.cast(_peak(xp, y), dtype)
+                size = others / xp.where(peak > 0, peak, 1)
+                size = xp.where(size > _ROUNDINGS * epsilon(dtype), size, 0)
+                sizes.append(xp.cast(size, "float32"))
+        return [_largest(xp, sizes)]
 
     if traceable:
-        return xp.each(test, masks)[0].all()
-    return all_of(xp, [test(mask)[0] for mask in masks])
+        return xp.each(measure, masks)[0].max()
+    return _largest(xp, [measure(mask)[0] for mask in masks])
+
+
+def _largest(xp: Arrays, numbers: Sequence[Array]) -> Array:
+    return xp.concatenate([number[None] for number in numbers], 0).max()
 
 
 def acts_linearly(xp: Arrays, apply: Map, specs: Sequence[Spec]) -> Array:

@@ -68,12 +68,23 @@ def guarded(
     return decide(*arrays)[0]
 
 
-def require(condition: Array, error: Exception) -> None:
-    def check(holds: Array) -> None:
-        if not holds:
-            raise error
+@custom_vmap
+def _largest(size: Array) -> Array:
+    """One number for a whole vmap, which would otherwise make a callback for each element."""
+    return size
 
-    if is_tracer(condition):
-        jax.debug.callback(check, _everywhere(condition))
+
+@_largest.def_vmap
+def _(count: int, batched: Sequence[bool], size: Array) -> tuple[Array, bool]:
+    return _largest(size.max()), False
+
+
+def require(size: Array, error: Callable[[float], Exception]) -> None:
+    def check(size: Array) -> None:
+        if float(size) > 0:
+            raise error(float(size))
+
+    if is_tracer(size):
+        jax.debug.callback(check, _largest(size))
     else:
-        check(condition)
+        check(size)

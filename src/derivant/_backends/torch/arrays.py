@@ -215,9 +215,9 @@ class _Arrays:
             reads.holds((self.asarray(x) == self.asarray(known)).all()) for x, known in pairs
         )
 
-    def require(self, condition: Array, error: Exception) -> None:
-        if not reads.holds(condition):
-            raise error
+    def require(self, size: Array, error: Callable[[float], Exception]) -> None:
+        if not reads.holds(size == 0):
+            raise error(float(size))
 
 
 def arrays_for(leaves: Sequence[Any], team: Ranks | None = None) -> Arrays:

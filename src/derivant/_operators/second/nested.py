@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from derivant._backends.protocol import Trace
-from derivant._errors import BadStateError, DerivantError
+from derivant._errors import BadStateError, CoupledBatchError, DerivantError
 from derivant._graph.graph import Graph, Mark
 from derivant._graph.specs import Array, Spec, complex_dtype, is_complex, working_dtype
 from derivant._operators.matrix import Matrix, Request
@@ -52,6 +52,10 @@ class Nesting:
 
         try:
             linearization = self.trace.linearize(gradient, self.point)
+        except CoupledBatchError:
+            if not self.trace.ran and self.subject.xp.is_concrete(self.point):
+                self.first_order(self.point)  # not traced, so its error gives the coupling's size
+            raise
         except (DerivantError, WrongFrameworkError, MemoryError):
             raise
         except Exception as error:

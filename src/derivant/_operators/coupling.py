@@ -1,0 +1,161 @@
+"""Which operation mixes the samples of a batch, and what to do about it.
+
+The search runs in forward mode. In reverse mode, samples first meet where a statistic of the batch
+is used, which may be far from the line that computes it.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from derivant._backends.protocol import Arrays
+from derivant._graph.derivative import Reason
+from derivant._graph.graph import Graph, Node
+from derivant._graph.program import Program
+from derivant._graph.samples import Lost, Pooled, per_sample
+from derivant._graph.specs import Array, Spec
+from derivant._graph.steps import Add, Einsum, Position, Step, Use
+from derivant._operators.evaluate import Evaluator, compute_constants
+from derivant._operators.probes import halves, restricted
+from derivant._operators.structure import Structure
+
+# The graph holds the derivative's operations, such as a broadcast where the user wrote a sum.
+_MIXED = "the samples are mixed by the operation whose derivative is {op}"
+_MOVED = "the samples are first moved or mixed by the operation whose derivative is {op}"
+_REDUCED = "the samples are mixed by a reduction over the batch, whose derivative is {op}"
+_ONE_NUMBER = "the samples are mixed by a reduction to one number, whose derivative is {op}"
+_BATCH_NORM_MODULE = re.compile(r"batch_?norm(_\d+)?$", re.IGNORECASE)
+_WHOLE_BATCH = "leave out batched=True to get the Jacobian of the whole batch."
+
+
+class Source(NamedTuple):
+    reason: Reason
+    plain: bool = False
+    """Whether the graph shows an unweighted sum over the batch."""
+
+
+def doubt(structure: Structure, forward: bool) -> Source | None:
+    """Why the graph, in this mode, does not prove that samples are independent, if it does not."""
+    layout, program = structure.layout, structure.program(forward)
+    if layout.samples == 1 or layout.is_empty:
+        return None
+    if isinstance(program, Reason):
+        return Source(program._replace(text=f"the graph cannot say where: {program.text}"))
+    guesses = []
+    for source in range(len(program.sources)):
+        split = structure.per_sample(forward, source)
+        for fate, leading in zip(split.fates, split.leading, strict=True):
+            if isinstance(fate, Lost | Pooled):
+                reason = _reason_for(program, fate, forward)
+                return Source(reason, fate.plain and not split.assumed)
+            if fate is not None and not leading:
+                return Source(Reason("the samples move from axis 0 to another axis"))
+        guesses += [Source(Reason(_MOVED, step.origin)) for step in split.assumed]
+    return next(iter(guesses), None)
+
+
+def suspect(structure: Structure) -> Source | None:
+    """The likeliest source, by the graph alone."""
+    return doubt(structure, _has_forward_mode(structure))
+
+
+def locate(structure: Structure, slots: Sequence[Array]) -> Source | None:
+    """The source, by values: what the graph doubts first may be harmless, as a gather often is."""
+    xp, count, forward = structure.xp, structure.layout.samples, _has_forward_mode(structure)
+    program = structure.program(forward)
+    if isinstance(program, Reason):
+        return None
+    uses = Evaluator(xp, program).uses
+    constants = dict(zip(uses, compute_constants(xp, uses, slots), strict=True))
+    for half in halves(count):
+        step = _first_meeting(xp, program, constants, xp.asarray(half))
+        if step is None:
+            continue
+        if not isinstance(step, Add):
+            return Source(_mixed_by(program, [step], forward))
+        # Adding is harmless in itself: an earlier step moved the samples of one term.
+        (fate,) = per_sample(program.between(program.sources, step.outputs), count).fates
+        if isinstance(fate, Lost | Pooled):
+            return Source(Reason(_MOVED, fate.origin))
+    return suspect(structure)
+
+
+def advice(source: Source, graph: Graph | None) -> str:
+    node = None if graph is None or source.reason.node is None else graph.nodes[source.reason.node]
+    if node is not None and _is_batch_norm(node):
+        return f"put batch normalisation in evaluation mode, or {_WHOLE_BATCH}"
+    if source.reason.text == _ONE_NUMBER:
+        return (
+            "compute that number for each sample, or stop its gradient. If it is the error norm "
+            "that sets an adaptive solver's step size, fix the steps (the first one too), or solve "
+            f"for each sample alone. Or {_WHOLE_BATCH}"
+        )
+    return f"compute each sample's output from its own input alone, or {_WHOLE_BATCH}"
+
+
+def _has_forward_mode(structure: Structure) -> bool:
+    return isinstance(structure.program(True), Program)
+
+
+def _reason_for(program: Program, fate: Lost | Pooled, forward: bool) -> Reason:
+    if not fate.plain:
+        return Reason(_MOVED, fate.origin)
+    return _mixed_by(program, [s for s in program.steps if s.origin == fate.origin], forward)
+
+
+def _mixed_by(program: Program, steps: Sequence[Step], forward: bool) -> Reason:
+    """`steps` are those of one operation."""
+    origin = steps[0].origin
+    # In reverse mode a sum is the derivative of a broadcast.
+    if not forward:
+        return Reason(_MIXED, origin)
+    if any(program.size(value) == 1 for step in steps for value in step.outputs):
+        return Reason(_ONE_NUMBER, origin)
+    return Reason(_REDUCED if any(map(_is_sum, steps)) else _MIXED, origin)
+
+
+def _is_sum(step: Step) -> bool:
+    return (
+        isinstance(step, Einsum) and step.weight is None and not set(step.before) <= set(step.after)
+    )
+
+
+def _is_batch_norm(node: Node) -> bool:
+    """PyTorch has operators for it. In JAX only the innermost module's name tells."""
+    scope = "" if node.site is None else node.site.scope
+    return "batch_norm" in node.op.name or _BATCH_NORM_MODULE.search(scope) is not None
+
+
+def _first_meeting(
+    xp: Arrays, program: Program, constants: dict[Use, Array], half: Array
+) -> Step | None:
+    """The first step with an entry that both halves of the batch move, and that moves a sink."""
+
+    def run(part: Program, seeds: Sequence[Array]) -> list[Array]:
+        evaluator = Evaluator(xp, part)
+        return evaluator(seeds, 1, [constants[use] for use in evaluator.uses])
+
+    seeds = []
+    for seed, value in enumerate(program.sources):
+        noise = xp.noise(Spec(program.shapes[value], program.dtype), seed)
+        directions = [restricted(xp, noise, mask, Position(0, 1))[None] for mask in (half, ~half)]
+        seeds.append(xp.concatenate(directions, 0)[None])
+    values = tuple(value for step in program.steps for value in step.outputs)
+    tangents = dict(zip(values, run(replace(program, sinks=values), seeds), strict=True))
+    for step in program.steps:
+        shared = [_where_both_move(xp, tangents[value]) for value in step.outputs]
+        if _any_nonzero(shared):
+            rest = program.between(step.outputs, program.sinks)
+            if _any_nonzero(run(rest, shared)):
+                return step
+    return None
+
+
+def _where_both_move(xp: Arrays, tangents: Array) -> Array:
+    """The first of two directions' tangents, kept where the second is not zero."""
+    return xp.where(abs(tangents[:, 1:]) > 0, tangents[:, :1], 0)
+
+
+def _any_nonzero(arrays: Sequence[Array | None]) -> bool:
+    return any(bool((abs(array) > 0).any()) for array in arrays if array is not None)
