@@ -1,5 +1,6 @@
 """Bad input gets an error that names the call, the cause, the user's line and the fix."""
 
+import inspect
 import pickle
 import re
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from oracles import close
 from torch import nn
 
 import derivant as dv
+from derivant import testing
 from derivant._backends.budget import parse_budget
 
 
@@ -84,6 +86,99 @@ def test_parameters_that_f_ignores():
         dv.jacobian(lambda p: model(inputs), dict(model.named_parameters()))
     with raises(TypeError, "dv.jacobian", "of type Linear", "functional_call"):
         dv.jacobian(lambda m: m(inputs), model)
+
+
+@pytest.mark.parametrize("call", [dv.jacobian, dv.hessian, dv.laplacian])
+def test_a_module_or_its_parameters_as_x(call):
+    model, name = nn.Linear(2, 2), f"dv.{call.__name__}"
+    advice = f"{name}(f, dict(model.named_parameters()))"
+    for x in model.parameters(), model.named_parameters(), (torch.ones(2), model.parameters()):
+        with raises(TypeError, name, r"the generator model\.\w*parameters\(\)", advice):
+            call(lambda x: x, x)
+    for x in model, [model]:
+        with raises(TypeError, name, "no real floating leaf", advice):
+            call(lambda x: x, x)
+
+
+def test_arrays_in_a_container_that_is_no_pytree():
+    arrays = {"a": torch.ones(2)}
+    for x, kind in (arrays.values(), "list"), (iter([1.0]), "list"), (arrays.items(), "dict"):
+        with raises(TypeError, "dv.jacobian", "not a pytree", f"in {kind}(...)"):
+            dv.jacobian(lambda x: x, x)
+    for x, kind in (nn.ParameterList(arrays.values()), "list"), (nn.ParameterDict(arrays), "dict"):
+        with raises(TypeError, "dv.jacobian", "no real floating leaf", f"in {kind}(...)"):
+            dv.jacobian(lambda x: x, x)
+
+
+@pytest.mark.parametrize("call", [dv.check, dv.memory, dv.grad_graph])
+def test_a_generator_of_parameters_for_a_call_that_takes_modules(call):
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    with raises(TypeError, f"dv.{call.__name__}", "wrt holds the generator", "wrt=model"):
+        call(lambda x: model(x).sum(), x, wrt=model.parameters())
+    with raises(TypeError, f"dv.{call.__name__}", "args holds the generator", "wrt=model"):
+        call(lambda parameters: model(x).sum(), model.parameters())
+
+
+BOOLEAN = bool, bool | None, "bool", "bool | None"
+
+
+@pytest.fixture(scope="module")
+def public_calls(tmp_path_factory):
+    """Each public function and method, with arguments for those that have a boolean option."""
+    f, x, folder = lambda x: x.sin().sum(), TORCH.random(2), tmp_path_factory.mktemp("saved")
+    results = [
+        dv.jacobian(torch.sin, x),
+        dv.hessian(f, x),
+        dv.check(f, x),
+        dv.formula(f, x),
+        dv.bench({"f": f}, x, seconds=0.01),
+        dv.grad_graph(f, x),
+        dv.memory(f, x),
+        dv.ragged.plan(f, [x]),
+    ]
+    calls = [getattr(m, name) for m in (dv, dv.ragged, testing) for name in m.__all__]
+    calls += [getattr(r, name) for r in results for name in dir(type(r)) if name[0] != "_"]
+    required = {
+        **dict.fromkeys(["f", "func"], f),
+        **dict.fromkeys(["x", "args"], x),
+        "inputs": x.clone().requires_grad_(),
+        "items": [x],
+        "matrices": [x[None]],
+        "candidates": {"f": f},
+        "quantity": "trace",
+        "seed": 0,
+        "path": folder / "saved.json",
+    }
+    return [c for c in calls if inspect.isfunction(c) or inspect.ismethod(c)], required
+
+
+def test_every_boolean_option_takes_only_booleans(public_calls):
+    (calls, required), tried = public_calls, set()
+    for call in calls:
+        parameters = inspect.signature(call).parameters.values()
+        flags = [p.name for p in parameters if p.annotation in BOOLEAN or p.name == "pad"]
+        needed = [p for p in parameters if flags and p.default is p.empty and p.name in required]
+        args = [required[p.name] for p in needed if p.kind is not p.KEYWORD_ONLY]
+        options = {p.name: required[p.name] for p in needed if p.kind is p.KEYWORD_ONLY}
+        for flag in flags:
+            tried.add(flag)
+            for value in 2, 0, "no":
+                with pytest.raises(dv.DerivantError, match=f"{flag} is {value!r}"):
+                    call(*args, **options, **{flag: value})
+    assert tried >= {"batched", "progress", "center", "force", "exact", "pad", "values", "masked"}
+
+
+def test_numpys_booleans_are_booleans(kit):
+    x, yes, no = kit.random(2, 3), np.True_, np.False_
+    J = dv.jacobian(lambda x: (x**2, None), x, batched=yes, has_aux=yes)
+    close(kit.numpy(J.trace(progress=no)), 2 * kit.numpy(x).sum(1))
+    close(kit.numpy(J.gram(center=yes)), kit.numpy(J.gram(center=True)))
+    for batched, weights in (yes, np.ones(3)), (no, np.ones((2, 3))):
+        result = dv.laplacian(lambda x: (x**2).sum(1), x, batched=batched, weights=weights)
+        close(kit.numpy(result.laplacian), [6, 6])
+    close(kit.numpy(dv.simplify(kit.xp.sin, exact=yes, compile=no)(x)), np.sin(kit.numpy(x)))
+    close(kit.numpy(dv.ragged.map(kit.xp.sin, [x], pad=no)[0]), np.sin(kit.numpy(x)))
+    assert dv.ragged.svd([x], full_matrices=yes)[0].Vh.shape == (3, 3)
 
 
 def test_a_missing_batch_axis(kit):

@@ -1,10 +1,12 @@
 """Validating the arguments that several public functions share, and naming those of `f`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from derivant._errors import BadTypeError, BadValueError
 from derivant._text import printable
@@ -33,6 +35,33 @@ def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
     return int(value)
 
 
+def is_boolean(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_)
+
+
+def require_flags(call: str, *, allow_none: bool = False, **flags: Any) -> None:
+    """Truth is not enough: `batched=2` or `force="no"` means something else to its writer."""
+    for name, flag in flags.items():
+        if not is_boolean(flag) and not (allow_none and flag is None):
+            fix = "give True, False or None." if allow_none else "give True or False."
+            raise BadTypeError._at(call, f"{name} is {flag!r}", fix)
+
+
+def is_parameter_generator(value: Any) -> bool:
+    """Whether it is `model.parameters()` or the like. Looking inside would use it up."""
+    return inspect.isgenerator(value) and value.__name__ in ("parameters", "named_parameters")
+
+
+def refuse_parameter_generators(call: str, name: str, values: Iterable[Any]) -> None:
+    """For a call that runs `f` more than once, and differentiates the modules that it reaches."""
+    for value in filter(is_parameter_generator, values):
+        raise BadTypeError._at(
+            call,
+            f"{name} holds the generator model.{value.__name__}(), which can be read only once",
+            f"let f call the module, and name it: {call}(f, *args, wrt=model).",
+        )
+
+
 def require_callable(call: str, functions: Mapping[str, Any]) -> None:
     for name, function in functions.items():
         if not callable(function):
@@ -56,6 +85,7 @@ def split_wrt(call: str, wrt: Any, count: int) -> tuple[tuple[int, ...] | None, 
     items = tuple(wrt) if isinstance(wrt, tuple | list | range) else (wrt,)
     if not items:
         raise BadValueError._at(call, "wrt is empty", "name an input, or leave wrt out.")
+    refuse_parameter_generators(call, "wrt", items)
     positions = tuple(
         argument_position(call, "wrt", x, count) for x in items if isinstance(x, Integral)
     )

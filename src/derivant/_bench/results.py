@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from derivant._bench.statistics import Ratio, paired_ratio
+from derivant._calls import require_flags
 from derivant._errors import BadValueError
 from derivant._files import Output, starts_like
 from derivant._text import Printed, aligned, counted, format_seconds, printable
@@ -67,6 +68,7 @@ class Results(Printed, Mapping[str, Timing]):
         Args:
             force: Whether to replace a file that does not hold earlier results.
         """
+        require_flags("r.save", force=force)
         output = Output("r.save", Path(path), _IS_OURS, force)
         record = {
             "format": FORMAT,

@@ -19,6 +19,7 @@ from derivant import _backends
 from derivant._backends.agreement import disagreement, leaves, numbers
 from derivant._backends.protocol import Backend
 from derivant._bench.results import Results, Timing
+from derivant._calls import is_boolean
 from derivant._errors import BadTypeError, BadValueError
 from derivant._settings import no_collection
 
@@ -43,6 +44,7 @@ def bench(
         check: Whether the candidates' results must agree. A number is the largest difference
             allowed, relative to an array's largest entry; by default, half the dtype's digits.
     """
+    check = bool(check) if is_boolean(check) else check
     _validate(candidates, seconds, check)
     backends = _backends.imported()
     with ExitStack() as stack:

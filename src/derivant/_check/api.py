@@ -6,7 +6,13 @@ from difflib import get_close_matches
 from typing import Any
 
 from derivant import _backends
-from derivant._calls import argument_position, require_callable, split_wrt, whole_number
+from derivant._calls import (
+    argument_position,
+    refuse_parameter_generators,
+    require_callable,
+    split_wrt,
+    whole_number,
+)
 from derivant._check.options import Options
 from derivant._check.report import Report
 from derivant._check.request import Request, subject_of
@@ -66,6 +72,7 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
     functions = {name: given.get(name) for name in ("vjp", "jvp", "reference")}
     require_callable(call, {"f": f} | {k: v for k, v in functions.items() if v is not None})
     options = Options(call, seed, range(1, order + 1))
+    refuse_parameter_generators(call, "args", args)
     positions, targets = split_wrt(call, given.get("wrt"), len(args))
     project = _projections(call, given.get("project"), len(args))
     return answer(

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from derivant import _backends
-from derivant._calls import require_callable, whole_number
+from derivant._calls import require_callable, require_flags, whole_number
 from derivant._check.api import answer
 from derivant._check.asserting import GradientError
 from derivant._check.findings import Mode
@@ -43,6 +43,18 @@ def gradcheck(
     are always checked. `atol`, `rtol` and `nondet_tol`, if given, excuse gaps up to that size.
     """
     __tracebackhide__ = True
+    require_flags(
+        "gradcheck",
+        raise_exception=raise_exception,
+        check_undefined_grad=check_undefined_grad,
+        check_grad_dtypes=check_grad_dtypes,
+        check_batched_grad=check_batched_grad,
+        check_batched_forward_grad=check_batched_forward_grad,
+        check_forward_ad=check_forward_ad,
+        check_backward_ad=check_backward_ad,
+        fast_mode=fast_mode,
+    )
+    require_flags("gradcheck", allow_none=True, masked=masked)
     _require(
         "gradcheck",
         {
@@ -87,6 +99,18 @@ def gradgradcheck(
 ) -> bool:
     """Stands in for `torch.autograd.gradgradcheck`. Like it, it checks the second order only."""
     __tracebackhide__ = True
+    require_flags(
+        "gradgradcheck",
+        gen_non_contig_grad_outputs=gen_non_contig_grad_outputs,
+        raise_exception=raise_exception,
+        check_undefined_grad=check_undefined_grad,
+        check_grad_dtypes=check_grad_dtypes,
+        check_batched_grad=check_batched_grad,
+        check_fwd_over_rev=check_fwd_over_rev,
+        check_rev_over_rev=check_rev_over_rev,
+        fast_mode=fast_mode,
+    )
+    require_flags("gradgradcheck", allow_none=True, masked=masked)
     _require(
         "gradgradcheck",
         {
@@ -107,7 +131,7 @@ def gradgradcheck(
         atol=atol or 0.0,
         rtol=rtol or 0.0,
         jitter=nondet_tol,
-        masked=masked,
+        masked=bool(masked),
         cotangents=None if grad_outputs is None else _as_tuple(grad_outputs),
     )
     return _in_torch(func, inputs, options, raise_exception)

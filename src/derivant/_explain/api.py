@@ -7,8 +7,15 @@ from typing import Any
 from derivant._backends import candidates, mixed, observer
 from derivant._backends.observer import Observer, Request
 from derivant._backends.protocol import Backend
-from derivant._calls import argument_names, function_name, require_callable, split_wrt
-from derivant._errors import BadTypeError, BadValueError
+from derivant._calls import (
+    argument_names,
+    function_name,
+    refuse_parameter_generators,
+    require_callable,
+    require_flags,
+    split_wrt,
+)
+from derivant._errors import BadValueError
 from derivant._explain.memory import Memory, ratio_of
 from derivant._explain.picture import Picture
 from derivant._randomness import Randomness
@@ -30,9 +37,8 @@ def grad_graph(f: Callable[..., Any], *args: Any, wrt: Any = None, values: bool 
             every floating argument and trainable parameter.
         values: Whether to show each value's numbers, and its adjoint.
     """
-    if not isinstance(values, bool):
-        raise BadTypeError._at("dv.grad_graph", f"values is {values!r}", "give True or False.")
-    with _asking("dv.grad_graph", f, args, wrt, values) as (seer, request):
+    require_flags("dv.grad_graph", values=values)
+    with _asking("dv.grad_graph", f, args, wrt, bool(values)) as (seer, request):
         return Picture(seer.gradient(request), f"Gradient of {function_name(f)}", gradient=True)
 
 
@@ -73,6 +79,7 @@ def _asking(
     call: str, f: Callable[..., Any], args: Sequence[Any], wrt: Any = None, values: bool = False
 ) -> Iterator[tuple[Observer, Request]]:
     require_callable(call, {"f": f})
+    refuse_parameter_generators(call, "args", args)
     positions, targets = split_wrt(call, wrt, len(args))
     names = argument_names(f, len(args))
     reached = reachable({"f": f, **dict(zip(names, args, strict=True))})

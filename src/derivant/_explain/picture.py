@@ -6,7 +6,7 @@ from functools import cached_property
 from html import escape
 from pathlib import Path
 
-from derivant._calls import require_callable, whole_number
+from derivant._calls import require_callable, require_flags, whole_number
 from derivant._errors import BadTypeError, BadValueError
 from derivant._explain.dot import PNG_MARK, dot, rendered
 from derivant._explain.export import FORMAT, as_json
@@ -78,6 +78,7 @@ class Picture(Printed):
             force: Whether to replace a file that is not an earlier picture.
         """
         kind = _format_of("p.save", path)
+        require_flags("p.save", force=force)
         output = Output("p.save", Path(path), RECOGNISERS[kind], force)
         if style is not None:
             require_callable("p.save", {"style": style})

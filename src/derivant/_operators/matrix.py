@@ -9,6 +9,7 @@ from math import ceil, floor, log10
 from derivant._backends.border import Border
 from derivant._backends.budget import capacity
 from derivant._backends.protocol import Arrays, Linearization
+from derivant._calls import require_flags
 from derivant._errors import BadValueError, MemoryBudgetError
 from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array, Spec
@@ -34,6 +35,9 @@ class Request:
     call: str
     route: str | None = None
     progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_flags(self.call, allow_none=True, progress=self.progress)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, Literal, TypeVar, cast
 
+from derivant._calls import require_flags
 from derivant._errors import BadValueError
 from derivant._graph.derivative import Reason
 from derivant._graph.specs import Array, complex_dtype, is_complex
@@ -134,6 +135,7 @@ class Jacobian:
         self, *, center: bool = False, route: str | None = None, progress: bool | None = None
     ) -> Array:
         """J Jᴴ: for parameters, the tangent kernel. `center` first subtracts the mean row."""
+        require_flags("J.gram", center=center)
         kind = Kind.CENTRED_GRAM if center else Kind.GRAM
         return self._unbatched(self._compute(kind, Request("J.gram", route, progress)))
 
@@ -186,6 +188,7 @@ class Jacobian:
         self, *, route: str | None = None, progress: bool | None = None
     ) -> Iterator[tuple[slice, Array]]:
         """Iterate over `(where, block)`, with `block` equal to `J.dense()[..., where]`."""
+        require_flags("J.columns", allow_none=True, progress=progress)
         request, matrix = Request("J.columns", route, False), self._matrix
         tasks = list(matrix.column_tasks(self._transposed, request))
         recipes = [matrix.choose(task, request).recipe for _, task in tasks]
@@ -223,6 +226,7 @@ class Jacobian:
     ) -> Plan:
         """How the member named `quantity` would be computed, and why. Print it."""
         request = Request("J.plan", route)
+        require_flags(request.call, center=center)
         kind = _look_up(_QUANTITIES, quantity, "quantity", request)
         if (per is not None and kind is not Kind.NORM) or (center and kind is not Kind.GRAM):
             problem = f"{quantity} does not take {'center' if center else 'per'}="

@@ -9,8 +9,10 @@ from derivant._backends.budget import default_budget, parse_budget
 from derivant._backends.host import is_host_array
 from derivant._backends.protocol import Backend, Linearization
 from derivant._backends.team import Team, agree, announcing
+from derivant._calls import require_flags
 from derivant._errors import BadTypeError, BadValueError, DerivantError
 from derivant._graph.specs import Array, is_complex
+from derivant._operators.containers import how_to_pass, refuse_iterators
 from derivant._operators.independence import require_independence
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix
@@ -37,7 +39,7 @@ class Subject:
     ) -> None:
         self.call, self.backend, self._f, self._has_aux = call, backend, f, has_aux
         self.inputs, self._leaves = take_apart(backend, x, "x")
-        _check_inputs(self.inputs, x, call)
+        _check_inputs(self.inputs, x, self._leaves, call)
         self.batch = _batch_size(self.inputs, None, call) if batched else None
         point = [self._leaves[position] for position in self.inputs.positions]
         self.border = backend.border(point, self.batch, call)
@@ -50,7 +52,7 @@ class Subject:
         if team is not None:
             with self.border.inside():
                 self.point = team.placed(self.point)
-            facts = ", ".join(map(str, self.inputs.specs)) + " as a batch" * batched
+            facts = ", ".join(map(str, self.inputs.specs)) + (" as a batch" if batched else "")
             self.budget = agree(team, call, "x", facts, team.digest(self.point), self.budget)
 
     def shared(self, linearization: Linearization) -> Linearization:
@@ -104,6 +106,8 @@ def with_subject(
     if not callable(f):
         problem = f"f is a {type(f).__name__}, which cannot be called"
         raise BadTypeError._at(call, problem, f"pass the function first: {call}(f, x).")
+    require_flags(call, batched=batched, has_aux=has_aux)
+    refuse_iterators(x, call)
     budget = parse_budget(memory, call)
     found = _backends.candidates(x, call, "x")
     *others, last = [b for b in found if type(devices).__module__.startswith(b.name)] or found
@@ -166,7 +170,7 @@ def _call(
     return value, aux
 
 
-def _check_inputs(inputs: Leaves, x: Any, call: str) -> None:
+def _check_inputs(inputs: Leaves, x: Any, leaves: Sequence[Any], call: str) -> None:
     for leaf, spec in enumerate(inputs.specs):
         if is_complex(spec.dtype):
             raise BadTypeError._at(
@@ -176,12 +180,8 @@ def _check_inputs(inputs: Leaves, x: Any, call: str) -> None:
                 f"    {call}(lambda p: f(p[0] + 1j * p[1]), (z.real, z.imag))",
             )
     if not inputs.specs:
-        fix = "convert it to a floating dtype, as in x * 1.0."
-        if hasattr(x, "named_parameters"):
-            fix = (
-                "for a module's parameters, pass x = dict(model.named_parameters()) and\n"
-                "    f = lambda params: torch.func.functional_call(model, params, (inputs,))"
-            )
+        fixes = filter(None, (how_to_pass(leaf, call) for leaf in leaves))
+        fix = next(fixes, "convert it to a floating dtype, as in x * 1.0.")
         raise BadTypeError._at(call, f"x has no real floating leaf: it is {_kind(x)}", fix)
 
 

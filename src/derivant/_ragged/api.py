@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from derivant._backends.budget import host_budget, parse_budget
 from derivant._backends.grouping import Unsuited
-from derivant._calls import require_callable
+from derivant._calls import is_boolean, require_callable, require_flags
 from derivant._errors import BadValueError
 from derivant._ragged import remote
 from derivant._ragged.groups import Group, Plan
@@ -37,7 +37,9 @@ def map(
         progress: Whether to show a bar. By default long runs on a terminal do.
     """
     call, results = "dv.ragged.map", list[Any]()
-    source, budget = _read(call, f, items, pad, memory)
+    pad = _padding(call, pad)
+    require_flags(call, allow_none=True, progress=progress)
+    source, budget = _read(call, f, items, memory)
     require_executor(executor, call)
     for window in source.windows(host_budget(budget) // 2):
         with _reported(source, len(results)):
@@ -52,7 +54,8 @@ def plan(
     f: Callable[[Any], Any], items: Any, *, pad: Pad = "auto", memory: int | str | None = None
 ) -> Plan:
     """How `map` would group the items, and why. It traces `f`, or in PyTorch calls it twice."""
-    source, budget = _read("dv.ragged.plan", f, items, pad, memory)
+    pad = _padding("dv.ragged.plan", pad)
+    source, budget = _read("dv.ragged.plan", f, items, memory)
     groups, start, used = list[Group](), 0, host_budget(budget)
     for window in source.windows(host_budget(budget) // 2):
         with _reported(source, start):
@@ -64,10 +67,16 @@ def plan(
     return Plan(groups, used)
 
 
-def _read(call: str, f: Any, items: Any, pad: Any, memory: Any) -> tuple[Items, int | None]:
+def _padding(call: str, pad: Any) -> Pad:
+    if is_boolean(pad):
+        return bool(pad)
+    if isinstance(pad, str) and pad == "auto":
+        return "auto"
+    raise BadValueError._at(call, f"pad is {pad!r}", 'give True, False or "auto".')
+
+
+def _read(call: str, f: Any, items: Any, memory: Any) -> tuple[Items, int | None]:
     require_callable(call, {"f": f})
-    if not isinstance(pad, bool) and not (isinstance(pad, str) and pad == "auto"):
-        raise BadValueError._at(call, f"pad is {pad!r}", 'give True, False or "auto".')
     return Items(items, call, "items"), parse_budget(memory, call)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
-from derivant._calls import require_callable, whole_number
+from derivant._calls import require_callable, require_flags, whole_number
 from derivant._errors import BadTypeError, BadValueError
 from derivant._simplify.staged import Staged
 
@@ -26,7 +26,7 @@ def simplify(f: Callable[..., Any], *, exact: bool = False, compile: bool = Fals
         compile: In PyTorch, whether to give the result to `torch.compile`. JAX always uses `jit`.
     """
     require_callable("dv.simplify", {"f": f})
-    _require_flags("dv.simplify", exact=exact, compile=compile)
+    require_flags("dv.simplify", exact=exact, compile=compile)
     return Staged("dv.simplify", f, None, exact=exact, native=compile)
 
 
@@ -46,7 +46,7 @@ def derivative(
     """
     call = "dv.derivative"
     require_callable(call, {"f": f})
-    _require_flags(call, compile=compile)
+    require_flags(call, compile=compile)
     if isinstance(order, Real) and not isinstance(order, Integral):
         raise BadValueError._at(call, f"order is {order!r}", "give an integer of at least 0.")
     order = whole_number(call, "order", order, least=0)
@@ -73,9 +73,3 @@ def formula(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Formula:
     if not isinstance(f, Staged):
         f = Staged("dv.formula", f, None, exact=False, native=False)
     return Formula(f._formula_of(args, kwargs))
-
-
-def _require_flags(call: str, **flags: Any) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise BadTypeError._at(call, f"{name} is {flag!r}", "give True or False.")

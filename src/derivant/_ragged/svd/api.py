@@ -13,7 +13,7 @@ from derivant import _backends
 from derivant._backends.budget import host_budget, parse_budget
 from derivant._backends.grouping import Grouping
 from derivant._backends.protocol import Tick
-from derivant._calls import whole_number
+from derivant._calls import require_flags, whole_number
 from derivant._errors import BadTypeError, BadValueError, MemoryBudgetError
 from derivant._graph.specs import Array, Spec, is_complex, is_real
 from derivant._progress import progress_bar
@@ -53,6 +53,9 @@ def svd(
         devices: The framework's devices to share the matrices among.
         progress: Whether to show a bar. By default long runs on a terminal do.
     """
+    require_flags(_CALL, full_matrices=full_matrices)
+    require_flags(_CALL, allow_none=True, progress=progress)
+    full_matrices = bool(full_matrices)
     items, budget = Items(matrices, _CALL, "matrices"), parse_budget(memory, _CALL)
     rank = None if rank is None else whole_number(_CALL, "rank", rank, least=0)
     require_executor(executor, _CALL)
