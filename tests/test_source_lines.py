@@ -6,8 +6,10 @@ import statistics
 from concurrent.futures import thread
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
-from kits import line_of
+from kits import JAX, line_of
 
 import derivant as dv
 from derivant import _source
@@ -22,6 +24,8 @@ def branch(x):
     return x if x.sum() > 0 else -x
 def opaque(xp, x):
     return xp.cumsum(xp.sin(x), 0)
+def solve(field, x):
+    return field(x) * x
 """
 APPLICATION = """\
 import derivant as dv
@@ -73,6 +77,27 @@ def test_pictures_and_memory_reports(kit, library, tmp_path):
         picture.save(path := tmp_path / "picture.json")
         nodes = json.loads(path.read_text("utf-8"))["nodes"]
         assert {node["file"] for node in nodes} - {None} == {__file__}
+
+
+def test_a_librarys_jitted_function_does_not_name_its_first_caller(library, tmp_path):
+    centre, x = jax.jit(library.centre), JAX.random(2, 2)
+    layer = jax.jit(library.layer, static_argnums=0)
+    centre(x), layer(jnp, x)
+    f = lambda x: centre(x)
+    with pytest.raises(dv.CoupledBatchError, match=f"at .*test_source_lines.py:{line_of(f)}\n"):
+        dv.jacobian(f, x, batched=True)
+    f = lambda x: layer(jnp, x).sum()
+    assert {r.line for r in dv.memory(f, x).residuals} == {line_of(f)}
+    dv.grad_graph(f, x).save(path := tmp_path / "picture.json")
+    nodes = json.loads(path.read_text("utf-8"))["nodes"]
+    assert {node["line"] for node in nodes} - {None} == {line_of(f)}
+
+
+def test_the_users_callback_keeps_its_line(library):
+    solve = jax.jit(library.solve, static_argnums=0)
+    field = lambda x: x - x.mean(0)
+    with pytest.raises(dv.CoupledBatchError, match=f"test_source_lines.py:{line_of(field)}\n"):
+        dv.jacobian(lambda x: solve(field, x), JAX.random(2, 2), batched=True)
 
 
 def test_an_installed_package_that_calls_derivant_is_the_users(kit, library, tmp_path):

@@ -11,7 +11,7 @@ from derivant._backends.jax import internals
 from derivant._backends.jax.evaluate import UNROLLED, evaluate, open_up
 from derivant._backends.jax.values import is_floating
 from derivant._graph.specs import Array
-from derivant._source import Line, calling_line, in_package, is_users
+from derivant._source import Line, calling_line, in_package, is_plumbing
 
 
 def intercept(function: Function, handler: Handler) -> Function:
@@ -54,13 +54,13 @@ class _Interceptor:
         line = self._line or calling_line()
         file = internals.file_of(closed)
         # A library's cached jaxpr remembers its first caller's lines.
-        if file is not None and is_users(file):
+        if file is not None and not is_plumbing(file):
             self._in_library = False
         elif file is not None and in_package(file, "jax") and internals.is_jitted(closed):
             self._in_library = True
 
         def step(eqn: Any, operands: Sequence[Array]) -> Sequence[Array]:
-            self._line = line if self._in_library else internals.users_line(eqn) or line
+            self._line = line if self._in_library else internals.users_line(eqn, closed) or line
             return internals.bind_equation(eqn, operands)
 
         try:

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from derivant._backends.patch import Patch
 from derivant._graph.specs import Array
-from derivant._source import Line, first_users, in_package, is_users
+from derivant._source import Line, first_users, in_package, is_plumbing, is_users
 
 CHECKPOINTS = ("remat2", "checkpoint")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -108,10 +108,17 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def users_line(eqn: Any) -> Line | None:
+def users_line(eqn: Any, body: Any = None) -> Line | None:
+    """`body` is the jaxpr that holds `eqn`, if it may have been traced for another call."""
     traceback = eqn.source_info.traceback
     frames = () if traceback is None else traceback.frames
-    return first_users(Line(frame.file_name, frame.line_num) for frame in frames)
+    lines = (Line(frame.file_name, frame.line_num) for frame in frames)
+    file = None if body is None else file_of(body)
+    if file is None or is_plumbing(file) or is_users(file):
+        return first_users(lines)
+    # A library's cached jaxpr remembers its first caller's lines. Only a callback's are sure.
+    innermost = next((line for line in lines if not is_plumbing(line.file)), None)
+    return innermost if innermost is not None and is_users(innermost.file) else None
 
 
 def file_of(jaxpr: Any) -> str | None:
@@ -120,6 +127,11 @@ def file_of(jaxpr: Any) -> str | None:
 
 def is_jitted(jaxpr: Any) -> bool:
     return opened(jaxpr)[0].debug_info.traced_for == "jit"
+
+
+def is_frameworks_function(jaxpr: Any) -> bool:
+    file = file_of(jaxpr)
+    return file is None or is_plumbing(file)
 
 
 def is_users_function(jaxpr: Any) -> bool:

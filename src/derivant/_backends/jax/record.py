@@ -98,9 +98,9 @@ class _Site:
     def line(self) -> Line | None:
         line = internals.users_line(self.eqns[0])
         for call, inner in zip(self.eqns, self.eqns[1:], strict=False):
-            if not internals.is_users_function(internals.called(call)):
+            if internals.is_frameworks_function(body := internals.called(call)):
                 break
-            line = internals.users_line(inner) or line
+            line = internals.users_line(inner, body) or line
         return line
 
     @property

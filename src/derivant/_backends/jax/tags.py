@@ -69,7 +69,7 @@ class Tagger:
             bind = partial(
                 internals.bind_equation, eqn, operands, internals.with_own_lines(eqn.params)
             )
-            line = internals.users_line(eqn) or region.line
+            line = internals.users_line(eqn, closed) or region.line
             with ExitStack() as stack:
                 if entries and entries[-1].name.startswith(markers.LABEL):
                     stack.enter_context(jax.named_scope(entries[-1].name))
