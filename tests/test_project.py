@@ -14,7 +14,7 @@ FILES = sorted(SOURCE.rglob("*.py"))
 
 
 def test_private_framework_interfaces_stay_in_one_place():
-    private = re.compile(r"\b(torch|jax)(\.\w+)*\._[A-Za-z]|jax\.extend|jax\.core")
+    private = re.compile(r"(?<![\w.])((torch|jax)(\.\w+)*\._[A-Za-z]|jax\.extend|jax\.core)")
     users = {
         str(path.relative_to(SOURCE))
         for path in FILES

@@ -18,6 +18,7 @@ from derivant import _backends
 from derivant._backends.core import Backend
 from derivant._backends.results import disagreement, leaves, numbers
 from derivant._bench.results import Results, Timing
+from derivant._util.arguments import is_boolean
 from derivant._util.errors import BadTypeError, BadValueError
 from derivant._util.settings import no_collection
 from derivant._util.version import __version__
@@ -43,6 +44,7 @@ def bench(
         check: Whether the candidates' results must agree. A number is the largest difference
             allowed, relative to an array's largest entry; by default, half the dtype's digits.
     """
+    check = bool(check) if is_boolean(check) else check
     _validate(candidates, seconds, check)
     backends = _backends.imported()
     with ExitStack() as stack:

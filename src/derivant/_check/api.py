@@ -10,7 +10,13 @@ from derivant._check.options import Options
 from derivant._check.report import Report
 from derivant._check.request import CheckRequest, subject_of
 from derivant._check.run import run
-from derivant._util.arguments import argument_position, require_callable, split_wrt, whole_number
+from derivant._util.arguments import (
+    argument_position,
+    refuse_parameter_generators,
+    require_callable,
+    split_wrt,
+    whole_number,
+)
 from derivant._util.errors import BadTypeError, BadValueError
 from derivant._util.randomness import Randomness
 
@@ -66,6 +72,7 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
     functions = {name: given.get(name) for name in ("vjp", "jvp", "reference")}
     require_callable(call, {"f": f} | {k: v for k, v in functions.items() if v is not None})
     options = Options(call, seed, range(1, order + 1))
+    refuse_parameter_generators(call, "args", args)
     positions, targets = split_wrt(call, given.get("wrt"), len(args))
     project = _projections(call, given.get("project"), len(args))
     return answer(

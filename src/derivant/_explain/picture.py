@@ -14,7 +14,7 @@ from derivant._explain.outline import Outline
 from derivant._explain.page import page
 from derivant._explain.view import lay_out
 from derivant._ir.execution import Execution
-from derivant._util.arguments import require_callable, whole_number
+from derivant._util.arguments import require_callable, require_flags, whole_number
 from derivant._util.errors import BadTypeError, BadValueError
 from derivant._util.files import Output, starts_like
 from derivant._util.text import Printed, counted, format_bytes
@@ -78,6 +78,7 @@ class Picture(Printed):
             force: Whether to replace a file that is not an earlier picture.
         """
         kind = _format_of("p.save", path)
+        require_flags("p.save", force=force)
         output = Output("p.save", Path(path), RECOGNISERS[kind], force)
         if style is not None:
             require_callable("p.save", {"style": style})

@@ -20,6 +20,7 @@ from derivant._operators.recipe import Recipe
 from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
+from derivant._util.arguments import require_flags
 from derivant._util.errors import BadValueError, MemoryBudgetError
 from derivant._util.progress import progress_bar
 from derivant._util.source import calling_line
@@ -46,6 +47,9 @@ class MemberCall:
                 return route
         fix = f"use one of {', '.join(repr(route.name) for route in ROUTES)}."
         raise BadValueError._at(self.call, f"unknown route {self.route!r}", fix)
+
+    def __post_init__(self) -> None:
+        require_flags(self.call, allow_none=True, progress=self.progress)
 
 
 @dataclass(frozen=True)

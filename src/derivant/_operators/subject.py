@@ -11,12 +11,13 @@ from derivant._backends.devices import default_budget
 from derivant._backends.numpy_check import is_host_array
 from derivant._backends.operators import Linearization
 from derivant._ir.specs import Array, is_complex
+from derivant._operators.containers import how_to_pass, refuse_iterators
 from derivant._operators.independence import require_independence
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix
 from derivant._operators.structure import structure_of
 from derivant._operators.trees import Leaves, take_apart
-from derivant._util.arguments import parse_budget
+from derivant._util.arguments import parse_budget, require_flags
 from derivant._util.errors import BadTypeError, BadValueError, DerivantError
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Subject:
         self.call, self.backend, self._f, self._has_aux = call, backend, f, has_aux
         self.operators = _backends.for_operators(backend.name)
         self.inputs, self._leaves = take_apart(backend, x, "x")
-        _check_inputs(self.inputs, x, call)
+        _check_inputs(self.inputs, x, self._leaves, call)
         self.batch = _batch_size(self.inputs, None, call) if batched else None
         point = [self._leaves[position] for position in self.inputs.positions]
         self.sharding_adapter = self.operators.sharding_adapter(point, self.batch, call)
@@ -53,7 +54,7 @@ class Subject:
         if device_group is not None:
             with self.sharding_adapter.inside():
                 self.point = device_group.placed(self.point)
-            facts = ", ".join(map(str, self.inputs.specs)) + " as a batch" * batched
+            facts = ", ".join(map(str, self.inputs.specs)) + (" as a batch" if batched else "")
             self.budget = agree(
                 device_group, call, "x", facts, device_group.digest(self.point), self.budget
             )
@@ -109,18 +110,17 @@ def with_subject(
     if not callable(f):
         problem = f"f is a {type(f).__name__}, which cannot be called"
         raise BadTypeError._at(call, problem, f"pass the function first: {call}(f, x).")
+    require_flags(call, batched=batched, has_aux=has_aux)
+    refuse_iterators(x, call)
     budget = parse_budget(memory, call)
     found = _backends.candidates(x, call, "x")
     *others, last = [b for b in found if type(devices).__module__.startswith(b.name)] or found
 
     def using(backend: Backend) -> T:
-        device_group = (
-            None
-            if devices is None
-            else _backends.for_operators(backend.name).device_group(
-                devices, backend.flatten(x)[0], call
-            )
-        )
+        device_group = None
+        if devices is not None:
+            operators = _backends.for_operators(backend.name)
+            device_group = operators.device_group(devices, backend.flatten(x)[0], call)
         with announcing(device_group):
             subject = Subject(call, backend, f, x, batched, budget, has_aux, device_group)
             with subject.sharding_adapter.inside():
@@ -179,7 +179,7 @@ def _call(
     return value, aux
 
 
-def _check_inputs(inputs: Leaves, x: Any, call: str) -> None:
+def _check_inputs(inputs: Leaves, x: Any, leaves: Sequence[Any], call: str) -> None:
     for leaf, spec in enumerate(inputs.specs):
         if is_complex(spec.dtype):
             raise BadTypeError._at(
@@ -189,12 +189,8 @@ def _check_inputs(inputs: Leaves, x: Any, call: str) -> None:
                 f"    {call}(lambda p: f(p[0] + 1j * p[1]), (z.real, z.imag))",
             )
     if not inputs.specs:
-        fix = "convert it to a floating dtype, as in x * 1.0."
-        if hasattr(x, "named_parameters"):
-            fix = (
-                "for a module's parameters, pass x = dict(model.named_parameters()) and\n"
-                "    f = lambda params: torch.func.functional_call(model, params, (inputs,))"
-            )
+        fixes = filter(None, (how_to_pass(leaf, call) for leaf in leaves))
+        fix = next(fixes, "convert it to a floating dtype, as in x * 1.0.")
         raise BadTypeError._at(call, f"x has no real floating leaf: it is {_kind(x)}", fix)
 
 

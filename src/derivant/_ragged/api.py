@@ -11,7 +11,7 @@ from derivant._ragged.groups import Group, RaggedPlan
 from derivant._ragged.items import Failed, Items
 from derivant._ragged.mapping import Mapping
 from derivant._ragged.tasks import require_executor
-from derivant._util.arguments import parse_budget, require_callable
+from derivant._util.arguments import is_boolean, parse_budget, require_callable, require_flags
 from derivant._util.errors import BadValueError
 
 Pad = bool | Literal["auto"]
@@ -37,7 +37,9 @@ def map(
         progress: Whether to show a bar. By default long runs on a terminal do.
     """
     call, results = "dv.ragged.map", list[Any]()
-    source, budget = _read(call, f, items, pad, memory)
+    pad = _padding(call, pad)
+    require_flags(call, allow_none=True, progress=progress)
+    source, budget = _read(call, f, items, memory)
     require_executor(executor, call)
     for window in source.windows(host_budget(budget) // 2):
         with _reported(source, len(results)):
@@ -52,7 +54,8 @@ def plan(
     f: Callable[[Any], Any], items: Any, *, pad: Pad = "auto", memory: int | str | None = None
 ) -> RaggedPlan:
     """How `map` would group the items, and why. It traces `f`, or in PyTorch calls it twice."""
-    source, budget = _read("dv.ragged.plan", f, items, pad, memory)
+    pad = _padding("dv.ragged.plan", pad)
+    source, budget = _read("dv.ragged.plan", f, items, memory)
     groups, start, used = list[Group](), 0, host_budget(budget)
     for window in source.windows(host_budget(budget) // 2):
         with _reported(source, start):
@@ -64,10 +67,16 @@ def plan(
     return RaggedPlan(groups, used)
 
 
-def _read(call: str, f: Any, items: Any, pad: Any, memory: Any) -> tuple[Items, int | None]:
+def _padding(call: str, pad: Any) -> Pad:
+    if is_boolean(pad):
+        return bool(pad)
+    if isinstance(pad, str) and pad == "auto":
+        return "auto"
+    raise BadValueError._at(call, f"pad is {pad!r}", 'give True, False or "auto".')
+
+
+def _read(call: str, f: Any, items: Any, memory: Any) -> tuple[Items, int | None]:
     require_callable(call, {"f": f})
-    if not isinstance(pad, bool) and not (isinstance(pad, str) and pad == "auto"):
-        raise BadValueError._at(call, f"pad is {pad!r}", 'give True, False or "auto".')
     return Items(items, call, "items"), parse_budget(memory, call)
 
 

@@ -11,7 +11,7 @@ from derivant._operators.matrix import Matrix, MemberCall
 from derivant._operators.products import product
 from derivant._operators.subject import Subject, WrongFrameworkError
 from derivant._operators.trees import Leaves
-from derivant._util.errors import BadStateError, DerivantError
+from derivant._util.errors import BadStateError, CoupledBatchError, DerivantError
 from derivant._util.source import raised_at
 from derivant._util.text import first_line
 
@@ -52,6 +52,10 @@ class Nesting:
 
         try:
             linearization = self.trace.linearize(gradient, self.point)
+        except CoupledBatchError:
+            if not self.trace.ran and self.subject.xp.is_concrete(self.point):
+                self.first_order(self.point)  # not traced, so its error gives the coupling's size
+            raise
         except (DerivantError, WrongFrameworkError, MemoryError):
             raise
         except Exception as error:

@@ -16,7 +16,7 @@ from derivant._backends.ragged import RaggedBackend
 from derivant._ir.specs import Array, Spec, is_complex, is_real
 from derivant._ragged.items import Items
 from derivant._ragged.tasks import Task, completed, require_executor
-from derivant._util.arguments import parse_budget, whole_number
+from derivant._util.arguments import parse_budget, require_flags, whole_number
 from derivant._util.errors import BadTypeError, BadValueError, MemoryBudgetError
 from derivant._util.progress import progress_bar
 from derivant._util.text import format_bytes
@@ -53,6 +53,9 @@ def svd(
         devices: The framework's devices to share the matrices among.
         progress: Whether to show a bar. By default long runs on a terminal do.
     """
+    require_flags(_CALL, full_matrices=full_matrices)
+    require_flags(_CALL, allow_none=True, progress=progress)
+    full_matrices = bool(full_matrices)
     items, budget = Items(matrices, _CALL, "matrices"), parse_budget(memory, _CALL)
     rank = None if rank is None else whole_number(_CALL, "rank", rank, least=0)
     require_executor(executor, _CALL)

@@ -17,7 +17,7 @@ from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.backend import CORE
 from derivant._backends.torch.core.isolation import private_draws
 from derivant._backends.torch.core.quiet import quiet
-from derivant._util.source import is_users
+from derivant._util.source import is_plumbing
 
 _UNSUPPORTED = ("not implemented", "not supported", "does not support", "differentiate twice")
 
@@ -140,7 +140,7 @@ class _TorchCheck:
         if not forward:
             return isinstance(error, RuntimeError) and any(w in str(error) for w in _UNSUPPORTED)
         codes = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
-        return not any(code.co_name == "jvp" and is_users(code.co_filename) for code in codes)
+        return all(is_plumbing(code.co_filename) for code in codes if code.co_name == "jvp")
 
     def is_escape(self, error: Exception) -> bool:
         return False  # f itself raises
