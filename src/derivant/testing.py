@@ -4,7 +4,6 @@
 and JAX, and raise what those raise, so that switching is one import.
 """
 
-from derivant._check.asserting import assert_gradients
-from derivant._check.dropins import check_grads, gradcheck, gradgradcheck
+from derivant._check.assertions import assert_gradients, check_grads, gradcheck, gradgradcheck
 
 __all__ = ["assert_gradients", "check_grads", "gradcheck", "gradgradcheck"]

@@ -259,3 +259,18 @@ def test_the_seed_decides_the_projections():
     check = lambda seed: dv.check(f, random(200), vjp=lambda xs, u: u, seed=seed).findings[0].index
     assert check(1) == check(1)
     assert len({check(seed) for seed in range(4)}) > 1
+
+
+@pytest.mark.parametrize("call", [dv.check, dv.memory])
+def test_a_lazy_module_is_refused_and_stays_lazy(call):
+    layer = nn.LazyLinear(1)
+    with pytest.raises(RuntimeError, match="lazy module") as caught:
+        call(lambda x: layer(x).sum(), torch.randn(2))
+    assert isinstance(caught.value, dv.DerivantError)
+    assert layer.has_uninitialized_params() and layer.in_features == 0
+
+
+def test_a_bug_of_ours_is_not_taken_for_a_failure_of_f(monkeypatch):
+    monkeypatch.setattr("derivant._check.properties.Baseline.judge", lambda *args: {}["ours"])
+    with pytest.raises(KeyError, match="ours"):
+        dv.check(torch.sin, TORCH.random(2))

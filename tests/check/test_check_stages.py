@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from kits import TORCH, line_of, random
 
 import derivant as dv
-from derivant._check.differences import CLEARLY, Precision, differentiate
-from derivant._check.rows import analytic_rows, combine
+from derivant._check.differences import SIGNIFICANCE, Precision, differentiate
+from derivant._check.numerics import jacobian_blocks
 
 DOUBLE, SINGLE = Precision(2.0**-52, 2.0**-1022), Precision(2.0**-23, 2.0**-126)
 FORMS = [
@@ -28,32 +28,35 @@ def test_error_bars_cover_the_truth(form, x, single, thorough):
     (f, slope), dtype = form, np.float32 if single else np.float64
     x = float(dtype(x))
     along = lambda t: np.array([f(dtype(x + t))], float)
-    found = differentiate(
+    difference = differentiate(
         along, along(0), SINGLE if single else DOUBLE, (1, 1) if thorough else None
     )
-    gaps = [abs(value[0] - slope(x)) / error[0] for value, error in (found.slope, found.trend)]
-    assert min(gaps) <= CLEARLY
-    assert single or found.slope.error[0] < 1e-7 * (1 + abs(slope(x)))
-    assert not found.kinks.any()
+    gaps = [
+        abs(value[0] - slope(x)) / error[0]
+        for value, error in (difference.derivative, difference.trend)
+    ]
+    assert min(gaps) <= SIGNIFICANCE
+    assert single or difference.derivative.error[0] < 1e-7 * (1 + abs(slope(x)))
+    assert not difference.kinks.any()
 
 
 def test_each_entry_of_a_long_vector_gets_its_own_step():
     rates = np.geomspace(1e-3, 1e5, 20_000)
     value, error = differentiate(
         lambda t: np.sin(1 + rates * t), np.sin(1 + 0 * rates), DOUBLE
-    ).slope
+    ).derivative
     np.testing.assert_allclose(value, rates * np.cos(1), rtol=1e-6)
-    assert (np.abs(value - rates * np.cos(1)) <= CLEARLY * error).all()
+    assert (np.abs(value - rates * np.cos(1)) <= SIGNIFICANCE * error).all()
 
 
 def test_one_side_does_at_an_edge():
     along = lambda t: np.array([np.exp(t) if t >= 0 else np.nan])
-    assert differentiate(along, along(0), DOUBLE).slope.value == pytest.approx([1], rel=1e-8)
+    assert differentiate(along, along(0), DOUBLE).derivative.value == pytest.approx([1], rel=1e-8)
 
 
 def test_rows_come_from_any_function():
     a, b = random(4, 2), random(4, 3)
-    blocks = combine(analytic_rows(lambda u: [u @ a, u @ b], 4, range(4)))
+    blocks = jacobian_blocks(lambda u: [u @ a, u @ b], 4)
     np.testing.assert_array_equal(np.hstack(blocks), np.hstack([a, b]))
 
 

@@ -40,11 +40,19 @@ Handler: TypeAlias = Callable[[InterceptedCall], Sequence[Array]]
 """Runs a call once, and gives its floating results or others in their place."""
 
 
-class Setting(Protocol):
-    """What a function reaches besides its arguments, and ways to run it that leave that alone."""
+class NamedArray(NamedTuple):
+    name: str
+    array: Array
+
+
+class Harness(Protocol):
+    """Runs the user's function without side effects, and knows what it closes over.
+
+    The properties describe the function once `survey` has run it.
+    """
 
     @property
-    def parameters(self) -> Sequence[tuple[str, Array]]:
+    def parameters(self) -> Sequence[NamedArray]:
         """The trainable arrays that it closes over, with their names."""
 
     @property
@@ -64,7 +72,8 @@ class Setting(Protocol):
         """Whether some output is known to be computed from an input, if only as `0 * x`."""
 
     @property
-    def notes(self) -> Sequence[str]: ...
+    def notes(self) -> Sequence[str]:
+        """Remarks for the report."""
 
     @property
     def widenings(self) -> int:
@@ -73,7 +82,7 @@ class Setting(Protocol):
     def survey(self, function: FlatFunction, inputs: Sequence[Array]) -> Sequence[Array]:
         """Run `function` and learn what it reaches. Only what every survey saw is kept."""
 
-    def resolve(self, target: Any) -> Sequence[tuple[str, Array]] | None:
+    def resolve(self, target: Any) -> Sequence[NamedArray] | None:
         """The named arrays that an entry of `wrt` stands for, if it is a module or an array."""
 
     def bind(self, originals: Sequence[Any], arrays: Sequence[Array]) -> None:
@@ -94,7 +103,7 @@ class Setting(Protocol):
 
 class CheckBackend(Protocol):
     core: Core
-    transforms: bool
+    has_transforms: bool
     """Whether it can differentiate, map and intercept a function. NumPy cannot."""
     conjugates: bool
     """Whether a complex gradient is ∂/∂x − i ∂/∂y, and not ∂/∂x + i ∂/∂y."""
@@ -119,17 +128,17 @@ class CheckBackend(Protocol):
         Unless `masked`, the entries that a sparse array leaves out count as values too.
         """
 
-    def keep(self, leaf: Any) -> Callable[[], Any]:
-        """A source of copies of a constant, which may be overwritten."""
+    def copier(self, leaf: Any) -> Callable[[], Any]:
+        """A function that gives a fresh copy of a constant argument, which f may overwrite."""
 
     def dense(self, array: Array) -> Array: ...
 
-    def like(self, values: Array, array: Array) -> Array:
+    def cast_like(self, values: Array, array: Array) -> Array:
         """`values` in the dtype of `array`, as a fresh constant."""
 
     def zeros_like(self, array: Array) -> Array: ...
 
-    def setting(self, reachable: Mapping[str, Any]) -> Setting: ...
+    def harness(self, call: str, reachable: Mapping[str, Any]) -> Harness: ...
 
     def vjp(
         self, function: FlatFunction, inputs: Sequence[Array], *, nested: bool
@@ -143,20 +152,21 @@ class CheckBackend(Protocol):
         tangents: Sequence[Array],
         *,
         over_forward: bool,
-    ) -> Sequence[Array]: ...
+    ) -> Sequence[Array]:
+        """The tangents of the outputs. If `over_forward`, `function` uses forward mode itself."""
 
     def vmap(self, function: FlatFunction) -> FlatFunction: ...
 
-    def undefine(self, array: Array) -> Array:
+    def without_cotangent(self, array: Array) -> Array:
         """`array`, with a backward pass that gives it no cotangent at all."""
 
-    def scatter(self, array: Array) -> Array:
+    def noncontiguous(self, array: Array) -> Array:
         """The same values with gaps between them in memory, where arrays have strides."""
 
-    def heal(self, array: Array) -> Array:
+    def with_finite_values(self, array: Array) -> Array:
         """`array`, with finite numbers in place of NaN and infinity."""
 
-    def heal_gradient(self, array: Array) -> Array:
+    def with_finite_gradient(self, array: Array) -> Array:
         """`array`, with a backward pass that zeroes NaN and infinity."""
 
     def intercept(self, function: FlatFunction, handler: Handler) -> FlatFunction:
@@ -169,5 +179,5 @@ class CheckBackend(Protocol):
         """Whether `error` comes of taking a differentiated value out of the framework."""
 
 
-HEALED = 0.618
+FINITE_SUBSTITUTE = 0.618
 """What replaces a value that is not finite: inside most domains, and on no usual kink."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
 
-from derivant._backends.check import CheckBackend, FlatFunction
+from derivant._backends.check import CheckBackend, FlatFunction, NamedArray
 from derivant._backends.core import Core
 from derivant._ir.specs import Array, Spec
 
@@ -42,32 +43,33 @@ def _rebuilt(tree: Any, leaves: Iterator[Any]) -> Any:
     return getattr(tree, "_make", type(tree))(items.values())
 
 
-def _up_to(shape: Any, tree: Any) -> list[Any]:
-    wanted, found = _children(shape), _children(tree)
-    if wanted is None:
+def _up_to(structure: Any, tree: Any) -> list[Any]:
+    """The parts of `tree` that stand where `structure` has leaves."""
+    expected, children = _children(structure), _children(tree)
+    if expected is None:
         return [tree]
-    if found is None or found.keys() != wanted.keys():
-        raise ValueError(f"expected the keys {list(wanted)}")
-    return [leaf for key in wanted for leaf in _up_to(wanted[key], found[key])]
+    if children is None or children.keys() != expected.keys():
+        raise ValueError(f"expected the keys {list(expected)}")
+    return [leaf for key in expected for leaf in _up_to(expected[key], children[key])]
 
 
 class _Tree:
     """Nested tuples, lists and dicts."""
 
     def __init__(self, tree: Any) -> None:
-        self._shape = _rebuilt(tree, iter(int, 1))
+        self._structure = _rebuilt(tree, repeat(None))
 
     def unflatten(self, leaves: Any, /) -> Any:
-        return _rebuilt(self._shape, iter(leaves))
+        return _rebuilt(self._structure, iter(leaves))
 
     def flatten_up_to(self, tree: Any, /) -> list[Any]:
-        return _up_to(self._shape, tree)
+        return _up_to(self._structure, tree)
 
 
-class PureSetting:
-    """The setting of a function that has no state of the framework's, and no parameters."""
+class PureHarness:
+    """The harness of a function that has no state of the framework's, and no parameters."""
 
-    parameters: Sequence[tuple[str, Array]] = ()
+    parameters: Sequence[NamedArray] = ()
     notes: Sequence[str] = ()
     connected = False
     widenings = 1
@@ -117,7 +119,7 @@ class _NumPyCore:
 class _NumPyCheck:
     core: Core = _NumPyCore()
     conjugates = differentiates_scalars = True
-    transforms = has_strides = False
+    has_transforms = has_strides = False
     failure: type[Exception] = AssertionError
 
     def checking(self, call: str) -> AbstractContextManager[Any]:
@@ -134,9 +136,11 @@ class _NumPyCheck:
         return array
 
     def split(self, leaf: Array, *, masked: bool = True) -> tuple[Array, Callable[[Array], Any]]:
-        return np.array(leaf), np.array if isinstance(leaf, np.ndarray) else lambda x: x[()]
+        if isinstance(leaf, np.ndarray):
+            return np.array(leaf), np.array
+        return np.array(leaf), lambda values: values[()]  # a scalar stays a scalar
 
-    def keep(self, leaf: Any) -> Callable[[], Any]:
+    def copier(self, leaf: Any) -> Callable[[], Any]:
         return lambda: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
     def dense(self, array: Array) -> Array:
@@ -145,10 +149,10 @@ class _NumPyCheck:
     def zeros_like(self, array: Array) -> Array:
         return np.zeros_like(array)
 
-    def setting(self, reachable: Mapping[str, Any]) -> PureSetting:
-        return PureSetting()
+    def harness(self, call: str, reachable: Mapping[str, Any]) -> PureHarness:
+        return PureHarness()
 
-    def scatter(self, array: Array) -> Array:
+    def noncontiguous(self, array: Array) -> Array:
         return array
 
     def is_unsupported(self, error: Exception, *, forward: bool) -> bool:
@@ -160,7 +164,9 @@ class _NumPyCheck:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("NumPy cannot differentiate or trace a function")
 
-    vjp = jvp = vmap = undefine = like = heal = heal_gradient = intercept = _refuse
+    vjp = jvp = vmap = without_cotangent = cast_like = with_finite_values = with_finite_gradient = (
+        intercept
+    ) = _refuse
 
 
 BACKEND: CheckBackend = _NumPyCheck()

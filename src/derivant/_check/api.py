@@ -1,15 +1,12 @@
 """`dv.check`, and the validation of its options."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from difflib import get_close_matches
 from typing import Any
 
-from derivant import _backends
-from derivant._check.options import Options
 from derivant._check.report import Report
-from derivant._check.request import CheckRequest, subject_of
-from derivant._check.run import run
+from derivant._check.request import CheckRequest, Options
+from derivant._check.run import run_check
 from derivant._util.arguments import (
     argument_position,
     refuse_parameter_generators,
@@ -17,8 +14,7 @@ from derivant._util.arguments import (
     split_wrt,
     whole_number,
 )
-from derivant._util.errors import BadTypeError, BadValueError
-from derivant._util.randomness import Randomness
+from derivant._util.errors import BadTypeError
 
 _OPTIONS = ("wrt", "order", "vjp", "jvp", "reference", "project", "seed")
 
@@ -56,10 +52,14 @@ def check(
         seed: Of the random projections.
     """
     options = {"wrt": wrt, "order": order, "vjp": vjp, "jvp": jvp, "reference": reference}
-    return checked("dv.check", f, args, options | {"project": project, "seed": seed} | unknown)
+    options |= {"project": project, "seed": seed}
+    return check_with_options("dv.check", f, args, options | unknown)
 
 
-def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[str, Any]) -> Report:
+def check_with_options(
+    call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[str, Any]
+) -> Report:
+    """`check`, for any public function `call` that takes its options."""
     for name in given.keys() - set(_OPTIONS):
         fix = f"the options are {', '.join(_OPTIONS)}. Give f its keywords by functools.partial."
         if name in ("atol", "rtol", "eps", "tol"):
@@ -75,37 +75,19 @@ def checked(call: str, f: Callable[..., Any], args: Sequence[Any], given: dict[s
     refuse_parameter_generators(call, "args", args)
     positions, targets = split_wrt(call, given.get("wrt"), len(args))
     project = _projections(call, given.get("project"), len(args))
-    return answer(
+    return run_check(
         CheckRequest(f, tuple(args), options, positions, targets, project=project, **functions)
     )
 
 
-def answer(request: CheckRequest) -> Report:
-    """All runs, a reference's too, start from one random state, whatever other threads draw."""
-    with ExitStack() as stack:
-        stack.enter_context(Randomness([]).replay())
-        for backend in _backends.owners(request.args) or _backends.imported():
-            stack.enter_context(_backends.for_check(backend.name).checking(request.options.call))
-        return _answer(request)
-
-
-def _answer(request: CheckRequest) -> Report:
-    subject, notes = subject_of(request)
-    if not subject.calculus.transforms and request.options.orders.stop > 2:
-        raise BadValueError._at(
-            request.options.call,
-            "a NumPy function has no derivative of higher order to check",
-            "check the gradient as a function of its own, with its own vjp=.",
-        )
-    return run(subject, request.options, notes)
-
-
 def _projections(call: str, project: Any, count: int) -> dict[int, Callable[[Any], Any]]:
+    """By argument position. A single function is for all `count` arguments."""
     if project is None:
         return {}
-    found = project if isinstance(project, Mapping) else dict.fromkeys(range(count), project)
-    for function in found.values():
+    functions = project if isinstance(project, Mapping) else dict.fromkeys(range(count), project)
+    for function in functions.values():
         require_callable(call, {"project": function})
     return {
-        argument_position(call, "project", key, count): function for key, function in found.items()
+        argument_position(call, "project", key, count): function
+        for key, function in functions.items()
     }

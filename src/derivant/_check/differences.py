@@ -1,9 +1,9 @@
-"""Slopes with error bars, for any function from a number to a real vector.
+"""Derivatives by finite differences, with error bars, of any function from a number to a vector.
 
 The function is sampled on both sides of 0, down a ladder of steps. Each four neighbouring steps
-give two extrapolations to step 0. Their disagreement, in the odd and in the even part, is the
-error bar: at long steps it measures truncation, and at short ones noise. Every entry keeps the
-estimate with the smallest bar, so every entry gets its own step.
+give two Richardson extrapolations to step 0. Their disagreement, in the odd and in the even part,
+is the error bar: at long steps it measures truncation, and at short ones noise. Every entry keeps
+the estimate with the smallest bar, so every entry gets its own step.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ import numpy as np
 
 Vector: TypeAlias = Any
 
-CLEARLY = 6.0
+SIGNIFICANCE = 6.0
 """A gap counts once it is this many error bars wide."""
 
 _WINDOW = 4
@@ -27,34 +27,48 @@ _BLOCK = 8192
 _MANTISSAS = (127, 101, 113, 97, 119, 107, 109)
 """Short, so that adding a step is exact; and irregular, so that rounding errors do not line up."""
 _RESOLVED = 1e-3
+"""An error below this fraction of a quantity leaves it well determined."""
 _ROUNDING = 1e-5
 """Noise up to this fraction of a value may be float32 rounding. So may that of a sum with 1."""
 
 
-class Estimate(NamedTuple):
+class Measurement(NamedTuple):
     value: Vector
     error: Vector
 
 
 @dataclass(frozen=True)
 class Difference:
-    slope: Estimate
+    """A directional derivative, for each entry of the function's result."""
+
+    derivative: Measurement
     """What the shortest usable steps show."""
-    trend: Estimate
+    trend: Measurement
     """The same, except where rounding makes the function a staircase: there, its overall slope."""
-    sides: tuple[Estimate, Estimate] | None = None
-    """The slopes on the left and on the right. Only a thorough run gives these and `jumps`."""
+    sides: tuple[Measurement, Measurement] | None = None
+    """The left and right derivatives. Only a thorough run gives these and `jumps`."""
     jumps: Vector = np.False_
 
     @property
     def kinks(self) -> Vector:
+        """Where the left and right derivatives differ, or the function jumps."""
         if self.sides is None:
-            return np.zeros(len(self.slope.value), bool)
+            return np.zeros(len(self.derivative.value), bool)
         left, right = self.sides
         gap = np.abs(left.value - right.value)
         # A true kink also keeps central differences from converging.
-        blurred = np.fmin(self.slope.error, self.trend.error) > gap / 16
-        return (gap > 4 * CLEARLY * (left.error + right.error)) & blurred | self.jumps
+        blurred = np.fmin(self.derivative.error, self.trend.error) > gap / 16
+        sides_differ = gap > 4 * SIGNIFICANCE * (left.error + right.error)
+        return (sides_differ & blurred) | self.jumps
+
+    def restricted(self, rows: Vector) -> "Difference":
+        def part(whole: Measurement) -> Measurement:
+            return Measurement(whole.value[rows], whole.error[rows])
+
+        if self.sides is None:
+            return Difference(part(self.derivative), part(self.trend))
+        left, right = map(part, self.sides)
+        return Difference(part(self.derivative), part(self.trend), (left, right), self.jumps[rows])
 
 
 class Precision(NamedTuple):
@@ -65,10 +79,24 @@ class Precision(NamedTuple):
 
 
 def rms(vector: Vector) -> float:
-    """Of the finite entries, and safe from overflow."""
+    """The root mean square of the finite entries, safe from overflow."""
     finite = np.abs(vector[np.isfinite(vector)])
     largest = finite.max(initial=0.0)
     return float(largest * np.sqrt(np.mean((finite / largest) ** 2))) if largest else 0.0
+
+
+def norm(vector: Vector) -> float:
+    """The Euclidean norm, safe from overflow. It is infinite unless every entry is finite."""
+    if not np.isfinite(vector).all():
+        return np.inf
+    return rms(vector) * len(vector) ** 0.5
+
+
+def weighted_sum(weights: Vector, measurement: Measurement) -> Measurement:
+    """Errors add in squares, because the weights have random signs."""
+    used = weights != 0
+    weights, value, error = weights[used], measurement.value[used], measurement.error[used]
+    return Measurement(float(weights @ np.nan_to_num(value)), norm(weights * error))
 
 
 def differentiate(
@@ -77,7 +105,7 @@ def differentiate(
     precision: Precision,
     span: tuple[float, float] | None = None,
 ) -> Difference:
-    """The slope at 0, where the value is `base`. A step of 1 should be the input's own scale.
+    """The derivative at 0, where the value is `base`. A step of 1 should be the input's own scale.
 
     `function` gives NaN outside its domain. Without a `span`, the ladder stops as soon as every
     entry has settled. With one, it is thorough: it covers all scales from the first to the second.
@@ -97,23 +125,33 @@ def differentiate(
 
 
 def _joined(parts: Sequence[Difference]) -> Difference:
-    def join(estimates: Iterable[Estimate]) -> Estimate:
-        return Estimate(*map(np.concatenate, zip(*estimates, strict=True)))
+    def join(measurements: Iterable[Measurement]) -> Measurement:
+        values, errors = zip(*measurements, strict=True)
+        return Measurement(np.concatenate(values), np.concatenate(errors))
 
     if len(parts) == 1:
         return parts[0]
-    slope, trend = join(part.slope for part in parts), join(part.trend for part in parts)
-    if not (sides := [part.sides for part in parts if part.sides]):
-        return Difference(slope, trend)
+    derivative = join(part.derivative for part in parts)
+    trend = join(part.trend for part in parts)
+    sides = [part.sides for part in parts if part.sides]
+    if not sides:
+        return Difference(derivative, trend)
     left, right = map(join, zip(*sides, strict=True))
-    return Difference(slope, trend, (left, right), np.concatenate([part.jumps for part in parts]))
+    jumps = np.concatenate([part.jumps for part in parts])
+    return Difference(derivative, trend, (left, right), jumps)
 
 
 def _steps(epsilon: float, span: tuple[float, float] | None) -> Iterator[float]:
-    ratio, first = (4, 2.0**-8) if epsilon < 1e-10 else (2, 2.0**-3 if epsilon < 1e-5 else 0.25)
+    if epsilon < 1e-10:  # double precision
+        ratio, first = 4, 2.0**-8
+    elif epsilon < 1e-5:  # single
+        ratio, first = 2, 2.0**-3
+    else:
+        ratio, first = 2, 2.0**-2
     last = 16 * epsilon
     if span is not None:
-        first, last = max(first, 2.0**-3) * span[0], last * span[1]
+        longest, shortest = span
+        first, last = max(first, 2.0**-3) * longest, last * shortest
         while first > last * ratio**_MOST_STEPS:
             ratio *= 2
     for k in count():
@@ -152,44 +190,45 @@ class _Best:
         self.value, self.error = np.full_like(base, np.nan), np.full_like(base, np.inf)
         self._step = np.ones_like(base)
         self.noisy = np.zeros(len(base), bool)
-        """Where shorter steps have only made things worse."""
-        self._trend = Estimate(self.value.copy(), self.error.copy())
+        """The entries for which shorter steps have only given larger errors."""
+        self._trend = Measurement(self.value.copy(), self.error.copy())
 
     def offer(self, value: Vector, residual: Vector, floor: Vector, step: float) -> None:
+        """`residual` is how far the extrapolations disagree, and `floor` the rounding error."""
         error = residual + floor
         valid = np.isfinite(error)
         # Noise that shows at a short step was there at the longer one too.
         np.fmax(self.error, residual * step / self._step, out=self.error, where=valid)
         noise = self.error * self._step
         # Finer structure has appeared, such as the slope of a fast wave.
-        finer = (np.abs(value - self.value) > CLEARLY * (error + self.error)) & (
-            residual * step < _RESOLVED * noise
-        )
+        disagrees = np.abs(value - self.value) > SIGNIFICANCE * (error + self.error)
+        finer = disagrees & (residual * step < _RESOLVED * noise)
         taken = valid & ((2 * error < self.error) | finer)
+        # A better estimate after noisy ones may be one stair of a staircase, so keep the trend.
         stairs = taken & self.noisy
         if stairs.any():
             stairs &= (self.error < _RESOLVED * np.abs(self.value)) | (noise < self._rounding)
             stairs &= self.error < self._trend.error
-            self._trend.value[stairs], self._trend.error[stairs] = (
-                self.value[stairs],
-                self.error[stairs],
-            )
+            self._trend.value[stairs] = self.value[stairs]
+            self._trend.error[stairs] = self.error[stairs]
         self.noisy = ~taken & (self.noisy | (valid & (error > 8 * self.error)))
         np.copyto(self.value, value, where=taken)
         np.copyto(self.error, error, where=taken)
         np.copyto(self._step, step, where=taken)
 
-    def slope(self) -> Estimate:
-        return Estimate(self.value, self.error)
+    def derivative(self) -> Measurement:
+        return Measurement(self.value, self.error)
 
-    def trend(self) -> Estimate:
-        found = np.isfinite(self._trend.error)
-        return (
-            Estimate(*np.where(found, self._trend, self.slope())) if found.any() else self.slope()
-        )
+    def trend(self) -> Measurement:
+        has_trend = np.isfinite(self._trend.error)
+        if not has_trend.any():
+            return self.derivative()
+        return Measurement(*np.where(has_trend, self._trend, self.derivative()))
 
 
 class _Ladder:
+    """The extrapolations for one block of entries, from a window of the latest steps."""
+
     def __init__(self, base: Vector, precision: Precision, *, thorough: bool) -> None:
         self._base, self._precision = base, precision
         self._steps: deque[float] = deque(maxlen=_WINDOW)
@@ -209,38 +248,43 @@ class _Ladder:
             self._extrapolate(step)
 
     def _extrapolate(self, step: float) -> None:
-        odd, even, sided = (w / step for w in _weights(tuple(s / step for s in self._steps)))
-        (down, up), (epsilon, tiniest, _) = self._changes, self._precision
-        value, residual = odd @ (up - down)
-        residual = np.abs(residual) + np.abs(even @ (up + down))
+        relative_steps = tuple(s / step for s in self._steps)
+        odd, even, one_sided = (weights / step for weights in _weights(relative_steps))
+        left, right = self._changes
+        epsilon, tiniest = self._precision.epsilon, self._precision.tiniest
+        value, residual = odd @ (right - left)
+        residual = np.abs(residual) + np.abs(even @ (right + left))
         floor = (epsilon * np.abs(self._base) + tiniest) / self._steps[-2]
         outside = ~np.isfinite(self._changes[:, -1])
         if self._sides or outside.any():
             for side, sign in enumerate((-1, 1)):
-                slope, change = sign * sided @ self._changes[side]
+                side_value, side_residual = sign * one_sided @ self._changes[side]
+                side_residual = np.abs(side_residual)
                 if self._sides:
-                    self._sides[side].offer(
-                        slope, np.abs(change), 2 * floor + epsilon * abs(slope), step
-                    )
+                    side_floor = 2 * floor + epsilon * abs(side_value)
+                    self._sides[side].offer(side_value, side_residual, side_floor, step)
                 # At the edge of the domain, one side has to do.
-                value = np.where(outside[1 - side], slope, value)
-                residual = np.where(outside[1 - side], np.abs(change), residual)
+                other_is_outside = outside[1 - side]
+                value = np.where(other_is_outside, side_value, value)
+                residual = np.where(other_is_outside, side_residual, residual)
         floor += epsilon * np.abs(value)
         best = self._central
         best.offer(value, residual, floor, step)
         if not self._sides:
             size = np.abs(best.value) + rms(best.value)
-            settled = (best.error <= epsilon**0.6 * size) | (residual <= 4 * floor)
-            self.settled = bool((settled | best.noisy & (best.error < _RESOLVED * size)).all())
+            converged = (best.error <= epsilon**0.6 * size) | (residual <= 4 * floor)
+            cannot_improve = best.noisy & (best.error < _RESOLVED * size)
+            self.settled = bool((converged | cannot_improve).all())
 
     def result(self) -> Difference:
-        slope, trend = self._central.slope(), self._central.trend()
+        derivative, trend = self._central.derivative(), self._central.trend()
         if not self._sides:
-            return Difference(slope, trend)
+            return Difference(derivative, trend)
         # A jump keeps its height however short the step.
         height = np.abs(self._changes[:, -1])
         level = np.ptp(self._changes, axis=1) < height / 64
         epsilon, tiniest, largest = self._precision
         noise = 64 * (epsilon * np.fmax(np.abs(self._base), largest) + tiniest)
         jumps = (level & (height > noise)).any(0)
-        return Difference(slope, trend, (self._sides[0].slope(), self._sides[1].slope()), jumps)
+        left, right = (side.derivative() for side in self._sides)
+        return Difference(derivative, trend, (left, right), jumps)

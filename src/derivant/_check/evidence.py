@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from derivant._check.differences import CLEARLY, Difference, Vector
-from derivant._check.findings import Excerpt, Fault, Finding, Mode, entry
-from derivant._check.gauge import Gauge, Reading
-from derivant._check.problem import Direction, Problem, dot
-from derivant._check.rows import around, unit
+from derivant._check.comparison import Comparator, Comparison
+from derivant._check.coordinates import Direction, dot, range_around, unit_vector
+from derivant._check.differences import SIGNIFICANCE, Difference, Vector
+from derivant._check.findings import Excerpt, Fault, Finding, Mode
+from derivant._check.problem import Problem
 
-_EXCERPT = 9
+_EXCERPT_SIDE = 9
 
 
-def number(value: complex, beside: complex | None = None) -> str:
+def format_number(value: complex, beside: complex | None = None) -> str:
     """With enough digits to tell it from `beside`."""
-    value += 0.0
+    value += 0.0  # turns -0.0 into 0.0
     for digits in range(4, 17):
         if beside is None or f"{value:.{digits - 1}g}" != f"{beside:.{digits - 1}g}":
             break
@@ -26,7 +26,7 @@ def number(value: complex, beside: complex | None = None) -> str:
 def at_entry(problem: Problem, kind: str, leaf: int, position: int, row: int) -> Finding:
     """A finding whose message so far only names the derivative."""
     x, y = problem.inputs.place(leaf, position), problem.outputs.place_of(row)
-    message = f"∂{entry(y)}/∂{entry(x)}"
+    message = f"∂{y}/∂{x}"
     return Finding(
         kind, message, input=x.name, index=x.indices, output=y.name, output_index=y.indices
     )
@@ -36,60 +36,71 @@ def with_numbers(
     finding: Finding, analytic: complex, numeric: complex, error: float, source: str
 ) -> Finding:
     message = (
-        f"{finding.message} is {number(analytic, numeric)}, "
-        f"but {source} {number(numeric, analytic)} ± {error:.1g}"
+        f"{finding.message} is {format_number(analytic, numeric)}, "
+        f"but {source} {format_number(numeric, analytic)} ± {error:.1g}"
     )
     return replace(finding, message=message, analytic=analytic, numeric=numeric, error=error)
 
 
 def wrong_entry(
-    gauge: Gauge, mode: Mode, leaf: int, position: int, row: int, reading: Reading
+    comparator: Comparator, mode: Mode, leaf: int, position: int, row: int, comparison: Comparison
 ) -> Fault:
-    rules = gauge.rules
-    direction, length = gauge.column(leaf, position)
-    cotangent = unit(rules.outputs.size, row)
+    rules = comparator.rules
+    direction, length = comparator.column(leaf, position)
+    cotangent = unit_vector(rules.outputs.size, row)
     finding = at_entry(rules, "mismatch", leaf, position, row)
-    analytic: complex = reading.analytic / length
-    numeric: complex = reading.numeric / length
+    analytic: complex = comparison.analytic / length
+    numeric: complex = comparison.numeric / length
     place = rules.inputs.place(leaf, position)
     if place.imaginary is not None:
-        # Both parts together, as the framework's own gradient has them.
-        other, other_length = gauge.column(leaf, position ^ 1)
-        slope = gauge.along(other, thorough=True, rows=[row]).slope
-        parts = [
-            (analytic, numeric),
-            (rules.pair(mode, cotangent, other) / other_length, slope.value[0] / other_length),
-        ]
-        real, imaginary = parts[::-1] if place.imaginary else parts
-        sign = -1 if rules.calculus.conjugates else 1
-        analytic, numeric = (complex(a, sign * b) for a, b in zip(real, imaginary, strict=True))
-        output, x = entry(rules.outputs.place_of(row)), entry(place._replace(imaginary=None))
+        # Show both parts together, as the framework's own gradient has them.
+        other = comparator.column(leaf, position - 1 if place.imaginary else position + 1)
+        difference = comparator.difference_along(other.direction, thorough=True, rows=[row])
+        other_analytic = rules.bilinear(mode, cotangent, other.direction) / other.length
+        other_numeric = difference.derivative.value[0] / other.length
+
+        def both_parts(part: complex, other_part: complex) -> complex:
+            real, imaginary = (other_part, part) if place.imaginary else (part, other_part)
+            return complex(real, -imaginary if rules.backend.conjugates else imaginary)
+
+        analytic, numeric = both_parts(analytic, other_analytic), both_parts(numeric, other_numeric)
+        output, x = rules.outputs.place_of(row), place._replace(imaginary=None)
         finding = replace(finding, message=f"the gradient of {output} in {x}")
-    finding = with_numbers(finding, analytic, numeric, reading.error / length, "differences give")
-    finding = replace(finding, mode=rules.subject.title(mode))
+    error = comparison.error / length
+    finding = with_numbers(finding, analytic, numeric, error, "differences give")
+    finding = replace(finding, mode=rules.function.title(mode))
     return Fault(finding, mode, leaf, cotangent, direction)
 
 
 def wrong_projection(
-    gauge: Gauge, mode: Mode, leaf: int, cotangent: Vector, direction: Direction, reading: Reading
+    comparator: Comparator,
+    mode: Mode,
+    leaf: int,
+    cotangent: Vector,
+    direction: Direction,
+    comparison: Comparison,
 ) -> Fault:
-    name = gauge.rules.inputs.names[leaf]
+    name = comparator.rules.inputs.names[leaf]
     finding = Finding(
-        "mismatch", f"a random projection in {name}", gauge.rules.subject.title(mode), input=name
+        "mismatch",
+        f"a random projection in {name}",
+        comparator.rules.function.title(mode),
+        input=name,
     )
-    finding = with_numbers(finding, *reading[:3], "differences give")
+    analytic, numeric, error = comparison.analytic, comparison.numeric, comparison.error
+    finding = with_numbers(finding, analytic, numeric, error, "differences give")
     return Fault(finding, mode, leaf, cotangent, direction)
 
 
 def kinked_entry(
-    gauge: Gauge, mode: Mode, leaf: int, position: int, row: int, difference: Difference
+    comparator: Comparator, mode: Mode, leaf: int, position: int, row: int, difference: Difference
 ) -> Fault:
     """`difference` is of that entry alone."""
     assert difference.sides is not None
-    rules = gauge.rules
-    direction, length = gauge.column(leaf, position)
-    cotangent = unit(rules.outputs.size, row)
-    analytic = rules.pair(mode, cotangent, direction) / length
+    rules = comparator.rules
+    direction, length = comparator.column(leaf, position)
+    cotangent = unit_vector(rules.outputs.size, row)
+    analytic = rules.bilinear(mode, cotangent, direction) / length
     if difference.jumps[0]:
         finding = at_entry(rules, "jump", leaf, position, row)
         message = f"{finding.message} does not exist: f jumps here"
@@ -102,34 +113,37 @@ def kinked_entry(
         finding = at_entry(rules, "kink", leaf, position, row)
         finding = replace(finding, slopes=(left, right), numeric=(left + right) / 2, error=error)
         message = (
-            f"{finding.message} is {number(left, right)} from the left "
-            f"and {number(right, left)} from the right"
+            f"{finding.message} is {format_number(left, right)} from the left "
+            f"and {format_number(right, left)} from the right"
         )
     finding = replace(
         finding,
-        message=f"{message}; the rule gives {number(analytic)}",
+        message=f"{message}; the rule gives {format_number(analytic)}",
         analytic=analytic,
         hint="This need not be a bug. Check at a nearby point.",
     )
     return Fault(finding, mode, leaf, cotangent, direction)
 
 
-def excerpt_around(gauge: Gauge, mode: Mode, leaf: int, position: int, row: int) -> Excerpt:
-    rules = gauge.rules
-    rows = around(row, rules.outputs.size, _EXCERPT)
-    positions = around(position, rules.inputs.sizes[leaf], _EXCERPT)
-    directions = [gauge.column(leaf, column)[0] for column in positions]
+def excerpt_around(
+    comparator: Comparator, mode: Mode, leaf: int, position: int, row: int
+) -> Excerpt:
+    """For a Jacobian that was only projected: computes the entries near a wrong one."""
+    rules = comparator.rules
+    rows = range_around(row, rules.outputs.size, _EXCERPT_SIDE)
+    positions = range_around(position, rules.inputs.sizes[leaf], _EXCERPT_SIDE)
+    directions = [comparator.column(leaf, column).direction for column in positions]
     if mode is Mode.FORWARD:
-        analytic = np.array([rules.push(direction)[rows] for direction in directions])
+        analytic = np.array([rules.jvp(direction)[rows] for direction in directions])
     else:
-        gradients = (rules.pull(unit(rules.outputs.size, i)) for i in rows)
+        gradients = (rules.vjp(unit_vector(rules.outputs.size, i)) for i in rows)
         analytic = np.array([[dot(g, direction) for direction in directions] for g in gradients]).T
-    differences = [gauge.along(direction, rows=rows) for direction in directions]
-    return excerpt(gauge, leaf, rows, positions, analytic, differences)
+    differences = [comparator.difference_along(direction, rows=rows) for direction in directions]
+    return excerpt(comparator, leaf, rows, positions, analytic, differences)
 
 
 def excerpt(
-    gauge: Gauge,
+    comparator: Comparator,
     leaf: int,
     rows: Iterable[int],
     positions: range,
@@ -137,14 +151,18 @@ def excerpt(
     differences: Iterable[Difference],
 ) -> Excerpt:
     """From columns that are still scaled by the lengths of their directions."""
-    columns = []
-    lengths = gauge.values.scales(leaf)[positions]
+    by_rule, by_differences, wrong = [], [], []
+    lengths = comparator.values.scales(leaf)[positions]
     for column, difference, length in zip(analytic, differences, lengths, strict=True):
-        gap, bar = gauge.compare(column, difference)
-        wrong = gap > CLEARLY * (bar + gauge.rules.user_epsilon * np.abs(column).max())
-        columns.append((column / length, difference.slope.value / length, wrong))
+        gap, bar = comparator.compare(column, difference)
+        rounding = comparator.rules.user_epsilon * np.abs(column).max()
+        by_rule.append(column / length)
+        by_differences.append(difference.derivative.value / length)
+        wrong.append(gap > SIGNIFICANCE * (bar + rounding))
     return Excerpt(
-        [gauge.rules.outputs.place_of(row) for row in rows],
-        [gauge.rules.inputs.place(leaf, position) for position in positions],
-        *(np.stack(part, 1) for part in zip(*columns, strict=True)),
+        [comparator.rules.outputs.place_of(row) for row in rows],
+        [comparator.rules.inputs.place(leaf, position) for position in positions],
+        analytic=np.column_stack(by_rule),
+        numeric=np.column_stack(by_differences),
+        wrong=np.column_stack(wrong),
     )

@@ -1,4 +1,4 @@
-"""Everything that is checked of one subject, at one order, short of finding who is to blame."""
+"""All that is checked of one function at one order, short of finding the operation at fault."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,49 +6,62 @@ from dataclasses import replace
 import numpy as np
 
 from derivant._check.differences import Vector, rms
-from derivant._check.findings import MISMATCHES, Fault, Finding, Mode, Outcome, entry
-from derivant._check.gauge import ShapeChangedError
-from derivant._check.options import Options
-from derivant._check.precision import at_best_precision
+from derivant._check.findings import (
+    MISMATCHES,
+    Fault,
+    Finding,
+    MalformedError,
+    Mode,
+    Outcome,
+    RunError,
+    ShapeChangedError,
+)
 from derivant._check.problem import Problem
-from derivant._check.properties import holds
-from derivant._check.reference import against_reference
-from derivant._check.rows import MalformedError
-from derivant._check.trials import Control
+from derivant._check.properties import Baseline, check_property
+from derivant._check.request import Options
+from derivant._check.trusted import against_reference, at_best_precision
 from derivant._ir.specs import Array
 from derivant._util.text import described
 
 _REPEATABLE = 1e-3
+"""Two calls of f may differ by this fraction."""
 
 
 def examine(problem: Problem, options: Options) -> Outcome:
-    rng = np.random.default_rng([options.seed, len(problem.subject.nesting)])
-    if (outcome := _values(problem)).doubts:
+    rng = np.random.default_rng([options.seed, len(problem.function.nesting)])
+    outcome = _check_values(problem)
+    if outcome.doubts:
         return outcome
-    modes = [mode for mode in problem.subject.modes if mode in options.modes]
-    modes = [mode for mode in modes if _runs(problem, mode, rng, outcome)]
+    wanted = [mode for mode in problem.function.modes if mode in options.modes]
+    modes = [mode for mode in wanted if _mode_works(problem, mode, rng, outcome)]
     if not modes:
         return outcome
-    control = Control(problem, options, rng)
-    outcome.absorb(holds("determinism", control, modes))
+    baseline = Baseline(problem, options, rng)
+    outcome.absorb(check_property("determinism", baseline, modes))
     if not outcome.has("determinism"):
-        outcome.absorb(holds("linearity", control, modes))
-    numerics = _numerics(problem, modes, options, rng)
+        outcome.absorb(check_property("linearity", baseline, modes))
+    numerics = _check_numbers(problem, modes, options, rng)
     outcome.absorb(numerics)
-    outcome.tested[:0] = map(problem.subject.title, modes)
+    outcome.tested = [*map(problem.function.title, modes), *outcome.tested]
     if outcome.has("determinism", "linearity"):
         return outcome
+    properties = ["undefined"]
     # At a kink, each way to compute a derivative may choose another side.
-    rest = ["undefined"] if numerics.has("kink", "jump") else ["undefined", "strides", "vmap"]
-    for name in rest if numerics.faults else [*rest, "forward vmap", "modes"]:
-        outcome.absorb(holds(name, control, modes))
+    if not numerics.has("kink", "jump"):
+        properties += ["strides", "vmap"]
+    if not numerics.faults:
+        properties += ["forward vmap", "modes"]
+    for name in properties:
+        outcome.absorb(check_property(name, baseline, modes))
     return outcome
 
 
-def _values(problem: Problem) -> Outcome:
-    if (row := _first_nonfinite(problem.y)) is not None:
+def _check_values(problem: Problem) -> Outcome:
+    """Whether f itself is finite, and the same on a second call."""
+    row = _first_nonfinite(problem.y)
+    if row is not None:
         place = problem.outputs.place_of(row)
-        message = f"{entry(place)} is {problem.y[row]}"
+        message = f"{place} is {problem.y[row]}"
         finding = Finding("nonfinite", message, output=place.name, output_index=place.indices)
         return Outcome([Fault(finding)], doubts=["the value of f is not finite"])
     change = rms(np.nan_to_num(problem.value() - problem.y, nan=np.inf)) / (rms(problem.y) or 1.0)
@@ -67,39 +80,41 @@ def _first_nonfinite(vector: Vector) -> int | None:
     return None if finite.all() else int(finite.argmin())
 
 
-def _runs(problem: Problem, mode: Mode, rng: np.random.Generator, outcome: Outcome) -> bool:
+def _mode_works(problem: Problem, mode: Mode, rng: np.random.Generator, outcome: Outcome) -> bool:
     """Whether a mode gives finite, well-formed results. If not, `outcome` is told why."""
-    title = problem.subject.title(mode)
+    title = problem.function.title(mode)
     try:
         finding = _nonfinite_derivative(problem, mode, rng)
-    except ShapeChangedError:
-        raise
-    except MalformedError as error:
-        fault = Fault(Finding(error.kind, str(error), title, input=error.name), mode)
-    except Exception as error:
-        given = problem.subject.rules and not problem.subject.nesting
-        if not given and problem.calculus.is_unsupported(error, forward=mode is Mode.FORWARD):
+    except RunError as failure:
+        error = failure.cause
+        if isinstance(error, ShapeChangedError):
+            raise
+        is_unsupported = problem.backend.is_unsupported(error, forward=mode is Mode.FORWARD)
+        if isinstance(error, MalformedError):
+            fault = Fault(Finding(error.kind, str(error), title, input=error.name), mode)
+        elif is_unsupported and not problem.function.uses_given_rules:
             outcome.skipped[title] = error
             return False
-        fault = Fault(_raised(problem, error, title), mode, cause=error)
+        else:
+            fault = Fault(_finding_for_error(problem, error, title), mode, cause=error)
     else:
         if finding is None:
             return True
         if outcome.has("nonfinite"):
-            return False  # the other mode has said it
+            return False  # already reported for the other mode
         fault = Fault(finding, mode)
     outcome.faults.append(fault)
     outcome.doubts.append(f"{title} gives nothing to compare")
     return False
 
 
-def _raised(problem: Problem, error: Exception, title: str) -> Finding:
-    if problem.calculus.is_escape(error):
+def _finding_for_error(problem: Problem, error: Exception, title: str) -> Finding:
+    if problem.backend.is_escape(error):
         message = (
             f"a differentiated value leaves the framework, which raises {type(error).__name__}"
         )
         return Finding("cut", message, title)
-    # The frameworks make some of the checks of `require_alike` themselves.
+    # The frameworks catch some malformed gradients themselves, before `Problem` sees them.
     text, kind = str(error), "raises"
     if "number of gradients" in text or "same container (pytree) structure" in text:
         kind = "size"
@@ -109,33 +124,36 @@ def _raised(problem: Problem, error: Exception, title: str) -> Finding:
 
 
 def _nonfinite_derivative(problem: Problem, mode: Mode, rng: np.random.Generator) -> Finding | None:
-    title = problem.subject.title(mode)
+    title = problem.function.title(mode)
     if mode is Mode.FORWARD:
-        tangent = problem.push(problem.random_direction(rng))
-        if (row := _first_nonfinite(tangent)) is None:
+        tangent = problem.jvp(problem.random_direction(rng))
+        row = _first_nonfinite(tangent)
+        if row is None:
             return None
         place = problem.outputs.place_of(row)
-        message = f"the tangent of {entry(place)} is {tangent[row]}"
+        message = f"the tangent of {place} is {tangent[row]}"
         finding = Finding("nonfinite", message, title, analytic=float(tangent[row]))
         return replace(finding, output=place.name, output_index=place.indices)
-    for leaf, gradient in enumerate(problem.pull(problem.random_cotangent(rng))):
-        if (position := _first_nonfinite(gradient)) is not None:
+    for leaf, gradient in enumerate(problem.vjp(problem.random_cotangent(rng))):
+        position = _first_nonfinite(gradient)
+        if position is not None:
             place, value = problem.inputs.place(leaf, position), float(gradient[position])
-            message = f"the gradient of {entry(place)} is {abs(value)}"
+            message = f"the gradient of {place} is {abs(value)}"
             finding = Finding("nonfinite", message, title, analytic=value)
             return replace(finding, input=place.name, index=place.indices)
     return None
 
 
-def _numerics(
+def _check_numbers(
     problem: Problem, modes: Sequence[Mode], options: Options, rng: np.random.Generator
 ) -> Outcome:
-    compare = at_best_precision if problem.subject.reference is None else against_reference
+    """If a symmetric input fails, it is tried again along symmetric directions only."""
+    compare = at_best_precision if problem.function.reference is None else against_reference
     outcome = compare(problem, modes, options, rng)
     wrong = {fault.leaf for fault in outcome.faults if fault.finding.kind in MISMATCHES}
-    count = len(problem.subject.undifferentiated().inputs)
-    symmetric = [leaf for leaf in range(count) if leaf in wrong and _is_symmetric(problem, leaf)]
-    if not symmetric or problem.subject.project is not None:
+    primals = range(problem.function.primal_count)
+    symmetric = [leaf for leaf in primals if leaf in wrong and _is_symmetric(problem, leaf)]
+    if not symmetric or problem.function.project is not None:
         return outcome
 
     def symmetrise(directions: Sequence[Array]) -> Sequence[Array]:
@@ -144,7 +162,7 @@ def _numerics(
             for leaf, v in enumerate(directions)
         ]
 
-    second = compare(Problem(replace(problem.subject, project=symmetrise)), modes, options, rng)
+    second = compare(Problem(replace(problem.function, project=symmetrise)), modes, options, rng)
     if second.doubts or any(fault.leaf in symmetric for fault in second.faults):
         return outcome
     for leaf in symmetric:

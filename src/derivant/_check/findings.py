@@ -1,11 +1,12 @@
-"""What a check can find."""
+"""What a check can find, and the ways in which a run of the user's code can fail."""
 
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from derivant._check.coordinates import Place
+from derivant._check.coordinates import Direction, Place
 from derivant._check.differences import Vector
+from derivant._util.errors import BadValueError
 
 VERDICTS = ("wrong", "nonfinite", "nonsmooth", "undecided")
 """Those other than "correct", the gravest first."""
@@ -22,6 +23,7 @@ KINDS = {
     "constraint": "undecided",
     "undecided": "undecided",
 }
+"""The verdict for each kind of finding."""
 
 
 class Mode(Enum):
@@ -65,7 +67,7 @@ class Finding:
 
 
 class Excerpt(NamedTuple):
-    """A part of the Jacobian, both ways."""
+    """A part of the Jacobian, by the rule and by differences."""
 
     rows: list[Place]
     columns: list[Place]
@@ -81,8 +83,10 @@ class Fault:
     finding: Finding
     mode: Mode | None = None
     leaf: int | None = None
+    """The position of the input at fault."""
     cotangent: Vector = None
-    direction: dict[int, Vector] | None = None
+    direction: Direction | None = None
+    """With `cotangent`, it gives a number ⟨cotangent, J direction⟩ that shows the fault."""
     excerpt: Excerpt | None = None
     cause: Exception | None = None
     culprit: str | None = None
@@ -91,6 +95,8 @@ class Fault:
 
 @dataclass
 class Outcome:
+    """What one stage of a check found."""
+
     faults: list[Fault] = field(default_factory=list)
     sensitivity: float = 0.0
     doubts: list[str] = field(default_factory=list)
@@ -111,6 +117,25 @@ class Outcome:
         return any(fault.finding.kind in kinds for fault in self.faults)
 
 
-def entry(place: Place) -> str:
-    text = place.name + (str(list(place.indices)) if place.indices else "")
-    return text if place.imaginary is None else f"{'Im' if place.imaginary else 'Re'} {text}"
+class RunError(Exception):
+    """The user's code raised, or gave a result that cannot be read.
+
+    A check often expects that, as outside the domain of f. Its stages catch only this, so that a
+    bug of ours is not taken for a failure of the user's code.
+    """
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+class MalformedError(Exception):
+    """A rule's result is not like the array that it belongs to. `kind` is that of a finding."""
+
+    def __init__(self, kind: str, message: str, name: str | None = None) -> None:
+        super().__init__(message)
+        self.kind, self.name = kind, name
+
+
+class ShapeChangedError(BadValueError):
+    """f's result has another structure at a nearby point."""

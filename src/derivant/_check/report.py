@@ -1,19 +1,27 @@
-"""The result of a check, and its few lines of text."""
+"""The result of a check: a few lines of text, and HTML with heat maps of a wrong Jacobian."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from html import escape
 
-from derivant._check.findings import KINDS, VERDICTS, Fault, Finding, Outcome
-from derivant._check.heatmap import page
+import numpy as np
+
+from derivant._check.coordinates import range_around
+from derivant._check.differences import Vector
+from derivant._check.findings import KINDS, VERDICTS, Excerpt, Fault, Finding, Outcome
 from derivant._util.text import Printed, described, printable
 
-_SHOWN = 4
+_MOST_SHOWN = 4
 _HEADLINES = {
     "wrong": "a derivative is wrong",
     "nonfinite": "a value or derivative is not finite",
     "nonsmooth": "f is not differentiable at this point",
     "undecided": "the derivative could be neither confirmed nor refuted",
 }
+
+_MOST_CELLS, _PANEL_PIXELS = 40, 200
+"""Along each side of a heat map."""
+_POSITIVE, _NEGATIVE, _WRONG = (33, 102, 172), (217, 120, 20), (200, 0, 40)
 
 
 class Report(Printed):
@@ -33,7 +41,7 @@ class Report(Printed):
         )
         self._doubts = list(dict.fromkeys(outcome.doubts))
         faults = faults or [Fault(Finding("undecided", doubt)) for doubt in self._doubts]
-        # The rest of a fault is as large as the inputs.
+        # Cotangents and directions are not kept: they are as large as the user's arrays.
         self._faults = [Fault(f.finding, excerpt=f.excerpt, culprit=f.culprit) for f in faults]
         self._tested = list(dict.fromkeys(outcome.tested))
         self._inputs = list(inputs) if self._tested else []
@@ -58,7 +66,7 @@ class Report(Printed):
 
     def _repr_html_(self) -> str:
         excerpt = next((fault.excerpt for fault in self._faults if fault.excerpt), None)
-        return page(list(map(printable, self._lines(self._faults))), excerpt)
+        return _html(list(map(printable, self._lines(self._faults))), excerpt)
 
     def _objection(self, allowed: Collection[str]) -> str | None:
         """Why the derivative cannot pass, once findings of the `allowed` kinds are put aside."""
@@ -70,7 +78,7 @@ class Report(Printed):
         if faults:
             verdict = KINDS[faults[0].finding.kind]
             yield f"{verdict}: {_HEADLINES[verdict]}"
-            yield from _described(faults)
+            yield from _fault_lines(faults)
         else:
             least = f"a relative error of {self.sensitivity:.2g}"
             yield f"correct: {least} in any one entry would have been seen"
@@ -88,37 +96,93 @@ def _merged(faults: Sequence[Fault]) -> list[Fault]:
     """One finding for what several modes have in common."""
     merged: dict[object, Fault] = {}
     for fault in faults:
-        new = fault.finding
-        first = merged.setdefault((new.kind, new.op, new.file, new.line, new.input), fault)
-        old = first.finding.mode
-        if old and new.mode and new.mode not in old.split(" and "):
-            finding = replace(first.finding, mode=f"{old} and {new.mode}")
-            merged[new.kind, new.op, new.file, new.line, new.input] = replace(
-                first, finding=finding
-            )
+        finding = fault.finding
+        key = finding.kind, finding.op, finding.file, finding.line, finding.input
+        first = merged.setdefault(key, fault)
+        modes = first.finding.mode
+        if modes and finding.mode and finding.mode not in modes.split(" and "):
+            in_both = replace(first.finding, mode=f"{modes} and {finding.mode}")
+            merged[key] = replace(first, finding=in_both)
     return list(merged.values())
 
 
-def _described(faults: Sequence[Fault]) -> Iterator[str]:
+def _fault_lines(faults: Sequence[Fault]) -> Iterator[str]:
     groups: dict[object, list[Fault]] = {}
     for fault in faults:
         groups.setdefault((fault.finding.kind, fault.culprit), []).append(fault)
-    for first, *others in list(groups.values())[:_SHOWN]:
-        finding, indent = first.finding, "    " if first.culprit else "  "
+    for first, *others in list(groups.values())[:_MOST_SHOWN]:
+        finding = first.finding
+        indent = "    " if first.culprit else "  "
         if first.culprit:
             yield f"  {first.culprit}"
         yield indent + (f"{finding.mode}: " if finding.mode else "") + finding.message
         if finding.hint:
             yield indent + finding.hint
-        if inputs := [
-            f.finding.input for f in others if f.finding.input not in (None, finding.input)
-        ]:
+        inputs = [f.finding.input for f in others if f.finding.input not in (None, finding.input)]
+        if inputs:
             yield f"{indent}Also in: {_listed(list(map(str, inputs)))}"
         elif others:
             yield f"{indent}And {len(others)} more like it."
-    if len(groups) > _SHOWN:
-        yield f"  And {len(groups) - _SHOWN} more, in report.findings."
+    if len(groups) > _MOST_SHOWN:
+        yield f"  And {len(groups) - _MOST_SHOWN} more, in report.findings."
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def _html(lines: Sequence[str], excerpt: Excerpt | None) -> str:
+    text = escape("\n".join(lines))
+    pictures = "" if excerpt is None else _heat_maps(excerpt)
+    return f'<div><pre style="white-space:pre-wrap">{text}</pre>{pictures}</div>'
+
+
+def _heat_maps(excerpt: Excerpt) -> str:
+    def around_first(wrong: Vector) -> range:
+        return range_around(int(wrong.argmax()), len(wrong), _MOST_CELLS)
+
+    shown_rows = around_first(excerpt.wrong.any(axis=1))
+    shown_columns = around_first(excerpt.wrong.any(axis=0))
+    window = np.ix_(shown_rows, shown_columns)
+    rows = [escape(printable(str(excerpt.rows[i]))) for i in shown_rows]
+    columns = [escape(printable(str(excerpt.columns[j]))) for j in shown_columns]
+    analytic, numeric = (np.nan_to_num(m[window]) for m in (excerpt.analytic, excerpt.numeric))
+    gaps = np.abs(analytic - numeric) * excerpt.wrong[window]
+    size = max(np.abs(analytic).max(), np.abs(numeric).max())
+    panels = (
+        _panel("By the rule", analytic, size, _POSITIVE, rows, columns),
+        _panel("Expected", numeric, size, _POSITIVE, rows, columns),
+        _panel("Gap beyond the error bar", gaps, gaps.max(), _WRONG, rows, columns),
+    )
+    return (
+        '<div style="display:flex;flex-wrap:wrap;gap:16px;font:12px sans-serif">'
+        f"{''.join(panels)}</div>"
+        f'<p style="font:12px sans-serif">Rows: {rows[0]} to {rows[-1]}. '
+        f"Columns: {columns[0]} to {columns[-1]}. Blue is positive and orange negative, up to "
+        f"{size:.3g}. The largest gap is {gaps.max():.3g}. Point at a cell for its value.</p>"
+    )
+
+
+def _panel(
+    title: str,
+    values: Vector,
+    size: float,
+    positive: tuple[int, int, int],
+    rows: Sequence[str],
+    columns: Sequence[str],
+) -> str:
+    side = min(_PANEL_PIXELS // max(values.shape), 32)
+    cells = []
+    for (i, j), value in np.ndenumerate(values):
+        intensity = (abs(value) / size) ** 0.5 if size else 0.0
+        full_colour = _NEGATIVE if value < 0 else positive
+        colour = [round(255 + (channel - 255) * intensity) for channel in full_colour]
+        cells.append(
+            f'<rect x="{j * side}" y="{i * side}" width="{side}" height="{side}" '
+            f'fill="#{bytes(colour).hex()}" stroke="#ddd" stroke-width="0.5">'
+            f"<title>∂{rows[i]}/∂{columns[j]}: {value + 0.0:.6g}</title></rect>"
+        )
+    return (
+        f'<div><div>{title}</div><svg role="img" aria-label="{title}" '
+        f'width="{side * len(columns)}" height="{side * len(rows)}">{"".join(cells)}</svg></div>'
+    )

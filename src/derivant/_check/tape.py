@@ -1,4 +1,4 @@
-"""The operations of one run at the values that they saw, and runs that tamper with some."""
+"""The operations of one run with the values that they saw, and runs in which some are altered."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -6,99 +6,114 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from derivant._backends.check import Handler, InterceptedCall
-from derivant._check.problem import Direction, Problem
-from derivant._check.subject import Subject
+from derivant._check.coordinates import Direction
+from derivant._check.problem import CheckedFunction, Problem
 from derivant._ir.specs import Array
 from derivant._util.source import Line
 
 
-class Site(NamedTuple):
+class OpSite(NamedTuple):
+    """An operation at one line of the user's code."""
+
     name: str
     line: Line | None
 
 
-Key = tuple[Site, int]
-"""A site, and how often it ran before. It names the same call in another run."""
+class CallId(NamedTuple):
+    """It names the same call in every run."""
 
-Tamper = Callable[[Key, InterceptedCall], Sequence[Array]]
-
-
-def tampered(subject: Subject, tamper: Tamper) -> Subject:
-    def handlers() -> Handler:
-        counts = Counter[Site]()
-
-        def handler(call: InterceptedCall) -> Sequence[Array]:
-            site = Site(call.name, call.line)
-            counts[site] += 1
-            return tamper((site, counts[site] - 1), call)
-
-        return handler
-
-    return subject.intercepted(handlers)
+    site: OpSite
+    occurrence: int
 
 
-def watch(problem: Problem, tamper: Tamper, shift: Direction | None = None) -> Sequence[Array]:
-    """Run f itself once, whichever derivative of it `problem` is about."""
-    subject = tampered(problem.subject.undifferentiated(), tamper)
-    count = len(subject.inputs)
-    return subject.prepare(subject.function, problem.written[:count])(problem.arrays(shift)[:count])
-
-
-class Step(NamedTuple):
-    key: Key
+class RecordedCall(NamedTuple):
+    id: CallId
     call: InterceptedCall
     outputs: Sequence[Array]
 
 
-def record(problem: Problem, shift: Direction | None = None) -> list[Step]:
+CallHandler = Callable[[CallId, InterceptedCall], Sequence[Array]]
+"""Runs a call once, and gives its results or others in their place."""
+
+
+def with_handler(checked: CheckedFunction, handle: CallHandler) -> CheckedFunction:
+    def new_handler() -> Handler:
+        counts = Counter[OpSite]()
+
+        def handler(call: InterceptedCall) -> Sequence[Array]:
+            site = OpSite(call.name, call.line)
+            call_id = CallId(site, counts[site])
+            counts[site] += 1
+            return handle(call_id, call)
+
+        return handler
+
+    return checked.intercepted(new_handler)
+
+
+def run_primal(
+    problem: Problem, handle: CallHandler, shift: Direction | None = None
+) -> Sequence[Array]:
+    """Run f itself once, whichever derivative of it `problem` is about."""
+    checked = with_handler(problem.function.undifferentiated(), handle)
+    count = checked.primal_count
+    run = checked.prepare(checked.primal, problem.given_specs[:count])
+    return run(problem.arrays(shift)[:count])
+
+
+def record(problem: Problem, shift: Direction | None = None) -> list[RecordedCall]:
     """The calls that carry a derivative."""
-    calculus, steps = problem.calculus, []
+    backend, recorded = problem.backend, []
 
     def copies(arrays: Sequence[Array]) -> list[Array]:
-        return [calculus.like(calculus.split(x)[0], x) for x in arrays]
+        return [backend.cast_like(backend.split(x)[0], x) for x in arrays]
 
-    def tamper(key: Key, call: InterceptedCall) -> Sequence[Array]:
+    def handle(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
         if not any(call.active):
             return call.run(call.inputs)
         inputs = copies(call.inputs)  # before a later operation overwrites them
         outputs = call.run(call.inputs)
         if outputs:
-            steps.append(Step(key, call._replace(inputs=inputs), copies(outputs)))
+            recorded.append(RecordedCall(call_id, call._replace(inputs=inputs), copies(outputs)))
         return outputs
 
-    watch(problem, tamper, shift)
-    return steps
+    run_primal(problem, handle, shift)
+    return recorded
 
 
-def alone(subject: Subject, step: Step) -> Subject:
-    """One operation as a subject, with the inputs that carry no derivative held fixed."""
-    calculus, call = subject.calculus, step.call
+def single_operation(checked: CheckedFunction, recorded: RecordedCall) -> CheckedFunction:
+    """One call as a function to check, with the inputs that carry no derivative held fixed."""
+    backend, call = checked.backend, recorded.call
     positions = [i for i, active in enumerate(call.active) if active]
 
-    def function(arrays: Sequence[Array]) -> Sequence[Array]:
+    def primal(arrays: Sequence[Array]) -> Sequence[Array]:
         given = dict(zip(positions, arrays, strict=True))
         inputs = (given.get(i, x) for i, x in enumerate(call.inputs))
-        return call.run([calculus.like(x, x) for x in inputs])
+        return call.run([backend.cast_like(x, x) for x in inputs])  # copies, which it may overwrite
 
     return replace(
-        subject.undifferentiated(),
-        function=function,
+        checked.undifferentiated(),
+        primal=primal,
         inputs=[call.inputs[i] for i in positions],
         input_names=[f"input {i}" for i in positions],
-        output_names=[f"output {i}" for i in range(len(step.outputs))],
-        output_specs=list(map(calculus.core.spec, step.outputs)),
+        output_names=[f"output {i}" for i in range(len(recorded.outputs))],
+        output_specs=list(map(backend.core.spec, recorded.outputs)),
         project=None,
         reference=None,
         compiled=call.defined is not None,  # a rule may hold loops, which compile on each call
     )
 
 
-def holding(subject: Subject, steps: Sequence[Step]) -> Subject:
-    """With the results of `steps` fixed at their recorded values, wherever the inputs move."""
-    held, calculus = {step.key: step.outputs for step in steps}, subject.calculus
+def with_constant_results(
+    checked: CheckedFunction, calls: Sequence[RecordedCall]
+) -> CheckedFunction:
+    """With the results of `calls` fixed at their recorded values, wherever the inputs move."""
+    constants = {recorded.id: recorded.outputs for recorded in calls}
 
-    def tamper(key: Key, call: InterceptedCall) -> Sequence[Array]:
+    def handle(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
         outputs = call.run(call.inputs)
-        return list(map(calculus.like, held[key], outputs)) if key in held else outputs
+        if call_id not in constants:
+            return outputs
+        return list(map(checked.backend.cast_like, constants[call_id], outputs))
 
-    return tampered(subject, tamper)
+    return with_handler(checked, handle)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from derivant._backends.check import HEALED, CheckBackend, FlatFunction
+from derivant._backends.check import FINITE_SUBSTITUTE, CheckBackend, FlatFunction
 from derivant._backends.core import Core
+from derivant._backends.jax.check.harness import JaxHarness
 from derivant._backends.jax.check.intercept import intercept
-from derivant._backends.jax.check.setting import JaxSetting
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.explicit_axes import replicated, type_of, typed
@@ -28,16 +28,16 @@ _UNSUPPORTED = (
 
 
 @jax.custom_vjp
-def _heal_gradient(array: Array) -> Array:
+def _with_finite_gradient(array: Array) -> Array:
     return array
 
 
-_heal_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(g), g, 0),))
+_with_finite_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(g), g, 0),))
 
 
 class _JaxCheck:
     core: Core = CORE
-    transforms = conjugates = differentiates_scalars = True
+    has_transforms = conjugates = differentiates_scalars = True
     has_strides = False
     failure: type[Exception] = AssertionError
     intercept = staticmethod(intercept)
@@ -66,19 +66,19 @@ class _JaxCheck:
             raise RuntimeError("its mesh has explicit axes, and needs `jax.set_mesh`")
         return replicated(leaf), lambda array: typed(array, sharding)
 
-    def keep(self, leaf: Any) -> Callable[[], Any]:
+    def copier(self, leaf: Any) -> Callable[[], Any]:
         return lambda: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
     dense = staticmethod(replicated)
 
-    def like(self, values: Array, array: Array) -> Array:
+    def cast_like(self, values: Array, array: Array) -> Array:
         return typed(jnp.asarray(values, array.dtype), type_of(jax.typeof(array)))
 
     def zeros_like(self, array: Array) -> Array:
         return jnp.zeros_like(array)
 
-    def setting(self, reachable: Mapping[str, Any]) -> JaxSetting:
-        return JaxSetting()
+    def harness(self, call: str, reachable: Mapping[str, Any]) -> JaxHarness:
+        return JaxHarness()
 
     def vjp(
         self, function: FlatFunction, inputs: Sequence[Array], *, nested: bool
@@ -86,7 +86,7 @@ class _JaxCheck:
         outputs, pull = jax.vjp(lambda xs: list(function(xs)), list(inputs))
 
         def pullback(cotangents: Sequence[Array]) -> Sequence[Array]:
-            return pull(list(map(self.like, cotangents, outputs)))[0]
+            return pull(list(map(self.cast_like, cotangents, outputs)))[0]
 
         return outputs, pullback
 
@@ -103,17 +103,17 @@ class _JaxCheck:
     def vmap(self, function: FlatFunction) -> FlatFunction:
         return jax.vmap(function)
 
-    def undefine(self, array: Array) -> Array:
+    def without_cotangent(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 
-    def scatter(self, array: Array) -> Array:
+    def noncontiguous(self, array: Array) -> Array:
         return array
 
-    def heal(self, array: Array) -> Array:
-        return jnp.where(jnp.isfinite(array), array, HEALED)
+    def with_finite_values(self, array: Array) -> Array:
+        return jnp.where(jnp.isfinite(array), array, FINITE_SUBSTITUTE)
 
-    def heal_gradient(self, array: Array) -> Array:
-        return _heal_gradient(array)
+    def with_finite_gradient(self, array: Array) -> Array:
+        return _with_finite_gradient(array)
 
     def is_unsupported(self, error: Exception, *, forward: bool) -> bool:
         return isinstance(error, NotImplementedError) or any(

@@ -35,6 +35,7 @@ class _Interceptor:
         self.trace = internals.Listening(self._operation)
         self._handler = handler
         self._active = {id(x): x for x in inputs}
+        """The arrays that carry a derivative, by identity."""
         self._line: Line | None = None
         """The line of the equation being run, once inside a jaxpr."""
         self._in_library = False
@@ -73,7 +74,9 @@ class _Interceptor:
         if results is not None:
             return list(results)
         positions = [i for i, x in enumerate(operands) if _is_floating(x)]
-        results, found = [], list[int]()
+        # Both are filled by the first run, which the handler has to make.
+        results = []
+        floating_outputs: list[int] = []
 
         def run(arrays: Sequence[Array]) -> Sequence[Array]:
             given = dict(zip(positions, arrays, strict=True))
@@ -81,8 +84,8 @@ class _Interceptor:
             outputs = list(outputs) if primitive.multiple_results else [outputs]
             if not results:
                 results.extend(outputs)
-                found.extend(i for i, y in enumerate(outputs) if _is_floating(y))
-            return [outputs[i] for i in found]
+                floating_outputs.extend(i for i, y in enumerate(outputs) if _is_floating(y))
+            return [outputs[i] for i in floating_outputs]
 
         inputs = [operands[i] for i in positions]
         name, role, defined = primitive.name, Role.BUILT_IN, None
@@ -99,7 +102,7 @@ class _Interceptor:
             outputs = self._handler(call)
             if role is Role.CUT:
                 outputs = [y.copy() if isinstance(y, jax.Array) else y for y in outputs]
-        for position, y in zip(found, outputs, strict=True):
+        for position, y in zip(floating_outputs, outputs, strict=True):
             results[position] = y
             if any(active) and role is not Role.CUT:
                 self._active[id(y)] = y

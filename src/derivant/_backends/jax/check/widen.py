@@ -12,6 +12,7 @@ from derivant._ir.specs import Array, epsilon, is_inexact, wide_dtype
 
 _DTYPE_PARAMETERS = ("new_dtype", "preferred_element_type", "dtype")
 _AS_WRITTEN = ("bitcast_convert_type", "nextafter", "pure_callback", "io_callback", "ffi_call")
+"""Primitives that have to run in the dtypes that they were traced with."""
 
 
 def widened(array: Array) -> Array:
@@ -33,7 +34,7 @@ def _step(eqn: Any, operands: Sequence[Array]) -> Sequence[Array]:
     name, params = eqn.primitive.name, dict(eqn.params)
     operands = list(map(widened, operands))
     if name in internals.CUSTOM:
-        # Derivatives are taken before widening, so the rule has already had its say.
+        # Derivatives are taken before widening, so the custom rule is no longer needed.
         return _run(params["call_jaxpr"], operands)
     if (results := open_up(name, params, operands, _run, TRACED)) is not None:
         return results
@@ -69,7 +70,8 @@ def narrowings(closed: Any) -> Iterator[str]:
         for body in internals.bodies(eqn.params):
             yield from narrowings(body)
         for var in eqn.outvars:
-            if is_inexact(dtype := str(getattr(var.aval, "dtype", ""))):
+            dtype = str(getattr(var.aval, "dtype", ""))
+            if is_inexact(dtype):
                 varying.add(var)
                 source = used[0].aval
                 if not source.weak_type and epsilon(dtype) > epsilon(str(source.dtype)):

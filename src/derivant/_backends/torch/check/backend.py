@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from derivant._backends.check import HEALED, CheckBackend, FlatFunction
+from derivant._backends.check import FINITE_SUBSTITUTE, CheckBackend, FlatFunction
 from derivant._backends.core import Core
+from derivant._backends.torch.check.harness import TorchHarness
 from derivant._backends.torch.check.intercept import intercept
-from derivant._backends.torch.check.setting import TorchSetting
 from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.backend import CORE
 from derivant._backends.torch.core.isolation import private_draws
@@ -25,12 +25,12 @@ _UNSUPPORTED = ("not implemented", "not supported", "does not support", "differe
 class _TorchCheck:
     core: Core = CORE
     conjugates = differentiates_scalars = False
-    transforms = has_strides = True
+    has_transforms = has_strides = True
     failure = internals.gradcheck_error()
     checking = staticmethod(private_draws)
     split = staticmethod(layouts.split)
-    scatter = staticmethod(layouts.scatter)
-    undefine = staticmethod(internals.undefine)
+    noncontiguous = staticmethod(layouts.noncontiguous)
+    without_cotangent = staticmethod(internals.undefine)
     intercept = staticmethod(intercept)
 
     def device(self, array: Tensor) -> str:
@@ -53,7 +53,7 @@ class _TorchCheck:
                 return tensor.to(like.device, wanted)
             return layouts.shaped_like(like, wanted).copy_(tensor)
 
-    def keep(self, leaf: Any) -> Callable[[], Any]:
+    def copier(self, leaf: Any) -> Callable[[], Any]:
         if not isinstance(leaf, Tensor):
             return lambda: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
         with torch.inference_mode(False), torch.no_grad():
@@ -69,14 +69,14 @@ class _TorchCheck:
     def dense(self, array: Tensor) -> Tensor:
         return array if array.layout is torch.strided else array.to_dense()
 
-    def like(self, values: Tensor, array: Tensor) -> Tensor:
+    def cast_like(self, values: Tensor, array: Tensor) -> Tensor:
         return values.to(array.dtype, copy=True)
 
     def zeros_like(self, array: Tensor) -> Tensor:
         return torch.zeros_like(array)
 
-    def setting(self, reachable: Mapping[str, Any]) -> TorchSetting:
-        return TorchSetting(reachable)
+    def harness(self, call: str, reachable: Mapping[str, Any]) -> TorchHarness:
+        return TorchHarness(call, reachable)
 
     def vjp(
         self, function: FlatFunction, inputs: Sequence[Tensor], *, nested: bool
@@ -115,8 +115,10 @@ class _TorchCheck:
         with forward_ad.dual_level():
             pairs = zip(inputs, tangents, strict=True)
             outputs = function([forward_ad.make_dual(x, v.clone()) for x, v in pairs])
-            found = map(forward_ad.unpack_dual, outputs)
-            return [torch.zeros_like(y) if v is None else v.clone() for y, v in found]
+            return [
+                torch.zeros_like(primal) if tangent is None else tangent.clone()
+                for primal, tangent in map(forward_ad.unpack_dual, outputs)
+            ]
 
     def vmap(self, function: FlatFunction) -> FlatFunction:
         def mapped(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -125,10 +127,10 @@ class _TorchCheck:
 
         return mapped
 
-    def heal(self, array: Tensor) -> Tensor:
-        return torch.where(array.isfinite(), array, HEALED)
+    def with_finite_values(self, array: Tensor) -> Tensor:
+        return torch.where(array.isfinite(), array, FINITE_SUBSTITUTE)
 
-    def heal_gradient(self, array: Tensor) -> Tensor:
+    def with_finite_gradient(self, array: Tensor) -> Tensor:
         if array.requires_grad:
             array = array.view_as(array)
             array.register_hook(lambda g: None if g is None else torch.where(g.isfinite(), g, 0))
@@ -139,11 +141,12 @@ class _TorchCheck:
             return True
         if not forward:
             return isinstance(error, RuntimeError) and any(w in str(error) for w in _UNSUPPORTED)
+        # Forward mode fails in many ways. Only an error in the user's own `jvp` is a fault.
         codes = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
         return all(is_plumbing(code.co_filename) for code in codes if code.co_name == "jvp")
 
     def is_escape(self, error: Exception) -> bool:
-        return False  # f itself raises
+        return False  # PyTorch raises in the forward pass already, so the survey reports it
 
 
 BACKEND: CheckBackend = _TorchCheck()

@@ -10,13 +10,23 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.check import FlatFunction, Handler, InterceptedCall, Role
 from derivant._backends.torch.core import internals, layouts
-from derivant._backends.torch.core.calls import mapped, name_of, tensors_within, works_in_place
+from derivant._backends.torch.core.calls import (
+    COPYING_GRADIENT_STOPS,
+    ESCAPES,
+    GRADIENT_STOPS,
+    SCALAR_ESCAPES,
+    mapped,
+    name_of,
+    tensors_within,
+    works_in_place,
+)
 from derivant._backends.torch.core.internals import functions
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._util.source import Line, calling_line, definition, in_package
 
-_STOPS = {"detach", "detach_", "data", "tensor", "new_tensor"}
-_ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__"}
+_STOPS = GRADIENT_STOPS | COPYING_GRADIENT_STOPS
+_ESCAPES = ESCAPES | SCALAR_ESCAPES
+"""Not the pointers: the address of a replaced tensor would be of no use to the caller."""
 _NO_ARITHMETIC = {
     *("requires_grad_", "retain_grad", "backward", "grad", "__set__", "__repr__", "__format__"),
     *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_"),
@@ -45,6 +55,7 @@ def _floating(tree: Any) -> list[Tensor]:
 
 
 def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    """`tree`, with `tensors` in the places of its floating tensors."""
     given = iter(tensors)
     return mapped(lambda leaf: next(given) if _is_floating(leaf) else leaf, tree)
 
@@ -52,7 +63,9 @@ def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
 class _Interceptor(TorchFunctionMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self._handler, self._busy = handler, False
+        self._handler = handler
+        self._in_handler = False
+        """What the handler runs is not intercepted again."""
 
     def _handle(
         self,
@@ -63,7 +76,7 @@ class _Interceptor(TorchFunctionMode):
         kwargs: Any,
         defined: Line | None = None,
     ) -> Any:
-        results: list[Any] = []
+        results: list[Any] = []  # that of the first run, whose structure the caller gets
 
         def run(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
             positional, named = _filled((args, kwargs), arrays)
@@ -72,7 +85,7 @@ class _Interceptor(TorchFunctionMode):
                 results.append(result)
             return _floating(result)
 
-        self._busy = True
+        self._in_handler = True
         try:
             inputs = _floating((args, kwargs))
             active = [x.requires_grad for x in inputs]
@@ -84,13 +97,14 @@ class _Interceptor(TorchFunctionMode):
             )
             return _filled(results[0], outputs)
         finally:
-            self._busy = False
+            self._in_handler = False
 
     def apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._busy:
+        if self._in_handler:
             return proceed(cls, *args, **kwargs)
         if cls is torch.utils.checkpoint.CheckpointFunction:
-            return args[0](*args[2:])  # the function, past a flag, and its arguments
+            function, _preserve_rng_state, *arguments = args
+            return function(*arguments)
         defined = definition(cls.backward)
         role = Role.BUILT_IN if defined and in_package(defined.file, "torch") else Role.CUSTOM
         return self._handle(
@@ -99,24 +113,25 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if self._busy or name in _NO_ARITHMETIC or "out" in kwargs:
+        if self._in_handler or name in _NO_ARITHMETIC or "out" in kwargs:
             return func(*args, **kwargs)
-        label, role = name.strip("_"), Role.CUT if name in _STOPS else Role.BUILT_IN
+        label = name.strip("_")
+        role = Role.CUT if name in _STOPS else Role.BUILT_IN
         if internals.operator_namespace(func) not in (None, "aten", "prims"):
             label, role = str(func).removesuffix(".default"), Role.CUSTOM
-        if not args or not _is_floating(target := args[0]):
+        if not args or not _is_floating(args[0]):
             return self._handle(label, role, func, args, kwargs)
+        target = args[0]
         if name in _ESCAPES:
-            return func(
-                self._handle(label, Role.CUT, Tensor.detach, (target,), {}), *args[1:], **kwargs
-            )
+            detached = self._handle(label, Role.CUT, Tensor.detach, (target,), {})
+            return func(detached, *args[1:], **kwargs)
         if name == "register_hook":
             hooked = partial(_hooked, hook=args[1])
             self._handle(name, Role.HOOK, hooked, (target,), {}, definition(args[1]))
             return func(*args, **kwargs)
         if name == "detach_":
-            held = self._handle(label, role, Tensor.detach, (target,), {})
-            return target.detach_().copy_(held.clone())
+            detached = self._handle(label, role, Tensor.detach, (target,), {})
+            return target.detach_().copy_(detached.clone())
         if works_in_place(name, kwargs):
             target.copy_(self._handle(label, role, partial(_on_a_copy, func), args, kwargs))
             return None if name == "__setitem__" else target

@@ -9,15 +9,26 @@ from torch import Tensor
 
 from derivant._backends.torch.core import internals
 
+# The ways in which values leave PyTorch for the host, by the names that `name_of` gives.
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "__dlpack__"})
-"""Methods that take values out of PyTorch and run no operator."""
+"""They export the values and run no operator, so only a function mode sees them."""
+SCALAR_ESCAPES = frozenset({"item", "__float__", "__complex__"})
+"""They give a Python number by running an operator, which a dispatch mode sees too."""
+POINTER_ESCAPES = frozenset({"data_ptr", "__cuda_array_interface__"})
+"""They give only an address. A foreign kernel may read it, or it may just be compared."""
+
+# The calls that stop a gradient.
+GRADIENT_STOPS = frozenset({"detach", "detach_", "data"})
+"""They give the same memory without its history."""
+COPYING_GRADIENT_STOPS = frozenset({"tensor", "new_tensor"})
+"""Constructors that copy a tensor without its history, by running operators."""
+
 _AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
-
-
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 
 
 def name_of(func: Any) -> str:
+    """The name of a function or method, or of the property that is being read."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
@@ -48,19 +59,22 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def tensors_within(value: Any) -> list[Tensor]:
-    """In the order in which `mapped` meets them."""
+    """The tensors in nested containers, in the order in which `mapped` meets them."""
     if isinstance(value, Tensor):
         return [value]
     if not isinstance(value, (tuple, list, dict)):
         return []
-    found = []
+    tensors = []
     for item in value.values() if isinstance(value, dict) else value:
-        found += [item] if isinstance(item, Tensor) else tensors_within(item)
-    return found
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        else:
+            tensors += tensors_within(item)
+    return tensors
 
 
 def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """Only one list deep, as an operator takes them, which is quicker."""
+    """The tensors among an operator's arguments. Quicker, as it looks only one list deep."""
     for argument in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(argument, Tensor):
             yield argument
@@ -69,6 +83,7 @@ def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
 
 
 def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that an operator writes to."""
     schema = internals.schema(func)
     names = schema.written
     if "running_mean" in schema.arguments and "backward" not in schema.name:

@@ -10,7 +10,7 @@ from derivant._backends.torch.core import selftest
 from derivant._backends.torch.core.internals import generators, hooks
 from derivant._util.errors import BadStateError
 
-_turn = threading.RLock()
+_sandbox_lock = threading.RLock()
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def grad_mode(enabled: bool) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))  # which resets the other two
+            stack.enter_context(torch.inference_mode(False))  # first, as it resets the two below
         stack.enter_context(torch.set_grad_enabled(enabled))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield
@@ -43,6 +43,7 @@ def uncompiled(call: str) -> AbstractContextManager[None]:
 
 
 def private_draws(call: str) -> AbstractContextManager[None]:
+    """This thread draws random numbers from copies of the default generators."""
     selftest.GENERATORS.require(call)
     return generators.private_draws()
 
@@ -58,5 +59,5 @@ def isolated(call: str) -> Iterator[None]:
     with uncompiled(call):
         for hook in selftest.OPERATORS, selftest.FUNCTIONS, selftest.MODULES:
             hook.require(call)
-        with _turn, private_draws(call), grad_mode(True), _nan_allowed():
+        with _sandbox_lock, private_draws(call), grad_mode(True), _nan_allowed():
             yield

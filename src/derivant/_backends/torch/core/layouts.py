@@ -16,16 +16,22 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def shaped_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """An empty tensor with the strides of `tensor`, and gaps of at most one entry's size."""
-    strides, span, extent = [1] * tensor.ndim, 1, 1
+    """An empty tensor with its axes in the memory order of `tensor`, and gaps where that has gaps.
+
+    A gap only doubles a stride, so a small slice of a large tensor stays small.
+    """
+    strides = [1] * tensor.ndim
+    new_extent, old_extent = 1, 1  # the memory that the axes so far cover
     for axis in sorted(range(tensor.ndim), key=lambda axis: (tensor.stride(axis), -axis)):
         size, stride = tensor.shape[axis], tensor.stride(axis)
-        strides[axis] = span * 2 if size > 1 and stride > extent else span
-        span, extent = strides[axis] * max(size, 1), max(stride * size, extent)
+        has_gaps = size > 1 and stride > old_extent
+        strides[axis] = 2 * new_extent if has_gaps else new_extent
+        new_extent = strides[axis] * max(size, 1)
+        old_extent = max(stride * size, old_extent)
     return torch.empty_strided(tensor.shape, strides, dtype=dtype, device=tensor.device)
 
 
-def scatter(tensor: Tensor) -> Tensor:
+def noncontiguous(tensor: Tensor) -> Tensor:
     """A leaf of the same values, with its axes in reverse order in memory and gaps between them."""
     axes = list(reversed(range(tensor.ndim)))
     spread = torch.stack([tensor.detach().permute(axes)] * 2, -1)[..., 0].permute(axes)
@@ -33,13 +39,14 @@ def scatter(tensor: Tensor) -> Tensor:
 
 
 def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The dense values of `tensor`, and a function from such values to a tensor of its layout."""
     if internals.in_functorch() or tensor.is_meta:
         raise RuntimeError("it is a meta tensor or inside a torch.func transform, and has no value")
     with torch.inference_mode(False), torch.no_grad():
         tensor = tensor.detach()
         if tensor.layout is torch.strided:
             usable = tensor.is_contiguous() and not tensor.is_inference()
-            return tensor if usable else copy(tensor), copy
+            return (tensor if usable else copy(tensor)), copy
         if tensor.is_mkldnn:
             return tensor.to_dense(), lambda values: values.to_mkldnn()
         if not masked:
@@ -60,6 +67,7 @@ def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Ten
 
 
 def _with_every_entry(tensor: Tensor) -> Tensor:
+    """The same sparse tensor, with the zeros that it leaves out stored as values."""
     dense, dense_dim, blocksize = tensor.to_dense(), tensor.dense_dim(), None
     if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc):
         end = tensor.values().ndim - dense_dim

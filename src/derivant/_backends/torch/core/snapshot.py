@@ -15,6 +15,7 @@ class _ModuleState:
     """The attributes of a module and all its children, which a forward pass may rebind."""
 
     def __init__(self, module: Module) -> None:
+        self.root = module
         self.children = list(module.modules())
         states = [state for child in self.children for state in internals.state_of(child)]
         self._states = [(state, dict(state)) for state in states]
@@ -36,25 +37,26 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._states: list[_ModuleState] = []
-        self._covered: set[int] = set()
+        self._kept_modules: set[int] = set()
         self._contents: dict[int, tuple[Tensor, Tensor]] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
 
     @property
     def roots(self) -> list[Module]:
-        return [state.children[0] for state in self._states]
+        return [state.root for state in self._states]
 
     @property
     def modules(self) -> list[Module]:
         return [child for state in self._states for child in state.children]
 
     def keep_module(self, module: Module) -> bool:
-        """Whether it is new."""
-        if id(module) in self._covered:
+        """Returns whether it was new, and not already kept as a part of another module."""
+        if id(module) in self._kept_modules:
             return False
         with internals.no_function_modes():
-            self._states.append(state := _ModuleState(module))
-        self._covered.update(map(id, state.children))
+            state = _ModuleState(module)
+        self._states.append(state)
+        self._kept_modules.update(map(id, state.children))
         return True
 
     def keep_tensor(self, tensor: Tensor) -> None:
@@ -62,7 +64,7 @@ class Snapshot:
             self._contents[id(tensor)] = tensor, tensor.detach().clone()
 
     def keep_generator(self, value: Any) -> None:
-        """Anything else is passed over, as is the default one, of which a run has a copy."""
+        """Ignores other values, and the default generator, of which each run has its own copy."""
         if not isinstance(value, torch.Generator) or generators.is_default(value):
             return
         if value not in self._generators:

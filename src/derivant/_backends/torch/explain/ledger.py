@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -14,13 +14,23 @@ from derivant._ir.execution import Buffer, Execution, Op, Value
 from derivant._ir.specs import Spec
 
 
+class _TensorValue(NamedTuple):
+    tensor: ref[Tensor]
+    value: Value
+
+
 @dataclass(slots=True)
-class _Memory:
-    watch: Any
+class _Allocation:
+    """One storage, and the values that have been read from it or written to it."""
+
+    finalizer: Any
+    """A weak reference, whose callback runs when the storage is freed."""
     latest: Value
     """What was last written here."""
     views: dict[Hashable, Value] = field(default_factory=dict)
-    tensors: dict[int, tuple[ref[Tensor], Value]] = field(default_factory=dict)
+    """By memory layout."""
+    tensors: dict[int, _TensorValue] = field(default_factory=dict)
+    """By identity, for tensors that have the same layout but are different values."""
 
 
 def _holder(tensor: Tensor) -> Any:
@@ -29,9 +39,9 @@ def _holder(tensor: Tensor) -> Any:
 
 
 def _layout(tensor: Tensor) -> MemoryLayout | None:
-    return (
-        MemoryLayout.of(tensor) if tensor.layout is torch.strided and not tensor.is_nested else None
-    )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    return MemoryLayout.of(tensor)
 
 
 def _spec(tensor: Tensor) -> Spec:
@@ -49,14 +59,15 @@ class Ledger:
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self._memories: dict[int, _Memory] = {}
+        self._allocations: dict[int, _Allocation] = {}
         self.given: dict[Value, Tensor] = {}
+        """The tensors that came from outside the run."""
         self.freed: set[Buffer] = set()
 
     def close(self) -> None:
-        self._memories.clear()
+        self._allocations.clear()
 
-    def _open(self, tensor: Tensor, holder: Any, maker: Op | None) -> _Memory:
+    def _open(self, tensor: Tensor, holder: Any, maker: Op | None) -> _Allocation:
         key, execution = id(holder), self._execution
         value = execution.value(_spec(tensor), _nbytes(tensor), maker, given=maker is None)
         if maker is None:
@@ -65,20 +76,24 @@ class Ledger:
         def free(_: Any) -> None:
             value.buffer.died = len(execution.ops)
             self.freed.add(value.buffer)
-            self._memories.pop(key, None)
+            self._allocations.pop(key, None)
 
-        self._memories[key] = memory = _Memory(ref(holder, free), value, {_layout(tensor): value})
+        memory = _Allocation(ref(holder, free), value, {_layout(tensor): value})
+        self._allocations[key] = memory
         return memory
 
     def knows(self, tensor: Tensor) -> bool:
-        return id(_holder(tensor)) in self._memories
+        return id(_holder(tensor)) in self._allocations
 
     def read(self, tensor: Tensor) -> Value:
+        """The value that a tensor holds now. One that is not known becomes an input."""
         holder = _holder(tensor)
-        memory = self._memories.get(id(holder)) or self._open(tensor, holder, None)
-        if (entry := memory.tensors.get(id(tensor))) and entry[0]() is tensor:
-            return entry[1]
-        if (layout := _layout(tensor)) not in memory.views:
+        memory = self._allocations.get(id(holder)) or self._open(tensor, holder, None)
+        known = memory.tensors.get(id(tensor))
+        if known and known.tensor() is tensor:
+            return known.value
+        layout = _layout(tensor)
+        if layout not in memory.views:
             latest = memory.latest
             value = Value(_spec(tensor), latest.buffer, latest.maker, latest)
             if latest.maker is None and tensor.is_leaf and isinstance(tensor, torch.nn.Parameter):
@@ -89,13 +104,15 @@ class Ledger:
         return memory.views[layout]
 
     def define(self, tensor: Tensor, maker: Op, *, written: bool = False) -> Value:
+        """A new value for a result of `maker`, which is `written` if it was made in place."""
         holder = _holder(tensor)
-        if (memory := self._memories.get(id(holder))) is None:
+        memory = self._allocations.get(id(holder))
+        if memory is None:
             return self._open(tensor, holder, maker).latest
         value = Value(_spec(tensor), memory.latest.buffer, maker)
         if written:
             value.buffer.nbytes = max(value.buffer.nbytes, _nbytes(tensor))
             memory.latest, memory.views, memory.tensors = value, {}, {}
         memory.views.setdefault(_layout(tensor), value)
-        memory.tensors[id(tensor)] = ref(tensor), value
+        memory.tensors[id(tensor)] = _TensorValue(ref(tensor), value)
         return value

@@ -1,4 +1,4 @@
-"""The built-in checkers' interfaces, on top of `dv.check`."""
+"""Checks as assertions: `assert_gradients`, and drop-ins for the frameworks' own checkers."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -6,17 +6,43 @@ from functools import cache
 from typing import Any
 
 from derivant import _backends
-from derivant._check.api import answer
-from derivant._check.asserting import GradientError
-from derivant._check.findings import Mode
-from derivant._check.options import Options
+from derivant._check.api import check_with_options
+from derivant._check.findings import KINDS, Mode
 from derivant._check.report import Report
-from derivant._check.request import CheckRequest, RaisedError
+from derivant._check.request import CheckRequest, FunctionRaisedError, Options
+from derivant._check.run import run_check
 from derivant._util.arguments import require_callable, require_flags, whole_number
 from derivant._util.errors import BadValueError, DerivantError
 
-_ALWAYS = frozenset({"determinism", "linearity", "modes"})
+_ALWAYS_TESTED = frozenset({"determinism", "linearity", "modes"})
+"""The properties for which the drop-ins have no flag."""
 _JAX_MODES = {"rev": Mode.REVERSE, "fwd": Mode.FORWARD, "lin": Mode.FORWARD}
+
+
+class GradientError(DerivantError, AssertionError):
+    """A check did not give "correct"."""
+
+
+def assert_gradients(
+    f: Callable[..., Any], *args: Any, allow: Collection[str] = (), **options: Any
+) -> Report:
+    """Run `dv.check(f, *args, **options)`, and raise `AssertionError` unless it is "correct".
+
+    Args:
+        allow: Kinds of finding that are intended, such as `{"cut"}` for a `detach`. The rest of
+            the derivative still has to be shown correct.
+    """
+    __tracebackhide__ = True
+    call = "assert_gradients"
+    allowed = {allow} if isinstance(allow, str) else set(allow or ())
+    known = [kind for kind in KINDS if kind != "undecided"]
+    for kind in allowed - set(known):
+        problem = f"allow holds {kind!r}, which is not a kind of finding that can be allowed"
+        raise BadValueError._at(call, problem, f"choose among {', '.join(known)}.")
+    report = check_with_options(call, f, args, options)
+    if objection := report._objection(allowed):
+        raise GradientError(objection)
+    return report
 
 
 def gradcheck(
@@ -55,27 +81,27 @@ def gradcheck(
         fast_mode=fast_mode,
     )
     require_flags("gradcheck", allow_none=True, masked=masked)
-    _require(
-        "gradcheck",
-        {
-            "check_forward_ad or check_backward_ad": check_forward_ad or check_backward_ad,
-            "check_backward_ad, for check_batched_grad": check_backward_ad
-            or not check_batched_grad,
-            "check_forward_ad, for check_batched_forward_grad": check_forward_ad
-            or not check_batched_forward_grad,
-        },
-    )
-    flags = {"undefined": check_undefined_grad, "vmap": check_batched_grad}
+    if not (check_forward_ad or check_backward_ad):
+        raise _checks_nothing("gradcheck", "check_forward_ad or check_backward_ad")
+    if check_batched_grad and not check_backward_ad:
+        raise _checks_nothing("gradcheck", "check_backward_ad, for check_batched_grad")
+    if check_batched_forward_grad and not check_forward_ad:
+        raise _checks_nothing("gradcheck", "check_forward_ad, for check_batched_forward_grad")
+    flags = {
+        "undefined": check_undefined_grad,
+        "vmap": check_batched_grad,
+        "forward vmap": check_batched_forward_grad,
+    }
     options = Options(
         "gradcheck",
         modes=_modes(check_backward_ad, check_forward_ad),
-        properties=_ALWAYS | _chosen(flags | {"forward vmap": check_batched_forward_grad}),
+        properties=_properties(flags),
         atol=atol or 0.0,
         rtol=rtol or 0.0,
-        jitter=nondet_tol,
+        nondet_tol=nondet_tol,
         masked=bool(masked),
     )
-    return _in_torch(func, inputs, options, raise_exception)
+    return _torch_verdict(func, inputs, options, raise_exception)
 
 
 def gradgradcheck(
@@ -111,30 +137,30 @@ def gradgradcheck(
         fast_mode=fast_mode,
     )
     require_flags("gradgradcheck", allow_none=True, masked=masked)
-    _require(
-        "gradgradcheck",
-        {
-            "check_fwd_over_rev or check_rev_over_rev": check_fwd_over_rev or check_rev_over_rev,
-            "check_rev_over_rev, for check_undefined_grad": check_rev_over_rev
-            or not check_undefined_grad,
-            "check_rev_over_rev, for check_batched_grad": check_rev_over_rev
-            or not check_batched_grad,
-        },
-    )
-    flags = {"undefined": check_undefined_grad, "vmap": check_batched_grad}
+    if not (check_fwd_over_rev or check_rev_over_rev):
+        raise _checks_nothing("gradgradcheck", "check_fwd_over_rev or check_rev_over_rev")
+    if check_undefined_grad and not check_rev_over_rev:
+        raise _checks_nothing("gradgradcheck", "check_rev_over_rev, for check_undefined_grad")
+    if check_batched_grad and not check_rev_over_rev:
+        raise _checks_nothing("gradgradcheck", "check_rev_over_rev, for check_batched_grad")
+    flags = {
+        "undefined": check_undefined_grad,
+        "vmap": check_batched_grad,
+        "strides": gen_non_contig_grad_outputs,
+    }
     options = Options(
         "gradgradcheck",
         orders=range(2, 3),
         modes=_modes(check_rev_over_rev, check_fwd_over_rev),
         inner_modes=(Mode.REVERSE,),
-        properties=_ALWAYS | _chosen(flags | {"strides": gen_non_contig_grad_outputs}),
+        properties=_properties(flags),
         atol=atol or 0.0,
         rtol=rtol or 0.0,
-        jitter=nondet_tol,
+        nondet_tol=nondet_tol,
         masked=bool(masked),
         cotangents=None if grad_outputs is None else _as_tuple(grad_outputs),
     )
-    return _in_torch(func, inputs, options, raise_exception)
+    return _torch_verdict(func, inputs, options, raise_exception)
 
 
 def check_grads(
@@ -152,7 +178,8 @@ def check_grads(
     is checked as "fwd".
     """
     __tracebackhide__ = True
-    call, names = "check_grads", [modes] if isinstance(modes, str) else list(modes)
+    call = "check_grads"
+    names = [modes] if isinstance(modes, str) else list(modes)
     if not names or not set(names) <= set(_JAX_MODES):
         raise BadValueError._at(call, f"modes is {modes!r}", "choose among 'fwd', 'rev' and 'lin'.")
     require_callable(call, {"f": f})
@@ -162,12 +189,12 @@ def check_grads(
         orders=range(1, whole_number(call, "order", order, least=1) + 1),
         modes=chosen,
         inner_modes=chosen,
-        properties=_ALWAYS,
+        properties=_ALWAYS_TESTED,
         atol=_tolerance(atol),
         rtol=_tolerance(rtol),
     )
     _backends.for_check("jax")  # so that NumPy arguments mean JAX
-    report = _answered(CheckRequest(f, tuple(args), options))
+    report = _run_drop_in(CheckRequest(f, tuple(args), options))
     if report.ok and report._skipped:
         raise next(iter(report._skipped.values()))
     if objection := report._objection(()):
@@ -176,32 +203,33 @@ def check_grads(
 
 def _tolerance(value: Any) -> float:
     """JAX's may be a dict by dtype."""
-    return float(max(value.values(), default=0) if isinstance(value, dict) else value or 0)
+    if isinstance(value, dict):
+        return float(max(value.values(), default=0))
+    return float(value or 0)
 
 
 def _modes(reverse: bool, forward: bool) -> tuple[Mode, ...]:
-    return (Mode.REVERSE,) * bool(reverse) + (Mode.FORWARD,) * bool(forward)
+    wanted = {Mode.REVERSE: reverse, Mode.FORWARD: forward}
+    return tuple(mode for mode in Mode if wanted[mode])
 
 
-def _chosen(flags: dict[str, bool]) -> set[str]:
-    return {name for name, wanted in flags.items() if wanted}
+def _properties(flags: dict[str, bool]) -> frozenset[str]:
+    return _ALWAYS_TESTED | {name for name, wanted in flags.items() if wanted}
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def _require(call: str, conditions: dict[str, bool]) -> None:
-    for flags, holds in conditions.items():
-        if not holds:
-            raise GradientError._at(call, "these flags would check nothing", f"set {flags}.")
+def _checks_nothing(call: str, missing_flags: str) -> GradientError:
+    return GradientError._at(call, "these flags would check nothing", f"set {missing_flags}.")
 
 
-def _answered(request: CheckRequest) -> Report:
-    """With the exception of a function that raises as it was, for callers who catch it."""
+def _run_drop_in(request: CheckRequest) -> Report:
+    """If f raises, so does this, with f's own exception, as the frameworks' checkers do."""
     try:
-        return answer(request)
-    except RaisedError as error:
+        return run_check(request)
+    except FunctionRaisedError as error:
         cause = error.__cause__
     assert cause is not None
     raise cause
@@ -213,7 +241,7 @@ def _gradcheck_error() -> type[Exception]:
     return type("GradcheckError", bases, {"__module__": "derivant.testing"})
 
 
-def _in_torch(func: Callable[..., Any], inputs: Any, options: Options, raising: bool) -> bool:
+def _torch_verdict(func: Callable[..., Any], inputs: Any, options: Options, raising: bool) -> bool:
     __tracebackhide__ = True
     require_callable(options.call, {"func": func})
     args = _as_tuple(inputs)
@@ -221,14 +249,15 @@ def _in_torch(func: Callable[..., Any], inputs: Any, options: Options, raising: 
     if not positions:
         problem = "no input is a tensor that requires grad"
         raise BadValueError._at(options.call, problem, "call .requires_grad_() on those to check.")
-    report = _answered(
+    report = _run_drop_in(
         CheckRequest(func, args, replace(options, tracked_outputs_only=True), positions)
     )
     objection = report._objection(())
-    for name, error in report._skipped.items() if report.verdict != "wrong" else ():
-        if "vmap" not in name:
-            raise error  # the mode that was asked for does not exist
-        objection = objection or f"{name} raises {error}"
+    if report.verdict != "wrong":
+        for name, error in report._skipped.items():
+            if "vmap" not in name:
+                raise error  # the mode that was asked for does not exist
+            objection = objection or f"{name} raises {error}"
     if objection and raising:
         raise _gradcheck_error()(objection)
     return not objection
