@@ -71,8 +71,8 @@ def owner(leaf: Any) -> Backend | None:
 
 def owners(tree: Any) -> list[Backend]:
     """The back ends that have arrays in `tree`."""
-    if found := owner(tree):
-        return [found]
+    if only := owner(tree):
+        return [only]
     backends = imported()
     leaves = [leaf for backend in backends for leaf in backend.flatten(tree)[0]]
     return [backend for backend in backends if any(map(backend.owns, leaves))]
@@ -80,17 +80,17 @@ def owners(tree: Any) -> list[Backend]:
 
 def candidates(tree: Any, call: str, name: str) -> list[Backend]:
     """The back end of the arrays in `tree`; if it has none, those that could serve."""
-    found = owners(tree)
-    if len(found) > 1:
+    backends = owners(tree)
+    if len(backends) > 1:
         raise mixed(call, f"{name} holds both JAX arrays and PyTorch tensors")
-    found = found or imported() or [_load(f) for f in _FRAMEWORKS if find_spec(f)][:1]
-    if not found:
+    backends = backends or imported() or [_load(f) for f in _FRAMEWORKS if find_spec(f)][:1]
+    if not backends:
         raise BadTypeError._at(
             call,
             "neither JAX nor PyTorch is installed",
             "pip install jax, or pip install torch.",
         )
-    return found
+    return backends
 
 
 def title(backend: Backend) -> str:

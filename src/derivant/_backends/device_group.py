@@ -24,7 +24,7 @@ class DeviceGroup(Protocol):
     def size(self) -> int: ...
 
     def placed(self, arrays: Sequence[Array]) -> list[Array]:
-        """Where the team can read them. What is there already stays as it is."""
+        """Where the group can read them. What is there already stays as it is."""
 
     def gathered(self, message: Any) -> Any:
         """A row for each process, from a NumPy vector of bytes that has one length for all."""
@@ -73,7 +73,7 @@ def announcing(device_group: DeviceGroup | None) -> Iterator[None]:
     """A process that fails tells the others, which would otherwise wait for it at `agree`."""
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # whatever it is, it goes on once the others have been told
         if device_group is not None and not isinstance(error, DisagreementError):
             _exchange(device_group, described(error), failed=True)
         raise

@@ -59,7 +59,8 @@ def estimate(
             time = moving(2 * written, count * work.largest)
             written -= work.free_entries
         else:
-            done, calls = spanned * instruction.extent * (1 + bool(instruction.summed)), 1
+            flops_per_term = 2 if instruction.summed else 1
+            done, calls = spanned * instruction.extent * flops_per_term, 1
             if instruction.elementwise and len(instruction.inputs) > 1:
                 written = max(written, spanned)
             time = moving(written, written)

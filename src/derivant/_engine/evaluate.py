@@ -9,7 +9,7 @@ import numpy as np
 from derivant._backends.arrays import Arrays
 from derivant._engine.passes import PassWork, launches
 from derivant._ir.graph import last_uses
-from derivant._ir.specs import Array, Shape, is_complex, with_size
+from derivant._ir.specs import Array, Shape, along, is_complex, with_size
 from derivant._linear import work
 from derivant._linear.constants import Constant, ancestry
 from derivant._linear.program import Program
@@ -107,7 +107,7 @@ class Evaluator:
             case Reshape():
                 return [xs[0].reshape((*xs[0].shape[:2], *shape))]
             case Slice(axis=axis, start=start):
-                return [xs[0][(slice(None),) * (axis + 2) + (slice(start, start + shape[axis]),)]]
+                return [xs[0][along(axis + 2, slice(start, start + shape[axis]))]]
             case Join():
                 return [self._join(step, xs, shape)]
             case Pair():
@@ -247,8 +247,8 @@ class Evaluator:
         directions = xp.vmap(call, [True] * len(inputs) + [False] * len(constants))
         if step.assumed:
             merged = [self._merge(x, at) for x, at in zip(inputs, step.assumed[0], strict=True)]
-            found = zip(directions(*merged, *constants), step.assumed[1], strict=True)
-            results = [self._unmerge(y, at, count) for y, at in found]
+            outputs = zip(directions(*merged, *constants), step.assumed[1], strict=True)
+            results = [self._unmerge(y, at, count) for y, at in outputs]
         else:
             results = list(xp.vmap(directions, [True] * len(inputs) + split)(*inputs, *constants))
         pairs = zip(results, step.output_dtypes, strict=True)

@@ -57,10 +57,10 @@ class Job:
         """The fastest chunks found within the first budget that any fit; or else the smallest."""
         for budget in budgets:
             searches = (self._search(budget, split) for split in self._splits())
-            found = min(searches, key=partial(_badness, budget))
-            if found.cost.peak_bytes <= budget:
+            fastest = min(searches, key=partial(_badness, budget))
+            if fastest.cost.peak_bytes <= budget:
                 break
-        return found
+        return fastest
 
     def _splits(self) -> Sequence[Label | None]:
         """Samples where there are enough, since they may be sharded and need no summing."""
@@ -82,10 +82,11 @@ class Job:
                 for label in labels
                 for size in _chunk_sizes(share.get(label, label.size))
             ]
-            found = min((m for m in moves if m.cost.seconds <= patience), key=badness, default=best)
-            if badness(found) >= badness(best):
+            tolerable = (move for move in moves if move.cost.seconds <= patience)
+            best_move = min(tolerable, key=badness, default=best)
+            if badness(best_move) >= badness(best):
                 return best
-            best = found
+            best = best_move
 
     def _divisible(self) -> list[Label]:
         """The labels that a loop may run over, those of the largest arrays first."""

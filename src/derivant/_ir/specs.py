@@ -87,12 +87,17 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def along(axis: int, part: slice) -> tuple[slice, ...]:
+    """The subscript that takes `part` of one axis, and all of every other."""
+    return (slice(None),) * axis + (part,)
+
+
 def squeezed(array: Any, first: int = 0) -> Any:
     """A NumPy array, with size 1 for each axis, from `first` on, along which it is constant."""
     for axis in range(first, array.ndim):
         if array.shape[axis] > 1:
-            start = array[(slice(None),) * axis + (slice(1),)]
-            last = array[(slice(None),) * axis + (slice(-1, None),)]
+            start = array[along(axis, slice(1))]
+            last = array[along(axis, slice(-1, None))]
             if not array.strides[axis] or ((start == last).all() and (start == array).all()):
                 array = start
     return array

@@ -43,14 +43,14 @@ class Program:
 
     def complex_values(self) -> set[int]:
         """Only native steps turn real values into complex ones, and back."""
-        found: set[int] = set()
+        values: set[int] = set()
         for step in self.steps:
             if isinstance(step, Native):
                 dtypes = zip(step.outputs, step.output_dtypes, strict=True)
-                found.update(value for value, dtype in dtypes if is_complex(dtype))
-            elif not found.isdisjoint(step.inputs):
-                found.update(step.outputs)
-        return found
+                values.update(value for value, dtype in dtypes if is_complex(dtype))
+            elif not values.isdisjoint(step.inputs):
+                values.update(step.outputs)
+        return values
 
     def obstacle_to_transposing(self) -> Reason | None:
         for step in self.steps:

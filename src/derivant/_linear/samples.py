@@ -132,9 +132,10 @@ def _through_native(
 ) -> tuple[Step, list[Fate]] | None:
     if step.axes is None or len(positions) < len(step.inputs):
         return None
-    found = {(step.axes.inputs[i][at.axis], at.inner) for i, at in positions.items()}
-    label, inner = found.pop()
-    if found or label is None:
+    (label, inner), *others = {
+        (step.axes.inputs[i][at.axis], at.inner) for i, at in positions.items()
+    }
+    if others or label is None:
         return None
     position = Position(0, inner)
     uses = zip(step.constants, step.axes.constants, strict=True)

@@ -30,7 +30,7 @@ def flops(step: Step, shapes: Sequence[Shape]) -> float:
         )
     if isinstance(step, Einsum):
         sizes = dict(zip(step.before + step.after, touched[0] + touched[1], strict=True))
-        return prod(sizes.values()) * (1 + multiplies_matrices(step, shapes))
+        return prod(sizes.values()) * (2 if multiplies_matrices(step, shapes) else 1)
     return 0 if is_view(step) else sum(map(prod, touched[:-1]))
 
 
@@ -40,7 +40,7 @@ def entries(step: Step, shapes: Sequence[Shape]) -> float:
     if isinstance(step, Native):
         complex_values = any("complex" in dtype for dtype in step.output_dtypes)
         read = sum(prod(shapes[value]) for value in step.inputs)
-        return (written + step.scratch * (read + written)) * (1 + complex_values)
+        return (written + step.scratch * (read + written)) * (2 if complex_values else 1)
     if isinstance(step, Pair | Rearrange):
         return written + max(prod(shapes[value]) for value in step.inputs)
     return 0 if is_view(step) else written

@@ -80,7 +80,8 @@ class Estimator:
         product = self._derivative.work.free_entries
         entries = _COPIES * ((chunk - 1) * product + chunk * vector)
         entries += _SKETCH_COPIES * self.rank * layout.samples * self._width
-        return entries * itemsize(complex_dtype(self.structure.dtype)) / (2 - self._complex)
+        real = self.structure.dtype
+        return entries * itemsize(complex_dtype(real) if self._complex else real)
 
     @property
     def least_bytes(self) -> float:
@@ -135,8 +136,8 @@ class Estimator:
             return self._terms(_PROBES, pull, draws, operands)
 
         def sums(draws: Array, operands: Sequence[Array]) -> list[Array]:
-            found = terms(draws, operands[1:]) - operands[0]
-            return [found.sum(0), (abs(xp.stop_gradient(found)) ** 2).sum(0)]
+            deviations = terms(draws, operands[1:]) - operands[0]
+            return [deviations.sum(0), (abs(xp.stop_gradient(deviations)) ** 2).sum(0)]
 
         # Squares are taken about the first probe's term, so that they do not cancel.
         operands = [seed, *constants, *bases]

@@ -27,7 +27,7 @@ class Side:
     @cached_property
     def shapes(self) -> list[Shape]:
         """The shape of each leaf for one sample."""
-        return [spec.shape[self.batched :] for spec in self.specs]
+        return [spec.shape[1:] if self.batched else spec.shape for spec in self.specs]
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -47,14 +47,14 @@ class Side:
 
     @cached_property
     def components(self) -> list[Component]:
-        found = []
+        components = []
         for leaf, spec in enumerate(self.specs):
             if is_complex(spec.dtype):
                 real = Spec(spec.shape, working_dtype(spec.dtype))
-                found += [Component(leaf, 1, real), Component(leaf, 1j, real)]
+                components += [Component(leaf, 1, real), Component(leaf, 1j, real)]
             else:
-                found.append(Component(leaf, 1, spec))
-        return found
+                components.append(Component(leaf, 1, spec))
+        return components
 
 
 @dataclass(frozen=True)

@@ -114,11 +114,11 @@ class Matrix:
         """The first column within its leaf, and the task, of each block of columns."""
         layout = self.structure.layout
         column_bytes = result_spec(layout, Task(Kind.COLUMNS, transposed, 0, 1)).nbytes
-        # A block of a mode that the derivative lacks costs a sweep over all rows, so take few.
+        # A block of a mode that the derivative lacks costs a pass over all rows, so take few.
         one_mode = request.forced is not None and request.forced.native
         lacking = one_mode or isinstance(self.structure.program(not transposed), Reason)
-        sweeps = lacking and transposed == self.structure.forward
-        room = self.budget // 4 if sweeps else min(self.budget // 4, _BLOCK_BYTES)
+        needs_all_rows = lacking and transposed == self.structure.forward
+        room = self.budget // 4 if needs_all_rows else min(self.budget // 4, _BLOCK_BYTES)
         width = max(1, room // max(1, column_bytes))
         for leaf, size in enumerate(layout.sides(transposed)[1].sizes):
             for start in range(0, size, width):
@@ -127,7 +127,8 @@ class Matrix:
     def _require_room(self, spec: Spec, task: Task, request: MemberCall) -> None:
         room = capacity(self.xp.device)
         if spec.nbytes > room:
-            shape = " × ".join(f"{n:,}" for n in spec.shape[self.structure.layout.batch is None :])
+            sizes = spec.shape[1:] if self.structure.layout.batch is None else spec.shape
+            shape = " × ".join(f"{n:,}" for n in sizes)
             raise MemoryBudgetError._at(
                 request.call,
                 f"the {task.kind.value} itself, {shape} in {spec.dtype}, takes "

@@ -29,7 +29,7 @@ def probe(
         given: Any = slots
         constants = compute_constants(xp, step.uses, given)
         if (origins := _origins(xp, step, constants, inputs, outputs)) is not None:
-            return [(np.flatnonzero(found >= 0), found[found >= 0]) for found in origins]
+            return [(np.flatnonzero(origin >= 0), origin[origin >= 0]) for origin in origins]
         if not step.transposable:
             return None
         # An output adds up several entries. Then each of those goes to one output only.

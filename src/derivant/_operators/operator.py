@@ -74,7 +74,8 @@ class Jacobian:
     def shape(self) -> tuple[int, ...]:
         """`(m, n)`, or `(B, m, n)` for a batch."""
         batch = self._matrix.structure.layout.batch
-        return (*([] if batch is None else [batch]), *(side.size for side in self._sides))
+        m, n = (side.size for side in self._sides)
+        return (m, n) if batch is None else (batch, m, n)
 
     @property
     def T(self) -> "Jacobian":
@@ -116,8 +117,10 @@ class Jacobian:
         result = self._compute(_look_up(_NORMS, per, "per", request), request)
         if per is None:
             return self._unbatched(result)
-        leaves = self._columns if per == "input" else self._rows
-        return leaves.split(result, self._sides[per == "input"])
+        rows, columns = self._sides
+        if per == "input":
+            return self._columns.split(result, columns)
+        return self._rows.split(result, rows)
 
     @member
     def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
@@ -173,10 +176,10 @@ class Jacobian:
         kind = self._task(_look_up(_ESTIMATED, quantity, "quantity", request), request).kind
         with matrix.linearization.session(request.call) as finish:
             value, stderr = exports.estimate(matrix, kind, probes, seed, request)
-            found = finish(self._conj(value)), stderr
+            parts = finish(self._conj(value)), stderr
         if kind is Kind.DIAGONAL:
-            return Estimate(*(self._columns.split(part, self._sides[1]) for part in found))
-        return Estimate(*(self._unbatched(part[:, 0]) for part in found))
+            return Estimate(*(self._columns.split(part, self._sides[1]) for part in parts))
+        return Estimate(*(self._unbatched(part[:, 0]) for part in parts))
 
     def as_linear_operator(self) -> Any:
         """A SciPy `LinearOperator` on flat NumPy vectors. A batch is block diagonal."""
@@ -231,9 +234,10 @@ class Jacobian:
         if (per is not None and kind is not Kind.NORM) or (center and kind is not Kind.GRAM):
             problem = f"{quantity} does not take {'center' if center else 'per'}="
             raise BadValueError._at(request.call, problem, "leave that option out.")
-        kind = (
-            _look_up(_NORMS, per, "per", request) if per else Kind.CENTRED_GRAM if center else kind
-        )
+        if per:
+            kind = _look_up(_NORMS, per, "per", request)
+        elif center:
+            kind = Kind.CENTRED_GRAM
         task = self._task(kind, request)
         if kind is Kind.COLUMNS:
             _, task = next(self._matrix.column_tasks(self._transposed, request), (0, task))

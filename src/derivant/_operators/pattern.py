@@ -79,9 +79,9 @@ def _detect(structure: Structure, indices: Indices | None, patient: bool) -> Pat
         program, unions, partial(probe, structure.xp, indices.arrays if indices else {})
     )
     try:
-        found = zip(detector.run(seeds, patient=patient), sinks.components, strict=True)
+        reached = zip(detector.run(seeds, patient=patient), sinks.components, strict=True)
         total = seeds[0].table.shape[1]
-        filled = [sets or empty(part.spec.shape, total) for sets, part in found]
+        filled = [sets or empty(part.spec.shape, total) for sets, part in reached]
         matrix = matrix_of(filled, unions, batched)
     except TooDenseError:
         matrix = None
@@ -103,8 +103,8 @@ def _detect(structure: Structure, indices: Indices | None, patient: bool) -> Pat
 def _index_slots(program: Program) -> Iterator[int]:
     for step in program.steps:
         if isinstance(step, Native) and isinstance(step.reach, Moves):
-            found = ancestry(use.constant for use in step.uses)
-            yield from (constant.slot for constant in found if constant.slot is not None)
+            read = ancestry(use.constant for use in step.uses)
+            yield from (constant.slot for constant in read if constant.slot is not None)
 
 
 def indices_of(structure: Structure, slots: Sequence[Array], *, needed: bool) -> Indices | None:

@@ -74,7 +74,8 @@ def explain(
             while role in loop:
                 role = f"other {role}"
             loop[role] = size, label.size
-        chunks += [loop] if loop else []
+        if loop:
+            chunks.append(loop)
     notes = [note.explain(graph) for note in (*remarks, *recipe.candidate.notes)]
     workers = choice.structure.xp.device.workers
     for role in dict.fromkeys(c.split.role for c in recipe.chunkings if c.split):
@@ -84,8 +85,9 @@ def explain(
         origins = {s.origin for s in getattr(program, "steps", ()) if isinstance(s, Native)}
         general = [node for i, node in enumerate(graph.nodes) if i in origins]
         if general:
-            more = f" and {counted(len(general) - 1, 'other operation')}" * (len(general) > 1)
-            notes.append(f"no contraction rule, so streamed through: {general[0].describe()}{more}")
+            first, *others = general
+            more = f" and {counted(len(others), 'other operation')}" if others else ""
+            notes.append(f"no contraction rule, so streamed through: {first.describe()}{more}")
     rejected = sorted(choice.rejections, key=lambda rejection: ROUTES.index(rejection.route))
     return Plan(
         choice.task.kind.value,

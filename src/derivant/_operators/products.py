@@ -97,7 +97,8 @@ def _direct(structure: Structure, transposed: bool, native: bool) -> tuple[_Prod
         result = one_pass(structure, derivative, forward, constants, pull, vector)[0]
         result = xp.cast(result, structure.layout.dtype)
         passed = [] if structure.linear else [loop.linearity(structure).test(slots, pull)]
-        passed += [is_finite(xp, result)] * discards
+        if discards:
+            passed.append(is_finite(xp, result))
         return result, all_of(xp, passed)
 
     return xp.compile(run) if structure.pure else run, discards or not structure.linear

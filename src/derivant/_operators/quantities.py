@@ -58,13 +58,13 @@ class Quantity:
         if kind is Kind.CENTRED_GRAM and not self.expanded:
             terms = [centred for term in terms for centred in self._centred(term)]
         if kind in _NORM_AXES:
-            found = self._norms(terms)
+            summands = self._norms(terms)
         elif kind in GRAMS:
-            found = self._gram(terms)
+            summands = self._gram(terms)
         else:
-            found = (summand for term in terms for summand in self._linear(term))
+            summands = (summand for term in terms for summand in self._linear(term))
         magnitudes = map(self._magnitude, terms) if self.expanded and kind in QUADRATIC else ()
-        return [*found, *magnitudes]
+        return [*summands, *magnitudes]
 
     def _offsets(self, term: BlockTerm) -> tuple[int, int, int]:
         rows, columns = self.structure.layout.sides(self.task.transposed)
@@ -105,7 +105,7 @@ class Quantity:
         elif kind is Kind.PRODUCT:
             yield self._summand(network.times(self._extra(term.column, term)), [_ROWS], offsets)
         elif (diagonal := self._diagonal(network, offsets[_ROWS] - offsets[_COLUMNS])) is not None:
-            yield self._summand(diagonal, [_COLUMNS] * (kind is Kind.DIAGONAL), offsets)
+            yield self._summand(diagonal, [_COLUMNS] if kind is Kind.DIAGONAL else [], offsets)
 
     def _diagonal(self, network: Network, shift: int) -> Network | None:
         """The entries of a block whose column is their row plus `shift`."""
@@ -150,13 +150,14 @@ class Quantity:
         """Subtract the mean row from a plain block, before it is multiplied and can cancel."""
         network, layout = term.network, self.structure.layout
         (block,) = network.factors
-        mean = self._extra(2 * term.column + (network.scale == 1j), term)
+        real_part, imaginary_part = 2 * term.column, 2 * term.column + 1
+        mean = self._extra(imaginary_part if network.scale == 1j else real_part, term)
         yield term._replace(network=replace(network, factors=(replace(block, minus=mean),)))
         real_rows = not self.task.transposed and not is_complex(
             layout.outputs.specs[term.row].dtype
         )
         if real_rows and is_complex(layout.dtype):
-            imaginary = self._extra(2 * term.column + 1, term)
+            imaginary = self._extra(imaginary_part, term)
             yield term._replace(network=Network(network.indices, (imaginary,), -1j))
 
 

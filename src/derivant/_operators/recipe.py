@@ -45,8 +45,11 @@ class Recipe:
     def claims(self) -> list[Reason]:
         """What is tested on each run. If a test fails, the result is computed another way."""
         claims = [check.claim for check in self.candidate.checks]
-        claims += [Reason("the result is finite")] * self._can_overflow
-        return claims + [Reason("its Gram forms have not cancelled")] * self._can_cancel
+        if self._can_overflow:
+            claims.append(Reason("the result is finite"))
+        if self._can_cancel:
+            claims.append(Reason("its Gram forms have not cancelled"))
+        return claims
 
     @cached_property
     def _executables(self) -> list[Executable]:
@@ -98,7 +101,7 @@ class Recipe:
 
 def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> int:
     """The working memory that a candidate needs outside its jobs."""
-    copies = _CENTRING_COPIES * (task.kind is Kind.CENTRED_GRAM and candidate.is_expanded)
+    copies = _CENTRING_COPIES if task.kind is Kind.CENTRED_GRAM and candidate.is_expanded else 0
     if structure.xp.device.fuses and (candidate.checks or _can_overflow(structure, candidate)):
         copies += 1  # a compiled branch copies the result that it lets through
     assembly = candidate.assembly or Assembly(())

@@ -105,7 +105,7 @@ class Structure(_Memo):
         program = self.program(forward)
         assert isinstance(program, Program)
         return self.remember(
-            ("strand", forward, source),
+            ("subprogram", forward, source),
             lambda: program.between([program.sources[source]], program.sinks),
         )
 
@@ -126,8 +126,8 @@ class Structure(_Memo):
         specs = [part.spec for part in self.layout.sides(self.forward)[1].components]
 
         def once(*seeds: Array) -> list[Array]:
-            found = zip(derivative.run(xp, slots, seeds), specs, strict=True)
-            return [xp.full(spec.shape, 0, spec.dtype) if y is None else y for y, spec in found]
+            results = zip(derivative.run(xp, slots, seeds), specs, strict=True)
+            return [xp.full(spec.shape, 0, spec.dtype) if y is None else y for y, spec in results]
 
         return xp.vmap(once, [True] * len(stacked))(*stacked)
 

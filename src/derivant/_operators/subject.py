@@ -113,8 +113,8 @@ def with_subject(
     require_flags(call, batched=batched, has_aux=has_aux)
     refuse_iterators(x, call)
     budget = parse_budget(memory, call)
-    found = _backends.candidates(x, call, "x")
-    *others, last = [b for b in found if type(devices).__module__.startswith(b.name)] or found
+    possible = _backends.candidates(x, call, "x")
+    *others, last = [b for b in possible if type(devices).__module__.startswith(b.name)] or possible
 
     def using(backend: Backend) -> T:
         device_group = None
@@ -158,7 +158,7 @@ def _call(
         result = f(x)
     except DerivantError:
         raise
-    except Exception as error:
+    except Exception as error:  # whatever f raises goes on, unless the cause is a mix-up
         if other := _backends.foreign_framework(error, backend):
             raise WrongFrameworkError(other) from error
         raise

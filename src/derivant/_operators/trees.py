@@ -68,15 +68,15 @@ class Leaves:
                 raise BadTypeError._at(call, problem, fix)
             leaves.append(xp.asarray(array))
             if tuple(leaves[-1].shape) != spec.shape:
-                found, place = tuple(leaves[-1].shape), part + self.path(leaf)
-                problem = f"{title} has shape {found} where {place} has shape {spec.shape}"
+                shape, place = tuple(leaves[-1].shape), part + self.path(leaf)
+                problem = f"{title} has shape {shape} where {place} has shape {spec.shape}"
                 raise BadValueError._at(call, problem, fix)
         return leaves
 
 
 def nested(dense: Array, outer: Leaves, inner: Leaves, rows: Side, columns: Side) -> Any:
     """A matrix for each sample, in the layout of `jax.jacobian` and `torch.func.jacrev`."""
-    batch = tuple(dense.shape[: rows.batched])
+    batch = (len(dense),) if rows.batched else ()
 
     def block(i: int, j: int) -> Array:
         shape = batch + rows.shapes[i] + columns.shapes[j]

@@ -59,7 +59,7 @@ def _greedy(columns: Links, order: Any) -> Any:
     taken = [0] * columns.shape[1]  # for each row, a bit for each colour that it has
     for start in range(0, len(order), _BLOCK):
         block = columns[order[start : start + _BLOCK]]
-        ends, entries, found = block.indptr.tolist(), block.indices.tolist(), []
+        ends, entries, chosen = block.indptr.tolist(), block.indices.tolist(), []
         for first, last in pairwise(ends):
             rows, used = entries[first:last], 0
             for row in rows:
@@ -67,6 +67,6 @@ def _greedy(columns: Links, order: Any) -> Any:
             free = ~used & (used + 1)
             for row in rows:
                 taken[row] |= free
-            found.append(free.bit_length() - 1)
-        colours[order[start : start + _BLOCK]] = found
+            chosen.append(free.bit_length() - 1)
+        colours[order[start : start + _BLOCK]] = chosen
     return colours

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from derivant._ir.graph import last_uses
-from derivant._ir.specs import Shape, with_size
+from derivant._ir.specs import Shape, along, with_size
 from derivant._linear.program import Program
 from derivant._linear.reach import Bins, Moves, Nested, Pairs, Separable
 from derivant._linear.sparsity import nested
@@ -74,12 +74,13 @@ class Detector:
             case Reshape():
                 return [x.reshaped(shape)]
             case Slice(axis=axis, start=start):
-                window = (slice(None),) * axis + (slice(start, start + shape[axis]),)
+                window = along(axis, slice(start, start + shape[axis]))
                 return [trimmed(x.viewed(np.broadcast_to(x.which, x.shape)[window]))]
             case Join(axis=axis):
                 parts, end = [], 0
                 for start, part in [*zip(step.starts, present, strict=True), (shape[axis], None)]:
-                    parts += [empty(with_size(shape, axis, start - end), total)] * int(start > end)
+                    if start > end:
+                        parts.append(empty(with_size(shape, axis, start - end), total))
                     if part is not None:
                         parts.append(part)
                         end = start + part.shape[axis]
@@ -105,13 +106,13 @@ class Detector:
     def _native(self, step: Native, inputs: Sequence[Sets], shapes: list[Shape]) -> list[Sets]:
         if isinstance(step.reach, Separable):
             return [self._separable(step.reach, inputs[0], shapes[0])]
-        if (found := self._pairs(step, [x.shape for x in inputs], shapes)) is not None:
+        if (reads := self._pairs(step, [x.shape for x in inputs], shapes)) is not None:
             whiches, table = self.unions.stacked(inputs)
             spread = (np.broadcast_to(w, x.shape) for w, x in zip(whiches, inputs, strict=True))
             which = np.concatenate([part.ravel() for part in spread])
             return [
                 self.unions.read(pairs, shape, which, table)
-                for pairs, shape in zip(found, shapes, strict=True)
+                for pairs, shape in zip(reads, shapes, strict=True)
             ]
         befores = step.axes.inputs if step.axes else [(None,) * len(x.shape) for x in inputs]
         afters = step.axes.outputs if step.axes else [(None,) * len(shape) for shape in shapes]
@@ -139,9 +140,10 @@ class Detector:
         if not isinstance(step.reach, Moves) or self.probe is None:
             return None
         self.unions.spend(sum(map(prod, [*inputs, *outputs])))
-        found = self.probe(step, inputs, outputs)
-        self.blind += [step] * (found is None)
-        return found
+        pairs = self.probe(step, inputs, outputs)
+        if pairs is None:
+            self.blind.append(step)
+        return pairs
 
     def _links(self, program: Program, unions: Unions) -> list[Links | None]:
         """For each sink of a nested program, its entries against those of all sources."""
@@ -153,9 +155,9 @@ class Detector:
             zeros = all(use.constant.zero for use in step.uses)
             return probe(step, *shapes) if probe and zeros else None
 
-        found = Detector(program, unions, unaided).run(seeds, patient=True)
-        unions.spend(sum(sets.count for sets in found if sets))
-        return [sets and sets.table[sets.flat] for sets in found]
+        sinks = Detector(program, unions, unaided).run(seeds, patient=True)
+        unions.spend(sum(sets.count for sets in sinks if sets))
+        return [sets and sets.table[sets.flat] for sets in sinks]
 
     def _separable(self, reach: Separable, x: Sets, shape: Shape) -> Sets:
         order = [source for source, _ in reach.axes]

@@ -19,11 +19,11 @@ def pairs(
     unions: Unions,
 ) -> list[Pairs]:
     """For each output, the entries of all inputs that it reads."""
-    found = [
+    by_body = [
         _Unrolling(reach, body, matrices, inputs, unions).outputs(outputs)
         for body, matrices in zip(reach.bodies, bodies, strict=True)
     ]
-    return [sum(choices[1:], choices[0]).nonzero() for choices in zip(*found, strict=True)]
+    return [sum(choices[1:], choices[0]).nonzero() for choices in zip(*by_body, strict=True)]
 
 
 def _zeros(rows: int, columns: int) -> Links:
@@ -52,8 +52,8 @@ class _Unrolling:
         self.state = np.flatnonzero(np.isin(positions, self.carried))
 
     def _sink(self, position: int, size: int) -> Links:
-        found = self.sinks.get(position)
-        return _zeros(size, self.width) if found is None else found
+        matrix = self.sinks.get(position)
+        return _zeros(size, self.width) if matrix is None else matrix
 
     def _given(self, *, state: bool) -> Links:
         """What the body's inputs read from outside: the first state, or the rest on every trip."""
@@ -101,14 +101,14 @@ class _Unrolling:
         given = self._given(state=False)
         before, last = self._states(given)
         ends = np.cumsum([0, *(self.sizes[i] for i in self.carried)])
-        found = []
+        matrices = []
         for position, shape in zip(self.reach.outputs, shapes, strict=True):
             if position < self.reach.carried:
                 place = self.carried.index(position + self.reach.fixed)
-                found.append(last[ends[place] : ends[place + 1]])
+                matrices.append(last[ends[place] : ends[place + 1]])
                 continue
             sink = self._sink(position, prod(shape) // self.trips)
             rows = self._each_trip(sink, given) + self._each_trip(sink[:, self.state], before)
             order = np.arange(prod(shape)).reshape(self.trips, -1)
-            found.append(rows[order[::-1].ravel()] if self.reach.reverse else rows)
-        return found
+            matrices.append(rows[order[::-1].ravel()] if self.reach.reverse else rows)
+        return matrices

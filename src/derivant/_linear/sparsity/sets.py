@@ -118,9 +118,9 @@ class Unions:
             pairs = outputs, np.zeros_like(outputs)
         self.spend(len(lines) * len(pairs[0]))
         flat = (lines * size + pairs[0]).ravel(), (lines * length + pairs[1]).ravel()
-        found = self.read(flat, (*which.shape[:-1], size), which.ravel(), sets.table)
+        unions = self.read(flat, (*which.shape[:-1], size), which.ravel(), sets.table)
         shape = with_size(sets.shape, axis, size)
-        return Sets(shape, np.moveaxis(found.which, -1, axis), found.table)
+        return Sets(shape, np.moveaxis(unions.which, -1, axis), unions.table)
 
     def over(self, sets: Sets, axes: Sequence[int]) -> Sets:
         """The union over some axes, which stay with size 1."""
@@ -147,8 +147,8 @@ class Unions:
             return parts[0].spread(shape)
         whiches, table = self.stacked(parts)
         which = np.stack(np.broadcast_arrays(*whiches))
-        found = self.over(Sets(which.shape, which, table), [0])
-        return Sets(shape, found.which[0], found.table)
+        merged = self.over(Sets(which.shape, which, table), [0])
+        return Sets(shape, merged.which[0], merged.table)
 
     def joined(self, parts: Sequence[Sets], axis: int) -> Sets:
         whiches, table = self.stacked(parts)

@@ -59,20 +59,20 @@ def candidates(
     if not natively and isinstance(structure.program(not recorded), Program):
         modes.append(not recorded)
     most = float("inf") if patient else 2 * SPARSE_ENOUGH * directions
-    found = (task.indices or structure).remember(
+    covering = (task.indices or structure).remember(
         ("cover", patient, natively),
         partial(cover, pattern.matrix, modes, structure.symmetric, most),
     )
-    if isinstance(found, int):
+    if isinstance(covering, int):
         lost = pattern.lost or Reason("the pattern is full")
-        text = f"it needs at least {found:,} products of {directions:,}: {lost.text}"
+        text = f"it needs at least {covering:,} products of {directions:,}: {lost.text}"
         yield Rejection(COLOUR, "", lost._replace(text=text))
         return
     # Where it is compiled, the framework's derivative costs no more, and needs no guard.
     unguarded = (
-        structure.discards and structure.pure and [p.forward for p in found.parts] == [recorded]
+        structure.discards and structure.pure and [p.forward for p in covering.parts] == [recorded]
     )
-    candidate = _Assembler(structure, task, pattern, found, natively or unguarded).candidate()
+    candidate = _Assembler(structure, task, pattern, covering, natively or unguarded).candidate()
     yield replace(candidate, route=LOOP) if natively else candidate
 
 
@@ -91,7 +91,8 @@ class _Assembler:
         method = " and ".join(
             f"{counted(p.products, 'colour')} of {names[p.forward]}" for p in parts
         )
-        method += ", mirrored by symmetry" * self.cover.mirrored
+        if self.cover.mirrored:
+            method += ", mirrored by symmetry"
         share = f"{100 * self.pattern.density:.2g}% of the matrix"
         notes = [Reason(f"the pattern has {self.pattern.matrix.nnz:,} entries, {share}")]
         if self.pattern.lost and self.pattern.density > SPARSE_ENOUGH:
@@ -146,10 +147,13 @@ class _Assembler:
         starts = np.cumsum([0, *sizes]).tolist()
 
         def masked(which: Array, owned: Array, blocks: Sequence[Array]) -> list[Array]:
-            found = zip(blocks, starts, sizes, strict=False)
-            return [xp.where(owned[start : start + size], y, 0) for y, start, size in found]
+            windows = zip(blocks, starts, sizes, strict=False)
+            return [xp.where(owned[start : start + size], y, 0) for y, start, size in windows]
 
-        products = self._pass(part, part.owned, (lambda *a: a[2]) if part.owned.all() else masked)
+        def unmasked(which: Array, owned: Array, blocks: Sequence[Array]) -> list[Array]:
+            return list(blocks)
+
+        products = self._pass(part, part.owned, unmasked if part.owned.all() else masked)
         colours = new_index("colours", part.forward, part.products)
         numbers = counting(part.products)
         for sink, (each, size) in enumerate(zip(sinks.components, sizes, strict=True)):

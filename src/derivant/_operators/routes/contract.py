@@ -1,6 +1,6 @@
 """The contract route: leave parts of the linear program as tensor networks, and stream the rest.
 
-A strand is cut into a head, a body and a tail. The head and tail stay symbolic, so their wide
+A subprogram is cut into a head, a body and a tail. The head and tail stay symbolic, so their wide
 matrices can be multiplied with each other, once, in place of with every direction.
 """
 
@@ -18,6 +18,10 @@ from derivant._operators.routes.subprograms import Subprogram
 from derivant._operators.tasks import BlockTerm
 
 Method = Callable[[Subprogram], Sequence[BlockTerm]]
+_SAMPLES, _DIRECTIONS, _ENTRIES = range(3)
+"""The open indices of a network."""
+_HEAD = 3
+"""Where those of a head start, once it stands beside a tail."""
 
 
 def whole(subprogram: Subprogram) -> list[BlockTerm]:
@@ -46,7 +50,7 @@ def cut_between_streams(subprogram: Subprogram) -> list[BlockTerm]:
         raise NoExpansionError(*obstacle)
     backwards = head.transposed([head.shapes[rest.sources[0]]])
     (networks,) = _streamed_with_tail(subprogram, backwards, bottleneck)
-    turned = [n.with_indices([n.indices[0], n.indices[2], n.indices[1]]) for n in networks]
+    turned = [_select(network, _SAMPLES, _ENTRIES, _DIRECTIONS) for network in networks]
     return _joined(subprogram, turned, rest, bottleneck)
 
 
@@ -91,10 +95,19 @@ def _joined(
     for tails in _streamed_with_tail(subprogram, rest, bottleneck):
         if len(heads) * len(tails) > MOST_TERMS:
             raise NoExpansionError("too many paths cross the narrowest point", None)
-        networks = [tail.beside(head, "head") for head in heads for tail in tails]
-        networks = [network.joined(0, 3).joined(1, 5) for network in networks]
-        sinks.append([n.with_indices([n.indices[0], n.indices[4], n.indices[2]]) for n in networks])
+        sinks.append([_composed(head, tail) for head in heads for tail in tails])
     return _terms(subprogram, sinks)
+
+
+def _composed(head: Network, tail: Network) -> Network:
+    """The entries of `head` are the directions of `tail`."""
+    both = tail.beside(head, "head")
+    both = both.joined(_SAMPLES, _HEAD + _SAMPLES).joined(_DIRECTIONS, _HEAD + _ENTRIES)
+    return _select(both, _SAMPLES, _HEAD + _DIRECTIONS, _ENTRIES)
+
+
+def _select(network: Network, *positions: int) -> Network:
+    return network.with_indices([network.indices[position] for position in positions])
 
 
 def _cut(program: Program) -> tuple[Program, Program, Index]:
@@ -105,7 +118,7 @@ def _cut(program: Program) -> tuple[Program, Program, Index]:
         program.between(program.sources, [bottleneck]),
         program.between([bottleneck], program.sinks),
     )
-    return head, rest, new_index("inner", "waist", program.size(bottleneck))
+    return head, rest, new_index("inner", "bottleneck", program.size(bottleneck))
 
 
 def _bottlenecks(program: Program) -> Iterator[int]:

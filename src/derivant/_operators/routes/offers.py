@@ -53,7 +53,7 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
 def _in_mode(structure: Structure, task: Task, forward: bool) -> Iterator[Candidate | Rejection]:
     mode = "columns in forward mode" if forward else "rows in reverse mode"
     sources, sinks = structure.layout.sides(forward)
-    # Gram matrices and blocks of columns cost one sweep only if the columns are the directions.
+    # Gram matrices and blocks of columns cost one pass only if the columns are the directions.
     suits = task.kind in (Kind.GRAM, Kind.CENTRED_GRAM, Kind.COLUMNS) and forward != task.transposed
     suits &= task.kind is Kind.COLUMNS or len(sources.specs) <= _MOST_SOURCES
     if forward != structure.forward and not suits and sources.size > _WORTH_TRYING * sinks.size:

@@ -1,4 +1,4 @@
-"""Strands: the derivative from one leaf, for one sample, ready for a route to write as terms."""
+"""The linear program from one leaf, for one sample, ready for a route to write as terms."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ class Subprogram:
     ends: Ends
     program: Program
     sinks: tuple[int, ...]
-    """The sink components that this strand answers for."""
+    """The sink components that this subprogram answers for."""
     samples: Index = ()
     folded: frozenset[int] | None = None
     """Set where there is no batch, but the source's first axis was found to act as one.
@@ -96,7 +96,7 @@ class Subprogram:
 
 
 def plain_subprograms(structure: Structure, task: Task, forward: bool) -> list[Subprogram] | Reason:
-    """A strand for each source, split by sample if there is a batch."""
+    """A subprogram for each source, split by sample if there is a batch."""
     program = structure.program(forward)
     if isinstance(program, Reason):
         return program
@@ -119,9 +119,9 @@ def plain_subprograms(structure: Structure, task: Task, forward: bool) -> list[S
 
 
 def folded_subprograms(structure: Structure, task: Task) -> tuple[list[Subprogram], list[Reason]]:
-    """For an unbatched function of parameters: strands split along the first axis of the output.
+    """For an unbatched function of parameters: split along the first axis of the output.
 
-    Sinks that this axis cannot be followed to get a plain strand, and a note that says why.
+    Sinks that this axis cannot be followed to get a plain subprogram, and a note that says why.
     """
     subprograms: list[Subprogram] = []
     notes = []

@@ -200,8 +200,8 @@ class _Arrays:
 
     def known(self, array: Array) -> Any | None:
         with self.at_once():
-            found = folded(array)
-        return None if found is None else np.asarray(found)
+            values = folded(array)
+        return None if values is None else np.asarray(values)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)

@@ -53,15 +53,15 @@ class Types(NamedTuple):
     @classmethod
     def of(cls, eqn: Any) -> "Types | None":
         types = [type_of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
-        if (found := next(filter(None, types), None)) is None:
+        if (first := next(filter(None, types), None)) is None:
             return None
-        operands, automatic = types[: len(eqn.invars)], _automatic(found.mesh)
+        operands, automatic = types[: len(eqn.invars)], _automatic(first.mesh)
         shardings = (getattr(var.aval, "sharding", None) for var in (*eqn.invars, *eqn.outvars))
         if any(each is not None and each.mesh == automatic for each in shardings):
             # An operator's own loop or branch: only what it saves of f has explicit types.
             return cls(automatic, tuple(operands))
-        replicated = NamedSharding(found.mesh, P())
-        return cls(found.mesh, tuple(each or replicated for each in operands))
+        replicated = NamedSharding(first.mesh, P())
+        return cls(first.mesh, tuple(each or replicated for each in operands))
 
     def bind(
         self, primitive: Any, params: dict[str, Any], inputs: Sequence[Array]
@@ -115,7 +115,8 @@ class ExplicitAxes(ShardingAdapter):
         def placed(y: Any) -> Any:
             if not isinstance(y, jax.Array) or type_of(jax.typeof(y)):
                 return y
-            return typed(y, like.update(spec=P(*like.spec[: y.shape[:1] == (self._batch,)])))
+            has_batch = y.shape[:1] == (self._batch,)
+            return typed(y, like.update(spec=P(*like.spec[:1]) if has_batch else P()))
 
         return jax.tree.map(placed, tree)
 

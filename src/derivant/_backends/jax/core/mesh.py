@@ -6,7 +6,7 @@ operations, whose types name the mesh of the arrays that they were recorded on.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -65,10 +65,13 @@ class MeshGroup:
         assert chunk_loop.split is not None
         size = chunk_loop.loops[chunk_loop.split].size
         each, left = divmod(size, self.size)
-        parts = [(0, each, self.size)] * (each > 0) + [(size - left, 1, left)] * (left > 0)
-        for part in parts:
-            found = _Part(self.mesh, chunk_loop, chunk_loop.split, *part)(operands, totals)
-            totals = [total + piece for total, piece in zip(totals, found, strict=True)]
+        part_of_loop = partial(_Part, self.mesh, chunk_loop, chunk_loop.split)
+        even = part_of_loop(first=0, each=each, active=self.size)
+        remainder = part_of_loop(first=size - left, each=1, active=left)
+        for part in even, remainder:
+            if part.each and part.active:
+                pieces = part(operands, totals)
+                totals = [total + piece for total, piece in zip(totals, pieces, strict=True)]
         return list(totals)
 
 
@@ -150,5 +153,5 @@ class _Part:
 
         given = [self._cut(x, axes) if axes else x for x, axes in zip(operands, cuts, strict=True)]
         mapped = jax.vmap(local, (0, [0 if axes else None for axes in cuts]))
-        found = map(self._shares, mapped(self._shares(jnp.asarray(self._starts)), given))
-        return list(map(joined, found, blocks, totals))
+        by_device = map(self._shares, mapped(self._shares(jnp.asarray(self._starts)), given))
+        return list(map(joined, by_device, blocks, totals))

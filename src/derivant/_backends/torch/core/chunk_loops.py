@@ -159,5 +159,5 @@ def _chunk_gradients(
         create_graph=create_graph,
         allow_unused=True,
     )
-    found = dict(zip(inputs, gradients, strict=True))
-    return [found.get(i) for i in range(len(windows))]
+    by_operand = dict(zip(inputs, gradients, strict=True))
+    return [by_operand.get(i) for i in range(len(windows))]

@@ -43,7 +43,8 @@ def _compile(operands: tuple[tuple[Labels, Shape], ...], result: Labels) -> Call
     # The product is laid out like its operands. Making the small ones contiguous leaves it
     # ready for a matrix product, which would otherwise copy it.
     for moves, labels in (first, left), (second, right):
-        moves += [Tensor.contiguous] * (prod(sizes[a] for a in order if a not in labels) > 1)
+        if prod(sizes[a] for a in order if a not in labels) > 1:
+            moves.append(Tensor.contiguous)
     axes = tuple(range(len(result), len(order)))
     if axes:
         same = operands[0] == operands[1]
@@ -111,7 +112,9 @@ def _matrices(labels: Labels, *groups: Labels, sizes: dict[Hashable, int]) -> _M
     groups = groups if groups[0] else groups[1:]
     moves = _arrange(labels, tuple(label for group in groups for label in group))
     shape = [prod(sizes[label] for label in group) for group in groups]
-    return moves + [lambda x: x.reshape(shape)] * any(len(group) != 1 for group in groups)
+    if any(len(group) != 1 for group in groups):
+        moves.append(lambda x: x.reshape(shape))
+    return moves
 
 
 def _apply(moves: _Moves, x: Tensor) -> Tensor:
@@ -140,4 +143,6 @@ def _arrange(labels: Labels, order: Labels) -> _Moves:
     axes = [labels.index(label) for label in order if label in labels]
     moves: _Moves = [] if axes == sorted(axes) else [lambda x: x.permute(axes)]
     index = tuple(slice(None) if label in labels else None for label in order)
-    return moves + [lambda x: x[index]] * (len(axes) < len(order))
+    if len(axes) < len(order):
+        moves.append(lambda x: x[index])
+    return moves

@@ -52,13 +52,14 @@ class ProcessGroup:
 
     def digest(self, arrays: Sequence[Tensor]) -> list[float]:
         """The norm, and a sum in which order matters."""
-        found = [0.0, 0.0]
+        norm = weighted_sum = 0.0
         for x in arrays:
             x = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
             x = x.flatten().to(torch.promote_types(x.dtype, torch.float32))
             waves = torch.arange(len(x), device=x.device).cos().to(x.dtype)
-            found = [found[0] + float(x.norm()), found[1] + float(x @ waves)]
-        return found
+            norm += float(x.norm())
+            weighted_sum += float(x @ waves)
+        return [norm, weighted_sum]
 
     def share(self, chunk_loop: ChunkLoop, totals: Sequence[Tensor]) -> ChunkLoop:
         """This rank's part, once it is known that all are about to run the same loop."""

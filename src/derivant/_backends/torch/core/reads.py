@@ -49,8 +49,8 @@ def with_one_read(work: Callable[[], T]) -> T:
     try:
         _thread.assumed = assumed
         result = work()
-    except Exception:
-        if _all_hold(assumed):  # or else it may come of a false assumption
+    except Exception:  # a false assumption may cause any error, and the second run settles it
+        if _all_hold(assumed):
             raise
     else:
         if _all_hold(assumed):
