@@ -1,7 +1,5 @@
 """Every candidate of every route against plain reverse mode, on each PyTorch construct."""
 
-from functools import partial
-
 import pytest
 import torch
 from kits import TORCH
@@ -28,8 +26,6 @@ import derivant as dv
 from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
-FUSED = {"transformer layer", "Hardsigmoid"}
-"""PyTorch has no second derivative for their kernels, nor for that of attention."""
 
 
 def false_of(name):
@@ -88,17 +84,13 @@ def test_gradients_of_the_norm_match_differences(name):
 
     slope = (moved(1e-6) - moved(-2e-6)) / 2e-6
     moved(1e-6)
-    J, fused = dv.jacobian(model, x, batched=True), "attention" in name or name in FUSED
+    J = dv.jacobian(model, x, batched=True)
     for chunked in False, True:
-        for method, result in every_result(J, Kind.NORM, chunked):
-            differentiate = partial(
-                torch.autograd.grad, result.sum(), leaves, retain_graph=True, materialize_grads=True
+        for _, result in every_result(J, Kind.NORM, chunked):
+            gradients = torch.autograd.grad(
+                result.sum(), leaves, retain_graph=True, materialize_grads=True
             )
-            if method.startswith("loop") and fused:
-                with pytest.raises(RuntimeError, match=r"derivative for .* is not implemented"):
-                    differentiate()
-                continue
-            found = sum((a * b).sum() for a, b in zip(differentiate(), steps, strict=True))
+            found = sum((a * b).sum() for a, b in zip(gradients, steps, strict=True))
             close(float(found), slope, 1e-5)
 
 

@@ -1,20 +1,29 @@
 """Recording a backward pass, and testing that the recording can stand in for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from derivant._backends.protocol import Arrays
-from derivant._backends.torch import internals
+from derivant._backends.torch import fused, internals
 from derivant._backends.torch.arrays import arrays_for, vmap
+from derivant._backends.torch.cutoff import Cutoffs, Gradients, may_cut
 from derivant._backends.torch.isolation import grad_mode
 from derivant._backends.torch.reads import holds
 from derivant._backends.torch.record import Recorder
+from derivant._backends.torch.refusal import (
+    REWRITE_THE_BACKWARD,
+    REWRITE_THE_OPERATION,
+    Refusal,
+    without_derivative,
+)
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
-from derivant._graph.graph import Node
+from derivant._graph.graph import Mark, Node
 from derivant._text import first_line
 
 
@@ -24,20 +33,36 @@ class Tape:
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    checkpoints: Sequence[Any]
+    custom: Sequence[Any]
+    """The nodes of custom Functions."""
+    fused: Sequence[Any]
+    """The nodes that `fused.py` can spell."""
 
-    def backward(self, cotangents: Sequence[Tensor], create_graph: bool) -> Sequence[Tensor | None]:
-        return internals.backward(
-            self.outputs, cotangents, self.inputs, self.checkpoints, create_graph
-        )
+    @cached_property
+    def checkpoints(self) -> list[Any]:
+        return list(filter(internals.is_reentrant_checkpoint, self.custom))
+
+    @cached_property
+    def respelling(self) -> fused.Respelling:
+        return fused.Respelling()
+
+    def backward(
+        self, cotangents: Sequence[Tensor], create_graph: bool, hooks: internals.Hooks | None = None
+    ) -> Gradients:
+        if hooks is None:
+            hooks = partial(self.respelling.of, only=None if create_graph else fused.is_unbatchable)
+        with hooks([*self.custom, *self.fused]):
+            return internals.backward(
+                self.outputs, cotangents, self.inputs, self.checkpoints, create_graph, hooks
+            )
 
     def pull(self, stacked: Sequence[Tensor], trainable: bool) -> Sequence[Tensor]:
         wanted = trainable or any(u.requires_grad for u in stacked)
         create_graph = wanted and torch.is_grad_enabled()
 
         def row(*cotangents: Tensor) -> list[Tensor]:
-            found = zip(self.backward(cotangents, create_graph), self.inputs, strict=True)
-            return [torch.zeros_like(x) if g is None else g.to_dense() for g, x in found]
+            pairs = zip(self.backward(cotangents, create_graph), self.inputs, strict=True)
+            return [torch.zeros_like(x) if g is None else g.to_dense() for g, x in pairs]
 
         placed = [u.to(y.device) for u, y in zip(stacked, self.outputs, strict=True)]
         rows = vmap(row, [True] * len(placed))(*placed)
@@ -57,25 +82,34 @@ class Recording:
     derivative: Derivative
     slots: Sequence[Tensor]
     obstacle: Reason | None
-    untrainable: str | None
+    untrainable: Refusal | None
+    """Why results have no derivative at all."""
+    losses: Sequence[Refusal]
+    """The tensors in which a custom backward has lost its own derivative."""
     reached: bool
     """Whether any gradient arrived."""
 
 
-def record_backward(recorder: Recorder, tape: Tape, trainable: bool) -> Recording:
-    untrainable = None
-    try:
-        inputs, gradients = _run_backward(recorder, tape, trainable)
-    except RuntimeError as error:
-        if not trainable:
-            raise
-        untrainable = f"a backward fails under create_graph=True ({first_line(error)})"
+def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable: bool) -> Recording:
+    untrainable, losses, first = None, list[Refusal](), internals.next_sequence_number()
+    if not trainable:
         inputs, gradients = _run_backward(recorder, tape, False)
+    else:
+        try:
+            inputs, gradients = _run_with_graph(recorder, tape, cutoffs, losses)
+        except RuntimeError as error:
+            why = f"a backward fails under create_graph=True ({first_line(error)})"
+            untrainable = Refusal(why, REWRITE_THE_BACKWARD, tape.outputs)
+            inputs, gradients = _run_backward(recorder, tape, False)
     graph = recorder.graph(inputs, gradients)
     if trainable and untrainable is None and (severed := recorder.severed(graph, gradients)):
-        untrainable = f"the backward leaves autograd at {severed.describe()}"
+        why = f"the backward leaves autograd at {severed.describe()}"
+        untrainable = Refusal(why, REWRITE_THE_BACKWARD, tape.outputs)
 
     derivative, filled = extract_derivative(graph)
+    if trainable and untrainable is None:
+        missing = _missing_formula(recorder, derivative, gradients, first)
+        untrainable = Refusal(missing, REWRITE_THE_OPERATION, tape.outputs) if missing else None
     slots = as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
     obstacles: list[tuple[str, Node | None]] = list(recorder.obstacles)
     if trainable and untrainable is None and recorder.second_rule is not None:
@@ -91,9 +125,41 @@ def record_backward(recorder: Recorder, tape: Tape, trainable: bool) -> Recordin
     if obstacles:
         text, node = obstacles[0]
         obstacle = Reason(text.replace("{op}", node.describe()) if node else text)
-    return Recording(
-        derivative, slots, obstacle, untrainable, any(g is not None for g in gradients)
-    )
+    reached = any(g is not None for g in gradients)
+    return Recording(derivative, slots, obstacle, untrainable, losses, reached)
+
+
+_DIFFERENTIABLE: set[tuple[str, str, Mark]] = set()
+"""The steps of backward passes that were seen to have every formula. They spare a search."""
+
+
+def _missing_formula(
+    recorder: Recorder, derivative: Derivative, gradients: Gradients, first: int
+) -> str | None:
+    """Names a step of the backward pass that PyTorch cannot differentiate, and nor can we."""
+    nodes = derivative.graph.nodes
+    steps = {(node.site.rule, node.op.name, node.marks) for node in nodes if node.site}
+    if steps <= _DIFFERENTIABLE:
+        return None
+    with internals.no_function_modes():
+        behind = internals.walk([g for g in gradients if g is not None], first)
+        made = [node for node in behind if internals.sequence_number(node) >= first]
+    for autograd_node, message in without_derivative(made):
+        # The node of an operator that has no formula at all has no number, but names it.
+        named = [node for node in nodes if f"::{node.op.name} " in message]
+        step = next(iter(named), None) or recorder.step_of(autograd_node)
+        if step is None:
+            return f"PyTorch lacks a formula ({message})"
+        if not named or not all(map(_is_spelled, named)):
+            return f"PyTorch lacks a formula at {step.describe()} ({message})"
+    _DIFFERENTIABLE.update(steps)
+    return None
+
+
+def _is_spelled(step: Node) -> bool:
+    """Attention that draws a dropout mask is not."""
+    rule = step.site.rule if step.site else ""
+    return fused.has_spelling(rule) and Mark.EFFECT not in step.marks
 
 
 def _probes(tape: Tape) -> list[Tensor]:
@@ -104,13 +170,30 @@ def _probes(tape: Tape) -> list[Tensor]:
     ]
 
 
+def _run_with_graph(
+    recorder: Recorder, tape: Tape, cutoffs: Cutoffs, losses: list[Refusal]
+) -> tuple[list[int], Gradients]:
+    """Adds to `losses`."""
+
+    @contextmanager
+    def hooks(nodes: Sequence[Any]) -> Iterator[None]:
+        with (
+            tape.respelling.of(nodes, only=fused.lacks_rule),
+            cutoffs.checking(nodes, lambda loss, _: losses.append(loss)),
+        ):
+            yield
+
+    with cutoffs.following() if any(map(may_cut, tape.custom)) else nullcontext():
+        return _run_backward(recorder, tape, True, hooks)
+
+
 def _run_backward(
-    recorder: Recorder, tape: Tape, create_graph: bool
-) -> tuple[list[int], Sequence[Tensor | None]]:
+    recorder: Recorder, tape: Tape, create_graph: bool, hooks: internals.Hooks | None = None
+) -> tuple[list[int], Gradients]:
     cotangents = _probes(tape)
     inputs = [recorder.values.define(u, varying=True, zero=False) for u in cotangents]
     with recorder.recording(backward=True):
-        return inputs, tape.backward(cotangents, create_graph)
+        return inputs, tape.backward(cotangents, create_graph, hooks)
 
 
 def _replays(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from derivant._backends.torch import internals
+
 
 def determinant(matrices: Tensor, depth: int = 3, *, blind: bool = False) -> Tensor:
     """With derivatives that hold near a singular matrix, where those through the inverse cancel.
@@ -21,7 +23,7 @@ def determinant(matrices: Tensor, depth: int = 3, *, blind: bool = False) -> Ten
 def _by_logarithm(matrices: Tensor, blind: bool) -> Tensor:
     """PyTorch differentiates `det` itself by an SVD, which fails at equal singular values."""
     value = torch.linalg.det(matrices.detach())
-    if blind or (value == 0).any():
+    if blind or _any(value == 0):
         identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
         matrices = matrices.where((value != 0)[..., None, None], identity)
     sign, logarithm = torch.linalg.slogdet(matrices)
@@ -41,4 +43,9 @@ def _lift(matrices: Tensor, blind: bool) -> Tensor | None:
     effect, entry = effects.max(-1, True)
     singular = 30 * values[..., -1:] < effect
     chosen = singular & (entry == torch.arange(effects.shape[-1], device=entry.device))
-    return chosen.view_as(scales) * scales if blind or singular.any() else None
+    return chosen.view_as(scales) * scales if blind or _any(singular) else None
+
+
+def _any(condition: Tensor) -> bool:
+    """Under `vmap`, of all the samples, since one sample's value cannot be read."""
+    return bool(internals.unwrapped(condition).any())

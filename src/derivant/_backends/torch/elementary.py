@@ -1,8 +1,8 @@
 """Running fused layers as elementary operations, whose derivatives are right at every order.
 
 The normalisation kernels save statistics that are cut off from autograd, which spoils their third
-derivatives, and the second of weight normalisation. Fused attention, recurrent kernels and the
-hard sigmoid have no second.
+derivatives, and the second of weight normalisation. Fused attention, recurrent kernels, pairwise
+distances and the hard sigmoid have no second.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from derivant._backends.torch import internals
+from derivant._backends.torch import distances, internals
 from derivant._backends.torch.attention import attention
 from derivant._backends.torch.calls import builtin_name
 from derivant._backends.torch.determinant import determinant
@@ -26,7 +26,13 @@ def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool =
     return x * torch.rsqrt((x * x).mean(tuple(axes), True) + eps)
 
 
-def _affine(x: Tensor, like: Tensor, weight: Any, bias: Any, spatial: int = 0) -> Tensor:
+def inverse_deviation(variance: Tensor, saved: Tensor) -> Tensor:
+    """A kernel's `saved` (variance + epsilon) ** -0.5, with derivatives. Epsilon is not at hand."""
+    saved = saved.detach().to(variance.dtype)
+    return saved * torch.rsqrt(1 + saved * saved * (variance - variance.detach()))
+
+
+def affine(x: Tensor, like: Tensor, weight: Any, bias: Any, spatial: int = 0) -> Tensor:
     if weight is not None:
         x = x * weight[(..., *(None,) * spatial)]
     return (x if bias is None else x + bias[(..., *(None,) * spatial)]).to(like.dtype)
@@ -41,13 +47,13 @@ def _layer_norm(
     *_: Any,
     **__: Any,
 ) -> Tensor:
-    return _affine(_standardised(input, range(-len(normalized_shape), 0), eps), input, weight, bias)
+    return affine(_standardised(input, range(-len(normalized_shape), 0), eps), input, weight, bias)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
     axes = range(-len(normalized_shape), 0)
-    return _affine(_standardised(input, axes, eps, centred=False), input, weight, None)
+    return affine(_standardised(input, axes, eps, centred=False), input, weight, None)
 
 
 def _group_norm(
@@ -60,7 +66,7 @@ def _group_norm(
     **__: Any,
 ) -> Tensor:
     grouped = _standardised(input.unflatten(1, (num_groups, -1)), range(2, input.ndim + 1), eps)
-    return _affine(grouped.flatten(1, 2), input, weight, bias, input.ndim - 2)
+    return affine(grouped.flatten(1, 2), input, weight, bias, input.ndim - 2)
 
 
 def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
@@ -79,14 +85,17 @@ def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
         if training or use_input_stats:
             x = _standardised(input, [*[0] * over_batch, *range(2, input.ndim)], eps)
         else:
-            x = _affine(input, running_mean, None, -running_mean, spatial)
-            x = _affine(x, x, torch.rsqrt(running_var + eps), None, spatial)
-        return _affine(x, input, weight, bias, spatial)
+            x = affine(input, running_mean, None, -running_mean, spatial)
+            x = affine(x, x, torch.rsqrt(running_var + eps), None, spatial)
+        return affine(x, input, weight, bias, spatial)
 
     return normalise
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+batch_norm = _by_channel(True)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
@@ -94,10 +103,16 @@ _NORMS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
     **dict.fromkeys([functional.group_norm, torch.group_norm], _group_norm),
-    functional.batch_norm: _by_channel(True),
+    functional.batch_norm: batch_norm,
     functional.instance_norm: _by_channel(False),
 }
-_NORMS[internals.weight_norm] = _weight_norm
+_NORMS[internals.weight_norm] = weight_norm
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2, **options: Any) -> Tensor:
+    if x1 is not x2 and distances.uses_product(x1, x2, p, **options):
+        return torch.cdist(x1, x2, p, **options)
+    return distances.cdist(x1, x2, p, same=x1 is x2)
 
 
 class Elementary(TorchFunctionMode):
@@ -117,6 +132,11 @@ class Elementary(TorchFunctionMode):
             with torch.no_grad():
                 func(*args, **kwargs)
             return determinant([*args, *kwargs.values()][0], blind=self._blind)
+        if func in (torch.cdist, torch.pdist):
+            with torch.no_grad():
+                dtype = func(*args, **kwargs).dtype
+            spelling = _cdist if func is torch.cdist else distances.pdist
+            return spelling(*args, **kwargs).to(dtype)
         if func is functional.hardsigmoid:
             y = functional.hardtanh(args[0] + 3, 0, 6) / 6
             return args[0].copy_(y) if kwargs.get("inplace") else y

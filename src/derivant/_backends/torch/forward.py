@@ -10,9 +10,10 @@ from torch.overrides import enable_reentrant_dispatch
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import resolves_view, tensors_in, tensors_within
+from derivant._backends.torch.constant import READ_SHAPE_ONLY
 from derivant._backends.torch.layer_rules import resamples_unevenly
 from derivant._backends.torch.operation import Hole, HostCall, Number, Operator, template
-from derivant._backends.torch.record import READ_SHAPE_ONLY, Recorder
+from derivant._backends.torch.record import Recorder
 from derivant._backends.torch.tensors import is_floating, is_plain, spec_of
 from derivant._graph.graph import Mark, Node
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.torch.attention import attention_weights
+from derivant._backends.torch.elementary import inverse_deviation
 from derivant._backends.torch.rules import Call, rule
 from derivant._graph import constants
 from derivant._graph.builder import Builder, Linear, other_axes
@@ -104,13 +105,11 @@ def _normalization(
     dims, dtype = list(axes), getattr(torch, b.dtype)
 
     def scale_of(x: Tensor, saved: Tensor) -> Tensor:
-        # The kernel's statistics are cut off from autograd, and its epsilon is not at hand.
-        # This has the saved value, and the derivatives of (variance + epsilon) ** -0.5.
-        x, saved = x.to(dtype), saved.detach().to(dtype)
+        x = x.to(dtype)
         if not (x.requires_grad and torch.is_grad_enabled()):
-            return saved
+            return saved.detach().to(dtype)
         power = x.var(dims, correction=0, keepdim=True) if centred else (x * x).mean(dims, True)
-        return saved * torch.rsqrt(1 + saved * saved * (power - power.detach()))
+        return inverse_deviation(power, saved)
 
     scale = _computed(b, scale_of, shape, x, reshaped(saved, shape))
     if centred:

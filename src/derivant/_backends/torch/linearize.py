@@ -4,30 +4,43 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from derivant._backends.protocol import Linearization, Traced
-from derivant._backends.torch import internals, layer_rules, reads, selftest  # noqa: F401  (registers rules)
+from derivant._backends.torch import fused, internals, layer_rules, selftest  # noqa: F401  (registers rules)
 from derivant._backends.torch.arrays import arrays_for
-from derivant._backends.torch.backward import Tape, as_arrays, record_backward
+from derivant._backends.torch.backward import Recording, Tape, as_arrays, record_backward
+from derivant._backends.torch.cutoff import Cutoffs
 from derivant._backends.torch.inference import AdoptInferenceTensors
+from derivant._backends.torch.inner import InnerPasses
 from derivant._backends.torch.isolation import grad_mode, uncompiled
 from derivant._backends.torch.precision import full_precision
 from derivant._backends.torch.record import Recorder
+from derivant._backends.torch.refusal import (
+    Refusal,
+    lacks_formula,
+    refusals_among,
+    refusing,
+    without_derivative,
+)
 from derivant._backends.torch.watch import Watch
-from derivant._errors import BadStateError, BadValueError
+from derivant._errors import BadStateError, BadValueError, DerivantError
 from derivant._graph.derivative import Derivative
 from derivant._graph.specs import Array
+from derivant._text import first_line
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _TorchLinearization(Linearization):
     watch: Watch
-    untrainable: str | None = None
-    """Why results have no derivative, although `f` has trainable inputs."""
+    refusals: Sequence[Refusal] = ()
+    """Which derivatives the results lack, although `f` has trainable inputs."""
+
+    untrainable: bool = False
+    """Whether they lack every derivative."""
 
     connected: bool = False
     """Whether the slots lead back to tensors of the user's that require grad."""
@@ -41,31 +54,11 @@ class _TorchLinearization(Linearization):
         enabled = torch.is_grad_enabled()
 
         def finish(result: Tensor) -> Tensor:
-            if self.untrainable is None or not enabled:
-                return result
-            with torch.enable_grad():
-                return _Untrainable.apply(call, self.untrainable, result, *self.outputs)
+            return refusing(call, self.refusals, result) if enabled else result
 
         wanted = self.connected or any(v.requires_grad for v in vector)
-        with grad_mode(enabled and wanted and self.untrainable is None), full_precision():
+        with grad_mode(enabled and wanted and not self.untrainable), full_precision():
             yield finish
-
-
-class _Untrainable(torch.autograd.Function):
-    """Ties a result to f's graph, so that differentiating it raises and gives no silent zero."""
-
-    @staticmethod
-    def forward(ctx: Any, call: str, why: str, result: Tensor, *outputs: Tensor) -> Tensor:
-        ctx.call, ctx.why = call, why
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
-        raise BadStateError._at(
-            ctx.call,
-            f"the result cannot be differentiated, because {ctx.why}",
-            "write that backward in differentiable PyTorch operations, or detach the result.",
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +73,7 @@ class Run:
     enabled: bool
     """The grad mode of the call."""
     recorder: Recorder
+    cutoffs: Cutoffs
     outputs: Sequence[Tensor]
     aux: Any
 
@@ -100,17 +94,21 @@ class Run:
             anchors = [_anchor(x, enabled) for x in inputs]
             # Copies, because f may change its argument in place.
             copies = [anchor.clone() for anchor in anchors]
-            recorder = recorder_for(copies)
-            with recorder.recording(backward=False), adopt:
+            recorder, cutoffs = recorder_for(copies), Cutoffs()
+            inner = InnerPasses(call, anchors, first, cutoffs)
+            with recorder.recording(inner, backward=False), adopt:
                 outputs, aux = function(copies)
-        return Run(call, inputs, anchors, first, enabled, recorder, outputs, aux)
+            inner.refuse_graphless(outputs)
+        return Run(call, inputs, anchors, first, enabled, recorder, cutoffs, outputs, aux)
 
     def continued(self, function: Traced, inputs: Sequence[Tensor]) -> "Run":
         """The run of a function that goes on from this one's results, in the same graph."""
         enabled, recorder = torch.is_grad_enabled(), self.recorder.successor()
         with grad_mode(True), recorder.recording(backward=False):
             outputs, aux = function(self.anchors)
-        return Run(self.call, inputs, self.anchors, self.first, enabled, recorder, outputs, aux)
+        return replace(
+            self, inputs=inputs, enabled=enabled, recorder=recorder, outputs=outputs, aux=aux
+        )
 
     @cached_property
     def _results(self) -> list[Tensor]:
@@ -129,23 +127,32 @@ class Run:
 
     @cached_property
     def tape(self) -> Tape:
-        checkpoints = list(filter(internals.is_reentrant_checkpoint, self.custom))
-        if checkpoints:
+        spelled = [node for node in self.nodes if fused.has_spelling(node.name())]
+        tape = Tape(self.anchors, self.outputs, self.custom, spelled)
+        if tape.checkpoints:
             selftest.RECOMPUTATION.require(self.call)
-        return Tape(self.anchors, self.outputs, checkpoints)
+        return tape
 
     @cached_property
     def trainable(self) -> bool:
         """Whether anything of the user's that requires grad lies behind the results."""
+        return self.enabled and self._leads_to_theirs(self._results, self.nodes)
+
+    def _leads_to_theirs(self, tensors: Sequence[Tensor], nodes: Sequence[Any]) -> bool:
+        """`nodes` are those behind `tensors`."""
         ours = set(map(id, self.anchors))
-        leaves = (node.variable for node in self.nodes if hasattr(node, "variable"))
-        return self.enabled and (
+        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+        return (
             bool(self.tape.checkpoints)
             or any(x.requires_grad for x in self.inputs)
-            or any(y.requires_grad and y.is_leaf for y in self._results)
-            or any(internals.sequence_number(node) < self.first for node in self.nodes)
+            or any(y.requires_grad and y.is_leaf for y in tensors)
+            or any(internals.sequence_number(node) < self.first for node in nodes)
             or any(id(leaf) not in ours for leaf in leaves)
         )
+
+    def _matters(self, refusal: Refusal) -> bool:
+        nodes = list(internals.walk(refusal.sources, self.first))
+        return self.trainable and self._leads_to_theirs(refusal.sources, nodes)
 
     @property
     def given_aux(self) -> Any:
@@ -155,7 +162,12 @@ class Run:
     def linearization(self, *, uses_inputs: bool = False) -> Linearization:
         self.recorder.ran_python = bool(self.custom)
         with grad_mode(True), full_precision():
-            recording = record_backward(self.recorder, self.tape, self.trainable)
+            try:
+                recording = record_backward(self.recorder, self.tape, self.cutoffs, self.trainable)
+            except RuntimeError as error:
+                if lacks_formula(error) and not isinstance(error, DerivantError):
+                    raise self._no_formula(error) from error
+                raise
         check_parameters_are_used(self.inputs, recording.reached or not uses_inputs, self.call)
         tape, connected = self.tape, self.trainable and recording.untrainable is None
         return self.linearization_of(
@@ -164,7 +176,23 @@ class Run:
             obstacle=recording.obstacle,
             linear=not self.recorder.ran_python,
             pull=lambda stacked: tape.pull(stacked, connected),
-            untrainable=recording.untrainable,
+            refusals=self._refusals(recording),
+            untrainable=recording.untrainable is not None,
+        )
+
+    def _refusals(self, recording: Recording) -> list[Refusal]:
+        if recording.untrainable is not None:
+            return [recording.untrainable]
+        return list(filter(self._matters, [*recording.losses, *refusals_among(self.custom)]))
+
+    def _no_formula(self, error: RuntimeError) -> BadStateError:
+        message = first_line(error)
+        culprits = (node for node, said in without_derivative(self.nodes) if said == message)
+        line = next(map(self.recorder.line_of_built_in, culprits), None)
+        return BadStateError._at(
+            self.call,
+            f"f(x) cannot be differentiated{f' at {line}' if line else ''}: {message}",
+            "write that operation in elementary PyTorch operations.",
         )
 
     def linearization_of(

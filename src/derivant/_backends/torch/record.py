@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import ESCAPES, resolves_view, tensors_in, tensors_within
+from derivant._backends.torch.constant import READ_SHAPE_ONLY, STOPS
+from derivant._backends.torch.inner import InnerPasses
 from derivant._backends.torch.operation import Hole, HostCall, Number, Operator, Site, template
 from derivant._backends.torch.recurrent import RECURRENT, twice_differentiable
 from derivant._backends.torch.tensors import is_plain, spec_of
@@ -23,10 +25,6 @@ from derivant._source import Line, calling_line, is_users
 
 aten = torch.ops.aten
 
-READ_SHAPE_ONLY = {
-    *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "zero"),
-    *("new_zeros", "new_ones", "new_empty", "new_empty_strided", "new_full", "is_same_size"),
-}
 _MAKE_ZEROS = {"zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"}
 _FILL = {
     "scalar_tensor": "s",
@@ -37,7 +35,6 @@ _FILL = {
 _COPIES = {"clone", "copy", "_to_copy"}
 _TRACKED = {*_MAKE_ZEROS, *_FILL, *_COPIES}
 _ESCAPES = ESCAPES | {"data_ptr", "__cuda_array_interface__"}
-_STOPS = {"detach", "detach_", "data"}
 _SCALINGS = {
     overload: packet.Tensor
     for packet in (aten.mul, aten.div)
@@ -75,19 +72,22 @@ class Recorder:
         self._numbers: list[int] = []
         """For each step of the forward pass, the first autograd node that may be its own."""
         self._origins: list[Site] = []
+        self._steps: list[tuple[int, Node]] = []
+        """For each node of the backward pass, the first autograd node that was made after it."""
         self.backward = False
         self._call = calling_line()
         self._base: FrameType | None = None
         self._in_callers_forward = internals.in_custom_forward()
 
     @contextmanager
-    def recording(self, *, backward: bool) -> Iterator[None]:
+    def recording(self, inner: InnerPasses | None = None, *, backward: bool) -> Iterator[None]:
+        """If `inner` is given, it makes the calls of the forward pass."""
         self.backward, self._base = backward, sys._getframe(2)
         operators = (
             internals.Operators(self._handle) if backward or self._sees_forward else nullcontext()
         )
         try:
-            with _Methods(self), operators:
+            with _Methods(self, inner), operators:
                 yield
         finally:
             self._base = None
@@ -103,6 +103,16 @@ class Recorder:
         """Where the custom function with this autograd node was applied."""
         found = bisect_right(self._numbers, internals.sequence_number(custom))
         return self._origins[min(found, len(self._origins) - 1)].line if self._origins else None
+
+    def line_of_built_in(self, autograd_node: Any) -> Line | None:
+        """The line of the call of the forward pass that made this autograd node."""
+        position = bisect_right(self._numbers, internals.sequence_number(autograd_node)) - 1
+        return self._origins[max(position, 0)].line if self._origins else None
+
+    def step_of(self, autograd_node: Any) -> Node | None:
+        """The node of the backward pass that made this autograd node, or else the next one."""
+        number = internals.sequence_number(autograd_node)
+        return next((node for after, node in self._steps if after > number), None)
 
     def attribute(self, name: str, caller: FrameType) -> None:
         """Note the name of any function, method or property that is used."""
@@ -255,8 +265,10 @@ class Recorder:
                 site = self._origins[min(max(found, 0), len(self._origins) - 1)]
             line = site.line if built_in else self.site(caller, site.line).line
             site = Site(line, site.modules, "" if running is None else running.name())
-        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), site, marks))
-        return self.nodes[-1]
+        self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), site, marks))
+        if self.backward:
+            self._steps.append((internals.next_sequence_number(), node))
+        return node
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._base:
@@ -324,9 +336,9 @@ def _operator(
 
 
 class _Methods(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, inner: InnerPasses | None) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self._inner = recorder, inner
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self.recorder, kwargs or {}, getattr(func, "__name__", "")
@@ -337,7 +349,10 @@ class _Methods(TorchFunctionMode):
         recorder.attribute(name, sys._getframe(1))
         if name.startswith(RECURRENT):
             func = twice_differentiable(func, args)
-        result = func(*args, **kwargs)
-        if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
+        if self._inner is None:
+            result = func(*args, **kwargs)
+        else:
+            result = self._inner.call(func, types, name, args, kwargs)
+        if (name in _ESCAPES or name in STOPS) and args and isinstance(args[0], Tensor):
             recorder.method(name, args[0], result, sys._getframe(1))
         return result

@@ -41,6 +41,11 @@ def address(tensor: Tensor) -> int:
     return internals.storage_address(tensor) if is_plain(tensor) else id(tensor)
 
 
+def is_alias(x: Tensor, y: Tensor) -> bool:
+    """Whether both show the same memory in the same way."""
+    return address(x) == address(y) and (x is y or Layout.of(x) == Layout.of(y))
+
+
 class Layout(NamedTuple):
     """One way of looking at a storage."""
 

@@ -1,6 +1,6 @@
 """Running a PyTorch function once, for both its forward graph and its nested backward passes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +23,7 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
     run = Run.start(elementary, inputs, call, ForwardRecorder)
     recorder = run.recorder
     assert isinstance(recorder, ForwardRecorder)
-    check_parameters_are_used(inputs, _reaches(run, run.nodes), call)
+    check_parameters_are_used(inputs, internals.reaches(run.nodes, run.anchors), call)
 
     def again(given: Sequence[Tensor], closure: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
         return run.outputs, run.aux if given is run.anchors else run.given_aux
@@ -41,12 +41,6 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
     return Trace(again, linearize, (), found, symmetric=not recorder.stops)
 
 
-def _reaches(run: Run, nodes: Iterable[Any]) -> bool:
-    """Whether these autograd nodes include one of the inputs'."""
-    reached = {id(found): found for found in (getattr(node, "variable", node) for node in nodes)}
-    return any(id(x.grad_fn or x) in reached for x in run.anchors)
-
-
 def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]) -> str | None:
     if run.custom:
         name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
@@ -59,6 +53,6 @@ def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]
         return "f overwrites a constant that it has read"
     constants = [x for x in recorder.held.values() if isinstance(x, Tensor)]
     constants += [y for y, value in zip(run.outputs, outputs, strict=True) if value is None]
-    if _reaches(run, internals.walk(constants, run.first)):
+    if internals.reaches(internals.walk(constants, run.first), run.anchors):
         return "autograd follows x through code that cannot be recorded, such as TorchScript"
     return None

@@ -5,8 +5,8 @@ This module reads and calls them. The others in this package patch them.
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -243,13 +243,49 @@ def is_custom(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 
+def function_of(node: Any) -> type | None:
+    """The custom Function that made this node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def saved(node: Any, name: str) -> Any:
+    """What a built-in node has saved for its backward."""
+    return getattr(node, f"_saved_{name}")
+
+
+@contextmanager
+def unpacking_again() -> Iterator[None]:
+    """A checkpoint gives each saved tensor once to a backward pass, so this counts as a new one."""
+    native: Any = torch._C
+    before = native._get_graph_exec_group()
+    native._set_graph_exec_group(torch.utils.checkpoint.GraphExecGroup())
+    try:
+        yield
+    finally:
+        native._set_graph_exec_group(before)
+
+
+@contextmanager
+def first_hook(node: Any, hook: Callable[..., Any]) -> Iterator[None]:
+    """A hook on a node's gradients, which runs before any of the user's."""
+    with node.register_hook(hook) as handle:
+        hooks = handle.hooks_dict_ref()
+        for key in [key for key in hooks if key != handle.id]:
+            hooks[key] = hooks.pop(key)
+        yield
+
+
+def run_on_zeros(node: Any) -> None:
+    node(*(torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in node._input_metadata))
+
+
 def has_saved_tensor_hooks() -> bool:
     """As there are inside a checkpoint that is not reentrant."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+    return function_of(node) is torch.utils.checkpoint.CheckpointFunction
 
 
 def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
@@ -265,18 +301,32 @@ def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
             stack += fresh
 
 
+def reaches(nodes: Iterable[Any], tensors: Sequence[Tensor]) -> bool:
+    """Whether these autograd nodes include that of one of the tensors."""
+    reached = {id(end): end for end in (getattr(node, "variable", node) for node in nodes)}
+    return any(id(x.grad_fn or x) in reached for x in tensors)
+
+
+Hooks = Callable[[Sequence[Any]], AbstractContextManager[Any]]
+"""Puts hooks on these autograd nodes for a while."""
+
+
 def backward(
     outputs: Sequence[Tensor],
     cotangents: Sequence[Tensor],
     inputs: Sequence[Tensor],
     checkpoints: Sequence[Any],
     create_graph: bool,
+    hooks: Hooks = nullcontext,
 ) -> Sequence[Tensor | None]:
-    """`torch.autograd.grad`, on this thread and with function modes left in place."""
+    """`torch.autograd.grad`, on this thread and with function modes left in place.
+
+    `hooks` is given the nodes that each reentrant checkpoint makes anew.
+    """
     pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
     if not pairs:
         return [None] * len(inputs)
-    with torch.autograd.set_multithreading_enabled(False), _recomputing(checkpoints):
+    with torch.autograd.set_multithreading_enabled(False), _recomputing(checkpoints, hooks):
         return torch.autograd.graph._engine_run_backward(
             *zip(*pairs, strict=True),
             True,
@@ -288,15 +338,15 @@ def backward(
 
 
 @contextmanager
-def _recomputing(checkpoints: Sequence[Any]) -> Iterator[None]:
+def _recomputing(checkpoints: Sequence[Any], hooks: Hooks) -> Iterator[None]:
     checkpoints = list(filter(is_reentrant_checkpoint, checkpoints))  # not those of an outer call
     for node in checkpoints:
-        node._forward_cls = _Recompute
+        node._forward_cls, node.derivant_hooks = _Recompute, hooks
     try:
         yield
     finally:
         for node in checkpoints:
-            del node._forward_cls
+            del node._forward_cls, node.derivant_hooks
 
 
 class _Recompute(torch.autograd.Function):
@@ -325,10 +375,10 @@ class _Recompute(torch.autograd.Function):
         kept = [position for position, y in enumerate(results) if isinstance(y, Tensor)]
         outputs = [results[position] for position in kept]
         wanted = {position: alias for position, alias in aliases.items() if alias.requires_grad}
-        inner = list(filter(is_reentrant_checkpoint, walk(outputs, first)))
-        gradients = backward(
-            outputs, [cotangents[i] for i in kept], list(wanted.values()), inner, create_graph
-        )
+        nodes = [node for node in walk(outputs, first) if sequence_number(node) >= first]
+        seeds, hooks = [cotangents[i] for i in kept], ctx.derivant_hooks
+        with hooks(nodes):
+            gradients = backward(outputs, seeds, list(wanted.values()), nodes, create_graph, hooks)
         found = dict(zip(wanted, gradients, strict=True))
         return None, None, *(found.get(position) for position in range(len(ctx.inputs)))
 

@@ -1,0 +1,239 @@
+"""Noticing a custom backward whose gradients depend on values that autograd cannot follow.
+
+A custom Function's forward runs without a graph. So `3 * x * x`, kept on `ctx`, has no history, and
+the gradient that it scales has a derivative of zero. The same holds for what the backward computes
+under `no_grad`, from a detached tensor or in NumPy. A mask is no such value, for it has no slope.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from derivant._backends.torch import internals
+from derivant._backends.torch.calls import ESCAPES, name_of, overwritten, tensors_in, tensors_within
+from derivant._backends.torch.constant import READ_SHAPE_ONLY, STEPS, STOPS
+from derivant._backends.torch.refusal import Refusal
+from derivant._backends.torch.tensors import address, is_alias, is_floating, is_plain
+from derivant._source import Line, calling_line, in_package
+
+_FIX = (
+    "save the Function's inputs or outputs with ctx.save_for_backward, and compute that value from "
+    "them in the backward, in differentiable PyTorch operations."
+)
+
+Gradients = Sequence[Tensor | None]
+OnLoss = Callable[[Refusal, Gradients], Gradients | None]
+"""Is told of gradients that have lost a derivative, and may give others in their place."""
+
+
+class _Cut(NamedTuple):
+    """How a value depends on tensors that have a history, without autograd's knowledge."""
+
+    sources: dict[int, Tensor]
+    line: Line | None
+    function: int
+    """The sequence number of the Function that made it. To a later one it is a given constant."""
+    lasting: bool = False
+    """Whether it stays cut off with a history, as `g * ctx.slope` does. A Function's own result
+    does not: it gets its whole history when the forward returns."""
+
+
+class Cutoffs:
+    """Follows such values by their storage, through the custom Functions of one run."""
+
+    def __init__(self) -> None:
+        self._cuts: dict[int, tuple[object, _Cut | None]] = {}
+        """By address, with a claim on it. `None` is a constant that NumPy has only borrowed."""
+        self._escapes: dict[int, _Cut] = {}
+        """What each Function has taken out of PyTorch."""
+        self._stray_views: dict[int, Tensor] = {}
+        """Views of cut values. They have a history, but it ends at the cut."""
+        self._in_callers_forward = internals.in_custom_forward()
+        self._had_saved_tensor_hooks = internals.has_saved_tensor_hooks()
+
+    def call(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make a call of the forward pass. A custom operator's whole Function runs inside one."""
+        if not self._in_forward() and internals.operator_namespace(func) in (None, "aten"):
+            return func(*args, **kwargs)
+        self._method(name, args)
+        if not args or getattr(func, "__name__", "") in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        with internals.Operators(self._operator, _run):
+            return func(*args, **kwargs)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """For a backward pass."""
+        with _Methods(self._method), internals.Operators(self._operator, _run):
+            yield
+
+    @contextmanager
+    def checking(self, nodes: Iterable[Any], on_loss: OnLoss) -> Iterator[None]:
+        """Looks at the gradients that each of the user's Functions among `nodes` gives."""
+        with ExitStack() as stack:
+            for node in filter(_is_followed, nodes):
+                stack.enter_context(internals.first_hook(node, partial(self._check, node, on_loss)))
+            yield
+
+    def _check(self, node: Any, on_loss: OnLoss, gradients: Gradients, _: Any) -> Gradients | None:
+        number = internals.sequence_number(node)
+        with internals.no_function_modes():
+            tensors = map(internals.unwrapped, tensors_within(gradients))
+            cut = _joined([self._cut_of(gradient, number) for gradient in tensors])
+        if cut is None:
+            return None
+        name = node.name().removesuffix("Backward")
+        why = f"the backward of `{name}` reads a value that left autograd at {cut.line}"
+        return on_loss(Refusal(why, _FIX, list(cut.sources.values())), gradients)
+
+    def _in_forward(self) -> bool:
+        if self._in_callers_forward or not internals.in_custom_forward():
+            return False
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and not _is_recomputed(frame.f_code):
+            frame = frame.f_back
+        return frame is None
+
+    def _running(self) -> int | None:
+        """The sequence number of the Function whose forward or backward is running."""
+        if self._in_forward():
+            return internals.next_sequence_number() - 1
+        node = internals.current_node()
+        recomputing = internals.has_saved_tensor_hooks() and not self._had_saved_tensor_hooks
+        if node is None or recomputing or not _is_followed(node):
+            return None
+        return internals.sequence_number(node)
+
+    def _method(self, name: str, args: Sequence[Any]) -> None:
+        """Note a call that leaves autograd or PyTorch, and runs no operator that says so."""
+        if (name not in STOPS and name not in ESCAPES) or not isinstance(args[0], Tensor):
+            return
+        if (function := self._running()) is None:
+            return
+        with internals.no_function_modes():
+            tensor = internals.unwrapped(args[0])
+            cut = self._cut_of(tensor, function) or _severed(tensor, function)
+            if name in STOPS or cut is None:
+                self._cuts.setdefault(address(tensor), (_claim(tensor), None))
+                if cut is not None:
+                    self._mark(tensor, cut)
+            else:
+                self._escapes[function] = _joined([self._escapes.get(function), cut]) or cut
+
+    def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if (function := self._running()) is None:
+            return result
+        schema = internals.schema(func)
+        name = schema.name
+        operands = [] if name in READ_SHAPE_ONLY or name in STEPS else [*tensors_in(args, kwargs)]
+        cuts = [self._cut_of(x, function) for x in operands]
+        if not torch.is_grad_enabled():
+            cuts += [_severed(x, function) for x in operands]
+        if name == "lift_fresh" and result.ndim:  # `torch.tensor` of an array or a list
+            cuts.append(self._escapes.get(function))
+        cut = _joined(cuts)
+        if cut is not None and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+            if schema.views:  # the storage may be that of a tensor whose history is whole
+                self._stray_views.update({id(view): view for view in tensors_within(result)})
+                return result
+            cut = cut._replace(lasting=True)
+        for tensor in overwritten(func, args, kwargs) or tensors_within(result):
+            if cut is not None and is_floating(tensor):
+                self._mark(tensor, cut)
+            elif name in STEPS and tensor.numel() == internals.base_of(tensor).numel():
+                self._cuts.pop(address(tensor), None)  # as after `x.clone().sign_()`
+        return result
+
+    def _mark(self, tensor: Tensor, cut: _Cut) -> None:
+        self._cuts[address(tensor)] = _claim(tensor), cut
+
+    def _cut_of(self, tensor: Tensor, function: int) -> _Cut | None:
+        if not is_floating(tensor):
+            return None
+        known = self._cuts.get(address(tensor))
+        cut = known[1] if known else None
+        if not known and function in self._escapes and _is_from_numpy(tensor):
+            cut = self._escapes[function]
+        if cut is None or cut.function < function:
+            return None
+        if cut.lasting or id(tensor) in self._stray_views or not _has_history(tensor):
+            return cut
+        # A checkpoint gives a saved view back as a leaf, as it does a saved parameter.
+        leaves = (source for source in cut.sources.values() if source.is_leaf)
+        return cut if tensor.is_leaf and not any(is_alias(tensor, x) for x in leaves) else None
+
+
+class _Methods(TorchFunctionMode):
+    def __init__(self, note: Callable[[str, Sequence[Any]], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note(name_of(func), args)
+        return func(*args, **kwargs or {})
+
+
+def _run(func: Any, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def may_cut(custom_node: Any) -> bool:
+    """Whether a Function of the user's may run in this node's backward."""
+    return _is_followed(custom_node) or internals.is_reentrant_checkpoint(custom_node)
+
+
+def _is_followed(node: Any) -> bool:
+    """Whether it is the node of a Function of the user's."""
+    function = internals.function_of(node)
+    if function is None:
+        return internals.is_custom(node)
+    return function is not CheckpointFunction and not function.__module__.startswith("derivant.")
+
+
+def _is_recomputed(code: CodeType) -> bool:
+    """A reentrant checkpoint, and a chunk loop of ours, run their forward again with a graph."""
+    return code.co_name == "forward" and (
+        code is CheckpointFunction.forward.__code__ or in_package(code.co_filename, "derivant")
+    )
+
+
+def _claim(tensor: Tensor) -> object:
+    return internals.claim_address(tensor) if is_plain(tensor) else tensor
+
+
+def _is_from_numpy(tensor: Tensor) -> bool:
+    """No mode hears `torch.from_numpy`, but memory that PyTorch does not own cannot be resized."""
+    return is_plain(tensor) and not tensor.untyped_storage().resizable()
+
+
+def _has_history(tensor: Tensor) -> bool:
+    """A view that was made without a graph claims to require grad, but passes no gradient on."""
+    base = internals.base_of(tensor)
+    is_stray_view = tensor.is_leaf and base is not tensor and base.requires_grad
+    return tensor.requires_grad and not is_stray_view
+
+
+def _severed(tensor: Tensor, function: int) -> _Cut | None:
+    """The cut that using `tensor` without a graph makes."""
+    return _Cut({id(tensor): tensor}, calling_line(), function) if _has_history(tensor) else None
+
+
+def _joined(cuts: Iterable[_Cut | None]) -> _Cut | None:
+    present = [cut for cut in cuts if cut is not None]
+    if len(present) < 2:
+        return next(iter(present), None)
+    return _Cut(
+        {key: source for cut in present for key, source in cut.sources.items()},
+        present[0].line,
+        max(cut.function for cut in present),
+        any(cut.lasting for cut in present),
+    )

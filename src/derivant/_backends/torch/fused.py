@@ -1,0 +1,180 @@
+"""Gradients of fused kernels that can be differentiated again, any number of times.
+
+The forward pass has run the kernel, which is what the fast routes want. For the length of one
+backward pass, a hook on the kernel's autograd node swaps its gradients for those of the same layer
+in elementary operations.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from derivant._backends.torch import distances, elementary, internals
+from derivant._backends.torch.attention import attention_weights
+from derivant._backends.torch.tensors import is_alias
+
+Gradients = Sequence[Tensor | None]
+Saved = Callable[[str], Any]
+"""Reads what a node has saved, by name. A tensor can be read only once."""
+
+
+class Respelled(NamedTuple):
+    output: Tensor
+    inputs: Sequence[Tensor | None]
+    """In the order of the node's gradients."""
+
+
+def _zero_bias(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """No gradient depends on the value of a bias, so most nodes do not save it."""
+    return like.new_zeros(shape, requires_grad=True)
+
+
+def _layer_norm(saved: Saved) -> Respelled:
+    x, weight, bias = saved("input"), saved("weight"), saved("bias")
+    axes = tuple(range(-len(saved("normalized_shape")), 0))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(axes, True)
+    scale = elementary.inverse_deviation((centred * centred).mean(axes, True), saved("result2"))
+    return Respelled(elementary.affine(centred * scale, x, weight, bias), [x, weight, bias])
+
+
+def _batch_norm(saved: Saved, training: bool | None = None, eps: str = "eps") -> Respelled:
+    x, weight = saved("input"), saved("weight")
+    bias = _zero_bias(x if weight is None else weight, x.shape[1:2])
+    training = saved("training") if training is None else training
+    mean, variance = (None, None) if training else (saved("running_mean"), saved("running_var"))
+    y = elementary.batch_norm(x, mean, variance, weight, bias, training, eps=saved(eps))
+    return Respelled(y, [x, weight, bias])
+
+
+def _weight_norm(saved: Saved) -> Respelled:
+    v, g = saved("v"), saved("g")
+    return Respelled(elementary.weight_norm(v, g, saved("dim")), [v, g])
+
+
+def _hard_sigmoid(saved: Saved) -> Respelled:
+    x = saved("self")
+    # The kernel's own slope, which holds 1/6 in float32.
+    slope = torch.ops.aten.hardsigmoid_backward(torch.ones_like(x), x.detach())
+    return Respelled((x * slope).masked_fill(slope == 0, 0), [x])
+
+
+def _attention(saved: Saved, mask: str | None) -> Respelled | None:
+    if saved("dropout_p"):
+        return None  # the mask that the kernel drew is not at hand
+    inputs = [saved("query"), saved("key"), saved("value"), saved(mask) if mask else None]
+    wide = torch.promote_types(inputs[0].dtype, torch.float32)
+    query, key, value, bias = (None if x is None else x.to(wide) for x in inputs)
+    assert query is not None and key is not None and value is not None
+    key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    # CUDA's flash kernel, the one that takes no mask, lines a causal mask up with the last key.
+    shift = 0 if mask else key.size(-2) - query.size(-2)
+    diagonal = shift if saved("is_causal") else None
+    weights = attention_weights(query, key, saved("scale"), bias, diagonal)
+    return Respelled((weights @ value).to(inputs[0].dtype), inputs)
+
+
+def _cdist(saved: Saved) -> Respelled:
+    x1, x2 = saved("x1"), saved("x2")
+    same = x1.requires_grad == x2.requires_grad and is_alias(*map(internals.unwrapped, (x1, x2)))
+    return Respelled(distances.cdist(x1, x2, saved("p"), same=same), [x1, x2])
+
+
+def _pdist(saved: Saved) -> Respelled:
+    x = saved("self")
+    return Respelled(distances.pdist(x, saved("p")), [x])
+
+
+Spelling = Callable[[Saved], Respelled | None]
+
+_UNBATCHABLE: dict[str, Spelling] = {"CdistBackward0": _cdist, "PdistBackward0": _pdist}
+"""By the name of the autograd node. Under `vmap`, the first gives wrong gradients, and the second
+loops."""
+_WITHOUT_A_RULE: dict[str, Spelling] = {
+    **_UNBATCHABLE,
+    "WeightNormInterfaceBackward0": _weight_norm,
+}
+"""`layer_rules.py` has no rule for what these nodes run."""
+_SPELLINGS: dict[str, Spelling] = {
+    **_WITHOUT_A_RULE,
+    "NativeLayerNormBackward0": _layer_norm,
+    "NativeBatchNormBackward0": _batch_norm,
+    "NativeBatchNormLegitBackward0": _batch_norm,
+    "NativeBatchNormLegitBackward1": _batch_norm,
+    "NativeBatchNormLegitNoTrainingBackward0": partial(_batch_norm, training=False),
+    "BatchNormWithUpdateBackward0": partial(_batch_norm, training=True),
+    "BatchNormNoUpdateBackward0": partial(_batch_norm, training=False),
+    "CudnnBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
+    "MiopenBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
+    "HardsigmoidBackward0": _hard_sigmoid,
+    "ScaledDotProductFlashAttentionForCpuBackward0": partial(_attention, mask="attn_mask"),
+    "ScaledDotProductFlashAttentionBackward0": partial(_attention, mask=None),
+    "ScaledDotProductEfficientAttentionBackward0": partial(_attention, mask="attn_bias"),
+    "ScaledDotProductCudnnAttentionBackward0": partial(_attention, mask="attn_bias"),
+}
+
+
+def has_spelling(node_name: str) -> bool:
+    return node_name in _SPELLINGS
+
+
+def is_unbatchable(node: Any) -> bool:
+    """Whether even a pass that builds no graph needs the spelling."""
+    return node.name() in _UNBATCHABLE
+
+
+def lacks_rule(node: Any) -> bool:
+    """Whether a recording of this node would hold a kernel that no route can differentiate."""
+    name = node.name()
+    if "Attention" in name and name in _SPELLINGS:
+        return any(parent is not None for parent, _ in node.next_functions[3:])  # a learned mask
+    return name in _WITHOUT_A_RULE
+
+
+class Respelling:
+    """Spells each node once, so that all the chunks of a loop share one graph."""
+
+    def __init__(self) -> None:
+        self._spelled: dict[Any, Respelled | None] = {}
+
+    @contextmanager
+    def of(self, nodes: Iterable[Any], only: Callable[[Any], bool] | None = None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for node in nodes:
+                if node.name() in _SPELLINGS and (only is None or only(node)):
+                    stack.enter_context(internals.first_hook(node, partial(self._swap, node)))
+            yield
+
+    def _swap(self, node: Any, gradients: Gradients, cotangents: Gradients) -> Gradients | None:
+        wanted = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        if not wanted:
+            return None
+        if node not in self._spelled:
+            self._spelled[node] = _respell(node)
+        if (spelled := self._spelled[node]) is None:
+            return None
+        inputs: list[Any] = [spelled.inputs[i] for i in wanted]
+        cotangent: Any = cotangents[0]
+        ours = internals.backward(
+            [spelled.output], [cotangent], inputs, (), torch.is_grad_enabled()
+        )
+        by_position = dict(zip(wanted, ours, strict=True))
+        return tuple(by_position.get(i) for i in range(len(gradients)))
+
+
+def _respell(node: Any) -> Respelled | None:
+    def saved(name: str) -> Any:
+        value = internals.saved(node, name)
+        # An alias, so that an argument which is computed from another gets only its own gradient.
+        return value.view_as(value) if isinstance(value, Tensor) else value
+
+    # The graph outlives the chunk, so it stays out of the checkpoint that a chunk runs in.
+    kept: Any = nullcontext()
+    if internals.has_saved_tensor_hooks():
+        kept = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with internals.unpacking_again(), internals.no_autocast(), torch.enable_grad(), kept:
+        return _SPELLINGS[node.name()](saved)

@@ -1,0 +1,377 @@
+"""A derivative of a PyTorch operator's result is right on every route, or is refused."""
+
+import gc
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from kits import TORCH
+from oracles import close
+from torch import nn
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
+from torch_catalogue import Model, evaluating
+
+import derivant as dv
+
+pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+REFUSED = r"cannot be differentiated.*test_higher_derivatives\.py:\d+"
+
+
+def same(actual, expected, tolerance=1e-10):
+    expected = TORCH.numpy(expected) if isinstance(expected, torch.Tensor) else expected
+    close(TORCH.numpy(actual), expected, tolerance, floor=1e-12)
+
+
+def check_slope(loss, leaves):
+    """The gradient of `loss()` against differences, along a random step of all the leaves."""
+    leaves = list(leaves)
+    steps = [torch.randn_like(leaf) for leaf in leaves]
+    gradients = torch.autograd.grad(loss(), leaves, materialize_grads=True)
+
+    @torch.no_grad()
+    def moved(amount):
+        for leaf, step in zip(leaves, steps, strict=True):
+            leaf.add_(amount * step)
+        return loss()
+
+    slope = sum((g * step).sum() for g, step in zip(gradients, steps, strict=True))
+    same(slope, (moved(1e-6) - moved(-2e-6)) / 2e-6, 1e-6)
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True)[0, 0]
+
+
+LAYERS = {
+    "layer norm": lambda: nn.LayerNorm(4),
+    "plain layer norm": lambda: nn.LayerNorm((3, 4), elementwise_affine=False),
+    "batch norm": lambda: nn.BatchNorm1d(4),
+    "batch norm, eval": lambda: evaluating(nn.BatchNorm1d(4)),
+    "group norm": lambda: nn.GroupNorm(1, 4),
+    "instance norm": lambda: nn.InstanceNorm1d(3, affine=True),
+    "rms norm": lambda: nn.RMSNorm(4),
+    "weight norm": lambda: weight_norm(nn.Linear(4, 4)),
+    "attention": lambda: Model(attend),
+    "hard sigmoid": nn.Hardsigmoid,
+    "cdist": lambda: Model(lambda x, a: torch.cdist(x, a.weight, 3), nn.Linear(4, 4, False)),
+    "cdist of itself": lambda: Model(lambda x: torch.cdist(x, x) @ x),
+    "pdist": lambda: Model(lambda x: F.pdist(x)[:, None] * x),
+}
+
+
+def network(name, wrap=lambda layer: layer):
+    model = nn.Sequential(nn.Linear(2, 4), wrap(LAYERS[name]()), nn.Tanh(), nn.Linear(4, 1))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return model.double(), TORCH.random(3, 2)
+
+
+def forces(model, x, create_graph=True):
+    return torch.autograd.grad(model(x).sum(), x, create_graph=create_graph)[0]
+
+
+@pytest.mark.parametrize("route", ["loop", "stream"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_gradient_of_a_norm_over_the_parameters(name, route):
+    model, x = network(name)
+    parameters = dict(model.named_parameters())
+    f = lambda p: torch.func.functional_call(model, p, (x,))
+    check_slope(lambda: dv.jacobian(f, parameters).squared_norm(route=route), parameters.values())
+
+
+def gradient_of(f, route):
+    return lambda x: dv.jacobian(f, x).dense(route=route).sin().sum(0).view_as(x)
+
+
+NESTINGS = {
+    "twice on the loop route": lambda f, x: gradient_of(gradient_of(f, "loop"), "loop")(x),
+    "twice as planned": lambda f, x: gradient_of(gradient_of(f, None), None)(x),
+    "round autograd": lambda f, x: gradient_of(partial(forces, f), None)(x),
+    "laplacian": lambda f, x: dv.laplacian(f, x).laplacian,
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_weight_gradients_of_second_derivatives(name, nesting):
+    model, x = network(name)
+    check_slope(lambda: NESTINGS[nesting](model, x).square().sum(), model.parameters())
+
+
+@pytest.mark.parametrize("name", ["layer norm", "batch norm", "attention"])
+def test_three_jacobians_deep(name):
+    model, x = network(name)
+    third = gradient_of(gradient_of(gradient_of(model, "loop"), None), "loop")
+    check_slope(lambda: third(x).sum(), model.parameters())
+
+
+def test_round_a_function_transform():
+    model, x = network("layer norm")
+    gradient = torch.func.grad(lambda x: model(x).sum())
+    check_slope(lambda: dv.jacobian(gradient, x).squared_norm(), model.parameters())
+
+
+def checkpointed(reentrant):
+    run = lambda x, layer: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=reentrant)
+    return partial(Model, run)
+
+
+@pytest.mark.parametrize("name", ["layer norm", "attention", "cdist"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_fused_layers_inside_a_checkpoint(name, reentrant):
+    model, x = network(name, checkpointed(reentrant))
+    # A reentrant checkpoint refuses `autograd.grad`, so only the last layer's gradient is taken.
+    leaves = list((model[-1] if reentrant else model).parameters())
+    for nesting in "twice on the loop route", "laplacian":
+        check_slope(lambda: NESTINGS[nesting](model, x).square().sum(), leaves)  # noqa: B023
+
+
+def test_chunks_of_the_loop_route_share_a_spelling():
+    model, x = nn.Sequential(nn.Linear(40, 40), nn.LayerNorm(40)).double(), TORCH.random(2, 40)
+    loss = lambda: dv.jacobian(model, x, memory="60kB").squared_norm(route="loop")
+    check_slope(loss, model.parameters())
+
+
+def test_a_hook_on_a_fused_node_still_counts():
+    def f(x):
+        y = F.layer_norm(x, (3,))
+        y.grad_fn.register_hook(lambda gradients, _: (2 * gradients[0], *gradients[1:]))
+        return y
+
+    x = TORCH.random(3).requires_grad_()
+    same(dv.jacobian(f, x).dense(route="loop"), TORCH.jacobian(f, x))
+
+
+def test_a_spelled_graph_is_freed_without_the_collector():
+    model, x = network("layer norm", lambda norm: Model(lambda x, a: a(Cube.apply(x)), norm))
+    gc.disable()
+    try:
+        J = dv.jacobian(model, x)
+        J.squared_norm(route="loop")
+        value = weakref.ref(J.value)
+        del J
+        assert value() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("p", [0, 1, 2, torch.inf])
+def test_first_derivatives_of_distances(p):
+    x, centres = TORCH.array([[0.0, 0.0], [1.0, 1.0], [3.0, 0.5]]), TORCH.random(4, 2)
+    for f in (lambda x: torch.cdist(x, centres, p), lambda x: torch.cdist(x, x, p)):
+        for route in "loop", None:
+            same(dv.jacobian(f, x).dense(route=route), TORCH.jacobian(f, x))
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_distances_have_laplacians_and_hessians(p):
+    x = TORCH.random(8, 2)
+    i, j = torch.triu_indices(8, 8, 1)
+    plain = lambda x: (-(((x[i] - x[j]).abs() ** p).sum(1) ** (1 / p))).exp().sum()
+    wanted = torch.autograd.functional.hessian(plain, x).view(16, 16)
+    for f in (
+        lambda x: (-torch.cdist(x, x, p)).exp().sum() / 2,
+        lambda x: (-F.pdist(x, p)).exp().sum(),
+    ):
+        same(dv.hessian(f, x).dense(), wanted)
+        same(dv.laplacian(f, x).laplacian, wanted.trace())
+
+
+def test_a_determinant_under_vmap():
+    x = torch.stack([TORCH.random(4), TORCH.array([1.0, 2.0, 2.0, 4.0])])  # the second is singular
+    found = dv.laplacian(torch.vmap(lambda x: torch.linalg.det(x.view(2, 2)) ** 2), x, batched=True)
+    same(found.laplacian, 2 * x.square().sum(1))
+
+
+def cube(keep, slope, decorate=lambda backward: backward):
+    """x³, whose forward puts `keep(x)` on `ctx`, and whose backward scales by `slope(x, kept)`."""
+
+    class Kept(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.kept = keep(x)
+            return x**3
+
+        @staticmethod
+        @decorate
+        def backward(ctx, g):
+            return g * slope(*ctx.saved_tensors, ctx.kept)
+
+    return Kept
+
+
+class Saved(Function):
+    """It saves a view that its forward made."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.view(-1))
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g * ctx.saved_tensors[0].view_as(g) ** 2
+
+
+@torch.library.custom_op("tests::kept_cube", mutates_args=())
+def kept_cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+kept_cube.register_autograd(
+    lambda ctx, g: g * ctx.slope,
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "slope", 3 * inputs[0] ** 2),
+)
+
+
+def from_host(array, like):
+    return torch.from_numpy(array).to(like.device)
+
+
+nothing = lambda x: None
+Cube = cube(nothing, lambda x, _: 3 * x * x)
+LOSING = {
+    "kept": cube(lambda x: 3 * x * x, lambda x, kept: kept).apply,
+    "partly kept": cube(lambda x: 3 * x, lambda x, kept: x * kept).apply,
+    "kept detached": cube(torch.Tensor.detach, lambda x, kept: 3 * kept**2).apply,
+    "saved view": Saved.apply,
+    "custom operator": kept_cube,
+    "detached": cube(nothing, lambda x, _: 3 * x.detach() ** 2).apply,
+    "no_grad": cube(nothing, torch.no_grad()(lambda x, _: 3 * x * x)).apply,
+    "once differentiable": cube(nothing, lambda x, _: 3 * x * x, once_differentiable).apply,
+    "numpy": cube(nothing, lambda x, _: from_host(3 * x.numpy(force=True) ** 2, x)).apply,
+    "kept array": cube(lambda x: x.numpy(force=True) ** 2, lambda x, a: 3 * x.new_tensor(a)).apply,
+    "kept from numpy": cube(
+        lambda x: from_host(3 * x.numpy(force=True) ** 2, x), lambda x, kept: kept
+    ).apply,
+}
+KEEPING = {
+    "input": cube(lambda x: x, lambda x, kept: 3 * kept**2).apply,
+    "mask": cube(lambda x: x > 0, lambda x, kept: 3 * x * x * kept).apply,
+    "floating mask": cube(lambda x: (x * x > 0).to(x), lambda x, kept: 3 * x * x * kept).apply,
+    "sign": cube(torch.sign, lambda x, kept: 3 * x * x.abs() * kept).apply,
+    "sign in place": cube(lambda x: x.clone().sign_(), lambda x, s: 3 * x * x.abs() * s).apply,
+    "constant": cube(lambda x: torch.full_like(x, 3), lambda x, kept: kept * x * x).apply,
+    "compared": cube(lambda x: x * x, lambda x, kept: 3 * x * x * (kept > 0)).apply,
+    "unused": cube(lambda x: np.sin(x.numpy(force=True)), lambda x, _: 3.0 * x * x).apply,
+}
+SECOND_DERIVATIVES = {
+    "hessian": lambda f, x: dv.hessian(lambda x: f(x).sum(), x).diagonal(),
+    "laplacian": lambda f, x: dv.laplacian(f, x).laplacian,
+    "nested": lambda f, x: dv.jacobian(lambda x: dv.jacobian(f, x).diagonal(), x).diagonal(),
+    "round autograd": lambda f, x: dv.jacobian(partial(forces, f), x).diagonal(),
+    "penalty": lambda f, x: torch.autograd.grad(dv.jacobian(f, x.requires_grad_()).trace(), x)[0],
+}
+
+
+@pytest.mark.parametrize("way", SECOND_DERIVATIVES)
+@pytest.mark.parametrize("name", LOSING)
+def test_a_backward_that_loses_its_derivative_is_refused(name, way):
+    f, x = lambda x: LOSING[name](x) + x.sin(), TORCH.array([2.0, 1.0])
+    with pytest.raises(dv.DerivantError, match=REFUSED):
+        SECOND_DERIVATIVES[way](f, x.clone())
+    same(dv.jacobian(f, x.requires_grad_()).diagonal(), 3 * x**2 + x.cos())
+
+
+@pytest.mark.parametrize("way", SECOND_DERIVATIVES)
+@pytest.mark.parametrize("name", KEEPING)
+def test_what_has_no_slope_may_be_kept(name, way):
+    same(SECOND_DERIVATIVES[way](KEEPING[name], TORCH.array([2.0, 1.0])), [12.0, 6.0])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("function", [Saved, Cube])
+def test_a_custom_function_inside_a_checkpoint(function, reentrant):
+    f = lambda x: checkpoint(lambda x: function.apply(x * x.detach()), x, use_reentrant=reentrant)
+    x = TORCH.array([1.0]).requires_grad_()
+    penalty = dv.jacobian(f, x).trace()
+    if function is Cube:
+        penalty.backward()
+        same(x.grad, [6.0])
+    else:
+        with pytest.raises(dv.DerivantError, match=REFUSED):
+            penalty.backward()
+
+
+class Scale(Function):
+    """It keeps a value that depends on the weight alone."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.factor = weight.exp()
+        return x * ctx.factor
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.factor, None
+
+
+def test_only_the_derivative_that_is_lost_is_refused():
+    x, weight = TORCH.array([2.0]), TORCH.array([0.5]).requires_grad_()
+    hessian = dv.hessian(lambda x: Scale.apply(x, weight).square().sum(), x).trace()
+    same(hessian, 2 * np.e)
+    with pytest.raises(dv.DerivantError, match=f"`Scale`.*{REFUSED.partition('.*')[2]}"):
+        hessian.backward()
+
+    # Here the kept value depends on x alone, which is not trained.
+    dv.jacobian(lambda x: weight * LOSING["kept"](x), x).trace().backward()
+    same(weight.grad, [12.0])
+
+
+def by_backward(energy, x):
+    x = x.detach().requires_grad_()
+    energy(x).sum().backward()
+    return x.grad
+
+
+def into_a_buffer(energy, x):
+    buffer = torch.zeros_like(x)
+    buffer[:1] = forces(energy, x, False)[:1]
+    return x + buffer
+
+
+GRAPHLESS = {
+    "alone": lambda energy, x: -forces(energy, x, False),
+    "beside x": lambda energy, x: x - 0.1 * forces(energy, x, False),
+    "into a buffer": into_a_buffer,
+    "through .grad": by_backward,
+    "functional": lambda energy, x: x + torch.autograd.functional.jacobian(energy, x).sum(0),
+}
+
+
+@pytest.mark.parametrize("call", [dv.jacobian, dv.laplacian])
+@pytest.mark.parametrize("name", GRAPHLESS)
+def test_a_gradient_without_a_graph_is_refused(name, call):
+    with pytest.raises(dv.DerivantError, match=REFUSED + " without create_graph=True"):
+        call(partial(GRAPHLESS[name], torch.sin), TORCH.random(3))
+
+
+@pytest.mark.parametrize("stop", [torch.Tensor.detach, torch.sign, lambda g: g > 0])
+def test_a_gradient_may_be_held_constant(stop):
+    def f(x):
+        gradient = forces(torch.sin, x, False)
+        return x * stop(gradient), gradient
+
+    x = TORCH.random(3)
+    same(dv.jacobian(f, x, has_aux=True).diagonal(), stop(x.cos()).double())
+
+
+def bagged(x):
+    indices = torch.tensor([[0, 1], [1, 2]], device=x.device)
+    return F.embedding_bag(indices, x.sin().view(3, 2)).sin()
+
+
+@pytest.mark.parametrize("way", ["hessian", "nested", "round autograd", "penalty"])
+def test_a_kernel_without_a_second_derivative_is_named(way):
+    f = lambda x: bagged(x).sum() * x
+    with pytest.raises(dv.DerivantError, match=REFUSED) as raised:
+        SECOND_DERIVATIVES[way](f, TORCH.random(6))
+    assert "embedding_bag" in str(raised.value)
