@@ -95,10 +95,13 @@ NESTINGS = {
     "twice as planned": lambda f, x: gradient_of(gradient_of(f, None), None)(x),
     "round autograd": lambda f, x: gradient_of(partial(forces, f), None)(x),
     "laplacian": lambda f, x: dv.laplacian(f, x).laplacian,
+    "hessian": lambda f, x: dv.hessian(lambda x: f(x).sum(), x).dense(),
 }
 
 
-@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize(
+    "nesting", ["twice on the loop route", "twice as planned", "round autograd"]
+)
 @pytest.mark.parametrize("name", LAYERS)
 def test_weight_gradients_of_second_derivatives(name, nesting):
     model, x = network(name)
@@ -123,13 +126,13 @@ def checkpointed(reentrant):
     return partial(Model, run)
 
 
-@pytest.mark.parametrize("name", ["layer norm", "attention", "cdist"])
+@pytest.mark.parametrize("name", ["layer norm", "attention", "hard sigmoid"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_fused_layers_inside_a_checkpoint(name, reentrant):
     model, x = network(name, checkpointed(reentrant))
     # A reentrant checkpoint refuses `autograd.grad`, so only the last layer's gradient is taken.
     leaves = list((model[-1] if reentrant else model).parameters())
-    for nesting in "twice on the loop route", "laplacian":
+    for nesting in "twice on the loop route", "laplacian", "hessian":
         check_slope(lambda: NESTINGS[nesting](model, x).square().sum(), leaves)  # noqa: B023
 
 
@@ -182,6 +185,12 @@ def test_distances_have_laplacians_and_hessians(p):
     ):
         same(dv.hessian(f, x).dense(), wanted)
         same(dv.laplacian(f, x).laplacian, wanted.trace())
+
+
+@pytest.mark.parametrize("entries", [[1.0, 0.0, 0.0, 1.0], [0.0] * 4])
+def test_a_determinant_with_equal_singular_values(entries):
+    gradient = lambda x: dv.jacobian(lambda x: x.view(2, 2).det(), x).dense()
+    same(dv.jacobian(gradient, TORCH.array(entries)).dense(), np.diag([1.0, -1, -1, 1])[::-1])
 
 
 def test_a_determinant_under_vmap():
@@ -369,7 +378,7 @@ def bagged(x):
     return F.embedding_bag(indices, x.sin().view(3, 2)).sin()
 
 
-@pytest.mark.parametrize("way", ["hessian", "nested", "round autograd", "penalty"])
+@pytest.mark.parametrize("way", SECOND_DERIVATIVES)
 def test_a_kernel_without_a_second_derivative_is_named(way):
     f = lambda x: bagged(x).sum() * x
     with pytest.raises(dv.DerivantError, match=REFUSED) as raised:

@@ -13,15 +13,11 @@ from derivant._backends.protocol import Arrays
 from derivant._backends.torch import fused, internals
 from derivant._backends.torch.arrays import arrays_for, vmap
 from derivant._backends.torch.cutoff import Cutoffs, Gradients, may_cut
+from derivant._backends.torch.formulas import OF_BACKWARD_KERNELS, without_derivative
 from derivant._backends.torch.isolation import grad_mode
 from derivant._backends.torch.reads import holds
 from derivant._backends.torch.record import Recorder
-from derivant._backends.torch.refusal import (
-    REWRITE_THE_BACKWARD,
-    REWRITE_THE_OPERATION,
-    Refusal,
-    without_derivative,
-)
+from derivant._backends.torch.refusal import REWRITE_THE_BACKWARD, REWRITE_THE_OPERATION, Refusal
 from derivant._graph.derivative import Derivative, Reason, extract_derivative
 from derivant._graph.graph import Mark, Node
 from derivant._text import first_line
@@ -141,10 +137,8 @@ def _missing_formula(
     steps = {(node.site.rule, node.op.name, node.marks) for node in nodes if node.site}
     if steps <= _DIFFERENTIABLE:
         return None
-    with internals.no_function_modes():
-        behind = internals.walk([g for g in gradients if g is not None], first)
-        made = [node for node in behind if internals.sequence_number(node) >= first]
-    for autograd_node, message in without_derivative(made):
+    given = [g for g in gradients if g is not None]
+    for autograd_node, message in without_derivative(given, first, OF_BACKWARD_KERNELS):
         # The node of an operator that has no formula at all has no number, but names it.
         named = [node for node in nodes if f"::{node.op.name} " in message]
         step = next(iter(named), None) or recorder.step_of(autograd_node)

@@ -17,7 +17,7 @@ from derivant._backends.torch import distances, internals
 from derivant._backends.torch.attention import attention
 from derivant._backends.torch.calls import builtin_name
 from derivant._backends.torch.determinant import determinant
-from derivant._backends.torch.recurrent import STEPWISE
+from derivant._backends.torch.recurrent import STEPWISE, has_dropout, outside_checkpoint
 
 
 def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool = True) -> Tensor:
@@ -99,20 +99,29 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-_NORMS: dict[Any, Callable[..., Tensor]] = {
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2, **options: Any) -> Tensor:
+    if x1 is not x2 and distances.uses_product(x1, x2, p, **options):
+        return torch.cdist(x1, x2, p, **options)
+    return distances.cdist(x1, x2, p, same=x1 is x2)
+
+
+def _hard_sigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    y = functional.hardtanh(input + 3, 0, 6) / 6
+    return input.copy_(y) if inplace else y
+
+
+Spelling = Callable[..., Any]
+_ATTENTION = "scaled_dot_product_attention"
+_CHECKED: dict[Any, Spelling] = {
     **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
     **dict.fromkeys([functional.group_norm, torch.group_norm], _group_norm),
     functional.batch_norm: batch_norm,
     functional.instance_norm: _by_channel(False),
+    internals.weight_norm: weight_norm,
+    torch.cdist: _cdist,
+    torch.pdist: distances.pdist,
 }
-_NORMS[internals.weight_norm] = weight_norm
-
-
-def _cdist(x1: Tensor, x2: Tensor, p: float = 2, **options: Any) -> Tensor:
-    if x1 is not x2 and distances.uses_product(x1, x2, p, **options):
-        return torch.cdist(x1, x2, p, **options)
-    return distances.cdist(x1, x2, p, same=x1 is x2)
 
 
 class Elementary(TorchFunctionMode):
@@ -122,32 +131,51 @@ class Elementary(TorchFunctionMode):
         self._blind = blind
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name.endswith("_norm") and func in _NORMS:
-            # The layer itself checks its arguments, and updates its running statistics.
-            with torch.no_grad():
-                dtype = func(*args, **kwargs).dtype
-            return _NORMS[func](*args, **kwargs).to(dtype)
-        if name in ("det", "linalg_det") and "out" not in kwargs:
-            with torch.no_grad():
-                func(*args, **kwargs)
-            return determinant([*args, *kwargs.values()][0], blind=self._blind)
-        if func in (torch.cdist, torch.pdist):
-            with torch.no_grad():
-                dtype = func(*args, **kwargs).dtype
-            spelling = _cdist if func is torch.cdist else distances.pdist
-            return spelling(*args, **kwargs).to(dtype)
-        if func is functional.hardsigmoid:
-            y = functional.hardtanh(args[0] + 3, 0, 6) / 6
-            return args[0].copy_(y) if kwargs.get("inplace") else y
-        builtin = builtin_name(func)
-        if builtin == "scaled_dot_product_attention":
-            # A mask such as `causal_lower_right` writes itself out, and then calls this again.
-            is_symbolic = any(kind.__name__ == "CausalBias" for kind in types)
-            return NotImplemented if is_symbolic else attention(*args, **kwargs)
+        kwargs, builtin = kwargs or {}, builtin_name(func)
         if func is functional.multi_head_attention_forward:
             with self:  # to see the attention inside
                 return redispatch_function(func, types, args, kwargs)
-        if builtin in STEPWISE:
-            return STEPWISE[builtin](*args, **kwargs)
-        return func(*args, **kwargs)
+        if builtin == _ATTENTION and any(kind.__name__ == "CausalBias" for kind in types):
+            return NotImplemented  # such a mask writes itself out, and then calls this again
+        checked = self._checked_spelling(func, kwargs)
+        spelling = checked or _unchecked_spelling(func, builtin)
+        if spelling is None:
+            return func(*args, **kwargs)
+        if not self._blind and internals.has_saved_tensor_hooks() and torch.is_grad_enabled():
+            return _in_checkpoint(func, spelling, args, kwargs)
+        if checked is None:
+            return spelling(*args, **kwargs)
+        with torch.no_grad():
+            dtype = func(*args, **kwargs).dtype
+        return checked(*args, **kwargs).to(dtype)
+
+    def _checked_spelling(self, func: Any, kwargs: dict[str, Any]) -> Spelling | None:
+        """These layers run too, to check their arguments and update their running statistics."""
+        name = getattr(func, "__name__", "")
+        if name.endswith(("_norm", "dist")):
+            return _CHECKED.get(func)
+        if name in ("det", "linalg_det") and "out" not in kwargs:
+            return lambda *args, **named: determinant(*args, *named.values(), blind=self._blind)
+        return None
+
+
+def _unchecked_spelling(func: Any, builtin: str) -> Spelling | None:
+    if func is functional.hardsigmoid:
+        return _hard_sigmoid
+    return attention if builtin == _ATTENTION else STEPWISE.get(builtin)
+
+
+def _in_checkpoint(func: Any, spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A backward pass will recompute the fused layer, and expect what that saves."""
+    builtin = builtin_name(func)
+    if builtin == _ATTENTION:
+        draws = bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    else:
+        draws = builtin in STEPWISE and has_dropout(args)
+    if draws:
+        return func(*args, **kwargs)  # or the checkpoint would recompute other values than ours
+    with internals.no_dispatch_modes():
+        fused = func(*(args if not kwargs.get("inplace") else [args[0].clone()]), **kwargs)
+    with outside_checkpoint():
+        result = spelling(*args, **kwargs)
+    return result.to(fused.dtype) if isinstance(fused, Tensor) else result

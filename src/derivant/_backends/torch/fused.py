@@ -6,7 +6,7 @@ in elementary operations.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from derivant._backends.torch import distances, elementary, internals
 from derivant._backends.torch.attention import attention_weights
+from derivant._backends.torch.determinant import determinant
+from derivant._backends.torch.recurrent import outside_checkpoint
 from derivant._backends.torch.tensors import is_alias
 
 Gradients = Sequence[Tensor | None]
@@ -84,6 +86,11 @@ def _cdist(saved: Saved) -> Respelled:
     return Respelled(distances.cdist(x1, x2, saved("p"), same=same), [x1, x2])
 
 
+def _determinant(saved: Saved) -> Respelled:
+    matrices = saved("A")
+    return Respelled(determinant(matrices), [matrices])
+
+
 def _pdist(saved: Saved) -> Respelled:
     x = saved("self")
     return Respelled(distances.pdist(x, saved("p")), [x])
@@ -97,6 +104,7 @@ loops."""
 _WITHOUT_A_RULE: dict[str, Spelling] = {
     **_UNBATCHABLE,
     "WeightNormInterfaceBackward0": _weight_norm,
+    "LinalgDetBackward0": _determinant,
 }
 """`layer_rules.py` has no rule for what these nodes run."""
 _SPELLINGS: dict[str, Spelling] = {
@@ -173,8 +181,10 @@ def _respell(node: Any) -> Respelled | None:
         return value.view_as(value) if isinstance(value, Tensor) else value
 
     # The graph outlives the chunk, so it stays out of the checkpoint that a chunk runs in.
-    kept: Any = nullcontext()
-    if internals.has_saved_tensor_hooks():
-        kept = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with internals.unpacking_again(), internals.no_autocast(), torch.enable_grad(), kept:
+    with (
+        outside_checkpoint(),
+        internals.unpacking_again(),
+        internals.no_autocast(),
+        torch.enable_grad(),
+    ):
         return _SPELLINGS[node.name()](saved)

@@ -14,18 +14,13 @@ from derivant._backends.torch import fused, internals, layer_rules, selftest  # 
 from derivant._backends.torch.arrays import arrays_for
 from derivant._backends.torch.backward import Recording, Tape, as_arrays, record_backward
 from derivant._backends.torch.cutoff import Cutoffs
+from derivant._backends.torch.formulas import lacks_formula, without_derivative
 from derivant._backends.torch.inference import AdoptInferenceTensors
 from derivant._backends.torch.inner import InnerPasses
 from derivant._backends.torch.isolation import grad_mode, uncompiled
 from derivant._backends.torch.precision import full_precision
 from derivant._backends.torch.record import Recorder
-from derivant._backends.torch.refusal import (
-    Refusal,
-    lacks_formula,
-    refusals_among,
-    refusing,
-    without_derivative,
-)
+from derivant._backends.torch.refusal import Refusal, refusals_among, refusing
 from derivant._backends.torch.watch import Watch
 from derivant._errors import BadStateError, BadValueError, DerivantError
 from derivant._graph.derivative import Derivative
@@ -90,6 +85,7 @@ class Run:
         adopt: AbstractContextManager[Any] = AdoptInferenceTensors() if adopting else nullcontext()
         with uncompiled(call), grad_mode(True):
             selftest.OPERATORS.require(call)
+            selftest.FUSED_NODES.require(call)
             first = internals.next_sequence_number()
             anchors = [_anchor(x, enabled) for x in inputs]
             # Copies, because f may change its argument in place.
@@ -187,7 +183,8 @@ class Run:
 
     def _no_formula(self, error: RuntimeError) -> BadStateError:
         message = first_line(error)
-        culprits = (node for node, said in without_derivative(self.nodes) if said == message)
+        lacking = without_derivative(self.outputs, self.first)
+        culprits = (node for node, said in lacking if said == message)
         line = next(map(self.recorder.line_of_built_in, culprits), None)
         return BadStateError._at(
             self.call,

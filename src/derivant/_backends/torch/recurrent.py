@@ -1,6 +1,7 @@
 """Recurrent layers, a step at a time. The fused kernels have no second derivative."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -143,14 +144,26 @@ def twice_differentiable(func: Callable[..., Any], args: Sequence[Any]) -> Calla
         return func
     if not internals.has_saved_tensor_hooks():
         return STEPWISE[name]
-    rate = next((i for i, arg in enumerate(args) if type(arg) is float), None)
-    if rate is not None and args[rate] and args[rate + 1]:
+    if has_dropout(args):
         return func  # with dropout, a checkpoint would recompute other values than ours
     return partial(_beside_checkpoint, func, STEPWISE[name])
+
+
+def has_dropout(args: Sequence[Any]) -> bool:
+    """Among a layer's arguments, the rate is the only float, and `train` follows it."""
+    rate = next((i for i, arg in enumerate(args) if type(arg) is float), None)
+    return rate is not None and bool(args[rate] and args[rate + 1])
+
+
+def outside_checkpoint() -> AbstractContextManager[Any]:
+    """What autograd saves meanwhile is kept, and no checkpoint counts it."""
+    if not internals.has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def _beside_checkpoint(fused: Any, stepwise: Any, *args: Any, **kwargs: Any) -> Any:
     """The user's backward pass will recompute the fused layer, and expect what that saves."""
     fused(*args, **kwargs)
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+    with outside_checkpoint():
         return stepwise(*args, **kwargs)

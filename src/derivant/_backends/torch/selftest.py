@@ -112,6 +112,13 @@ def RECOMPUTATION() -> bool:
     return internals.is_reentrant_checkpoint(y.grad_fn) and _gradient(y, x) == [2, 4]
 
 
+@_hook("differentiate fused layers twice")
+def FUSED_NODES() -> bool:
+    node: Any = torch.nn.functional.layer_norm(x := _point(), (2,)).grad_fn
+    with internals.unpacking_again():
+        return node.name() == "NativeLayerNormBackward0" and internals.saved(node, "input") is x
+
+
 @_hook("run compiled code eagerly")
 def EAGER_STANCE() -> bool:
     # To compile something would be the plainer proof, but that patches PyTorch for good.

@@ -8,6 +8,7 @@ from torch import Tensor
 from derivant._backends.protocol import Linearization, Trace, Traced
 from derivant._backends.torch import internals
 from derivant._backends.torch.elementary import Elementary
+from derivant._backends.torch.formulas import without_second_derivative
 from derivant._backends.torch.forward import ForwardRecorder
 from derivant._backends.torch.isolation import grad_mode
 from derivant._backends.torch.linearize import Run, check_parameters_are_used
@@ -55,4 +56,9 @@ def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]
     constants += [y for y, value in zip(run.outputs, outputs, strict=True) if value is None]
     if internals.reaches(internals.walk(constants, run.first), run.anchors):
         return "autograd follows x through code that cannot be recorded, such as TorchScript"
+    for node in without_second_derivative(run.outputs, run.nodes, run.first):
+        if internals.reaches(internals.walk_from([node], run.first), run.anchors):
+            return (
+                f"PyTorch cannot differentiate `{node.name()}` at {recorder.line_of_built_in(node)}"
+            )
     return None

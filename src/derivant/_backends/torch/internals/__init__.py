@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from derivant._backends.torch.internals import functions, generators
 
 no_function_modes = torch._C.DisableTorchFunction
+no_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
@@ -275,8 +276,9 @@ def first_hook(node: Any, hook: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def run_on_zeros(node: Any) -> None:
-    node(*(torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in node._input_metadata))
+def results_of(node: Any) -> Sequence[Any]:
+    """The shape, dtype and device of each result of the operation that made this node."""
+    return node._input_metadata
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -290,7 +292,11 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 
 def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
     """The autograd nodes behind `tensors`, going no further than those older than `first`."""
-    stack = list({tensor.grad_fn for tensor in tensors} - {None})
+    return walk_from({tensor.grad_fn for tensor in tensors} - {None}, first)
+
+
+def walk_from(nodes: Iterable[Any], first: int) -> Iterator[Any]:
+    stack = list(nodes)
     seen = {*stack, None}
     while stack:
         node: Any = stack.pop()
