@@ -130,7 +130,7 @@ def written_out(diagonal):
     [("flash", True, 3), ("efficient", True, 0), ("cudnn", True, 0)]
     + [(kernel, False, 5) for kernel in ("flash", "efficient", "cudnn")],
 )
-@pytest.mark.parametrize("route", ["stream", "contract"])
+@pytest.mark.parametrize("route", ["stream", "contract", "loop"])
 def test_each_attention_kernel_has_its_rule(kernel, causal, diagonal, route):
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention")
     extras = () if kernel == "flash" else (None, True)

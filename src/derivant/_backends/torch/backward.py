@@ -31,7 +31,7 @@ class Tape:
     outputs: Sequence[Tensor]
     custom: Sequence[Any]
     """The nodes of custom Functions."""
-    fused: Sequence[Any]
+    spelled: Sequence[Any]
     """The nodes that `fused.py` can spell."""
 
     @cached_property
@@ -47,7 +47,7 @@ class Tape:
     ) -> Gradients:
         if hooks is None:
             hooks = partial(self.respelling.of, only=None if create_graph else fused.is_unbatchable)
-        with hooks([*self.custom, *self.fused]):
+        with hooks([*self.custom, *self.spelled]):
             return internals.backward(
                 self.outputs, cotangents, self.inputs, self.checkpoints, create_graph, hooks
             )

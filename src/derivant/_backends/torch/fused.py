@@ -68,16 +68,16 @@ def _hard_sigmoid(saved: Saved) -> Respelled:
 def _attention(saved: Saved, mask: str | None) -> Respelled | None:
     if saved("dropout_p"):
         return None  # the mask that the kernel drew is not at hand
-    inputs = [saved("query"), saved("key"), saved("value"), saved(mask) if mask else None]
+    inputs: list[Any] = [saved(name) for name in ("query", "key", "value")]
     wide = torch.promote_types(inputs[0].dtype, torch.float32)
-    query, key, value, bias = (None if x is None else x.to(wide) for x in inputs)
-    assert query is not None and key is not None and value is not None
+    query, key, value = (x.to(wide) for x in inputs)
+    bias = saved(mask) if mask else None
     key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     # CUDA's flash kernel, the one that takes no mask, lines a causal mask up with the last key.
     shift = 0 if mask else key.size(-2) - query.size(-2)
     diagonal = shift if saved("is_causal") else None
     weights = attention_weights(query, key, saved("scale"), bias, diagonal)
-    return Respelled((weights @ value).to(inputs[0].dtype), inputs)
+    return Respelled((weights @ value).to(inputs[0].dtype), [*inputs, bias])
 
 
 def _cdist(saved: Saved) -> Respelled:
