@@ -144,8 +144,7 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
     def run(subject):
         trace = subject.backend.trace(subject, subject.point, "test")
         assert trace.forward is not None, trace.obstacle
-        layout = subject.layout(subject.outputs)
-        forward = Forward.of(trace.forward, layout, subject.point, subject.budget)
+        forward = Forward.of(subject, trace)
         task, structure = (
             forward.task(gradient=True, weighted=weights is not None),
             forward.structure,

@@ -223,6 +223,8 @@ class Trace(NamedTuple):
     """Whether it stops no gradient and has no custom rule, so that its Hessian is symmetric."""
     ran: bool = True
     """Whether the function has run to its end."""
+    condition: Array | None = None
+    """If given, `forward` counts only where this is true and its result is finite."""
 
 
 class Backend(Protocol):

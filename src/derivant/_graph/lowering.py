@@ -15,6 +15,8 @@ class Lowered(NamedTuple):
     program: Program
     discards: bool
     """See `Builder.discards`."""
+    masks: bool = False
+    """Whether a forward graph drops entries at all."""
 
 
 def lower(derivative: Derivative) -> Lowered | Reason:

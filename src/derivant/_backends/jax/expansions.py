@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from derivant._backends.jax import internals
+from jax import lax
+
+from derivant._backends.jax import internals, solvers
 from derivant._backends.jax.rules import RULES, product_labels
 from derivant._graph.builder import NotLinearError, aligned_axes, other_axes
 from derivant._graph.constants import Constant
@@ -14,7 +17,6 @@ from derivant._graph.second import formulas
 from derivant._graph.second.jets import Jet, Jets, Term, leading_axes, value_of
 from derivant._graph.specs import Array, is_complex
 from derivant._graph.steps import Labels
-from derivant._source import in_package
 
 if TYPE_CHECKING:
     from derivant._backends.jax.record import Primitive
@@ -77,6 +79,9 @@ def _linear(
     if group is None:
         return None
     j.masks = op.name == "select_n" or (op.meaning is Meaning.INDEX and varying < group)
+    if op.name == "gather" and op.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP:
+        # What it fills in is a constant, whose derivatives are zero.
+        op, j.masks = replace(op, params=op.params | {"fill_value": 0}), True
     try:
         specs = [y.spec for y in outputs]
         return j.linear(lambda operands: op.lower(j, operands, specs), inputs, group, outputs)
@@ -87,9 +92,9 @@ def _linear(
 def _direct_solve(params: dict[str, Any]) -> tuple[Labels, Labels, Labels] | None:
     """The labels of the matrix, the right-hand side and the solution, for JAX's own LU solver."""
     matvec, lengths = params["jaxprs"].matvec, params["const_lengths"]
-    jaxpr, file = internals.opened(matvec)[0], internals.file_of(matvec) or ""
-    if not in_package(file, "jax") or not file.endswith("linalg.py") or lengths.matvec != 1:
+    if not solvers.is_lu(params) or lengths.matvec != 1:
         return None
+    jaxpr = internals.opened(matvec)[0]
     product, *rest = jaxpr.eqns
     if product.primitive.name != "dot_general" or list(product.invars) != list(jaxpr.invars):
         return None

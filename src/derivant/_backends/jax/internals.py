@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,6 +51,30 @@ def body_of(name: str, params: dict[str, Any]) -> Any | None:
 
 def bodies(params: dict[str, Any]) -> list[Any]:
     return list(core.jaxprs_in_params(params))
+
+
+def with_params(closed: Any, changes: Callable[[Any], dict[str, Any]]) -> Any:
+    """A jaxpr in which each equation, in bodies too, takes the parameters `changes(eqn)`."""
+
+    def inside(value: Any) -> Any:
+        if is_jaxpr(value):
+            return with_params(value, changes)
+        if type(value) is not tuple:
+            return value
+        items = tuple(map(inside, value))
+        return value if all(map(is_, items, value)) else items
+
+    def changed(eqn: Any) -> Any:
+        params = {name: inside(value) for name, value in eqn.params.items()} | changes(eqn)
+        same = all(map(is_, params.values(), eqn.params.values()))
+        return eqn if same else eqn.replace(params=params)
+
+    jaxpr = opened(closed)[0]
+    eqns = list(map(changed, jaxpr.eqns))
+    if all(map(is_, eqns, jaxpr.eqns)):
+        return closed
+    rewritten = jaxpr.replace(eqns=eqns)
+    return rewritten if jaxpr is closed else closed.replace(jaxpr=rewritten)
 
 
 def bind(primitive: Any, params: dict[str, Any], inputs: Sequence[Array]) -> Sequence[Array]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from derivant._backends.jax import control_flow, internals  # noqa: F401  (registers its rules)
 from derivant._backends.jax.arrays import arrays_for
+from derivant._backends.jax.bounds import with_exact_transposes
 from derivant._backends.jax.evaluate import TRACED, equations, evaluate, open_up
 from derivant._backends.jax.record import derivative_in, record
 from derivant._backends.protocol import Linearization, Traced
@@ -23,7 +24,10 @@ NEEDS_VALUES = (
 )
 
 
-def linearize(function: Traced, inputs: Sequence[Array], call: str) -> Linearization:
+def linearize(
+    function: Traced, inputs: Sequence[Array], call: str, *, verbatim: bool = False
+) -> Linearization:
+    """A `verbatim` recording keeps JAX's own derivatives, even those that are no transposes."""
     xp, arrays_only = arrays_for(inputs), ArraysOnly(function)
     outputs, push, arrays = jax.linearize(arrays_only, list(inputs), has_aux=True)
     aux = arrays_only.restored(arrays)
@@ -33,7 +37,7 @@ def linearize(function: Traced, inputs: Sequence[Array], call: str) -> Lineariza
         return transposed(list(cotangents))[0]
 
     try:
-        return Linearization(xp, outputs, aux, *_derivative(pull, outputs))
+        return Linearization(xp, outputs, aux, *_derivative(pull, outputs, verbatim))
     except NEEDS_VALUES:
 
         def rows(stacked: Sequence[Array]) -> Sequence[Array]:
@@ -45,7 +49,7 @@ def linearize(function: Traced, inputs: Sequence[Array], call: str) -> Lineariza
     except ValueError as error:
         if "while_loop" not in str(error):
             raise
-    found = _derivative(partial(_with_custom_rules, push), inputs)
+    found = _derivative(partial(_with_custom_rules, push), inputs, verbatim)
     return Linearization(xp, outputs, aux, *found, linear=True, forward=True)
 
 
@@ -90,7 +94,8 @@ class ArraysOnly:
 
 
 def _derivative(
-    linear: Callable[[Sequence[Array]], Sequence[Array]], like: Sequence[Array]
+    linear: Callable[[Sequence[Array]], Sequence[Array]], like: Sequence[Array], verbatim: bool
 ) -> tuple[Derivative, list[Array]]:
     # A new function each time, because make_jaxpr caches on the function's identity.
-    return derivative_in(*record(jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)))
+    jaxpr = jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)
+    return derivative_in(*record(jaxpr if verbatim else with_exact_transposes(jaxpr)))

@@ -14,6 +14,7 @@ from derivant._backends.jax.explicit import Types, untyped
 from derivant._backends.jax.keys import structure
 from derivant._backends.jax.manual import varying
 from derivant._backends.jax.rules import RULES
+from derivant._backends.jax.solvers import with_fixed_solvers
 from derivant._backends.jax.values import spec_of
 from derivant._graph.builder import Builder, Linear, NotLinearError, Operand
 from derivant._graph.constants import Constant
@@ -70,6 +71,8 @@ class Primitive:
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
         if self.varies:
             inputs = tuple(map(varying, inputs, self.varies))
+        if self.name == "custom_linear_solve":
+            inputs = tuple(with_fixed_solvers(self.params, inputs))
         bind = internals.bind if self.types is None else self.types.bind
         if self.name == "conv_general_dilated" and not changes:
             return channels_last(self.params, inputs, bind)

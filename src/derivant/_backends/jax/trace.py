@@ -5,20 +5,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from derivant._backends.jax import internals, selftest
+from derivant._backends.jax import conditions, internals, selftest, solvers
 from derivant._backends.jax.arrays import arrays_for
 from derivant._backends.jax.evaluate import equations
 from derivant._backends.jax.linearize import NEEDS_VALUES, ArraysOnly, linearize
 from derivant._backends.jax.record import Primitive, Recorder, derivative_in
 from derivant._backends.protocol import Linearization, Trace, Traced
-from derivant._graph.graph import Graph, Mark, Meaning
+from derivant._graph.graph import Graph, Mark, Meaning, Node
 from derivant._graph.second.expansion import RESULT, TANGENT
 from derivant._graph.specs import Array, is_inexact
 from derivant._source import raised_at
 
 _RULE_DEPTH = 2
 """A rule that calls its own function is opened once more, for the slope of that call."""
+_FILLING = ("select_n", "pad", "concatenate", "scatter", "dynamic_update_slice")
 _COLLECTIVES = ("pvary", "psum", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
 
 
@@ -30,6 +32,18 @@ class _UnfaithfulError(Exception):
 class _Forward(Recorder):
     varying: set[int] = field(default_factory=set)
     depth: int = 0
+    in_rules: dict[Any, bool] = field(default_factory=dict)
+    """For each operation of an opened rule, whether JAX itself wrote that rule."""
+    infinite: set[int] = field(default_factory=set)
+    """Constants that are made of a literal infinity or NaN."""
+    fills_with_infinity: bool = False
+
+    def _given(self, var: Any, array: Array) -> int:
+        value = super()._given(var, array)
+        is_number = internals.is_literal(var) and is_inexact(self.specs[value].dtype)
+        if is_number and not var.aval.shape and not np.isfinite(self.arrays[value]):
+            self.infinite.add(value)
+        return value
 
     def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
         outputs = super().node(eqn, inputs, path)
@@ -37,14 +51,24 @@ class _Forward(Recorder):
         if name == "custom_jvp_call":
             assert isinstance(node.op, Primitive)
             self.nodes[-1] = node._replace(op=replace(node.op, opened=True))
+        infinite = not self.infinite.isdisjoint(inputs)
         if self.varying.isdisjoint(inputs) or name == "stop_gradient":
+            self.infinite.update(outputs if infinite else ())
             return outputs
+        self.fills_with_infinity |= infinite and name in _FILLING
+        if self.depth:
+            rules = [call for call in path[:-1] if call.primitive.name == "custom_jvp_call"]
+            self.in_rules[node.op] = internals.has_jaxs_rule(rules[-1].params)
         self.varying.update(value for value in outputs if is_inexact(self.specs[value].dtype))
         if name == "custom_jvp_call" and self.depth < _RULE_DEPTH:
             return self._opened(eqn, inputs, outputs, path)
         if name.startswith(_COLLECTIVES):
             raise _UnfaithfulError(f"{node.describe()} spans devices")
-        if not self.depth and not all(map(_is_faithful, equations(eqn))):
+        if name == "custom_linear_solve":
+            moving = [i for i, value in enumerate(inputs) if value in self.varying]
+            if not solvers.modes_agree(eqn.params, moving):
+                raise _UnfaithfulError(f"the solver of {node.describe()} may not be exact")
+        elif not self.depth and not all(map(_is_faithful, equations(eqn))):
             raise _UnfaithfulError(f"{node.describe()} has a custom rule or leaves JAX")
         return outputs
 
@@ -81,13 +105,46 @@ def _is_faithful(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name == "custom_jvp_call":
         return internals.has_jaxs_rule(eqn.params)
+    if name == "custom_linear_solve":
+        return solvers.is_lu(eqn.params)
     return not name.startswith(("custom_vjp", "custom_vmap", "pure_callback", "io_", "ffi_"))
 
 
-def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
-    def linearized(function: Traced, inputs: Sequence[Array]) -> Linearization:
-        return linearize(function, inputs, call)
+@dataclass
+class _Nested:
+    """Linearises. An inner backward pass is kept verbatim, so that JAX's own rules apply twice."""
 
+    call: str
+    is_running: bool = False
+
+    def __call__(self, function: Traced, inputs: Sequence[Array]) -> Linearization:
+        is_inner, self.is_running = self.is_running, True
+        try:
+            return linearize(function, inputs, self.call, verbatim=is_inner)
+        finally:
+            self.is_running = is_inner
+
+
+def _condition(
+    recorder: _Forward, forward: Linearization, unchecked: Sequence[Node], inputs: Sequence[Array]
+) -> Array | None:
+    """See `Trace.condition`."""
+    for node in unchecked:
+        if node.op in recorder.in_rules:
+            raise _UnfaithfulError(f"{node.describe()}, in a custom rule, may index out of bounds")
+    if unchecked:
+        condition = conditions.ignores_out_of_bounds(forward, unchecked, inputs)
+        if not internals.is_tracer(condition) and not condition:
+            raise _UnfaithfulError(
+                f"f(x) depends on an index out of bounds, perhaps in {unchecked[0].describe()}, "
+                "where JAX's forward and reverse modes differ"
+            )
+        return condition
+    return np.True_ if recorder.fills_with_infinity or conditions.may_read_nan(forward) else None
+
+
+def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
+    linearized = _Nested(call)
     selftest.JAXPRS.require(call)
     arrays = ArraysOnly(function)
     try:
@@ -116,8 +173,14 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
     graph = Graph(recorder.specs, recorder.nodes, sources, outputs, frozenset(recorder.zeros))
     forward, slots = derivative_in(graph, recorder.arrays)
     found = Linearization(arrays_for(inputs), (), None, forward, slots, forward=True)
-    symmetric = not any(
+    trusted = {op for op, is_jaxs in recorder.in_rules.items() if is_jaxs}
+    unchecked = conditions.unchecked_indexing(found, trusted)
+    try:
+        condition = _condition(recorder, found, unchecked, inputs)
+    except _UnfaithfulError as error:
+        return Trace(again, linearized, consts, obstacle=str(error))
+    symmetric = not unchecked and not any(
         node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.meaning is Meaning.NESTED
         for node in forward.graph.nodes
     )
-    return Trace(again, linearized, consts, found, symmetric=symmetric)
+    return Trace(again, linearized, consts, found, symmetric=symmetric, condition=condition)

@@ -9,10 +9,13 @@ from derivant._graph.specs import Spec, is_inexact
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, float, complex)
 """What is traced when it is an argument."""
+_FLOAT0 = str(jax.dtypes.float0)
+"""The dtype of an integer's tangent, which NumPy prints as a record."""
 
 
 def spec_of(aval: Any) -> Spec:
-    return Spec(tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", "token")))
+    dtype = str(getattr(aval, "dtype", "token"))
+    return Spec(tuple(getattr(aval, "shape", ())), "float0" if dtype == _FLOAT0 else dtype)
 
 
 def is_floating(aval: Any) -> bool:

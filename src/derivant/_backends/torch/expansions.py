@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
-from derivant._backends.torch.rules import PRODUCTS, RULES, Named
-from derivant._graph.builder import NotLinearError, aligned_axes
+from derivant._backends.torch.rules import PRODUCTS, RULES, Named, overwrites
+from derivant._graph import constants
+from derivant._graph.builder import Linear, NotLinearError, Operand, aligned_axes
 from derivant._graph.constants import Constant
 from derivant._graph.graph import Meaning
 from derivant._graph.second import formulas
 from derivant._graph.second.jets import Jet, Jets, Term, leading_axes, value_of
-from derivant._graph.specs import Array, is_complex
+from derivant._graph.specs import Array, Spec, is_complex
 from derivant._graph.steps import Labels
 
 if TYPE_CHECKING:
@@ -34,6 +36,11 @@ _BOUNDED = _names(
     "tanh sigmoid exp exp2 expm1 sin cos sinh cosh atan asinh erf erfc gelu silu mish softplus elu "
     "celu hardswish log_sigmoid_forward _prelu_kernel addcmul lerp"
 )
+_MASKING = _names("where masked_fill tril triu diag_embed")
+_ADDING = {
+    "scatter": torch.ops.aten.scatter_add.default,
+    "index_copy": torch.ops.aten.index_add.default,
+}
 _SELECTING = re.compile(r"a?max|a?min|cummax|cummin|sort|topk|median|.*max_pool.*")
 _RESAMPLING = re.compile(r".*(?:pool|upsample_[a-z_]+|_pad)([123])d(?:_with_indices)?")
 _ALONG_DIM = _names(
@@ -118,11 +125,42 @@ def _linear(c: Call) -> Sequence[Jet | None] | None:
     arguments = ((name, 0 if name in numbers else x) for name, x in op.arguments)
     linear, specs = op._replace(arguments=tuple(arguments)), [y.spec for y in c.outputs]
     filled = op.meaning is Meaning.INDEX and (varying < group or bool(numbers))
-    c.j.masks = filled or op.name in ("where", "masked_fill", "tril", "triu", "diag_embed")
+    c.j.masks = filled or op.name in _MASKING or op.name.endswith("_backward")
+    lower = partial(_overwritten, linear) if _may_overwrite_twice(c) else linear.lower
     try:
-        return c.j.linear(lambda xs: linear.lower(c.j, xs, specs), c.inputs, group, c.outputs)
+        return c.j.linear(lambda xs: lower(c.j, xs, specs), c.inputs, group, c.outputs)
     except NotLinearError:
         return None
+
+
+def _may_overwrite_twice(c: Call) -> bool:
+    if not overwrites(c):
+        return False
+    # A mask names each entry once.
+    return c["indices"] is None or any(i is not None and i.dtype != "bool" for i in c["indices"])
+
+
+def _overwritten(
+    op: Operator, j: Jets, operands: Sequence[Operand], specs: Sequence[Spec]
+) -> Sequence[Linear | None]:
+    """Reverse mode gives a gradient to every value written to an entry, not only to the last.
+
+    So the tangent is that of clearing those entries, and then adding the values.
+    """
+    target, *indices, values = operands
+    if not isinstance(values, Linear):
+        return op.lower(j, operands, specs)
+    if isinstance(target, Linear):
+        cleared = op.lower(
+            j, [target, *indices, constants.filled(Spec(values.shape, values.dtype), 0)], specs
+        )[0]
+        assert cleared is not None
+        target = cleared
+    if op.name in _ADDING:
+        adding = op._replace(func=_ADDING[op.name])
+    else:
+        adding = op._replace(arguments=tuple((dict(op.arguments) | {"accumulate": True}).items()))
+    return adding.lower(j, [target, *indices, values], specs)
 
 
 def _axes(c: Call) -> list[Labels] | None:

@@ -41,6 +41,13 @@ class Named:
         return self.args.get(name)
 
 
+def overwrites(c: Named) -> bool:
+    """Whether it writes a tensor's entries at indices. If those repeat, only one write counts."""
+    if c.op.name in ("index_put", "_index_put_impl", "_unsafe_index_put"):
+        return not c["accumulate"]
+    return c.op.name == "index_copy" or (c.op.name == "scatter" and c["src"] is not None)
+
+
 @dataclass(frozen=True)
 class Call(Named):
     """One operator applied to operands, as its rule sees it."""
@@ -75,6 +82,9 @@ class Call(Named):
             and not self["scale_grad_by_freq"]
         ):
             traits["reach"] = Moves()
+        if not op.built_in and overwrites(self) and isinstance(self.inputs[-1], Linear):
+            # PyTorch's derivative is its transpose only if no index repeats, as in its formulas.
+            traits["transposable"] = False
         return self.b.native(function, self.inputs, self.outputs, axes, **traits)
 
     def along(self, bound: Iterable[int], **traits: Any) -> list[Linear]:

@@ -67,9 +67,9 @@ def expand(forward: Derivative) -> Lowered:
         for value, spec in enumerate(graph.specs)
     }
     for value in graph.inputs:
-        known[value] = Jet(
-            Constant(*graph.specs[value], value, view=True), jets.source(graph.specs[value])
-        )
+        spec, slope = graph.specs[value], jets.source(graph.specs[value])
+        if spec.size:
+            known[value] = Jet(Constant(*spec, value, view=True), slope)
     tangents: set[int] = set()
     masked: set[int] = set()
     discards = False
@@ -87,7 +87,7 @@ def expand(forward: Derivative) -> Lowered:
             continue
         jets.origin, jets.masks, jets.unbounded = position, False, False
         for value, y in zip(node.outputs, node.op.expand(jets, inputs, results), strict=True):
-            if y is not None:
+            if y is not None and y.value.spec.size:
                 assert y.slope.shape == y.shape, f"{node.describe()} was expanded wrongly"
                 dtype = y.value.dtype
                 slope, bend = replace(y.slope, dtype=dtype), y.bend and replace(y.bend, dtype=dtype)
@@ -104,7 +104,7 @@ def expand(forward: Derivative) -> Lowered:
         tuple(None if x is None else jets.value(x) for x in parts),
     )
     program = Program(jets.shapes, jets.steps, sources, sinks, jets.dtype)
-    return Lowered(program.between(program.sources, program.sinks), discards)
+    return Lowered(program.between(program.sources, program.sinks), discards, bool(masked))
 
 
 def primal_values(

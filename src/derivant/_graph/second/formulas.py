@@ -1,10 +1,10 @@
 """Second-order rules for softmax, norms, determinants and linear systems."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from derivant._graph import constants
-from derivant._graph.builder import Linear
+from derivant._graph.builder import Linear, Operand, aligned_axes
 from derivant._graph.constants import Constant
 from derivant._graph.second.jets import Jet, Jets, Term, value_of
 from derivant._graph.specs import Array, Shape, Spec
@@ -41,7 +41,7 @@ def softmax(j: Jets, x: Jet, axis: int, result: Constant) -> Jet:
 
 
 def norm(j: Jets, x: Jet, axes: Collection[int], result: Constant) -> Jet:
-    """The Euclidean norm, whose derivatives at zero are taken to be zero."""
+    """The Euclidean norm. At zero its slope is zero, and its bend is not finite if x moves."""
 
     def reciprocal(xp: Any, y: Array) -> Array:
         return xp.where(y == 0, 0, 1 / xp.where(y == 0, 1, y))
@@ -49,9 +49,31 @@ def norm(j: Jets, x: Jet, axes: Collection[int], result: Constant) -> Jet:
     length = constants.reshaped(result, _kept(x.shape, axes))
     inverse = j.pointwise(reciprocal, length)
     unit = j.pointwise(lambda xp, x, r: x * r, x.value, inverse)
-    total = j.mapped(j.unary(x, unit, inverse, x.value), lambda part: j.sum(part, axes), length)
+    total = j.mapped(j.plus([(x, unit)], x.value), lambda part: j.sum(part, axes), length)
+    speed = j.sum(j.square(x.slope, x.slope), axes)
+    kinks = [_infinite_at_zero(j, speed, length)]
+    if x.bend is not None:
+        kinks.append(j.sum(_infinite_at_zero(j, x.bend, length), axes))
+    total = total._replace(bend=j.total(total.bend, j.times(speed, inverse), *kinks))
     total = j.bent(total, total, total, j.pointwise(lambda xp, r: -r, inverse))
+    j.masks = j.unbounded = True
     return j.mapped(total, lambda part: j.reshape(part, result.shape), result)
+
+
+def _infinite_at_zero(j: Jets, bend: Linear, length: Constant) -> Linear:
+    """Infinite where `length` is zero and `bend` is not, and zero elsewhere.
+
+    A product with infinity would also spoil the distance of a point from itself, which stays zero.
+    """
+
+    def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+        x, y = arrays
+        kink = (x != 0) & (y == 0)
+        return [kink * (x / ~kink)]
+
+    operands: list[Operand] = [bend, length]
+    axes = aligned_axes(operands, bend.shape)
+    return j.native(function, operands, [Spec(bend.shape, bend.dtype)], axes, selects=False)[0]
 
 
 def _inverse(j: Jets, matrix: Constant, row: int, column: int) -> Constant:

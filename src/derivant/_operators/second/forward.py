@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from derivant._backends.protocol import Linearization
+from derivant._backends.protocol import Trace
 from derivant._graph.second.expansion import primal_values
 from derivant._graph.specs import Array, complex_dtype, is_complex
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix, Request, warn_of_fallback
 from derivant._operators.planner import Choice
-from derivant._operators.probes import is_finite
+from derivant._operators.probes import all_of, is_finite
 from derivant._operators.routes.laplacian import gradient_rows
 from derivant._operators.structure import Expansion, structure_of
+from derivant._operators.subject import Subject
 from derivant._operators.tasks import Kind, Task
+
+_FINITE = "the result is finite"
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,31 @@ class Forward:
     layout: Layout
     """Of f. In that of `structure`, each complex leaf is two real ones."""
     point: Sequence[Array]
+    condition: Array | None
+    """See `Trace.condition`."""
 
     @staticmethod
-    def of(graph: Linearization, layout: Layout, point: Sequence[Array], budget: int) -> "Forward":
+    def of(subject: Subject, trace: Trace) -> "Forward":
+        assert trace.forward is not None
+        graph, layout = subject.shared(trace.forward), subject.layout(subject.outputs)
         parts = Side(tuple(part.spec for part in layout.outputs.components), layout.outputs.batched)
         structure = structure_of(graph, replace(layout, outputs=parts), kind=Expansion)
         assert isinstance(structure, Expansion)
-        return Forward(Matrix(graph, structure, budget), structure, layout, point)
+        matrix = Matrix(graph, structure, subject.budget)
+        return Forward(matrix, structure, layout, subject.point, trace.condition)
+
+    @property
+    def claims(self) -> list[str]:
+        """What is tested on each run.
+
+        Any entry that is masked may hold an infinity. Testing for that is cheap, but under tracing
+        it compiles the fallback too, so there it is done only where the graph shows a risk.
+        """
+        lowered, given = self.structure.lowered, [*self.matrix.linearization.slots, *self.point]
+        if self.condition is not None:
+            return [_FINITE, "no index out of bounds reaches it"]
+        is_cheap = lowered.masks and self.matrix.xp.is_concrete(given)
+        return [_FINITE] if lowered.discards or is_cheap else []
 
     def task(self, *, gradient: bool, weighted: bool = False) -> Task:
         rows = gradient_rows(self.layout.inputs.size) if gradient else 0
@@ -47,24 +68,25 @@ class Forward:
     ) -> Array:
         """Samples × rows × entries of f(x): the Laplacian, and then any gradient.
 
-        `safe(others)` gives the same, and takes over if an infinite slope has met a zero.
+        `safe(others)` gives the same, and takes over if one of the `claims` is false.
         """
         xp, structure = self.matrix.xp, self.structure
         given = [*self.matrix.linearization.slots, *self.point, *weights]
-        concrete = xp.is_concrete(given)
+        if not self.claims:
+            return self._run(task, request, given, len(weights))
+        concrete, count = xp.is_concrete(given), len(given) + len(others)
+        conditions = [] if self.condition is None else [xp.asarray(self.condition)]
 
         def fast(arrays: Sequence[Array]) -> tuple[Array, Array]:
             result = self._run(task, request, arrays[: len(given)], len(weights))
-            return result, is_finite(xp, result)
+            return result, all_of(xp, [is_finite(xp, result), *arrays[count:]])
 
         def slow(arrays: Sequence[Array]) -> Array:
             if concrete:
-                warn_of_fallback(structure, request, "nested", "laplacian", "the result is finite")
-            return safe(arrays[len(given) :])
+                warn_of_fallback(structure, request, "nested", "laplacian", _FINITE)
+            return safe(arrays[len(given) : count])
 
-        if not structure.lowered.discards:
-            return self._run(task, request, given, len(weights))
-        return xp.guarded(fast, slow, [*given, *others])
+        return xp.guarded(fast, slow, [*given, *others, *conditions])
 
     def _run(self, task: Task, request: Request, given: Sequence[Array], extras: int) -> Array:
         xp, structure, layout = self.matrix.xp, self.structure, self.layout

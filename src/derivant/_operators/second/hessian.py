@@ -60,8 +60,7 @@ def _from_trace(subject: Subject, trace: Trace) -> "Hessian":
     results, aux = matrix.linearization.aux
     forward: Forward | str = trace.obstacle or "the Hessian is empty"
     if trace.forward is not None and not matrix.structure.layout.is_empty:
-        graph = subject.shared(trace.forward)
-        forward = Forward.of(graph, subject.layout(outputs), subject.point, subject.budget)
+        forward = Forward.of(subject, trace)
     value = outputs.tree.unflatten(results)
     return Hessian(matrix, nesting.gradient_leaves(0), subject.inputs, value, aux, _forward=forward)
 
@@ -106,8 +105,8 @@ class Hessian(Jacobian):
             return replace(plan, rejected=[*plan.rejected, ("laplacian", found)])
         assert isinstance(self._forward, Forward)
         plan = explain(found, self.shape, self._forward.matrix.linearization.graph)
-        if self._forward.structure.lowered.discards:
-            plan = replace(plan, tested=["the result is finite"], fallback="the other routes")
+        if claims := self._forward.claims:
+            plan = replace(plan, tested=claims, fallback="the other routes")
         return replace(plan, quantity="trace")
 
     def _by_laplacian(self, request: Request) -> Choice | str:

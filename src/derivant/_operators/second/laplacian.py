@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
-from derivant._backends.protocol import Trace
+from derivant._backends.host import is_host_array
+from derivant._backends.protocol import Arrays, Trace
 from derivant._errors import BadTypeError
-from derivant._graph.specs import Array, Spec, is_complex
+from derivant._graph.specs import Array, Spec, is_complex, working_dtype
 from derivant._operators.matrix import Matrix, Request
 from derivant._operators.routes.laplacian import split_program
 from derivant._operators.second.forward import Forward
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
-from derivant._operators.trees import nested
+from derivant._operators.trees import Leaves, nested
 
 _CALL = "dv.laplacian"
 
@@ -43,7 +45,8 @@ def laplacian(
     `f`, `x`, `batched`, `memory` and `devices` are as for `jacobian`.
 
     Args:
-        weights: Shaped like one sample of `x`, to give Σ wᵢ ∂²f/∂xᵢ² instead.
+        weights: Shaped like one sample of `x`, to give Σ wᵢ ∂²f/∂xᵢ² instead. A list may stand
+            for an array.
         progress: Whether to show a progress bar. By default, for long runs in a terminal.
     """
     use = partial(_laplacian, weights=weights, request=Request(_CALL, None, progress))
@@ -64,8 +67,7 @@ def _from_trace(
     if trace.forward is None or subject.layout(subject.outputs).is_empty:
         rows, (results, _) = _by_nesting(nesting, extras, request)
     else:
-        graph = subject.shared(trace.forward)
-        forward = Forward.of(graph, subject.layout(subject.outputs), point, subject.budget)
+        forward = Forward.of(subject, trace)
         if split_program(forward.structure) is None:
             nesting.first_order(point)  # tests that the samples are independent
         others, first, second = (
@@ -98,11 +100,35 @@ def _weights(subject: Subject, weights: Any) -> list[Array]:
     xp, inputs, batched = subject.xp, subject.inputs, subject.batch is not None
     specs = tuple(Spec(shape[batched:], dtype) for shape, dtype in inputs.specs)
     sample = replace(inputs, specs=specs)
-    leaves = sample.read(xp, weights, _CALL, "weights", "one sample of " * batched)
+    part = "one sample of " if batched else ""
+    leaves = sample.read(xp, _with_arrays(xp, sample, weights), _CALL, "weights", part)
     if any(is_complex(xp.spec(leaf).dtype) for leaf in leaves):
         raise BadTypeError._at(_CALL, "weights is complex", "give real weights.")
     dtype = subject.layout(inputs).real_dtype
     return [xp.concatenate([xp.cast(leaf, dtype).reshape(-1) for leaf in leaves], 0)]
+
+
+def _with_arrays(xp: Arrays, sample: Leaves, weights: Any) -> Any:
+    """`weights`, with an array for each number or list that stands where `sample` has an array."""
+
+    def stacked(item: Any, dtype: str) -> Any:
+        if isinstance(item, Real):
+            return xp.full((), float(item), dtype)
+        if not isinstance(item, list | tuple):
+            return item
+        rows = [stacked(row, dtype) for row in item]
+        rows = [xp.asarray(row) if is_host_array(row) else row for row in rows]
+        if not all(map(sample.backend.owns, rows)) or len({row.shape for row in rows}) > 1:
+            return item
+        return xp.concatenate([row[None] for row in rows], 0) if rows else xp.full((0,), 0, dtype)
+
+    try:
+        leaves = list(sample.tree.flatten_up_to(weights))
+    except (ValueError, TypeError, KeyError):
+        return weights  # `Leaves.read` says what is wrong with it
+    for position, spec in zip(sample.positions, sample.specs, strict=True):
+        leaves[position] = stacked(leaves[position], working_dtype(spec.dtype))
+    return sample.tree.unflatten(leaves)
 
 
 def _by_nesting(nesting: Nesting, weights: Sequence[Array], request: Request) -> tuple[Array, Any]:
