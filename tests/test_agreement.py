@@ -12,7 +12,7 @@ from jax import lax
 from jax.scipy.linalg import solve
 from jax.scipy.sparse.linalg import cg
 from kits import JAX, TORCH, random
-from oracles import check_candidates, close, every_laplacian
+from oracles import check_candidates, close, every_laplacian, second_differences
 
 import derivant as dv
 from derivant._operators.tasks import Kind
@@ -202,6 +202,27 @@ def test_a_jax_rule_with_an_integer_result():
     counted = jax.custom_jvp(lambda x: (x**3, jnp.int32(1)))
     counted.defjvp(lambda x, t: (counted(*x), (3 * x[0] ** 2 * t[0], np.zeros((), jax.float0))))
     close(jax.jit(lambda x: dv.laplacian(lambda x: counted(x)[0], x).laplacian)(2.0), 12.0)
+
+
+@pytest.mark.parametrize(
+    "decompose",
+    [
+        lambda z: torch.linalg.eig(z).eigenvectors,
+        lambda z: torch.linalg.eigh(z + z.mH).eigenvectors,
+        lambda z: torch.linalg.svd(z).U,
+    ],
+)
+def test_torch_vectors_that_are_defined_up_to_a_phase(decompose):
+    f = lambda x: (decompose(x + 1j * x.sin().mT).abs() ** 3 * TORCH.random(2, 2)).sum((1, 2))
+    x = TORCH.random(1, 2, 2)
+    result = dv.laplacian(f, x, batched=True).laplacian
+    close(TORCH.numpy(result), second_differences(TORCH, f, x), 1e-6)
+
+
+def test_a_torch_kernel_without_a_second_derivative_is_named():
+    f = lambda x: torch.nn.functional.multi_margin_loss(x.sin(), torch.tensor(1)) ** 2
+    with pytest.raises(dv.DerivantError, match=r"cannot be differentiated.*agreement\.py:\d+"):
+        dv.laplacian(f, TORCH.random(3))
 
 
 @pytest.mark.parametrize("inner", [lambda x: x, torch.square])

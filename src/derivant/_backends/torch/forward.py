@@ -30,6 +30,8 @@ _UNREPEATABLE = (
     "resize",
     "pack_padded",
 )
+_UP_TO_A_PHASE = ("linalg_eig", "_linalg_eigh", "_linalg_svd")
+"""Their complex vectors have derivatives only as part of a result that ignores the phase."""
 _HOOKS = ("register_hook", "grad_fn")
 
 
@@ -129,8 +131,10 @@ class ForwardRecorder(Recorder):
             or len({x.device for x in tensors if x.ndim}) > 1
         ):
             self.obstacles.append(("{op} cannot be run again", node))
-        if given.get("scale_grad_by_freq") or resamples_unevenly(
-            schema.name, given, tensors[0].shape
+        if (
+            given.get("scale_grad_by_freq")
+            or resamples_unevenly(schema.name, given, tensors[0].shape)
+            or (schema.name in _UP_TO_A_PHASE and any(y.is_complex() for y in results))
         ):
             self.obstacles.append(("the backward pass of {op} may not be its derivative", node))
         return result

@@ -68,8 +68,29 @@ class Forward:
     ) -> Array:
         """Samples × rows × entries of f(x): the Laplacian, and then any gradient.
 
-        `safe(others)` gives the same, and takes over if one of the `claims` is false.
+        `safe(others)` gives the same, and takes over if one of the `claims` is false, or if the
+        framework lacks a derivative.
         """
+        try:
+            return self._tested(task, request, weights, safe, others)
+        except RuntimeError as error:
+            if not _lacks_derivative(error):
+                raise
+        # Hessians need only reverse mode. If that is missing too, they name the user's line.
+        rows = safe(others)
+        if self.matrix.xp.is_concrete(others):
+            claim = "the framework can differentiate each operation twice"
+            warn_of_fallback(self.structure, request, "nested", "laplacian", claim)
+        return rows
+
+    def _tested(
+        self,
+        task: Task,
+        request: Request,
+        weights: Sequence[Array],
+        safe: Callable[[Sequence[Array]], Array],
+        others: Sequence[Array],
+    ) -> Array:
         xp, structure = self.matrix.xp, self.structure
         given = [*self.matrix.linearization.slots, *self.point, *weights]
         if not self.claims:
@@ -111,3 +132,7 @@ class Forward:
                 leaves[leaf] + unit * parts[:, :, structure.layout.outputs.window(position)]
             )
         return xp.concatenate(leaves, 2)
+
+
+def _lacks_derivative(error: RuntimeError) -> bool:
+    return isinstance(error, NotImplementedError) or "is not implemented" in str(error)
