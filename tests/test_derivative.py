@@ -155,6 +155,122 @@ def test_masked_infinite_slopes(kit):
         close(kit.numpy(dv.derivative(f, 2)(x)), [-1 / 32, 0])
 
 
+def _pad(kit, v):
+    return jnp.pad(v, 1) if kit is JAX else nn.functional.pad(v, (1, 1))
+
+
+def _custom_root(v):
+    root = jax.custom_jvp(jnp.sqrt)
+    root.defjvp(lambda xs, ts: (root(*xs), ts[0] / (2 * root(*xs))))
+    return root(v)
+
+
+def _scanned_root(v):
+    return jax.lax.scan(lambda carry, x: (x, jnp.sqrt(carry)), jnp.zeros(()), v)[1]
+
+
+DROPPED = {
+    "pad": lambda kit, v: kit.xp.sqrt(_pad(kit, v)),
+    "tril": lambda kit, v: kit.xp.sqrt(kit.xp.tril(v[:, None] * v)),
+    "stack": lambda kit, v: kit.xp.sqrt(kit.xp.stack([v, kit.xp.zeros_like(v)])),
+    "guard, shifted": lambda kit, v: kit.xp.sqrt(kit.xp.where(v > 1, v + 1, 1.0) - 1),
+    "guard, at a pole": lambda kit, v: kit.xp.arccos(kit.xp.where(v < 1, v, 1.0)),
+    "underflow": lambda kit, v: kit.xp.sqrt(kit.xp.exp(kit.xp.where(v > 1, v, -1e9))),
+    "infinite fill": lambda kit, v: kit.xp.exp(-(kit.xp.where(v > 1, v, np.inf) ** 2)),
+    "atan2": lambda kit, v: kit.xp.arctan2(kit.relu(v - 1), kit.relu(v - 1) ** 2),
+}
+DROPPED_IN_ONE = {
+    "softshrink": (TORCH, lambda v: nn.functional.softshrink(v, 1.0).sqrt()),
+    "lgamma": (TORCH, lambda v: (-torch.lgamma(torch.relu(v - 1))).exp()),
+    "written row": (TORCH, lambda v: v.clone().index_fill_(0, torch.tensor([0]), 0).sqrt()),
+    "cbrt": (JAX, lambda v: jnp.cbrt(jax.nn.relu(v - 1))),
+    "custom rule": (JAX, lambda v: _custom_root(jax.nn.relu(v - 1))),
+    "first carry": (JAX, _scanned_root),
+    "index out of bounds": (JAX, lambda v: v[jnp.arange(2) + 1] ** 3),
+}
+
+
+def assert_as_by_reverse_mode(kit, g):
+    v, x = kit.array([1.0, 3.0]), kit.array(0.5)
+    f = lambda x: g(x * v).sum() + x**3
+    plain = nested(kit, f, 2)
+    wanted = kit.numpy((jax.jit(plain) if kit is JAX else plain)(x))
+    assert np.isfinite(wanted)
+    close(kit.numpy(dv.derivative(f, 2)(x)), wanted)
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_entries_that_reverse_mode_drops(kit, name):
+    assert_as_by_reverse_mode(kit, partial(DROPPED[name], kit))
+
+
+@pytest.mark.parametrize("name", DROPPED_IN_ONE)
+def test_entries_that_one_framework_drops(name):
+    assert_as_by_reverse_mode(*DROPPED_IN_ONE[name])
+
+
+def test_an_unknown_operation_may_drop_its_own_infinity():
+    d = dv.derivative(lambda x: torch.stack([x, x]).norm() + x)
+    assert d(zero := TORCH.array(0.0)) == 1
+    assert "`linalg_vector_norm` may have an infinite slope" in d.plan(zero).route
+
+
+def test_common_layers_keep_taylor_mode(kit):
+    w, x = kit.random(2, 3), kit.array(0.3)
+    layers = jax.nn if kit is JAX else nn.functional
+    norm = jax.nn.standardize if kit is JAX else lambda h: layers.layer_norm(h, [3])
+
+    def u(x, t):
+        h = layers.softplus(layers.gelu(kit.relu(kit.xp.stack([x, t]) @ w)))
+        h = layers.softmax(layers.silu(layers.softplus(h)), -1)
+        h = h / (1 + kit.xp.abs(h)) + kit.xp.log1p(kit.xp.exp(h))
+        return kit.xp.sqrt(1 + (h * h).mean()) + (0 if kit is JAX else norm(h)[0])
+
+    assert dv.derivative(dv.derivative(u, 2), wrt=1).plan(x, x).route == "Taylor mode"
+
+
+def test_a_rule_that_calls_itself_with_another_setting():
+    close(dv.derivative(jnp.sinc, 4)(0.0), np.pi**4 / 5)
+
+    @partial(jax.custom_jvp, nondiff_argnums=[0])
+    def series(k, x):
+        return jnp.full_like(x, k == 4)
+
+    series.defjvp(lambda k, xs, ts: (series(k, *xs), series(k + 1, *xs) * ts[0]))
+    f = lambda x: series(0, x) + 2 * series(1, x)
+    assert [float(dv.derivative(f, order)(0.0)) for order in (3, 4)] == [2, 1]
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+@pytest.mark.parametrize("order", [2, 5])
+def test_a_polynomial_at_zero(kit, order, dtype):
+    c, powers = [1.0, 2, 3, 4, 5, 6], kit.array(range(6), dtype)
+    x, coefficients = kit.array([0.0, -0.5]), kit.array(c)
+    d = dv.derivative(lambda x: (coefficients * x**powers).sum(), order)
+    close(kit.numpy(d(x)), np.polynomial.Polynomial(c).deriv(order)(kit.numpy(x)))
+
+
+def test_a_whole_power_written_as_a_float(kit):
+    assert float(dv.derivative(lambda x: x**2.0 + x**3.0, 3)(kit.array(0.0))) == 6
+
+
+def test_the_second_derivative_of_a_determinant():
+    a = JAX.random(4, 4)
+    d = dv.derivative(lambda x: jnp.linalg.det(x * a), 2)
+    close(d(0.5), 12 * 0.5**2 * np.linalg.det(a))
+
+
+def test_a_table_indexed_by_an_array(kit):
+    table = kit.array([1.0, 2.0, 3.0])
+    d = dv.derivative(lambda x, k: table[k] * x**3, 2)
+    close(kit.numpy(d(kit.array(1.0), kit.array([2, 0, -2]))), [18, 6, 12])
+
+
+def test_a_missing_derivative_is_named():
+    with pytest.raises(dv.DerivantError, match=r"cannot be differentiated to order 1.*zeta"):
+        dv.derivative(lambda x: torch.special.zeta(x, 2.0))(TORCH.array(3.0))
+
+
 def test_shapes_and_kinds_of_arguments(kit):
     f = lambda x, t, power=2: {"a": x**power * kit.xp.exp(t), "b": (t, 3.0)}
     found = dv.derivative(f, 2)(kit.random(3, 1), kit.array([0.0, 0.0]), power=2)

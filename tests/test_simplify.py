@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import sympy
@@ -179,6 +180,56 @@ def test_writes_that_autograd_does_not_see_are_refused():
             dv.simplify(f)(TORCH.random(3))
     with pytest.raises(dv.DerivantError, match="overwrites an argument"):
         dv.simplify(lambda x: x.mul_(2))(torch.arange(3))
+
+
+def test_gradients_with_slices_of_numpy_sizes():
+    f = lambda x: jnp.diag(jnp.cumprod(jnp.pad(x, 1, constant_values=2))).sum()
+    x = JAX.random(3)
+    close(dv.simplify(jax.grad(f))(x), jax.jit(jax.grad(f))(x))
+
+
+def test_kernels_get_the_layouts_that_they_were_traced_with():
+    weight, indices, offsets = TORCH.random(6, 2), torch.arange(6), torch.tensor([0, 2])
+    bag = lambda w, i: nn.functional.embedding_bag(i[::2], w, offsets)
+    assert torch.equal(dv.simplify(bag)(weight, indices), bag(weight, indices))
+
+    in_memory = TORCH.custom(lambda x: x.as_strided([x.numel()], [1]).clone(), None)
+    x = TORCH.random(2, 3)
+    for f in (
+        lambda x: in_memory(x.T.contiguous()),
+        lambda x: in_memory(x.T.contiguous().T),
+        lambda x: in_memory(x.contiguous()),
+        lambda x: in_memory(x[0].expand(2, 3) + 1),
+        lambda x: torch.view_as_complex(x.T.contiguous()),
+    ):
+        g = dv.simplify(f)
+        for given in x, x.T.contiguous().T:
+            assert torch.equal(g(given), f(given))
+
+
+def test_lazy_conjugates_stay_resolved():
+    f = lambda x: torch.view_as_real(torch.fft.ifft(x).resolve_conj())
+    x = TORCH.random(4)
+    close(TORCH.numpy(dv.simplify(f)(x)), TORCH.numpy(f(x)))
+    loss = lambda k: TORCH.numpy(TORCH.grad(lambda x: k(x).sin().sum(), x))
+    close(loss(dv.simplify(f)), loss(f))
+    assert not dv.simplify(lambda x: (x * 1j).conj().resolve_conj())(x).is_conj()
+
+
+def test_scalar_tensors_as_indices():
+    x, mask = TORCH.random(2, 3, 4), torch.tensor([[True, False, True]] * 2).tolist()
+    for f in (
+        lambda x, k: x[k],
+        lambda x, k: x[None, ..., k],
+        lambda x, k: x[k, :, k + 1],
+        lambda x, k: x[k, :, [0, 3]],
+        lambda x, k: x[mask, k],
+    ):
+        g = dv.simplify(f)
+        for k in torch.tensor([0, 1, -2]):
+            assert torch.equal(g(x, k), f(x, k))
+    with pytest.raises(dv.DerivantError, match="indexed by a scalar tensor"):
+        dv.simplify(lambda x, k: ((y := x * 2)[k].zero_(), y))(x, k)
 
 
 def test_backward_passes_inside():

@@ -60,8 +60,12 @@ class Native:
     """Groups of arguments. It is linear in each group, while the others are held."""
     forward: bool = True
     """Whether forward mode gives the derivative that reverse mode defines."""
-    masks: bool = False
-    """Whether its backward pass can drop an infinite cotangent, as `relu` may."""
+    drops: bool = True
+    """Whether its backward pass may drop entries of a cotangent, as `relu` and `pad` do."""
+    bounded: bool = False
+    """Whether its derivatives of all orders are finite at all finite arguments."""
+    sums: bool = False
+    """Whether it is a sum or a mean over axes, and so keeps the sign of its argument."""
     custom: bool = False
     views: bool = False
     """Whether a result may share memory with an argument."""
@@ -69,6 +73,10 @@ class Native:
     """For formulas: the plain numbers among its arguments, by position."""
     index: str = ""
     """For formulas: the subscript that it applies, such as `[1:3]`."""
+
+
+def slice_text(start: int, stop: int, step: int) -> str:
+    return f"{start}:{stop}" if step == 1 else f"{start}:{stop}:{step}"
 
 
 def called(native: Native, args: Sequence[Term]) -> tuple[Term, list[Term]]:

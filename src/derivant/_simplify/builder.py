@@ -35,7 +35,8 @@ class Builder:
         term = Term(op, args, spec, attr)
         for rule, rewrite in self._rules.get(op, ()):
             if (rule.exact or not self.exact) and (simpler := rewrite(self, term)) is not None:
-                self.used[rule] += op not in FREE or op == "pick"
+                if op not in FREE or op == "pick":
+                    self.used[rule] += 1
                 term = self.fit(simpler, spec)
                 break
         self._known[key] = term
@@ -98,9 +99,10 @@ class Builder:
         if term.op == "number":
             return self.number(term.attr, term.spec.dtype)
         before = len(self._known)
-        found = self.make(term.op, args, term.spec, term.attr)
-        self.used[SHARE] += len(self._known) == before and term.op not in FREE
-        return found
+        copy = self.make(term.op, args, term.spec, term.attr)
+        if len(self._known) == before and term.op not in FREE:
+            self.used[SHARE] += 1
+        return copy
 
     def rebuild(
         self, expression: Expression, swaps: Mapping[Term, Term] | None = None

@@ -70,8 +70,8 @@ def _native(term: Term, args: list[Any], variants: dict[str, list[Any]]) -> Any:
     seen = variants.setdefault(f"{native.name}{native.settings}", [])
     if (key := call if native.effect else native.key) not in seen:
         seen.append(key)
-    name = native.name + f"_{seen.index(key) + 1}" * (key != seen[0])
-    return _named(name + f"[{term.attr}]" * (len(native.specs) > 1), *args)
+    name = native.name if key == seen[0] else f"{native.name}_{seen.index(key) + 1}"
+    return _named(f"{name}[{term.attr}]" if len(native.specs) > 1 else name, *args)
 
 
 def _convert(term: Term, args: list[Any], variants: dict[str, list[Any]]) -> Any:
@@ -81,7 +81,9 @@ def _convert(term: Term, args: list[Any], variants: dict[str, list[Any]]) -> Any
     if op in _UNSEEN or (op == "reshape" and _trailing(term) == _trailing(term.args[0])):
         return x
     if op in ("reshape", "transpose"):
-        sizes = term.spec.shape if op == "reshape" else term.attr * (len(term.attr) > 2)
+        if op == "transpose" and len(term.attr) <= 2:
+            return _named(op, x)
+        sizes = term.spec.shape if op == "reshape" else term.attr
         return _named(op, x, *map(sympy.Integer, sizes))
     if op == "call":
         return args

@@ -5,12 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from derivant._backends.dialect import Flat
-from derivant._graph.functions import FUNCTIONS
+from derivant._errors import BadStateError, DerivantError
 from derivant._graph.specs import Array, is_inexact
 from derivant._graph.terms import Expression, Term, called, number_in
 from derivant._simplify.builder import Builder
 from derivant._simplify.pipeline import Simplifier
+from derivant._simplify.singularities import why_modes_may_differ, with_guarded_powers
 from derivant._simplify.taylor import Derivative, Taylor
+from derivant._source import calling_line
+from derivant._text import described
 
 Orders = Sequence[tuple[int, int]]
 """Pairs of an input's position and an order, applied in turn."""
@@ -59,7 +62,7 @@ class _Pusher:
             outputs = called(operation.attr, args)[1]
         else:
             outputs = [Term(operation.op, args, operation.spec, operation.attr)]
-        run = dialect.runner(Expression(inputs, outputs), self._like)
+        run = dialect.runner(with_guarded_powers(Expression(inputs, outputs)), self._like)
 
         def pushed(*arrays: Array) -> Sequence[Array]:
             return dialect.push(run, arrays[:count], dict(zip(moving, arrays[count:], strict=True)))
@@ -76,32 +79,17 @@ class _Pusher:
         return trace
 
 
-def _require_bounded_slopes(expression: Expression, variable: Term) -> None:
-    """In sqrt(relu(x)), reverse mode drops the infinite slope, where forward mode takes 0 × ∞."""
-    moving, masked = {variable}, set[Term]()
-    for term in expression.terms:
-        if term.op == "stop" or moving.isdisjoint(term.args):
-            continue
-        moving.add(term)
-        singular = term.op in FUNCTIONS and not FUNCTIONS[term.op].total
-        singular |= term.op == "power" and term.attr < 0
-        if singular and (term.args[-1] if term.op == "div" else term.args[0]) in masked:
-            raise _Unsuited(f"`{term.op}` may have an infinite slope where its operand is masked")
-        guard = term.op == "where" and any(map(number_in, term.args[1:]))
-        masks = term.op in ("where", "max", "min") or (term.op == "call" and term.attr.masks)
-        if (masks and not guard) or not masked.isdisjoint(term.args):
-            masked.add(term)
-
-
 def _taylor(
     expression: Expression, orders: Orders, simplifier: Simplifier, call: str
 ) -> Expression:
+    plain = simplifier.builder().rebuild(expression)
+    for position, order in orders:
+        if order and (reason := why_modes_may_differ(plain, plain.inputs[position])):
+            raise _Unsuited(reason)
     for position, order in orders:
         b = simplifier.builder()
         expression = b.rebuild(expression)
-        variable = expression.inputs[position]
-        _require_bounded_slopes(expression, variable)
-        taylor = Taylor(b, variable, _Pusher(simplifier, b, call))
+        taylor = Taylor(b, expression.inputs[position], _Pusher(simplifier, b, call))
         expression = replace(expression, outputs=[taylor(y, order) for y in expression.outputs])
     return simplifier(expression)
 
@@ -112,8 +100,19 @@ def _nested(
     dialect, like = simplifier.dialect, simplifier.like
     positions = [position for position, order in orders for _ in range(order)]
     for done, position in enumerate(positions, 1):
-        slope = partial(_slope, simplifier, dialect.runner(expression, like), position)
-        traced = dialect.trace(slope, like, call, {}, smooth=True)
+        run = dialect.runner(with_guarded_powers(expression), like)
+        slope = partial(_slope, simplifier, run, position)
+        try:
+            traced = dialect.trace(slope, like, call, {}, smooth=True)
+        except DerivantError:
+            raise
+        except (RuntimeError, TypeError, ValueError) as error:  # how a framework lacks a rule
+            line = calling_line()
+            problem = f"f cannot be differentiated to order {done}" + (
+                f" at {line}" if line else ""
+            )
+            fix = "write that operation with others, or give it a custom rule."
+            raise BadStateError._at(call, f"{problem}: {described(error)}", fix) from error
         traced = replace(traced, is_current=expression.is_current)
         expression = simplifier(traced, guards=done == len(positions))
     return expression
@@ -135,7 +134,7 @@ def differentiate(
     if not start.labels and 0 < sum(order for _, order in orders) <= _MOST_NESTED:
         try:
             rival = _nested(expression, orders, second, call)
-        except Exception:  # Taylor mode has given the answer
+        except DerivantError:  # Taylor mode has given the answer
             return best, first, TAYLOR
         if rival.cost < best.cost and rival.operations < best.operations:
             return rival, second, NESTED

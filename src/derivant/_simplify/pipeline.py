@@ -62,8 +62,9 @@ class Simplifier:
         for term in terms:
             plain = term.op != "call" or not (term.attr.effect or term.attr.custom)
             small = term.spec.size <= _MOST_PRECOMPUTED and term.spec.dtype != "float0"
-            if term.op not in ("input", "constant") and plain and small:
-                fixed.update([term] * fixed.issuperset(term.args))
+            varies = term.op in ("input", "constant") or not fixed.issuperset(term.args)
+            if plain and small and not varies:
+                fixed.add(term)
         read = {x for term in terms if term not in fixed for x in term.args} | {*expression.outputs}
         wanted = [t for t in terms if t in fixed and t in read and t.op != "call"]
         wanted = [t for t in wanted if number_in(t) is None and (t.op not in FREE or t.args)]

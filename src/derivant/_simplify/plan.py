@@ -40,5 +40,6 @@ class Plan(Printed):
             for name, count in self.rules.items()
         ]
         lines += [f"  {line}" for line in aligned(rows, " r")]
-        lines += ["  stopped at the work limit"] * (not self.finished)
+        if not self.finished:
+            lines.append("  stopped at the work limit")
         return "\n".join(map(printable, lines))

@@ -38,7 +38,7 @@ def _points(count: int, numbers: Iterable[float], dtype: Any) -> list[Any]:
     widths = np.where(np.arange(len(own)) < len(own) - len(special), 0.1, 1e-3)
     turns, alike = min(count, 4), 0 if count == 1 else 24
     shared = rng.normal(size=alike) * 10.0 ** rng.integers(-3, 6, alike)
-    found = []
+    points = []
     for index in range(count):
         # Each value takes a turn at the extremes while the rest are moderate. Then all are close.
         mine = [
@@ -46,9 +46,10 @@ def _points(count: int, numbers: Iterable[float], dtype: Any) -> list[Any]:
         ]
         centres = np.concatenate([*mine, shared])[:, None]
         spread = np.concatenate([*[widths] * turns, np.full(alike, 1e-3)])[:, None]
-        offsets = rng.uniform(-1, 1, (len(centres), _WIDTH)) * (np.arange(_WIDTH) > 0)
-        found.append((centres * (1 + spread * offsets)).astype(dtype))
-    return found
+        offsets = rng.uniform(-1, 1, (len(centres), _WIDTH))
+        offsets[:, 0] = 0  # the centre itself
+        points.append((centres * (1 + spread * offsets)).astype(dtype))
+    return points
 
 
 def _evaluate(terms: Sequence[Term], free: dict[Term, Any], dtype: Any, roots: Any) -> list[Any]:
@@ -59,7 +60,9 @@ def _evaluate(terms: Sequence[Term], free: dict[Term, Any], dtype: Any, roots: A
         elif term.op == "number":
             values[term] = np.asarray(term.attr, bool if term.spec.dtype == "bool" else dtype)
         else:
-            operands = [values[x] for x in term.args] + [term.attr] * (term.op == "power")
+            operands = [values[x] for x in term.args]
+            if term.op == "power":
+                operands.append(term.attr)
             function = FUNCTIONS.get(term.op)
             values[term] = function.evaluate(*operands) if function else operands[0]
             uses.subtract(term.args)

@@ -55,7 +55,8 @@ def _folded(b: Builder, term: Term) -> Term | None:
     if any(x.op != "number" for x in term.args) or term.args[-1].spec.dtype not in PLAIN_FLOATS:
         return None
     operands = [np.asarray(x.attr, x.spec.dtype) for x in term.args]
-    operands += [term.attr] * (term.op == "power")
+    if term.op == "power":
+        operands.append(term.attr)
     with np.errstate(all="ignore"):
         return b.number(FUNCTIONS[term.op].evaluate(*operands).item(), term.spec.dtype)
 
@@ -90,7 +91,7 @@ def _linear_in_zeros(b: Builder, term: Term) -> Term | None:
 def _ones(b: Builder, term: Term) -> Term | None:
     if term.op == "power":
         return {0: b.number(1, term.spec.dtype), 1: term.args[0]}.get(term.attr)
-    for x, y in (term.args, term.args[::-1])[: 1 + (term.op == "mul")]:
+    for x, y in [term.args, term.args[::-1]] if term.op == "mul" else [term.args]:
         if number_in(y) in (1, -1):
             return x if number_in(y) == 1 else b.apply("neg", x)
     return None

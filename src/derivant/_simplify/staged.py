@@ -183,7 +183,7 @@ class Staged:
         rules = [rule for rule in RULES if used[rule] > 0]
         rounding = frozenset(rule.name for rule in rules if not rule.exact)
         specs = [str(x.spec) for x in traced.inputs]
-        title = f"{self.__name__}({', '.join(specs[:4] + ['…'] * (len(specs) > 4))})"
+        title = f"{self.__name__}({', '.join([*specs[:4], '…'] if len(specs) > 4 else specs)})"
         counts = {rule.name: used[rule] for rule in rules}
         exact, finished = not rounding and not route, by.work.left >= 0
         return Plan(

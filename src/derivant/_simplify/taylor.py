@@ -156,7 +156,7 @@ class Taylor:
             return (yield from self._leibniz(args[0], args[-1], k, self._product))
         if op == "div":
             return (yield from self._quotient(term, k))
-        if op == "pick" and args[0].attr.linear:
+        if op == "pick" and args[0].attr.linear and args[0].attr.forward:
             return (yield from self._multilinear(term, k))
         if k > 1:
             slope = yield term, 1, True
@@ -180,9 +180,8 @@ class Taylor:
             right = yield y, k - j, False
             left = right and (yield x, j, False)
             if left and right:
-                parts.append(
-                    b.times(comb(k, j) * (1 + (square and 2 * j != k)), product(left, right))
-                )
+                copies = 2 if square and 2 * j != k else 1
+                parts.append(b.times(copies * comb(k, j), product(left, right)))
         return self._sum(parts)
 
     def _quotient(self, term: Term, k: int) -> Steps:

@@ -19,7 +19,7 @@ from derivant._source import Line, first_users, in_package, is_users
 
 CHECKPOINTS = ("remat2", "checkpoint")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", *CHECKPOINTS)
+CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", *CHECKPOINTS)
 
 
 def is_tracer(value: Any) -> bool:
@@ -45,7 +45,7 @@ def called(eqn: Any) -> Any | None:
 
 def body_of(name: str, params: dict[str, Any]) -> Any | None:
     """The body of a primitive that only calls it. Never that of a custom derivative rule."""
-    return params.get("jaxpr", params.get("call_jaxpr")) if name in _CALLS else None
+    return params.get("jaxpr", params.get("call_jaxpr")) if name in CALLS else None
 
 
 def bodies(params: dict[str, Any]) -> list[Any]:

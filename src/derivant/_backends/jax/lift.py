@@ -1,6 +1,6 @@
 """A jaxpr as terms."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,11 +8,20 @@ import numpy as np
 
 from derivant._backends.jax import internals, markers
 from derivant._backends.jax.evaluate import equations, walk
-from derivant._backends.jax.keys import structure
-from derivant._backends.jax.values import is_floating, spec_of
+from derivant._backends.jax.keys import equation_key, read_rule
+from derivant._backends.jax.values import spec_of
 from derivant._graph.functions import COMPARISONS, FUNCTIONS
 from derivant._graph.specs import Array, Spec, is_inexact
-from derivant._graph.terms import Expression, Native, Term, called, filled, number_in, unused
+from derivant._graph.terms import (
+    Expression,
+    Native,
+    Term,
+    called,
+    filled,
+    number_in,
+    slice_text,
+    unused,
+)
 
 _ALIASES = {"add_any": "add"}
 _LINEAR = {
@@ -21,7 +30,26 @@ _LINEAR = {
 }
 _JOINTLY = {"pad": (0, 1), "dynamic_update_slice": (0, 1), "scatter-add": (0, 2), "complex": (0, 1)}
 _BILINEAR = ("dot_general", "conv_general_dilated")
-_MASKS = ("clamp", "select_n", "custom_jvp_call", "reduce_max", "reduce_min", "cond")
+_JOINS = ("concatenate", "stack")
+_DROPS_NOTHING = {
+    *("slice", "dynamic_slice", "rev", "reduce_sum", "cumsum", "split", "unstack", "conj", "tile"),
+    *("broadcast_in_dim", "reshape", "convert_element_type", "dot_general", *_JOINS),
+    *("exp2", "cbrt", "lgamma", "digamma", "polygamma", "erf_inv", "sharding_constraint"),
+}
+"""Every entry of their results depends on their floating operands. Any other may drop entries."""
+_BOUNDED = {
+    *_LINEAR,
+    *_JOINTLY,
+    *_BILINEAR,
+    *_JOINS,
+    *(name for name, function in FUNCTIONS.items() if function.total and name != "atan2"),
+    *("add_any", "square", "exp2", "floor", "ceil", "round", "clamp", "select_n", "scatter"),
+    *("reduce_max", "reduce_min", "reduce_prod", "cummax", "cummin", "cumprod", "sort", "top_k"),
+    *("reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_scatter_add"),
+    *("copy", "squeeze", "transpose", "stop_gradient", "iota", "sharding_constraint"),
+    *("scan", "while", "cond", *internals.CALLS),
+}
+"""Their derivatives are finite everywhere, if those in their bodies are. Any other's may not be."""
 
 
 def lift(closed: Any, *, smooth: bool) -> Expression:
@@ -59,65 +87,77 @@ class _Lifter:
         name, specs = eqn.primitive.name, [spec_of(var.aval) for var in eqn.outvars]
         if (body := internals.called(eqn)) and (self._smooth or name not in internals.CHECKPOINTS):
             return self.jaxpr(body, args)
+        if self._smooth and name == "pow" and args[1].spec.dtype != specs[0].dtype:
+            return [Term("pow", [args[0], _converted(args[1], specs[0].dtype)], specs[0])]
         if len(specs) == 1 and (term := _common(eqn, args, specs[0])):
             return [term]
-        inner = {other.primitive.name for other in equations(eqn)}
+        inner = list(equations(eqn))
+        names = {other.primitive.name for other in inner}
         native = Native(
             internals.custom_function(eqn.params)[0] if "call_jaxpr" in eqn.params else name,
-            _key(eqn),
+            equation_key(eqn),
             lambda *arrays: internals.bind_equation(eqn, arrays),
             specs,
             effect=bool(eqn.effects),
             linear=_linear(eqn),
-            forward=not any(other.startswith("custom_vjp") for other in inner),
-            masks=name in _MASKS,
-            custom=any(other.startswith("custom_") for other in inner),
+            forward=all(map(_has_forward_mode, inner)),
+            drops=name not in _DROPS_NOTHING,
+            bounded=self._smooth and all(map(_is_bounded, inner)),
+            sums=name == "reduce_sum",
+            custom=any(other.startswith("custom_") for other in names),
             index=_subscript(**eqn.params) if name == "slice" else "",
         )
         call, results = called(native, args)
-        self.effects += [call] * native.effect
+        if native.effect:
+            self.effects.append(call)
         return results
+
+
+def _converted(term: Term, dtype: str) -> Term:
+    def convert(x: Array) -> list[Array]:
+        return [jax.lax.convert_element_type(x, dtype)]
+
+    name, specs = "convert_element_type", [Spec(term.spec.shape, dtype)]
+    return called(Native(name, (name, dtype), convert, specs, linear=((0,),)), [term])[1][0]
 
 
 def _subscript(start_indices: Any, limit_indices: Any, strides: Any) -> str:
     axes = zip(start_indices, limit_indices, strides or [1] * len(start_indices), strict=True)
-    parts = (f"{a}" if b == a + 1 else f"{a}:{b}" + f":{step}" * (step != 1) for a, b, step in axes)
+    parts = [
+        f"{start}" if stop == start + 1 else slice_text(start, stop, step)
+        for start, stop, step in axes
+    ]
     return f"[{', '.join(parts)}]"
+
+
+def _has_forward_mode(eqn: Any) -> bool:
+    """Out of bounds, an unchecked gather clamps its index, but its transpose drops the entry."""
+    unchecked = eqn.params.get("mode") is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    return not unchecked and not eqn.primitive.name.startswith("custom_vjp")
+
+
+def _is_bounded(eqn: Any) -> bool:
+    """Its body, if it has one, is judged apart."""
+    name = eqn.primitive.name
+    if not any(is_inexact(spec_of(var.aval).dtype) for var in eqn.outvars):
+        return True
+    if name == "custom_jvp_call":
+        rule = read_rule(eqn)
+        return rule is not None and all(map(_is_bounded, rule.others))
+    if name == "div":
+        return internals.is_literal(eqn.invars[1])
+    return eqn.params["y"] >= 0 if name == "integer_pow" else name in _BOUNDED
 
 
 def _linear(eqn: Any) -> tuple[tuple[int, ...], ...]:
     name = eqn.primitive.name
     if name in _BILINEAR:
         return (0,), (1,)
-    if name in ("concatenate", "stack"):
+    if name in _JOINS:
         return (tuple(range(len(eqn.invars))),)
     if name == "gather" and eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
         return ()
     return ((0,),) if name in _LINEAR else (_JOINTLY[name],) if name in _JOINTLY else ()
-
-
-def _key(eqn: Any) -> Hashable:
-    """Each call of a function with a custom rule has new parameters, so the rule itself is read."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return eqn.primitive, structure(eqn.params)
-    body = structure(eqn.params, bodies_only=True), internals.rule_source(eqn.params)
-    if internals.has_jaxs_rule(eqn.params):
-        return body
-    moving = range(eqn.params["num_consts"], len(eqn.invars))
-    try:
-        rule = internals.rule_of(eqn, [i for i in moving if is_floating(eqn.invars[i].aval)])
-    except Exception:  # a rule that nothing has needed may be unable to run
-        return object()
-    for inner in (e for top in internals.opened(rule)[0].eqns for e in equations(top)):
-        if inner.primitive.name.startswith(("custom_jvp", "custom_vjp")) and not (
-            inner.primitive is eqn.primitive
-            and (
-                internals.rule_source(inner.params) == body[1]
-                or internals.has_jaxs_rule(inner.params)
-            )
-        ):
-            return object()
-    return body, structure({"call_jaxpr": rule}, bodies_only=True)
 
 
 def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:

@@ -23,8 +23,8 @@ class Held:
     derive: Callable[[Term], Term] | None = None
     """For a view, its term from that of its parent."""
     given: bool = False
-    sealed: bool = False
-    """Whether it shares memory in a way that a write could not be followed through."""
+    sealed: str = ""
+    """How it shares memory, if a write could not be followed through that."""
     version: int = 0
     """Of a base, its writes. Of a view, those of its base when its term was derived."""
     views: dict[Hashable, "Held"] = field(default_factory=dict)
@@ -58,6 +58,10 @@ def _positions(view: Tensor, base: Held) -> Tensor:
     numbers = torch.arange(base.term.spec.size, device=view.device).view(shape)
     places.as_strided(shape, strides, offset).copy_(numbers)
     return places.as_strided(view.shape, view.stride(), view.storage_offset()).clone()
+
+
+def _take(base: Tensor, positions: Tensor) -> list[Tensor]:
+    return [torch.take(base, positions)]
 
 
 def _scatter(base: Tensor, positions: Tensor, values: Tensor) -> list[Tensor]:
@@ -114,7 +118,7 @@ class Aliases:
         if not shared or before is None or before.tensor is tensor:
             self._bases[address(tensor)] = held
         else:
-            held.sealed = before.sealed = True
+            held.sealed = before.sealed = "what a custom function passed through"
         return held
 
     def view(
@@ -128,9 +132,7 @@ class Aliases:
     def strided(self, tensor: Tensor, base: Held) -> Held:
         """A view by its place in memory, which a rewritten program need not keep."""
         positions = _indices(_positions(tensor, base))
-        take = Native(
-            "take", "take", lambda *xs: [torch.take(*xs)], [spec_of(tensor)], linear=((0,),)
-        )
+        take = Native("take", "take", _take, [spec_of(tensor)], linear=((0,),), bounded=True)
 
         def derive(term: Term) -> Term:
             return called(take, [term, positions])[1][0]
@@ -142,6 +144,6 @@ class Aliases:
         if held.layout != base.layout:
             positions = _indices(_positions(held.tensor, base).flatten())
             specs: list[Spec] = [base.term.spec]
-            scatter = Native("scatter", "scatter", _scatter, specs, linear=((0, 2),))
+            scatter = Native("scatter", "scatter", _scatter, specs, linear=((0, 2),), bounded=True)
             term = called(scatter, [base.term, positions, term])[1][0]
         base.term, base.version = term, base.version + 1

@@ -12,8 +12,7 @@ from derivant._backends.torch import internals
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "__dlpack__"})
 """Methods that take values out of PyTorch and run no operator."""
 _AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
-
-
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 
 
@@ -82,3 +81,30 @@ def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
 def resolves_view(name: str, args: Sequence[Any]) -> bool:
     """A lazy conjugate or negation is copied below autograd, where the copy gets no history."""
     return name == "clone" and (args[0].is_conj() or args[0].is_neg())
+
+
+def scalar_indices(items: Sequence[Any], rank: int) -> list[tuple[int, int]]:
+    """The position of each 0-d integer tensor in a subscript, and the axis that it selects from."""
+    positions = [
+        i
+        for i, x in enumerate(items)
+        if isinstance(x, Tensor) and not x.ndim and x.dtype in _INTEGERS
+    ]
+    if not positions:
+        return []
+    widths = list(map(_axes_indexed, items))
+    widths = [rank - sum(widths) if x is ... else n for x, n in zip(items, widths, strict=True)]
+    return [(i, sum(widths[:i])) for i in positions]
+
+
+def _axes_indexed(item: Any) -> int:
+    if item is None or item is ... or isinstance(item, bool):
+        return 0
+    if isinstance(item, list | tuple):
+        # A nested list is a mask, of as many axes as it is deep, if it holds truth values.
+        depth = 0
+        while isinstance(item, list | tuple) and item:
+            item, depth = item[0], depth + 1
+        return depth if isinstance(item, bool) else 1
+    is_mask = str(getattr(item, "dtype", "")).endswith(("bool", "uint8"))
+    return item.ndim if is_mask else 1

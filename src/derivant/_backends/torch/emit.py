@@ -101,7 +101,7 @@ def emit(expression: Expression, device: torch.device, *, separate: bool) -> Fla
     for term in expression.outputs:
         memory, overlaps = _memory(term)
         shared = separate and (memory.op in LEAVES or overlaps or memory in seen)
-        results.append(names[term] + ".clone()" * shared)
+        results.append(f"{names[term]}.clone()" if shared else names[term])
         seen.add(memory)
     lines.append(f" return [{', '.join(results)}]")
     exec(compile("\n".join(lines), "<frozen derivant>", "exec"), scope)

@@ -9,10 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import mapped, tensors_within
-from derivant._graph.functions import COMPARISONS, FUNCTIONS
+from derivant._backends.torch.tensors import Layout, is_plain
+from derivant._graph.functions import COMPARISONS, FUNCTIONS, PLAIN_FLOATS
 from derivant._graph.specs import Spec, is_inexact
-from derivant._graph.terms import Native, Term, filled
+from derivant._graph.terms import Native, Term, called, filled, slice_text
 
+Run = Callable[..., list[Tensor]]
 NAMES = {"logistic": "sigmoid", "max": "maximum", "min": "minimum"}
 NAMES |= {"tanh_slope": "tanh_backward", "logistic_slope": "sigmoid_backward"}
 _COMMON = {NAMES.get(op, op): op for op in FUNCTIONS}
@@ -23,9 +25,38 @@ _LINEAR = {
     *("select", "slice", "sum", "mean", "cumsum", "flip", "roll", "repeat", "index", "gather"),
     *("index_select", "unbind", "split", "split_with_sizes", "diagonal", "tril", "triu", "take"),
     *("select_backward", "slice_backward", "diag_embed", "_to_copy", "view_as_real", "_conj"),
+    "clone",
 }
 _BILINEAR = ("mm", "bmm", "mv", "dot", "mul")
-_MASKS = ("relu", "clamp", "hardtanh", "threshold", "masked_fill", "amax", "amin", "max", "min")
+_JOINS = ("cat", "stack")
+_SMOOTH = ("gelu", "silu", "mish", "softplus", "_softmax", "_log_softmax", "exp2", "logaddexp")
+_AFFINE = ("add", "sub", "rsub", "addmm", "addmv", "baddbmm", "addcmul", "lerp")
+_DROPS_NOTHING = {
+    *("select", "slice", "sum", "mean", "cumsum", "flip", "roll", "repeat", "unbind", "split"),
+    *("split_with_sizes", "diagonal", "_to_copy", "_conj", "clone", "div", "reciprocal"),
+    *("log2", "log10", "lgamma", "digamma", "polygamma", "erfinv", "linalg_inv_ex"),
+    *_BILINEAR,
+    *_JOINS,
+    *_SMOOTH,
+    *_AFFINE,
+}
+"""Every entry of their results depends on their floating operands. Any other may drop entries."""
+_BOUNDED = {
+    *("relu", "leaky_relu", "elu", "celu", "_prelu_kernel", "glu", "log_sigmoid_forward"),
+    *("hardtanh", "hardswish", "hardshrink", "softshrink", "threshold", "masked_fill", "where"),
+    *("clamp", "clamp_min", "clamp_max", "floor", "ceil", "round", "trunc", "frac", "var"),
+    *("amax", "amin", "max", "min", "maximum", "minimum", "sort", "topk", "_safe_softmax"),
+    *("convolution", "constant_pad_nd", "embedding", "index_add", "scatter_add", "unfold"),
+    *("avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+    *_LINEAR,
+    *_BILINEAR,
+    *_JOINS,
+    *_SMOOTH,
+    *_AFFINE,
+}
+"""Their derivatives, and their backward operators', are finite everywhere. Others' may not be."""
+_ANY_LAYOUT = {*_LINEAR, *_BILINEAR, *_JOINS, *_SMOOTH, *_AFFINE} - {"view_as_real"}
+"""They read their operands by strides. Any other is given the layouts that it was traced with."""
 
 
 def _frozen(value: Any) -> Hashable:
@@ -41,12 +72,12 @@ def _frozen(value: Any) -> Hashable:
 
 
 def terms_within(value: Any) -> list[Term]:
-    found: list[Term] = []
-    mapped(lambda x: found.append(x) if isinstance(x, Term) else None, value)
-    return found
+    terms: list[Term] = []
+    mapped(lambda x: terms.append(x) if isinstance(x, Term) else None, value)
+    return terms
 
 
-def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., list[Tensor]]:
+def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Run:
     """A function of the tensors that are to replace the terms among these arguments."""
     count, direct = len(terms_within((args, kwargs))), internals.callable_of(function)
     rest = args[count:]
@@ -66,26 +97,76 @@ def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[...,
     return run
 
 
+def in_traced_layouts(run: Run, tensors: Sequence[Tensor]) -> Run:
+    """Terms have no layout, but a kernel may count on the `contiguous()` that came before it."""
+    restorers = list(map(_layout_restorer, tensors))
+
+    def laid_out(*given: Tensor) -> list[Tensor]:
+        return run(*[restore(x) for restore, x in zip(restorers, given, strict=True)])
+
+    return laid_out
+
+
+def _layout_restorer(traced: Tensor) -> Callable[[Tensor], Tensor]:
+    if not is_plain(traced) or traced.is_conj() or traced.is_neg():
+        return lambda x: x
+    if traced.is_contiguous():
+        if traced.is_complex():
+            return lambda x: x.resolve_conj().contiguous()
+        return lambda x: x.contiguous()
+    axes = sorted(range(traced.ndim), key=traced.stride, reverse=True)
+    layout = Layout.of(traced)
+    permuted = layout._replace(
+        shape=tuple(layout.shape[axis] for axis in axes),
+        strides=tuple(layout.strides[axis] for axis in axes),
+    )
+    if not permuted.is_contiguous:
+        return lambda x: x.resolve_conj()
+    inverse = [axes.index(axis) for axis in range(traced.ndim)]
+    return lambda x: x.resolve_conj().permute(axes).contiguous().permute(inverse)
+
+
 def native(
-    name: str, function: Any, args: Any, kwargs: Any, specs: Sequence[Spec], **facts: Any
+    name: str,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    specs: Sequence[Spec],
+    operands: Sequence[Tensor],
+    **facts: Any,
 ) -> Native:
-    count = len(terms_within((args, kwargs)))
+    """`operands` are the tensors that the terms among the arguments stood for."""
+    known = name if internals.operator_namespace(function) == "aten" else ""
     linear: tuple[tuple[int, ...], ...] = ()
-    if count and not facts.get("custom"):
-        if name in _LINEAR:
-            linear = ((0,),)
-        elif name in ("cat", "stack"):
-            linear = (tuple(range(count)),)
-        elif name in _BILINEAR and count == 2:
-            linear = (0,), (1,)
-    key = function, _frozen((args, kwargs))
+    if operands and known in _LINEAR:
+        linear = ((0,),)
+    elif operands and known in _JOINS:
+        linear = (tuple(range(len(operands))),)
+    elif known in _BILINEAR and len(operands) == 2:
+        linear = (0,), (1,)
     run = bound(function, args, kwargs)
-    facts |= {
-        "masks": name.startswith(_MASKS),
-        "settings": tuple((i, x) for i, x in enumerate(args) if type(x) in (int, float)),
-        "index": "" if facts.get("custom") else _subscript(name, args),
-    }
-    return Native(name, key, run, specs, linear=linear, **facts)
+    return Native(
+        name,
+        (function, _frozen((args, kwargs))),
+        run if known in _ANY_LAYOUT else in_traced_layouts(run, operands),
+        specs,
+        linear=linear,
+        drops=known not in _DROPS_NOTHING,
+        bounded=known.removesuffix("_data").removesuffix("_backward") in _BOUNDED,
+        sums=known in ("sum", "mean"),
+        settings=tuple((i, x) for i, x in enumerate(args) if type(x) in (int, float)),
+        index=_subscript(known, args),
+        **facts,
+    )
+
+
+def _converted(x: Term, dtype: str) -> Term:
+    if x.spec.dtype == dtype:
+        return x
+    run = bound(torch.Tensor.to, (x, getattr(torch, dtype)), {})
+    specs = [Spec(x.spec.shape, dtype)]
+    cast = Native("to", ("to", dtype), run, specs, linear=((0,),), drops=False, bounded=True)
+    return called(cast, [x])[1][0]
 
 
 def _subscript(name: str, args: Any) -> str:
@@ -94,7 +175,7 @@ def _subscript(name: str, args: Any) -> str:
     shape = args[0].spec.shape
     chosen: Any = range(shape[args[1]])[args[2] if name == "select" else slice(*[*args, None][2:5])]
     if isinstance(chosen, range):
-        chosen = f"{chosen.start}:{chosen.stop}" + f":{chosen.step}" * (chosen.step != 1)
+        chosen = slice_text(chosen.start, chosen.stop, chosen.step)
     return f"[{':, ' * (args[1] % len(shape))}{chosen}]"
 
 
@@ -140,7 +221,9 @@ def _elementwise(name: str, args: list[Any], kwargs: dict[str, Any], spec: Spec)
     if name not in _COMMON or kwargs not in ({}, {"alpha": 1}):
         return None
     op = _COMMON[name]
-    operands = args[op == "where" :]
+    if op == "pow" and spec.dtype in PLAIN_FLOATS and all(isinstance(x, Term) for x in args):
+        args = [_converted(x, spec.dtype) for x in args]  # as in x ** arange(n)
+    operands = args[1:] if op == "where" else args
     dtypes = {x.spec.dtype for x in operands if isinstance(x, Term)}
     dtype = dtypes.pop() if len(dtypes) == 1 else ""
     if not is_inexact(dtype) or (op not in COMPARISONS and dtype != spec.dtype):

@@ -20,6 +20,7 @@ from derivant._backends.torch.calls import (
     name_of,
     overwritten,
     resolves_view,
+    scalar_indices,
     tensors_within,
 )
 from derivant._backends.torch.internals import functions, hooks
@@ -130,6 +131,20 @@ class Tracer:
             for term in terms
         )
 
+    def subscript(self, table: Tensor, index: Any) -> Tensor:
+        """`table[index]`, where PyTorch would read each scalar tensor of the index in Python."""
+        items, source = list(index) if isinstance(index, tuple) else [index], table
+        for position, axis in scalar_indices(items, table.ndim):
+            if not self.is_fixed([items[position]]):
+                table = table[(*[slice(None)] * axis, items[position].long()[None])]
+                items[position] = 0
+        if table is source:
+            return table[index]
+        for tensor in source, table:  # PyTorch would have given a view, and this is a copy
+            held = self.aliases.find(internals.unwrapped(tensor))
+            held.base.sealed = "a tensor that shares memory with one indexed by a scalar tensor"
+        return table[tuple(items)]
+
     def _apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._inside is not None or internals.in_functorch():
             return proceed(cls, *args, **kwargs)
@@ -156,6 +171,7 @@ class Tracer:
             given[0],
             given[1],
             list(map(spec_of, outputs)),
+            tensors_within((args, kwargs)),
             **facts,
         )
         for tensor, term in zip(outputs, self._called(op, given), strict=True):
@@ -164,20 +180,29 @@ class Tracer:
 
     def _called(self, native: Native, args: Any) -> list[Term]:
         call, results = called(native, lift.terms_within(args))
-        self.effects += [call] * native.effect
+        if native.effect:
+            self.effects.append(call)
         return results
 
     def _terms(
-        self, func: Any, name: str, args: Any, kwargs: Any, outputs: Any, **facts: bool
-    ) -> Any:
-        specs = list(map(spec_of, outputs))
+        self,
+        func: Any,
+        name: str,
+        given: Any,
+        operands: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        **facts: bool,
+    ) -> list[Term]:
+        """`given` is the call's arguments and keywords, with a term for each of `operands`."""
+        (args, kwargs), specs = given, list(map(spec_of, outputs))
         if len(specs) == 1 and not facts.get("effect") and func.namespace == "aten":
             plain = outputs[0].layout is torch.strided and outputs[0].device == self._device
+            plain = plain and not resolves_view(name, operands)
             if plain and (term := lift.common(name, args, kwargs, specs[0])):
                 return [term]
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
             func = aten.reshape.default
-        return self._called(lift.native(name, func, args, kwargs, specs, **facts), (args, kwargs))
+        return self._called(lift.native(name, func, args, kwargs, specs, operands, **facts), given)
 
     def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.refuse(f"it uses torch's `{func.__name__}`")
@@ -193,7 +218,7 @@ class Tracer:
         for argument in (*args, *kwargs.values()):
             self.snapshot.keep_generator(argument)
         selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
-        deciding = tensors[name in ("index", "masked_select") :]
+        deciding = tensors[1:] if name in ("index", "masked_select") else tensors
         if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
             self.refuse(f"the shape of what `{name}` gives depends on values")
         given = mapped(self.read, (args, kwargs))
@@ -201,6 +226,7 @@ class Tracer:
             given = (filled(0, given[0][0].spec), *given[0][1:]), given[1]
         if written := overwritten(func, args, kwargs):
             return self._write(func, args, kwargs, given, written)
+        # Found before the call, since an operator such as `squeeze_` changes the layout.
         helds = list(map(aliases.find, tensors))
         stopper = self._stopper(tensors[0], helds[0]) if schema.views and tensors else None
         result = func(*args, **kwargs)
@@ -212,10 +238,10 @@ class Tracer:
         if resolves_view(name, args):
             self._resolved[id(result)] = args[0]
         if stopper is not None and all(map(aliases.knows, outputs)):
-            self._views(func, given, outputs, helds[0], stopper)
+            self._views(func, given, tensors, outputs, helds[0], stopper)
             return result
         draws = schema.draws(schema.bound(args, kwargs))
-        terms = self._terms(func, name, given[0], given[1], outputs, effect=draws or not outputs)
+        terms = self._terms(func, name, given, tensors, outputs, effect=draws or not outputs)
         for tensor, term in zip(outputs, terms, strict=True):
             aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
         return result
@@ -235,7 +261,9 @@ class Tracer:
         self.aliases.define(tensor, self._checked(term))
         return tensor
 
-    def _views(self, func: Any, given: Any, outputs: Any, parent: Held, stopper: Any) -> None:
+    def _views(
+        self, func: Any, given: Any, operands: Any, outputs: Any, parent: Held, stopper: Any
+    ) -> None:
         name = internals.schema(func).name
         if name == "as_strided":
             self.aliases.strided(outputs[0], parent.base)
@@ -247,19 +275,19 @@ class Tracer:
 
         def derive(term: Term) -> list[Term]:
             args = stopper(term), *given[0][1:]
-            return self._terms(functional, name, args, given[1], outputs, views=True)
+            return self._terms(functional, name, (args, given[1]), operands, outputs, views=True)
 
         for i, (tensor, term) in enumerate(zip(outputs, derive(parent.current()), strict=True)):
             self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term)  # type: ignore[misc]
 
     def _write(self, func: Any, args: Any, kwargs: Any, given: Any, written: list[Tensor]) -> Any:
         schema, helds = internals.schema(func), list(map(self.aliases.find, written))
-        places = [
-            i for i, x in enumerate(tensors_within((args, kwargs))) if any(x is y for y in written)
-        ]
+        operands = tensors_within((args, kwargs))
+        places = [i for i, x in enumerate(operands) if any(x is y for y in written)]
         outside = [held for held in helds if held.base.given]
-        if any(held.base.sealed for held in helds):
-            self.refuse(f"`{schema.name}` overwrites what a custom function passed through")
+        for held in helds:
+            if held.base.sealed:
+                self.refuse(f"`{schema.name}` overwrites {held.base.sealed}", "work on a clone.")
         for tensor, held in zip(written, helds, strict=True):
             unseen = not (torch.is_grad_enabled() and tensor.requires_grad)
             if unseen and held.base.tensor.requires_grad and self._is_live(held.base.term):
@@ -275,7 +303,7 @@ class Tracer:
         result = func(*args, **kwargs)
         fresh = [y for y in tensors_within(result) if not any(y is x for x in written)]
         simple = not outside and schema.written == ("self",) and not fresh and not schema.random
-        dtypes = {x.dtype for x in tensors_within((args, kwargs)) if x.is_floating_point()}
+        dtypes = {x.dtype for x in operands if x.is_floating_point()}
         if (
             simple
             and schema.functional is not None
@@ -283,7 +311,7 @@ class Tracer:
             and written[0].dtype in dtypes
             and schema.name not in _COMPARISONS
         ):
-            terms = self._terms(schema.functional, schema.name, given[0], given[1], written)
+            terms = self._terms(schema.functional, schema.name, given, operands, written)
         else:
             real = {
                 place: x
@@ -291,7 +319,8 @@ class Tracer:
                 if held.base.given
             }
             call = lift.bound(func, *given)
-            run = partial(_on_copies, call, places[: len(written)], real)
+            on_copies = partial(_on_copies, call, places[: len(written)], real)
+            run = lift.in_traced_layouts(on_copies, operands)
             specs = list(map(spec_of, (*written, *fresh)))
             effect = bool(outside) or schema.random
             terms = self._called(Native(schema.name, object(), run, specs, effect), given)
@@ -328,6 +357,8 @@ class _Functions(TorchFunctionMode):
         name = name_of(func)
         if name in ESCAPES and not self._tracer.is_fixed(args[:1]):
             self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
+        if func is Tensor.__getitem__:
+            return self._tracer.subscript(*args)
         if name == "register_hook":
             self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
         if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):

@@ -1,0 +1,146 @@
+"""Keeping 0 × ∞ out of derivatives that are finite.
+
+In sqrt(relu(x)) at x < 0, reverse mode hands an infinite cotangent to `relu`, which drops it.
+Forward mode multiplies a zero tangent by the infinite slope. So the two can differ wherever an
+operation with an unbounded slope reads what another, or it itself, may have dropped.
+"""
+
+from enum import IntEnum
+from math import isfinite
+
+from derivant._graph.functions import FUNCTIONS
+from derivant._graph.specs import is_complex, is_inexact
+from derivant._graph.terms import Expression, Term, number_in
+from derivant._simplify.builder import Builder
+
+
+class _Sign(IntEnum):
+    """What is known of every entry of a term, from least to most."""
+
+    ANY = 0
+    NONNEGATIVE = 1
+    EXPONENTIAL = 2
+    """Positive unless it underflows, as the divisor of a softmax is."""
+    POSITIVE = 3
+
+
+_MOVES = ("reshape", "transpose", "broadcast", "pick", "label")
+_LINEAR = (*_MOVES, "add", "sub", "neg", "where")
+_DROPS = ("where", "max", "min", "sign")
+_REGULAR_FROM = {
+    "log1p": _Sign.NONNEGATIVE,
+    **dict.fromkeys(("div", "power", "log"), _Sign.EXPONENTIAL),
+    **dict.fromkeys(("sqrt", "rsqrt", "pow"), _Sign.POSITIVE),
+}
+"""The sign of its operand that keeps an operation clear of its singularity."""
+
+
+def why_modes_may_differ(expression: Expression, variable: Term) -> str | None:
+    moving, dropped, infinite = {variable}, set[Term](), set[Term]()
+    signs: dict[Term, _Sign] = {}
+    for term in expression.terms:
+        signs[term] = _sign(term, [signs[x] for x in term.args])
+        if moving.isdisjoint(term.args) or not _carries_tangents(term):
+            continue
+        moving.add(term)
+        name = term.attr.name if term.op == "call" else term.op
+        if _is_singular_where_dropped(term, dropped, signs):
+            return f"`{name}` may have an infinite slope at entries that reverse mode drops"
+        if _drops(term, moving) or not dropped.isdisjoint(term.args):
+            dropped.add(term)
+        # A mask may also fill in an infinity, as in exp(-where(mask, r, inf) ** 2).
+        if not infinite.isdisjoint(term.args):
+            if term.op in ("mul", "power") and moving.issuperset(term.args):
+                return f"`{name}` may read an infinity at entries that reverse mode drops"
+            if term.op in (*_LINEAR, "mul", "div") or (term.op == "call" and term.attr.linear):
+                infinite.add(term)
+        if term in dropped and _has_infinite_operand(term):
+            infinite.add(term)
+    return None
+
+
+def _carries_tangents(term: Term) -> bool:
+    specs = term.attr.specs if term.op == "call" else [term.spec]
+    return term.op != "stop" and any(is_inexact(spec.dtype) for spec in specs)
+
+
+def _drops(term: Term, moving: set[Term]) -> bool:
+    if term.op == "pow":
+        return not number_in(term.args[1])  # x ** 0 does not depend on x
+    if term.op != "call":
+        return term.op in _DROPS
+    # Stacking x with a fixed t leaves entries that do not depend on x. So does an empty sum.
+    groups = [{term.args[i] in moving for i in group} for group in term.attr.linear]
+    return term.attr.drops or {True, False} in groups or not all(x.spec.size for x in term.args)
+
+
+def _has_infinite_operand(term: Term) -> bool:
+    numbers = [number_in(x) for x in term.args]
+    if term.op == "call":
+        numbers += [number for _, number in term.attr.settings]
+    return any(number is not None and not isfinite(abs(number)) for number in numbers)
+
+
+def _is_singular_where_dropped(term: Term, dropped: set[Term], signs: dict[Term, _Sign]) -> bool:
+    if term.op == "call":
+        return not term.attr.bounded and (term.attr.drops or not dropped.isdisjoint(term.args))
+    if term.op == "power":
+        bounded = term.attr >= 0
+    else:
+        bounded = term.op not in FUNCTIONS or (FUNCTIONS[term.op].total and term.op != "atan2")
+    operands = term.args[1:] if term.op == "div" else term.args
+    if bounded or dropped.isdisjoint(operands):
+        return False
+    if term.op not in _REGULAR_FROM:
+        return True
+    x = operands[0]
+    if x.op == "where" and dropped.isdisjoint(x.args):
+        # The usual guard, sqrt(where(x > 0, x, 1)), drops entries only where it gives its number.
+        numbers = [branch for branch in x.args[1:] if number_in(branch) is not None]
+        if numbers and signs[numbers[0]] >= _REGULAR_FROM[term.op]:
+            return False
+    return signs[x] < _REGULAR_FROM[term.op]
+
+
+def _sign(term: Term, signs: list[_Sign]) -> _Sign:
+    """From the signs of its arguments."""
+    if is_complex(term.spec.dtype):
+        return _Sign.ANY
+    match term.op:
+        case "number" if 0 <= term.attr < float("inf"):
+            return _Sign.POSITIVE if term.attr else _Sign.NONNEGATIVE
+        case "exp":
+            return _Sign.EXPONENTIAL
+        case "abs" | "sqrt":
+            return max(_Sign.NONNEGATIVE, signs[0])
+        case "power" if term.attr % 2 == 0:
+            return _Sign.NONNEGATIVE
+        case "add" if min(signs) >= _Sign.NONNEGATIVE:
+            return max(signs)
+        case "max":
+            return max(signs)
+        case "mul":
+            return min(signs)
+        case "div" if signs[1] is _Sign.POSITIVE:
+            return min(signs[0], _Sign.NONNEGATIVE)
+        case "call" if term.attr.sums and term.args[0].spec.size:
+            return signs[0]
+        case op if op in (*_MOVES, "stop"):
+            return signs[0]
+    return _Sign.ANY
+
+
+def with_guarded_powers(expression: Expression) -> Expression:
+    """So that x ** k has all its derivatives at x = 0, for every whole k.
+
+    Each derivative lowers k by one, and the frameworks go on to multiply 0 by 0 ** -1. Moving the
+    base of 0 ** 0 to 1 changes neither its value nor its first derivatives.
+    """
+    b, swaps = Builder(exact=True, labels=True, rules=False), {}
+    for term in expression.terms:
+        if term.op == "pow" and not any(map(number_in, term.args)):
+            x, k = term.args
+            zero, one = b.number(0, x.spec.dtype), b.number(1, x.spec.dtype)
+            moved = b.apply("where", b.apply("eq", x, zero), one, x)
+            swaps[term] = b.apply("pow", b.apply("where", b.apply("eq", k, zero), moved, x), k)
+    return Builder(exact=True, labels=True).rebuild(expression, swaps) if swaps else expression
