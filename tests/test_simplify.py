@@ -203,8 +203,8 @@ def test_kernels_get_the_layouts_that_they_were_traced_with():
         lambda x: torch.view_as_complex(x.T.contiguous()),
     ):
         g = dv.simplify(f)
-        for given in x, x.T.contiguous().T:
-            assert torch.equal(g(given), f(given))
+        for point in x, x.T.contiguous().T:
+            assert torch.equal(g(point), f(point))
 
 
 def test_lazy_conjugates_stay_resolved():
@@ -214,6 +214,22 @@ def test_lazy_conjugates_stay_resolved():
     loss = lambda k: TORCH.numpy(TORCH.grad(lambda x: k(x).sin().sum(), x))
     close(loss(dv.simplify(f)), loss(f))
     assert not dv.simplify(lambda x: (x * 1j).conj().resolve_conj())(x).is_conj()
+
+
+def test_gradients_pass_through_sums_with_lazy_zeros():
+    """The derivative of `sgn`, and so the second of `abs`, is such a zero."""
+    f, x = (lambda x: (x * x).abs().exp()), TORCH.array(0.5)
+    close(TORCH.numpy(TORCH.grad(dv.simplify(nested(TORCH, f, 2)), x)), 7 * np.exp(0.25))
+    assert TORCH.grad(dv.simplify(lambda x: x.clone().detach_() * x), x) == 0.5
+
+
+def test_kernels_that_save_only_for_autograd():
+    lstm, matrix = nn.LSTM(2, 2), torch.eye(3).to_sparse_csr()
+    for f in (lambda x: lstm(x)[0]), (lambda x: torch.sparse.mm(matrix, x, "amax")):
+        gradient, x = nested(TORCH, f, 1), torch.randn(3, 2)
+        g = dv.simplify(gradient)
+        with torch.no_grad():
+            close(TORCH.numpy(g(x)), TORCH.numpy(gradient(x)), 1e-6)
 
 
 def test_scalar_tensors_as_indices():

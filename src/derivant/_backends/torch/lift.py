@@ -1,6 +1,7 @@
 """One call of an ATen operator as terms."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from derivant._backends.torch import internals
 from derivant._backends.torch.calls import mapped, tensors_within
-from derivant._backends.torch.tensors import Layout, is_plain
+from derivant._backends.torch.tensors import Layout, is_floating, is_plain
 from derivant._graph.functions import COMPARISONS, FUNCTIONS, PLAIN_FLOATS
 from derivant._graph.specs import Spec, is_inexact
 from derivant._graph.terms import Native, Term, called, filled, slice_text
@@ -20,7 +21,14 @@ NAMES |= {"tanh_slope": "tanh_backward", "logistic_slope": "sigmoid_backward"}
 _COMMON = {NAMES.get(op, op): op for op in FUNCTIONS}
 _SAME = ("clone", "alias", "lift_fresh", "lift_fresh_copy", "detach")
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
+_FILLS = {
+    "zeros": 0,
+    "ones": 1,
+    "empty": 0,
+    "empty_strided": 0,
+    "zero": 0,
+    "_efficientzerotensor": 0,
+}
 _LINEAR = {
     *("select", "slice", "sum", "mean", "cumsum", "flip", "roll", "repeat", "index", "gather"),
     *("index_select", "unbind", "split", "split_with_sizes", "diagonal", "tril", "triu", "take"),
@@ -57,6 +65,8 @@ _BOUNDED = {
 """Their derivatives, and their backward operators', are finite everywhere. Others' may not be."""
 _ANY_LAYOUT = {*_LINEAR, *_BILINEAR, *_JOINS, *_SMOOTH, *_AFFINE} - {"view_as_real"}
 """They read their operands by strides. Any other is given the layouts that it was traced with."""
+_SAVES_IF_TRACKED = ("mkldnn_rnn_layer", "_sparse_mm_reduce_impl")
+"""They leave out what their backward operators read, unless autograd is recording them."""
 
 
 def _frozen(value: Any) -> Hashable:
@@ -126,6 +136,14 @@ def _layout_restorer(traced: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda x: x.resolve_conj().permute(axes).contiguous().permute(inverse)
 
 
+def _as_if_tracked(run: Run, *tensors: Tensor) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return run(*tensors)
+    with torch.inference_mode(False), torch.enable_grad():
+        copies = [x.detach().clone().requires_grad_(is_floating(x)) for x in tensors]
+        return [y.detach() for y in run(*copies)]
+
+
 def native(
     name: str,
     function: Any,
@@ -145,6 +163,8 @@ def native(
     elif known in _BILINEAR and len(operands) == 2:
         linear = (0,), (1,)
     run = bound(function, args, kwargs)
+    if known in _SAVES_IF_TRACKED:
+        run = partial(_as_if_tracked, run)
     return Native(
         name,
         (function, _frozen((args, kwargs))),

@@ -33,6 +33,8 @@ from derivant._source import calling_line
 
 aten = torch.ops.aten
 _SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
+_BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
+"""PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
 _NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
@@ -47,8 +49,8 @@ class Tracer:
         """What a gradient can flow to, and all that has been found to lead there."""
         self._examined = set(self.inputs)
         self._leaves = set(map(id, arrays))
-        self._resolved: dict[int, Tensor] = {}
-        """The original of each copy that `resolves_view` tells of."""
+        self._tracked_copies: set[int] = set()
+        """The ids of copies that pass gradients on, whether or not they `require_grad`."""
         self._spoilt: dict[Term, UntraceableError] = {}
         """What cannot be computed again outside the custom function that made it."""
         self._inside: tuple[int, set[Held]] | None = None
@@ -97,11 +99,17 @@ class Tracer:
                     self._live.add(part)
         return term in self._live
 
-    def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
+    def _is_tracked(self, tensor: Tensor, held: Held) -> bool:
         """Autograd passes nothing back through what is detached, or read without grad mode."""
-        tensor = self._resolved.get(id(tensor), tensor)
         own = id(tensor) in self._leaves or held.term.op == "constant"
-        if torch.is_grad_enabled() and tensor.requires_grad and (own or not tensor.is_leaf):
+        has_history = tensor.requires_grad and (own or not tensor.is_leaf)
+        return torch.is_grad_enabled() and (has_history or id(tensor) in self._tracked_copies)
+
+    def detached(self, tensor: Tensor) -> None:
+        self._tracked_copies.discard(id(internals.unwrapped(tensor)))
+
+    def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
+        if self._is_tracked(tensor, held):
             return lambda term: term
         return lambda term: Term("stop", [term], term.spec) if self._is_live(term) else term
 
@@ -235,8 +243,8 @@ class Tracer:
             if not self.is_fixed(tensors) and not name.startswith(("is_same", "sym_", "_has")):
                 self.refuse("Python reads a value")
             return result
-        if resolves_view(name, args):
-            self._resolved[id(result)] = args[0]
+        if name in _BELOW_AUTOGRAD and self._is_tracked(tensors[0], helds[0]):
+            self._tracked_copies.add(id(result))
         if stopper is not None and all(map(aliases.knows, outputs)):
             self._views(func, given, tensors, outputs, helds[0], stopper)
             return result
@@ -359,6 +367,8 @@ class _Functions(TorchFunctionMode):
             self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
         if func is Tensor.__getitem__:
             return self._tracer.subscript(*args)
+        if name == "detach_":
+            self._tracer.detached(args[0])
         if name == "register_hook":
             self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
         if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
