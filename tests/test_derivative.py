@@ -266,6 +266,19 @@ def test_a_table_indexed_by_an_array(kit):
     close(kit.numpy(d(kit.array(1.0), kit.array([2, 0, -2]))), [18, 6, 12])
 
 
+def test_a_write_under_no_grad_keeps_the_gradient():
+    def clamped(x):
+        y = torch.stack([x, 2 * x]) ** 2
+        with torch.no_grad():
+            y[1:].clamp_(max=0.5)
+        return y.sin().sum()
+
+    v, w, x = TORCH.random(3), TORCH.random(3, seed=1), TORCH.array([0.2, 0.7])
+    for f in clamped, lambda x: torch.cosine_similarity(x * v + w, w, 0):
+        wanted = [float(nested(TORCH, f, 2)(point).detach()) for point in x]
+        close(TORCH.numpy(dv.derivative(f, 2)(x)), wanted)
+
+
 def test_a_missing_derivative_is_named():
     with pytest.raises(dv.DerivantError, match=r"cannot be differentiated to order 1.*zeta"):
         dv.derivative(lambda x: torch.special.zeta(x, 2.0))(TORCH.array(3.0))

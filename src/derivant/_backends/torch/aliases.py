@@ -76,6 +76,19 @@ def scatter_in_place(base: Tensor, positions: Tensor, values: Tensor) -> list[Te
     return [base]
 
 
+def _overwrite(old: Tensor, new: Tensor) -> list[Tensor]:
+    result = old.clone()
+    with torch.no_grad():
+        result.copy_(new)
+    return [result]
+
+
+def straight_through(old: Term, new: Term) -> Term:
+    """The value of `new`, whose cotangent goes to `old`: a write under `no_grad`."""
+    overwrite = Native("overwrite", "overwrite", _overwrite, [old.spec], drops=False, bounded=True)
+    return called(overwrite, [old, Term("stop", [new], new.spec)])[1][0]
+
+
 def _indices(positions: Tensor) -> Term:
     return Term("constant", (), spec_of(positions), positions)
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from derivant._backends.dialect import UntraceableError
 from derivant._backends.observer import watching
 from derivant._backends.torch import internals, lift
-from derivant._backends.torch.aliases import Aliases, Held
+from derivant._backends.torch.aliases import Aliases, Held, straight_through
 from derivant._backends.torch.calls import (
     ESCAPES,
     mapped,
@@ -288,6 +288,23 @@ class Tracer:
         for i, (tensor, term) in enumerate(zip(outputs, derive(parent.current()), strict=True)):
             self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term)  # type: ignore[misc]
 
+    def _kept_histories(
+        self, name: str, written: Sequence[Tensor], helds: Sequence[Held]
+    ) -> dict[Held, Term]:
+        """The bases that get new values but keep their gradients, each with its present term."""
+        histories = {}
+        for tensor, held in zip(written, helds, strict=True):
+            base, seen = held.base, torch.is_grad_enabled() and tensor.requires_grad
+            if seen or not base.tensor.requires_grad or not self._is_live(base.term):
+                continue
+            # Under `no_grad`, autograd raises if it had saved the old value. A write through
+            # `.data` changes what it saved, which terms cannot express.
+            if base.given or not tensor.requires_grad:
+                problem = f"`{name}` overwrites a tensor without autograd's knowledge"
+                raise BadStateError._at(self._call, problem, "work on a detached clone.")
+            histories[base] = base.term
+        return histories
+
     def _write(self, func: Any, args: Any, kwargs: Any, given: Any, written: list[Tensor]) -> Any:
         schema, helds = internals.schema(func), list(map(self.aliases.find, written))
         operands = tensors_within((args, kwargs))
@@ -296,11 +313,7 @@ class Tracer:
         for held in helds:
             if held.base.sealed:
                 self.refuse(f"`{schema.name}` overwrites {held.base.sealed}", "work on a clone.")
-        for tensor, held in zip(written, helds, strict=True):
-            unseen = not (torch.is_grad_enabled() and tensor.requires_grad)
-            if unseen and held.base.tensor.requires_grad and self._is_live(held.base.term):
-                problem = f"`{schema.name}` overwrites a tensor without autograd's knowledge"
-                raise BadStateError._at(self._call, problem, "work on a detached clone.")
+        histories = self._kept_histories(schema.name, written, helds)
         for held in outside:
             if held.base.term.op == "input" or held.layout != held.base.layout:
                 problem = (
@@ -334,6 +347,8 @@ class Tracer:
             terms = self._called(Native(schema.name, object(), run, specs, effect), given)
         for held, term in zip(helds, terms, strict=False):
             self.aliases.write(held, self._checked(term))
+        for base, before in histories.items():
+            base.term = straight_through(before, base.term)
         for tensor, term in zip(fresh, terms[len(written) :], strict=True):
             self.aliases.define(tensor, self._checked(term))
         return result
