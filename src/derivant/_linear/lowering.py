@@ -25,6 +25,8 @@ class Lowered(NamedTuple):
     program: Program
     discards: bool
     """See `ProgramBuilder.discards`."""
+    masks: bool = False
+    """Whether a forward graph drops entries at all."""
 
 
 def lower(derivative: Derivative) -> Lowered | Reason:

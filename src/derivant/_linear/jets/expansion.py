@@ -76,9 +76,9 @@ def expand(forward: Derivative) -> Lowered:
         for value, spec in enumerate(graph.specs)
     }
     for value in graph.inputs:
-        known[value] = Jet(
-            Constant(*graph.specs[value], value, view=True), jets.source(graph.specs[value])
-        )
+        spec, slope = graph.specs[value], jets.source(graph.specs[value])
+        if spec.size:
+            known[value] = Jet(Constant(*spec, value, view=True), slope)
     tangents: set[int] = set()
     masked: set[int] = set()
     discards = False
@@ -97,7 +97,7 @@ def expand(forward: Derivative) -> Lowered:
         jets.origin, jets.masks, jets.unbounded = position, False, False
         expanded = cast(Expandable, node.op).expand(jets, inputs, results)
         for value, y in zip(node.outputs, expanded, strict=True):
-            if y is not None:
+            if y is not None and y.value.spec.size:
                 assert y.slope.shape == y.shape, f"{node.describe()} was expanded wrongly"
                 dtype = y.value.dtype
                 slope, bend = replace(y.slope, dtype=dtype), y.bend and replace(y.bend, dtype=dtype)
@@ -114,7 +114,7 @@ def expand(forward: Derivative) -> Lowered:
         tuple(None if x is None else jets.value(x) for x in parts),
     )
     program = Program(jets.shapes, jets.steps, sources, sinks, jets.dtype)
-    return Lowered(program.between(program.sources, program.sinks), discards)
+    return Lowered(program.between(program.sources, program.sinks), discards, bool(masked))
 
 
 def primal_values(

@@ -16,10 +16,13 @@ NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
 )
 """What JAX raises when Python reads a traced value."""
+_FLOAT0 = str(jax.dtypes.float0)
+"""The dtype of an integer's tangent, which NumPy prints as a record."""
 
 
 def spec_of(aval: Any) -> Spec:
-    return Spec(tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", "token")))
+    dtype = str(getattr(aval, "dtype", "token"))
+    return Spec(tuple(getattr(aval, "shape", ())), "float0" if dtype == _FLOAT0 else dtype)
 
 
 def is_floating(aval: Any) -> bool:

@@ -16,6 +16,7 @@ from derivant._backends.jax.core.manual_axes import varying
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops import expansions
 from derivant._backends.jax.ops.rules import RULES
+from derivant._backends.jax.ops.solvers import with_fixed_solvers
 from derivant._ir.derivative import Derivative, derivative_of
 from derivant._ir.graph import Graph, Mark, Meaning, Node
 from derivant._ir.specs import Array, Spec
@@ -71,6 +72,8 @@ class Primitive:
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
         if self.varies:
             inputs = tuple(map(varying, inputs, self.varies))
+        if self.name == "custom_linear_solve":
+            inputs = tuple(with_fixed_solvers(self.params, inputs))
         bind = internals.bind if self.types is None else self.types.bind
         if self.name == "conv_general_dilated" and not changes:
             return channels_last(self.params, inputs, bind)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
-from derivant._backends.torch.capture.recorder import READ_SHAPE_ONLY, Recorder
+from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import resolves_view, tensors_in, tensors_within
 from derivant._backends.torch.core.tensors import is_floating, is_plain, spec_of
+from derivant._backends.torch.ops.constant import READ_SHAPE_ONLY
 from derivant._backends.torch.ops.layer_rules import resamples_unevenly
 from derivant._backends.torch.ops.operation import Hole, HostCall, Number, Operator, template
 from derivant._ir.graph import Mark, Node
@@ -30,6 +31,8 @@ _UNREPEATABLE = (
     "resize",
     "pack_padded",
 )
+_UP_TO_A_PHASE = ("linalg_eig", "_linalg_eigh", "_linalg_svd")
+"""Their complex vectors have derivatives only as part of a result that ignores the phase."""
 _HOOKS = ("register_hook", "grad_fn")
 
 
@@ -129,8 +132,10 @@ class ForwardRecorder(Recorder):
             or len({x.device for x in tensors if x.ndim}) > 1
         ):
             self.obstacles.append(("{op} cannot be run again", node))
-        if given.get("scale_grad_by_freq") or resamples_unevenly(
-            schema.name, given, tensors[0].shape
+        if (
+            given.get("scale_grad_by_freq")
+            or resamples_unevenly(schema.name, given, tensors[0].shape)
+            or (schema.name in _UP_TO_A_PHASE and any(y.is_complex() for y in results))
         ):
             self.obstacles.append(("the backward pass of {op} may not be its derivative", node))
         return result

@@ -1,8 +1,8 @@
 """Running fused layers as elementary operations, whose derivatives are right at every order.
 
 The normalisation kernels save statistics that are cut off from autograd, which spoils their third
-derivatives, and the second of weight normalisation. Fused attention, recurrent kernels and the
-hard sigmoid have no second.
+derivatives, and the second of weight normalisation. Fused attention, recurrent kernels, pairwise
+distances and the hard sigmoid have no second.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import builtin_name
+from derivant._backends.torch.ops import distances
 from derivant._backends.torch.ops.attention import attention
 from derivant._backends.torch.ops.determinant import determinant
-from derivant._backends.torch.ops.recurrent import STEPWISE
+from derivant._backends.torch.ops.recurrent import STEPWISE, has_dropout, outside_checkpoint
 
 
 def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool = True) -> Tensor:
@@ -26,7 +27,13 @@ def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool =
     return x * torch.rsqrt((x * x).mean(tuple(axes), True) + eps)
 
 
-def _affine(x: Tensor, like: Tensor, weight: Any, bias: Any, spatial: int = 0) -> Tensor:
+def inverse_deviation(variance: Tensor, saved: Tensor) -> Tensor:
+    """A kernel's `saved` (variance + epsilon) ** -0.5, with derivatives. Epsilon is not at hand."""
+    saved = saved.detach().to(variance.dtype)
+    return saved * torch.rsqrt(1 + saved * saved * (variance - variance.detach()))
+
+
+def affine(x: Tensor, like: Tensor, weight: Any, bias: Any, spatial: int = 0) -> Tensor:
     if weight is not None:
         x = x * weight[(..., *(None,) * spatial)]
     return (x if bias is None else x + bias[(..., *(None,) * spatial)]).to(like.dtype)
@@ -41,13 +48,13 @@ def _layer_norm(
     *_: Any,
     **__: Any,
 ) -> Tensor:
-    return _affine(_standardised(input, range(-len(normalized_shape), 0), eps), input, weight, bias)
+    return affine(_standardised(input, range(-len(normalized_shape), 0), eps), input, weight, bias)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
     axes = range(-len(normalized_shape), 0)
-    return _affine(_standardised(input, axes, eps, centred=False), input, weight, None)
+    return affine(_standardised(input, axes, eps, centred=False), input, weight, None)
 
 
 def _group_norm(
@@ -60,7 +67,7 @@ def _group_norm(
     **__: Any,
 ) -> Tensor:
     grouped = _standardised(input.unflatten(1, (num_groups, -1)), range(2, input.ndim + 1), eps)
-    return _affine(grouped.flatten(1, 2), input, weight, bias, input.ndim - 2)
+    return affine(grouped.flatten(1, 2), input, weight, bias, input.ndim - 2)
 
 
 def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
@@ -79,25 +86,43 @@ def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
         if training or use_input_stats:
             x = _standardised(input, [*[0] * over_batch, *range(2, input.ndim)], eps)
         else:
-            x = _affine(input, running_mean, None, -running_mean, spatial)
-            x = _affine(x, x, torch.rsqrt(running_var + eps), None, spatial)
-        return _affine(x, input, weight, bias, spatial)
+            x = affine(input, running_mean, None, -running_mean, spatial)
+            x = affine(x, x, torch.rsqrt(running_var + eps), None, spatial)
+        return affine(x, input, weight, bias, spatial)
 
     return normalise
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+batch_norm = _by_channel(True)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-_NORMS: dict[Any, Callable[..., Tensor]] = {
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2, **options: Any) -> Tensor:
+    if x1 is not x2 and distances.uses_product(x1, x2, p, **options):
+        return torch.cdist(x1, x2, p, **options)
+    return distances.cdist(x1, x2, p, same=x1 is x2)
+
+
+def _hard_sigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    y = functional.hardtanh(input + 3, 0, 6) / 6
+    return input.copy_(y) if inplace else y
+
+
+Spelling = Callable[..., Any]
+_ATTENTION = "scaled_dot_product_attention"
+_CHECKED: dict[Any, Spelling] = {
     **dict.fromkeys([functional.layer_norm, torch.layer_norm], _layer_norm),
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
     **dict.fromkeys([functional.group_norm, torch.group_norm], _group_norm),
-    functional.batch_norm: _by_channel(True),
+    functional.batch_norm: batch_norm,
     functional.instance_norm: _by_channel(False),
+    internals.weight_norm: weight_norm,
+    torch.cdist: _cdist,
+    torch.pdist: distances.pdist,
 }
-_NORMS[internals.weight_norm] = _weight_norm
 
 
 class Elementary(TorchFunctionMode):
@@ -107,27 +132,51 @@ class Elementary(TorchFunctionMode):
         self._blind = blind
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name.endswith("_norm") and func in _NORMS:
-            # The layer itself checks its arguments, and updates its running statistics.
-            with torch.no_grad():
-                dtype = func(*args, **kwargs).dtype
-            return _NORMS[func](*args, **kwargs).to(dtype)
-        if name in ("det", "linalg_det") and "out" not in kwargs:
-            with torch.no_grad():
-                func(*args, **kwargs)
-            return determinant([*args, *kwargs.values()][0], blind=self._blind)
-        if func is functional.hardsigmoid:
-            y = functional.hardtanh(args[0] + 3, 0, 6) / 6
-            return args[0].copy_(y) if kwargs.get("inplace") else y
-        builtin = builtin_name(func)
-        if builtin == "scaled_dot_product_attention":
-            # A mask such as `causal_lower_right` writes itself out, and then calls this again.
-            is_symbolic = any(kind.__name__ == "CausalBias" for kind in types)
-            return NotImplemented if is_symbolic else attention(*args, **kwargs)
+        kwargs, builtin = kwargs or {}, builtin_name(func)
         if func is functional.multi_head_attention_forward:
             with self:  # to see the attention inside
                 return redispatch_function(func, types, args, kwargs)
-        if builtin in STEPWISE:
-            return STEPWISE[builtin](*args, **kwargs)
-        return func(*args, **kwargs)
+        if builtin == _ATTENTION and any(kind.__name__ == "CausalBias" for kind in types):
+            return NotImplemented  # such a mask writes itself out, and then calls this again
+        checked = self._checked_spelling(func, kwargs)
+        spelling = checked or _unchecked_spelling(func, builtin)
+        if spelling is None:
+            return func(*args, **kwargs)
+        if not self._blind and internals.has_saved_tensor_hooks() and torch.is_grad_enabled():
+            return _in_checkpoint(func, spelling, args, kwargs)
+        if checked is None:
+            return spelling(*args, **kwargs)
+        with torch.no_grad():
+            dtype = func(*args, **kwargs).dtype
+        return checked(*args, **kwargs).to(dtype)
+
+    def _checked_spelling(self, func: Any, kwargs: dict[str, Any]) -> Spelling | None:
+        """These layers run too, to check their arguments and update their running statistics."""
+        name = getattr(func, "__name__", "")
+        if name.endswith(("_norm", "dist")):
+            return _CHECKED.get(func)
+        if name in ("det", "linalg_det") and "out" not in kwargs:
+            return lambda *args, **named: determinant(*args, *named.values(), blind=self._blind)
+        return None
+
+
+def _unchecked_spelling(func: Any, builtin: str) -> Spelling | None:
+    if func is functional.hardsigmoid:
+        return _hard_sigmoid
+    return attention if builtin == _ATTENTION else STEPWISE.get(builtin)
+
+
+def _in_checkpoint(func: Any, spelling: Spelling, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A backward pass will recompute the fused layer, and expect what that saves."""
+    builtin = builtin_name(func)
+    if builtin == _ATTENTION:
+        draws = bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    else:
+        draws = builtin in STEPWISE and has_dropout(args)
+    if draws:
+        return func(*args, **kwargs)  # or the checkpoint would recompute other values than ours
+    with internals.no_dispatch_modes():
+        fused = func(*(args if not kwargs.get("inplace") else [args[0].clone()]), **kwargs)
+    with outside_checkpoint():
+        result = spelling(*args, **kwargs)
+    return result.to(fused.dtype) if isinstance(fused, Tensor) else result

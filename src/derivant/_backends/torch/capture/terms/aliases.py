@@ -23,8 +23,8 @@ class Held:
     derive: Callable[[Term], Term] | None = None
     """For a view, its term from that of its parent."""
     given: bool = False
-    sealed: bool = False
-    """Whether it shares memory in a way that a write could not be followed through."""
+    sealed: str = ""
+    """How it shares memory, if a write could not be followed through that."""
     version: int = 0
     """Of a base, its writes. Of a view, those of its base when its term was derived."""
     views: dict[Hashable, "Held"] = field(default_factory=dict)
@@ -60,6 +60,10 @@ def _positions(view: Tensor, base: Held) -> Tensor:
     return places.as_strided(view.shape, view.stride(), view.storage_offset()).clone()
 
 
+def _take(base: Tensor, positions: Tensor) -> list[Tensor]:
+    return [torch.take(base, positions)]
+
+
 def _scatter(base: Tensor, positions: Tensor, values: Tensor) -> list[Tensor]:
     return [base.flatten().index_copy(0, positions, values.flatten()).view(base.shape)]
 
@@ -70,6 +74,21 @@ def scatter_in_place(base: Tensor, positions: Tensor, values: Tensor) -> list[Te
         return _scatter(base, positions, values)
     base.view(-1).index_copy_(0, positions, values.flatten())
     return [base]
+
+
+def _overwrite(old: Tensor, new: Tensor) -> list[Tensor]:
+    result = old.clone()
+    with torch.no_grad():
+        result.copy_(new)
+    return [result]
+
+
+def straight_through(old: Term, new: Term) -> Term:
+    """The value of `new`, whose cotangent goes to `old`: a write under `no_grad`."""
+    overwrite = NativeOp(
+        "overwrite", "overwrite", _overwrite, [old.spec], drops=False, bounded=True
+    )
+    return called(overwrite, [old, Term("stop", [new], new.spec)])[1][0]
 
 
 def _indices(positions: Tensor) -> Term:
@@ -114,7 +133,7 @@ class Aliases:
         if not shared or before is None or before.tensor is tensor:
             self._bases[address(tensor)] = held
         else:
-            held.sealed = before.sealed = True
+            held.sealed = before.sealed = "what a custom function passed through"
         return held
 
     def view(
@@ -128,9 +147,7 @@ class Aliases:
     def strided(self, tensor: Tensor, base: Held) -> Held:
         """A view by its place in memory, which a rewritten program need not keep."""
         positions = _indices(_positions(tensor, base))
-        take = NativeOp(
-            "take", "take", lambda *xs: [torch.take(*xs)], [spec_of(tensor)], linear=((0,),)
-        )
+        take = NativeOp("take", "take", _take, [spec_of(tensor)], linear=((0,),), bounded=True)
 
         def derive(term: Term) -> Term:
             return called(take, [term, positions])[1][0]
@@ -142,6 +159,8 @@ class Aliases:
         if held.layout != base.layout:
             positions = _indices(_positions(held.tensor, base).flatten())
             specs: list[Spec] = [base.term.spec]
-            scatter = NativeOp("scatter", "scatter", _scatter, specs, linear=((0, 2),))
+            scatter = NativeOp(
+                "scatter", "scatter", _scatter, specs, linear=((0, 2),), bounded=True
+            )
             term = called(scatter, [base.term, positions, term])[1][0]
         base.term, base.version = term, base.version + 1
