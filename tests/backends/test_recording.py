@@ -1,4 +1,4 @@
-"""The recorded backward pass: its meanings, lines and scopes."""
+"""The recorded backward pass: its operations, lines and scopes."""
 
 import jax
 import torch
@@ -8,7 +8,6 @@ from torch_catalogue import Model
 
 import derivant as dv
 from derivant._backends import for_operators, owners
-from derivant._ir.graph import Meaning
 
 
 def record(f, x):
@@ -30,9 +29,9 @@ def test_backward_nodes_have_their_forward_line(kit):
         return kit.xp.sin(h)
 
     graph = record(f, kit.random(2, 3))
-    (product,) = (node for node in graph.nodes if node.meaning is Meaning.CONTRACTION)
+    (product,) = (node for node in graph.nodes if node.op.facts.multiply_adds)
     assert product.site.line == (__file__, f.__code__.co_firstlineno + 1)
-    assert "float64[2,3] = contraction(%" in str(graph)
+    assert f"float64[2,3] = {product.op.name}(%" in str(graph)
 
 
 def test_scopes_reach_the_backward_pass():

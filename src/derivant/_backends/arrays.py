@@ -6,8 +6,8 @@ from typing import Any, Protocol, TypeVar
 
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, Spec
-from derivant._linear.steps import Labels
 
 T = TypeVar("T")
 Tick = Callable[[], None]

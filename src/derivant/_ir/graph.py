@@ -1,25 +1,16 @@
-"""The recorded graph: native operations, each with a meaning, a source line and a scope."""
+"""The recorded graph: native operations, each with a source line and a scope."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, Flag, auto
+from enum import Flag, auto
 from typing import NamedTuple, Protocol
 
+from derivant._ir.operations import Call, Operation
 from derivant._ir.specs import Array, Spec
 from derivant._util.source import Line
 from derivant._util.text import printable
-
-
-class Meaning(Enum):
-    ELEMENTWISE = "elementwise"
-    INDEX = "index map"
-    CONTRACTION = "contraction"
-    WINDOW = "convolution or window"
-    REDUCTION = "reduction"
-    NESTED = "nested graph"
-    OPAQUE = "opaque"
 
 
 class Mark(Flag):
@@ -28,22 +19,6 @@ class Mark(Flag):
     STOPS_GRADIENT = auto()
     ESCAPES = auto()
     EFFECT = auto()
-
-
-class Operation(Protocol):
-    """A framework's own operation, with its non-array arguments bound."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def meaning(self) -> Meaning: ...
-
-    @property
-    def key(self) -> Hashable:
-        """Equal for operations that compute the same function."""
-
-    def __call__(self, *inputs: Array) -> Sequence[Array]: ...
 
 
 class Site(Protocol):
@@ -67,9 +42,9 @@ class Node(NamedTuple):
     site: Site | None = None
     marks: Mark = Mark.NONE
 
-    @property
-    def meaning(self) -> Meaning:
-        return self.op.meaning
+    def call(self, specs: Sequence[Spec]) -> Call[Spec, Spec]:
+        """`specs` are those of its graph's values."""
+        return Call(self.op, [specs[v] for v in self.inputs], [specs[v] for v in self.outputs])
 
     def describe(self) -> str:
         text = f"`{self.op.name}`"
@@ -112,9 +87,7 @@ class Graph:
         lines = [f"inputs {names(self.inputs)}"]
         for node in self.nodes:
             results = ", ".join(f"%{value}: {self.specs[value]}" for value in node.outputs)
-            lines.append(
-                f"{results} = {node.meaning.value}({names(node.inputs)})  # {node.describe()}"
-            )
+            lines.append(f"{results} = {node.op.name}({names(node.inputs)})")
         return "\n".join([*lines, f"outputs {names(self.outputs)}"])
 
 

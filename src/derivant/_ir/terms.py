@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from derivant._ir.specs import Array, Spec
+from derivant._ir.operations import UNKNOWN, AnyCall, Facts
+from derivant._ir.specs import Array, Spec, is_inexact
 
 LEAVES = ("input", "number", "constant")
 TRANSPARENT = ("stop", "label")
@@ -56,16 +57,11 @@ class NativeOp:
     specs: Sequence[Spec]
     effect: bool = False
     """Whether it draws, prints or writes, and so runs exactly once and in its turn."""
+    facts: Facts = UNKNOWN
     linear: tuple[tuple[int, ...], ...] = ()
-    """Groups of arguments. It is linear in each group, while the others are held."""
+    """Its one group of floating arguments, or its two factors, if it is linear in them."""
     forward: bool = True
     """Whether forward mode gives the derivative that reverse mode defines."""
-    drops: bool = True
-    """Whether its backward pass may drop entries of a cotangent, as `relu` and `pad` do."""
-    bounded: bool = False
-    """Whether its derivatives of all orders are finite at all finite arguments."""
-    sums: bool = False
-    """Whether it is a sum or a mean over axes, and so keeps the sign of its argument."""
     custom: bool = False
     views: bool = False
     """Whether a result may share memory with an argument."""
@@ -73,6 +69,16 @@ class NativeOp:
     """For formulas: the plain numbers among its arguments, by position."""
     index: str = ""
     """For formulas: the subscript that it applies, such as `[1:3]`."""
+
+
+def linear_arguments(call: AnyCall) -> tuple[tuple[int, ...], ...]:
+    """`NativeOp.linear`. Terms use linearity only where it covers every floating argument."""
+    parts = list(call.op.linear_parts(len(call.inputs)))
+    groups = tuple(part.inputs for part in parts if not part.has_offset)
+    floating = {i for i, x in enumerate(call.inputs) if is_inexact(x.dtype)}
+    is_product = groups == ((0,), (1,)) and len(call.inputs) == 2
+    is_linear = len(groups) == 1 and floating.issubset(groups[0])
+    return groups if (is_product or is_linear) and not call.facts.tangent_lowering else ()
 
 
 def slice_text(start: int, stop: int, step: int) -> str:

@@ -6,21 +6,11 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any, TypeAlias
 
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, Spec, is_real, with_size
 from derivant._linear import constants
 from derivant._linear.constants import Constant
-from derivant._linear.steps import (
-    Add,
-    Axes,
-    Einsum,
-    Join,
-    Labels,
-    Native,
-    Reshape,
-    Slice,
-    Step,
-    Use,
-)
+from derivant._linear.steps import Add, Axes, Einsum, Join, Native, Reshape, Slice, Step, Use
 
 
 class NotLinearError(Exception):
@@ -86,6 +76,18 @@ class ProgramBuilder:
             self._casts[constant] = constants.cast(constant, self.dtype)
         return self._casts[constant]
 
+    def pointwise_of(self, function: Callable[..., Array], *args: Constant) -> Constant:
+        """An elementwise function of constants, in the program's dtype."""
+        cast = map(self.working, args)
+        return constants.pointwise(lambda xp, *arrays: function(*arrays), self.dtype, *cast)
+
+    def computed_from(
+        self, function: Callable[..., Array], shape: Shape, *args: Constant
+    ) -> Constant:
+        """Any function of constants, whose result has `shape` and the program's dtype."""
+        spec = Spec(shape, self.dtype)
+        return constants.computed(lambda xp, *arrays: function(*arrays), spec, *args)
+
     def elementwise(
         self,
         function: Callable[..., Array],
@@ -124,6 +126,9 @@ class ProgramBuilder:
             by_root.setdefault(term.root, []).append(term)
         parts = [reduce(self._add_scales, group) for group in by_root.values()]
         return parts[0] if len(parts) == 1 else self._emit(Add, parts, parts[0].shape)
+
+    def subtract(self, x: Linear, y: Linear) -> Linear:
+        return self.add(x, self.times(y, -1))
 
     def einsum(
         self,
@@ -180,6 +185,10 @@ class ProgramBuilder:
         return [
             self.slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)
         ]
+
+    def unstack(self, x: Linear, axis: int) -> list[Linear]:
+        shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+        return [self.reshape(part, shape) for part in self.split(x, axis, [1] * x.shape[axis])]
 
     def pad(self, x: Linear, axis: int, low: int, high: int) -> Linear:
         """Add zeros at both ends of an axis. A negative amount removes entries."""
@@ -297,22 +306,3 @@ def require_linear(operands: Sequence[Operand], groups: Iterable[Iterable[int]])
     zero = {i for i, x in enumerate(operands) if isinstance(x, Constant) and x.zero}
     if not any(varying <= group <= varying | zero for group in map(set, groups)):
         raise NotLinearError
-
-
-def aligned_axes(operands: Sequence[Operand], shape: Shape) -> list[Labels]:
-    """The axis labels of an elementwise operation with broadcasting, for a native step."""
-    axes = range(len(shape))
-    labels: list[Labels] = [
-        tuple(
-            axis if size == shape[axis] else None
-            for axis, size in zip(axes[len(shape) - len(x.shape) :], x.shape, strict=True)
-        )
-        for x in operands
-    ]
-    return [*labels, tuple(axes)]
-
-
-def other_axes(rank: int, bound: Iterable[int]) -> Labels:
-    """The axis labels of an operation that mixes entries only along `bound`."""
-    mixed = {axis % max(rank, 1) for axis in bound}
-    return tuple(None if axis in mixed else axis for axis in range(rank))

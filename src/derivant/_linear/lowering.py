@@ -1,24 +1,15 @@
 """From a recorded derivative to a linear program, by each operation's own rule."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 from derivant._ir.derivative import Derivative, Reason
-from derivant._ir.specs import Spec, is_inexact, working_dtype
+from derivant._ir.specs import is_inexact, working_dtype
 from derivant._linear import constants
 from derivant._linear.builder import Linear, NotLinearError, Operand, ProgramBuilder
 from derivant._linear.constants import Constant
 from derivant._linear.program import Program
-
-
-class Lowerable(Protocol):
-    """An operation of a recording."""
-
-    def lower(
-        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
-    ) -> Sequence[Linear | None]:
-        """Spell the operation as linear steps, or raise `NotLinearError`."""
+from derivant._linear.rules import LinearCall, lower_call
 
 
 class Lowered(NamedTuple):
@@ -53,7 +44,7 @@ def lower(derivative: Derivative) -> Lowered | Reason:
                 return Reason(not_linear, makers[value])
         operands = [known[value] for value in node.inputs]
         try:
-            results = cast(Lowerable, node.op).lower(builder, operands, specs)
+            results = lower_call(LinearCall(node.op, operands, specs, builder))
         except NotLinearError:
             return Reason(not_linear, position)
         for value, spec, result in zip(node.outputs, specs, results, strict=True):

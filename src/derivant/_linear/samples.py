@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Shape, with_size
 from derivant._linear.program import Program
 from derivant._linear.steps import (
     Curve,
     Einsum,
     Join,
-    Labels,
     Native,
     Pair,
     Position,

@@ -1,15 +1,15 @@
 """The steps of a linear program: the few linear meanings that every operation lowers to."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape
 from derivant._linear.constants import Constant
 from derivant._linear.reach import Reach
 
-Labels: TypeAlias = tuple[Hashable, ...]
 NativeCall: TypeAlias = Callable[
     [Any, Sequence[Array], Sequence[Array], Sequence[Shape]], Sequence[Array]
 ]
@@ -105,11 +105,7 @@ class Einsum(Step):
 
 
 class Axes(NamedTuple):
-    """A label per axis of each operand of a native step; `None` where the step may mix entries.
-
-    The step treats the entries along a labelled axis separately, and takes any size there.
-    A label that no output has is summed over.
-    """
+    """The axes that a native step keeps apart, labelled as `_ir/axes.py` describes."""
 
     inputs: tuple[Labels, ...]
     constants: tuple[Labels, ...]

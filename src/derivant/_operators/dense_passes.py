@@ -1,11 +1,9 @@
 """Passes that take dense seeds: by the framework's derivative, or by a linear program of ours."""
 
 from collections.abc import Callable, Sequence
-from math import prod, sqrt
 
 from derivant._engine.evaluate import Evaluator
 from derivant._engine.passes import DensePass, Pass, PassWork, Pull, work_of
-from derivant._ir.graph import Meaning
 from derivant._ir.specs import Array, is_real
 from derivant._linear.constants import Constant
 from derivant._linear.program import Program
@@ -42,9 +40,7 @@ def _native_work(structure: Structure) -> PassWork:
     if derivative is not None:
         graph = derivative.graph
         for node in graph.nodes:
-            touched = [graph.specs[value].size for value in node.inputs + node.outputs]
-            heavy = node.meaning in (Meaning.CONTRACTION, Meaning.WINDOW) and len(touched) > 2
-            flops += 2 * sqrt(prod(sorted(touched)[-3:])) if heavy else max(touched)
+            flops += node.call(graph.specs).flops
             sizes += [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
         calls = len(graph.nodes) * (1 if structure.pure else _LAUNCHES_PER_BATCHED_NODE)
     entries = float(sum(sizes))

@@ -71,7 +71,8 @@ def _drops(term: Term, moving: set[Term]) -> bool:
         return term.op in _DROPS
     # Stacking x with a fixed t leaves entries that do not depend on x. So does an empty sum.
     groups = [{term.args[i] in moving for i in group} for group in term.attr.linear]
-    return term.attr.drops or {True, False} in groups or not all(x.spec.size for x in term.args)
+    fills = term.attr.facts.moves and {True, False} in groups
+    return term.attr.facts.drops or fills or not all(x.spec.size for x in term.args)
 
 
 def _has_infinite_operand(term: Term) -> bool:
@@ -83,7 +84,9 @@ def _has_infinite_operand(term: Term) -> bool:
 
 def _is_singular_where_dropped(term: Term, dropped: set[Term], signs: dict[Term, _Sign]) -> bool:
     if term.op == "call":
-        return not term.attr.bounded and (term.attr.drops or not dropped.isdisjoint(term.args))
+        return not term.attr.facts.bounded and (
+            term.attr.facts.drops or not dropped.isdisjoint(term.args)
+        )
     if term.op == "power":
         bounded = term.attr >= 0
     else:
@@ -123,7 +126,7 @@ def _sign(term: Term, signs: list[_Sign]) -> _Sign:
             return min(signs)
         case "div" if signs[1] is _Sign.POSITIVE:
             return min(signs[0], _Sign.NONNEGATIVE)
-        case "call" if term.attr.sums and term.args[0].spec.size:
+        case "call" if term.attr.facts.sums and term.args[0].spec.size:
             return signs[0]
         case op if op in (*_MOVES, "stop"):
             return signs[0]

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, is_inexact, is_real
 from derivant._linear import constants
 from derivant._linear.builder import Linear, Operand, ProgramBuilder
 from derivant._linear.constants import Constant
-from derivant._linear.steps import Axes, Curve, Labels, Native, Pair, Use
+from derivant._linear.steps import Axes, Curve, Native, Pair, Use
 
 
 class Jet(NamedTuple):
@@ -27,6 +28,10 @@ class Jet(NamedTuple):
     def shape(self) -> Shape:
         return self.value.shape
 
+    @property
+    def dtype(self) -> str:
+        return self.value.dtype
+
 
 JetOperand: TypeAlias = Jet | Constant
 Curvature: TypeAlias = Callable[[Array, Array], Array]
@@ -34,7 +39,7 @@ Curvature: TypeAlias = Callable[[Array, Array], Array]
 
 _CLOSED_FORMS: dict[str, tuple[Curvature, Curvature]] = {
     "tanh": (lambda x, y: (1 - y) * (1 + y), lambda x, y: (y - 1) * (1 + y) * (2 * y)),
-    "sigmoid": (lambda x, y: y * (1 - y), lambda x, y: y * (1 - y) * (1 - 2 * y)),
+    "logistic": (lambda x, y: y * (1 - y), lambda x, y: y * (1 - y) * (1 - 2 * y)),
     "exp": (lambda x, y: y, lambda x, y: y),
     "sqrt": (lambda x, y: 0.5 / y, lambda x, y: -0.25 / y / x),
 }
@@ -48,7 +53,7 @@ def value_of(term: JetOperand) -> Constant:
 class JetBuilder(ProgramBuilder):
     def __init__(self, dtype: str) -> None:
         super().__init__(dtype)
-        self.masks = self.unbounded = False
+        self.drops = self.unbounded = False
         """Whether the current node may drop entries, and whether its slope may be infinite."""
         self._pairs: dict[tuple[int, int], Linear] = {}
 
@@ -190,7 +195,6 @@ class JetBuilder(ProgramBuilder):
         flat: bool = False,
     ) -> list[Jet | None]:
         """Any operation, differentiated by the framework. `axes` is as for `native`."""
-        self.unbounded |= not flat
         jets = {i: x for i, x in enumerate(terms) if isinstance(x, Jet)}
         kept = [i for i, y in enumerate(results) if is_inexact(y.dtype)]
 
@@ -262,11 +266,3 @@ def _pushed(
         return _pushed(xp, function, tangents[:-1], *(given.get(i, x) for i, x in enumerate(point)))
 
     return xp.push(inner, [point[i] for i in moved], list(moved.values()))
-
-
-def leading_axes(arrays: Sequence[JetOperand], count: int) -> list[Labels] | None:
-    """The labels of an operation that keeps the first `count` axes of all its arrays apart."""
-    shapes = [x.shape for x in arrays]
-    if any(len(shape) < count or shape[:count] != shapes[0][:count] for shape in shapes):
-        return None
-    return [tuple(a if a < count else None for a in range(len(shape))) for shape in shapes]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, squeezed, with_size
 from derivant._linear import constants
 from derivant._linear.jets import slots
@@ -16,7 +17,6 @@ from derivant._linear.steps import (
     Curve,
     Einsum,
     Join,
-    Labels,
     Native,
     Pair,
     Rearrange,

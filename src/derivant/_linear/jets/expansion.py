@@ -1,22 +1,30 @@
 """From a forward graph to a program of slopes and bends, by each operation's own rule."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, cast
+from typing import Any
 
 from derivant._ir.derivative import Derivative
-from derivant._ir.graph import Meaning, needed
-from derivant._ir.specs import Array, Spec, is_inexact, working_dtype
+from derivant._ir.graph import needed
+from derivant._ir.operations import UNKNOWN, Positional
+from derivant._ir.specs import Array, is_inexact, working_dtype
 from derivant._linear import constants
-from derivant._linear.builder import Linear, NotLinearError, Operand, ProgramBuilder
 from derivant._linear.constants import Constant
 from derivant._linear.jets.builder import Jet, JetBuilder, JetOperand
+from derivant._linear.jets.rules import JetCall, expand_call
 from derivant._linear.lowering import Lowered
 from derivant._linear.program import Program
 
 
+def _tangent_of_rule(call: JetCall, factor: float) -> Sequence[Jet | None]:
+    x = call.inputs[-1]
+    if not isinstance(x, Jet):
+        return [None]
+    return [Jet(call.result, x.slope, x.bend and call.builder.times(x.bend, factor))]
+
+
 @dataclass(frozen=True)
-class _Marker:
+class _Marker(Positional):
     """A custom rule is a graph from x and a tangent t to J(x) t, and these two markers open it.
 
     With t = 0, given the slope of x and twice its bend, the rule's result has the slope of the
@@ -24,40 +32,16 @@ class _Marker:
     """
 
     name: str
-    meaning: Meaning = Meaning.ELEMENTWISE
+    factor: float
+    """What it multiplies the bend by."""
+    facts = UNKNOWN
 
-    @property
-    def key(self) -> Hashable:
-        return self
-
-    def __call__(self, *inputs: Array) -> Sequence[Array]:
-        return [0 * inputs[0] if self.name == "tangent" else inputs[0]]
-
-    def lower(
-        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
-    ) -> Sequence[Linear | None]:
-        raise NotLinearError
-
-    def expand(
-        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
-    ) -> Sequence[Jet | None]:
-        x, factor = inputs[-1], 2 if self.name == "tangent" else 0.5
-        if not isinstance(x, Jet):
-            return [None]
-        return [Jet(outputs[0], x.slope, x.bend and jets.times(x.bend, factor))]
+    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
+        return [0 * inputs[0] if self is TANGENT else inputs[0]]
 
 
-TANGENT, RESULT = _Marker("tangent"), _Marker("custom rule")
+TANGENT, RESULT = _Marker("tangent", 2), _Marker("custom rule", 0.5)
 """From x to t; and from the function's result and the rule's, to the first."""
-
-
-class Expandable(Protocol):
-    """An operation of a forward graph."""
-
-    def expand(
-        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
-    ) -> Sequence[Jet | None]:
-        """Spell its first and second derivatives. `None` is a result that is constant."""
 
 
 def expand(forward: Derivative) -> Lowered:
@@ -94,15 +78,19 @@ def expand(forward: Derivative) -> Lowered:
         floating = any(is_inexact(y.dtype) and y.spec.size for y in results)
         if not floating or not any(isinstance(x, Jet) for x in inputs):
             continue
-        jets.origin, jets.masks, jets.unbounded = position, False, False
-        expanded = cast(Expandable, node.op).expand(jets, inputs, results)
+        jets.origin, jets.drops, jets.unbounded = position, False, False
+        call = JetCall(node.op, inputs, results, jets)
+        if isinstance(node.op, _Marker):
+            expanded = _tangent_of_rule(call, node.op.factor)
+        else:
+            expanded = expand_call(call)
         for value, y in zip(node.outputs, expanded, strict=True):
             if y is not None and y.value.spec.size:
                 assert y.slope.shape == y.shape, f"{node.describe()} was expanded wrongly"
                 dtype = y.value.dtype
                 slope, bend = replace(y.slope, dtype=dtype), y.bend and replace(y.bend, dtype=dtype)
                 known[value] = Jet(y.value, slope, bend)
-        if jets.masks or not masked.isdisjoint(node.inputs):
+        if jets.drops or not masked.isdisjoint(node.inputs):
             masked.update(node.outputs)
             discards |= jets.unbounded
 

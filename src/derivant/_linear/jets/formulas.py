@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from derivant._ir.axes import Labels, aligned_axes
 from derivant._ir.specs import Array, Shape, Spec
 from derivant._linear import constants
-from derivant._linear.builder import Linear, Operand, aligned_axes
+from derivant._linear.builder import Linear, Operand
 from derivant._linear.constants import Constant
 from derivant._linear.jets.builder import Jet, JetBuilder, JetOperand, value_of
-from derivant._linear.steps import Labels
 
 
 def _kept(shape: Shape, axes: Collection[int]) -> Shape:
@@ -56,7 +56,6 @@ def norm(j: JetBuilder, x: Jet, axes: Collection[int], result: Constant) -> Jet:
         kinks.append(j.sum(_infinite_at_zero(j, x.bend, length), axes))
     total = total._replace(bend=j.total(total.bend, j.times(speed, inverse), *kinks))
     total = j.bent(total, total, total, j.pointwise(lambda xp, r: -r, inverse))
-    j.masks = j.unbounded = True
     return j.mapped(total, lambda part: j.reshape(part, result.shape), result)
 
 

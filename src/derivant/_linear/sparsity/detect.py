@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from derivant._ir.axes import Labels
 from derivant._ir.graph import last_uses
 from derivant._ir.specs import Shape, along, with_size
 from derivant._linear.program import Program
@@ -21,7 +22,7 @@ from derivant._linear.sparsity.sets import (
     numbered,
     trimmed,
 )
-from derivant._linear.steps import Add, Einsum, Join, Labels, Native, Reshape, Slice, Step
+from derivant._linear.steps import Add, Einsum, Join, Native, Reshape, Slice, Step
 
 IndexProbe: TypeAlias = Callable[[Native, Sequence[Shape], Sequence[Shape]], Sequence[Pairs] | None]
 """Given an index map and its shapes: for each output, the entries of all inputs that it reads."""

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from derivant._backends.jax.core import internals
-from derivant._backends.jax.core.jaxprs import equations
+from derivant._backends.jax.core.jaxprs import CONTROL_FLOW, equations
 from derivant._backends.jax.ops import bounds
-from derivant._backends.jax.ops.record import Primitive
+from derivant._backends.jax.ops.primitive import Primitive
 from derivant._backends.operators import Linearization
 from derivant._ir.derivative import Derivative
-from derivant._ir.graph import Meaning, Node
+from derivant._ir.graph import Node
 from derivant._ir.specs import Array, epsilon
 from derivant._linear.jets.expansion import primal_values
 
@@ -42,7 +42,7 @@ def _stays_in_bounds(forward: Linearization, node: Node, op: Primitive) -> bool:
 
 def _inner_equations(op: Primitive) -> list[Any]:
     """Those of a loop or a branch."""
-    bodies = internals.bodies(op.params) if op.meaning is Meaning.NESTED else []
+    bodies = internals.bodies(op.params) if op.name in CONTROL_FLOW else []
     return [inner for body in bodies for eqn in body.eqns for inner in equations(eqn)]
 
 

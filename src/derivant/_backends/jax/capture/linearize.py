@@ -11,7 +11,6 @@ from derivant._backends.jax.core import internals
 from derivant._backends.jax.core.arrays import arrays_for
 from derivant._backends.jax.core.jaxprs import TRACED, equations, evaluate, open_up
 from derivant._backends.jax.core.values import NEEDS_VALUES
-from derivant._backends.jax.ops import control_flow  # noqa: F401  (registers its rules)
 from derivant._backends.jax.ops.bounds import with_exact_transposes
 from derivant._backends.jax.ops.record import derivative_in, record
 from derivant._backends.operators import Linearization, Traced

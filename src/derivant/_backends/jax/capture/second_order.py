@@ -11,12 +11,13 @@ from derivant._backends.jax.capture import conditions
 from derivant._backends.jax.capture.linearize import ArraysOnly, linearize
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.arrays import arrays_for
-from derivant._backends.jax.core.jaxprs import equations
+from derivant._backends.jax.core.jaxprs import CONTROL_FLOW, equations
 from derivant._backends.jax.core.values import NEEDS_VALUES
 from derivant._backends.jax.ops import solvers
-from derivant._backends.jax.ops.record import JaxprRecorder, Primitive, derivative_in
+from derivant._backends.jax.ops.primitive import Primitive
+from derivant._backends.jax.ops.record import JaxprRecorder, derivative_in
 from derivant._backends.operators import Linearization, Trace, Traced
-from derivant._ir.graph import Graph, Mark, Meaning, Node
+from derivant._ir.graph import Graph, Mark, Node
 from derivant._ir.specs import Array, is_inexact
 from derivant._linear.jets.expansion import RESULT, TANGENT
 from derivant._util.source import raised_at
@@ -183,7 +184,7 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
     except _UnfaithfulError as error:
         return Trace(again, linearized, consts, obstacle=str(error))
     symmetric = not unchecked and not any(
-        node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.meaning is Meaning.NESTED
+        node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.op.name in CONTROL_FLOW
         for node in forward.graph.nodes
     )
     return Trace(again, linearized, consts, found, symmetric=symmetric, condition=condition)

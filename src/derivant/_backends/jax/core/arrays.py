@@ -21,8 +21,8 @@ from derivant._backends.jax.core.internals import is_tracer
 from derivant._backends.jax.core.manual_axes import alike
 from derivant._backends.jax.core.mesh import MeshGroup
 from derivant._backends.jax.core.values import spec_of
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, Spec, epsilon, with_size
-from derivant._linear.steps import Labels
 
 _IN_BOUNDS = "promise_in_bounds"
 

@@ -11,6 +11,7 @@ from derivant._backends.jax.core import internals
 from derivant._ir.specs import Array
 
 T = TypeVar("T")
+CONTROL_FLOW = ("scan", "while", "cond")
 EquationRunner = Callable[[Any, Sequence[Array]], Sequence[Array]]
 """Takes an equation, or a closed jaxpr, and its operands."""
 

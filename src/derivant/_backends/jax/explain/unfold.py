@@ -12,6 +12,7 @@ from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.jaxprs import walk
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.explain.tags import KINDS, Tagger, branch, is_librarys
+from derivant._backends.jax.ops.primitive import call_of
 from derivant._ir.execution import Execution, Op, Phase, Region, Value, summary
 from derivant._ir.specs import Array, Spec
 from derivant._util.source import Line
@@ -33,18 +34,6 @@ class _Place(NamedTuple):
 
 def _nbytes(aval: Any) -> int:
     return prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
-
-
-def _flops(eqn: Any) -> int:
-    """Two for each term of a product, and otherwise one for each entry."""
-    shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
-    if eqn.primitive.name == "dot_general":
-        summed = eqn.params["dimension_numbers"][0][0]
-        return 2 * prod(shapes[2]) * prod(shapes[0][axis] for axis in summed)
-    if eqn.primitive.name == "conv_general_dilated":
-        channels = shapes[1][eqn.params["dimension_numbers"].rhs_spec[0]]
-        return 2 * prod(shapes[2]) * prod(shapes[1]) // max(channels, 1)
-    return max(map(prod, shapes), default=0)
 
 
 class Unfolding:
@@ -131,7 +120,7 @@ class Unfolding:
             results = self._cond(eqn, operands, inside)
         else:
             op = self._op(name, eqn, operands, place)
-            op.flops = _flops(eqn) * place.times
+            op.flops = call_of(eqn).flops * place.times
             results = op.outputs = [self._new(var.aval, op, place.times) for var in eqn.outvars]
         if place.evaluated and results:
             arrays = [self._arrays[x] for x in operands if x is not None]

@@ -1,4 +1,4 @@
-"""Rules for scan, while and cond: each is linear if its bodies are."""
+"""Rules for scan, while and cond: each is linear, or bounded, if its bodies are."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from derivant._backends.jax.core import internals
 from derivant._backends.jax.ops.record import record
-from derivant._backends.jax.ops.rules import LinearCall, rule
+from derivant._backends.jax.ops.table import FACTS
 from derivant._ir.derivative import Reason, extract_derivative
-from derivant._ir.graph import Meaning
 from derivant._ir.specs import Array, Shape
 from derivant._linear.builder import Linear, NotLinearError, Operand, require_linear
 from derivant._linear.constants import Constant
 from derivant._linear.lowering import lower
 from derivant._linear.reach import Body, Nested
+from derivant._linear.rules import LinearCall
 from derivant._linear.work import totals
 
 _GUESSED_TRIPS = 10
@@ -73,11 +73,11 @@ def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) 
 
 
 def _native(
-    c: LinearCall, body: _Body, bodies: Sequence[_Body], skipped: int, **shape: Any
+    call: LinearCall, body: _Body, bodies: Sequence[_Body], skipped: int, **shape: Any
 ) -> list[Linear | None]:
     """The bodies do not take the first `skipped` operands. `shape` is the rest of `Nested`."""
-    op, kept = c.op, sorted(body.varying)
-    given = tuple(position - skipped for position in sorted(_classify(c.inputs)[0]))
+    op, kept = call.op, sorted(body.varying)
+    given = tuple(position - skipped for position in sorted(_classify(call.inputs)[0]))
     reach = Nested(tuple(each.lowered for each in bodies), given, tuple(kept), **shape)
     trips = _GUESSED_TRIPS if reach.trips is None else reach.trips
 
@@ -85,46 +85,53 @@ def _native(
         results = op(*arrays)
         return [results[position] for position in kept]
 
-    specs = [c.outputs[position] for position in kept]
-    shapes = [x.shape for x in c.inputs if isinstance(x, Linear)] + [y.shape for y in specs]
+    specs = [call.outputs[position] for position in kept]
+    shapes = [x.shape for x in call.inputs if isinstance(x, Linear)] + [y.shape for y in specs]
     touched = max(1, sum(map(prod, shapes)))
-    results = c.b.native(
-        *(function, c.inputs, specs),
+    results = call.builder.native(
+        *(function, call.inputs, specs),
         transposable=body.transposable,
         work=trips * body.flops / touched,
         scratch=trips * body.entries / touched,
         reach=reach if trips else None,
     )
-    found = dict(zip(kept, results, strict=True))
-    return [found.get(position) for position in range(len(c.outputs))]
+    by_position = dict(zip(kept, results, strict=True))
+    return [by_position.get(position) for position in range(len(call.outputs))]
 
 
-@rule(Meaning.NESTED, "scan", None)
-def _scan(c: LinearCall) -> list[Linear | None]:
-    fixed, carried = internals.scan_counts(c.op.params)
-    body = _iterate(c["jaxpr"], c.inputs, fixed, carried)
-    shape = {"fixed": fixed, "carried": carried, "trips": c["length"], "reverse": c["reverse"]}
-    return _native(c, body, [body], 0, **shape)
+@FACTS.lowering("scan", bounded=True)
+def _scan(call: LinearCall) -> list[Linear | None]:
+    fixed, carried = internals.scan_counts(call.op.params)
+    body = _iterate(call["jaxpr"], call.inputs, fixed, carried)
+    shape = {
+        "fixed": fixed,
+        "carried": carried,
+        "trips": call["length"],
+        "reverse": call["reverse"],
+    }
+    return _native(call, body, [body], 0, **shape)
 
 
-@rule(Meaning.NESTED, "while", None)
-def _while(c: LinearCall) -> list[Linear | None]:
-    tested = c["cond_nconsts"]
-    body = _iterate(c["body_jaxpr"], c.inputs[tested:], c["body_nconsts"], len(c.outputs))
-    read = _classify(c.inputs[:tested])[0] | {tested + position for position in body.varying}
-    if _inspect(c["cond_jaxpr"], read, set()).varying:
+@FACTS.lowering("while", bounded=True)
+def _while(call: LinearCall) -> list[Linear | None]:
+    tested = call["cond_nconsts"]
+    body = _iterate(
+        call["body_jaxpr"], call.inputs[tested:], call["body_nconsts"], len(call.outputs)
+    )
+    read = _classify(call.inputs[:tested])[0] | {tested + position for position in body.varying}
+    if _inspect(call["cond_jaxpr"], read, set()).varying:
         raise NotLinearError
-    shape = {"fixed": c["body_nconsts"], "carried": len(c.outputs), "trips": None}
-    return _native(c, body._replace(transposable=False), [body], tested, **shape)
+    shape = {"fixed": call["body_nconsts"], "carried": len(call.outputs), "trips": None}
+    return _native(call, body._replace(transposable=False), [body], tested, **shape)
 
 
-@rule(Meaning.NESTED, "cond", None)
-def _cond(c: LinearCall) -> list[Linear | None]:
-    bodies = [_inspect(branch, *_classify(c.inputs[1:])) for branch in c["branches"]]
+@FACTS.lowering("cond", bounded=True)
+def _cond(call: LinearCall) -> list[Linear | None]:
+    bodies = [_inspect(branch, *_classify(call.inputs[1:])) for branch in call["branches"]]
     varying = set().union(*(body.varying for body in bodies))
     if any(not varying <= body.varying | body.zero for body in bodies):
         raise NotLinearError
     costliest = max(bodies, key=lambda body: body.flops)
     transposable = all(body.transposable for body in bodies)
     either = costliest._replace(varying=varying, transposable=transposable)
-    return _native(c, either, bodies, 1, fixed=len(c.inputs) - 1)
+    return _native(call, either, bodies, 1, fixed=len(call.inputs) - 1)

@@ -1,6 +1,6 @@
 """The recorder: any jaxpr, of a forward pass, a backward pass or both, as a `Graph`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -8,31 +8,17 @@ from typing import Any
 import numpy as np
 
 from derivant._backends.jax.core import internals
-from derivant._backends.jax.core.convolution import channels_last
 from derivant._backends.jax.core.explicit_axes import Types, untyped
 from derivant._backends.jax.core.jaxprs import walk
-from derivant._backends.jax.core.keys import structure
-from derivant._backends.jax.core.manual_axes import varying
 from derivant._backends.jax.core.values import spec_of
-from derivant._backends.jax.ops import expansions
-from derivant._backends.jax.ops.rules import RULES
-from derivant._backends.jax.ops.solvers import with_fixed_solvers
+from derivant._backends.jax.ops.primitive import Primitive
 from derivant._ir.derivative import Derivative, derivative_of
-from derivant._ir.graph import Graph, Mark, Meaning, Node
+from derivant._ir.graph import Graph, Mark, Node
+from derivant._ir.operations import FIRST
 from derivant._ir.specs import Array, Spec
-from derivant._linear.builder import Linear, NotLinearError, Operand, ProgramBuilder
-from derivant._linear.constants import Constant
-from derivant._linear.jets.builder import Jet, JetBuilder, JetOperand
+from derivant._linear.rules import identity
 from derivant._util.source import Line
 
-_KEEP_ZEROS = {
-    "broadcast_in_dim",
-    "convert_element_type",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "copy",
-}
 _MARKS = {
     "custom_jvp_call": Mark.CUSTOM_RULE,
     "custom_vjp_call": Mark.CUSTOM_RULE,
@@ -40,56 +26,6 @@ _MARKS = {
     "pure_callback": Mark.ESCAPES,
     "io_callback": Mark.ESCAPES,
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Primitive:
-    primitive: Any
-    params: dict[str, Any]
-    types: Types | None = None
-    varies: tuple[frozenset[Any], ...] = ()
-    """Inside `shard_map`, the axes along which each operand varied."""
-    opened: bool = False
-    """For a function with a custom rule: whether the graph holds that rule too."""
-
-    @property
-    def name(self) -> str:
-        return self.primitive.name
-
-    @property
-    def meaning(self) -> Meaning:
-        return RULES[self.name].meaning if self.name in RULES else Meaning.OPAQUE
-
-    @property
-    def key(self) -> Hashable:
-        return (
-            self.primitive,
-            self.types,
-            self.varies,
-            structure(self.params, bodies_only=self.opened),
-        )
-
-    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
-        if self.varies:
-            inputs = tuple(map(varying, inputs, self.varies))
-        if self.name == "custom_linear_solve":
-            inputs = tuple(with_fixed_solvers(self.params, inputs))
-        bind = internals.bind if self.types is None else self.types.bind
-        if self.name == "conv_general_dilated" and not changes:
-            return channels_last(self.params, inputs, bind)
-        return bind(self.primitive, self.params | changes, inputs)
-
-    def lower(
-        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
-    ) -> Sequence[Linear | None]:
-        if self.name not in RULES:
-            raise NotLinearError
-        return RULES[self.name].apply(builder, self, inputs, outputs)
-
-    def expand(
-        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
-    ) -> Sequence[Jet | None]:
-        return expansions.expand(self, jets, inputs, outputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,11 +83,18 @@ class JaxprRecorder:
         marks = _MARKS.get(name, Mark.NONE)
         marks |= Mark.EFFECT if eqn.effects else Mark.NONE
         varies = tuple(internals.varying_axes(var.aval) for var in eqn.invars)
-        op = Primitive(eqn.primitive, eqn.params, Types.of(eqn), varies * any(varies))
+        op = Primitive(eqn.primitive, eqn.params, Types.of(eqn), varies if any(varies) else ())
         self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
-        if name in _KEEP_ZEROS and inputs[0] in self.zeros:
+        if _keeps_zeros(op) and inputs[0] in self.zeros:
             self.zeros.update(outputs)
         return outputs
+
+
+def _keeps_zeros(op: Primitive) -> bool:
+    """Whether it only converts or rearranges its one operand."""
+    facts = op.facts
+    rearranges = facts.moves and facts.linear_in is FIRST and facts.apart is None
+    return rearranges or facts.lowering is identity
 
 
 def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int, Array]]:

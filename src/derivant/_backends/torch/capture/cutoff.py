@@ -21,13 +21,14 @@ from derivant._backends.torch.capture.refusal import Refusal
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
+    STOPS,
     name_of,
     overwritten,
     tensors_in,
     tensors_within,
 )
 from derivant._backends.torch.core.tensors import address, is_alias, is_floating, is_plain
-from derivant._backends.torch.ops.constant import READ_SHAPE_ONLY, STEPS, STOPS
+from derivant._backends.torch.ops.table import FACTS
 from derivant._util.source import Line, calling_line, in_package
 
 _FIX = (
@@ -140,7 +141,11 @@ class Cutoffs:
             return result
         schema = internals.schema(func)
         name = schema.name
-        operands = [] if name in READ_SHAPE_ONLY or name in STEPS else [*tensors_in(args, kwargs)]
+        operands = (
+            []
+            if FACTS.fixed(name).shape_only or FACTS.fixed(name).constant
+            else [*tensors_in(args, kwargs)]
+        )
         cuts = [self._cut_of(x, function) for x in operands]
         if not torch.is_grad_enabled():
             cuts += [_severed(x, function) for x in operands]
@@ -155,7 +160,7 @@ class Cutoffs:
         for tensor in overwritten(func, args, kwargs) or tensors_within(result):
             if cut is not None and is_floating(tensor):
                 self._mark(tensor, cut)
-            elif name in STEPS and tensor.numel() == internals.base_of(tensor).numel():
+            elif FACTS.fixed(name).constant and tensor.numel() == internals.base_of(tensor).numel():
                 self._cuts.pop(address(tensor), None)  # as after `x.clone().sign_()`
         return result
 

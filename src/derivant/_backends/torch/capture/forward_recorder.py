@@ -12,14 +12,14 @@ from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import resolves_view, tensors_in, tensors_within
 from derivant._backends.torch.core.tensors import is_floating, is_plain, spec_of
-from derivant._backends.torch.ops.constant import READ_SHAPE_ONLY
-from derivant._backends.torch.ops.layer_rules import resamples_unevenly
 from derivant._backends.torch.ops.operation import Hole, HostCall, Number, Operator, template
+from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.graph import Mark, Node
 
 aten = torch.ops.aten
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias")
+"""They need the strides that their operand had, which it may lack when it is computed again."""
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 _UNREPEATABLE = (
     "as_strided",
@@ -31,8 +31,6 @@ _UNREPEATABLE = (
     "resize",
     "pack_padded",
 )
-_UP_TO_A_PHASE = ("linalg_eig", "_linalg_eigh", "_linalg_svd")
-"""Their complex vectors have derivatives only as part of a result that ignores the phase."""
 _HOOKS = ("register_hook", "grad_fn")
 
 
@@ -81,7 +79,7 @@ class ForwardRecorder(Recorder):
             if resolves_view(schema.name, args):
                 self._resolved[id(result)] = result, args[0]
             return result
-        if schema.name in READ_SHAPE_ONLY and not schema.written:
+        if FACTS.fixed(schema.name).shape_only and not schema.written:
             return func(*args, **kwargs)
         given = schema.bound(args, kwargs)
         written = [tensor for name in schema.written for tensor in tensors_within(given.get(name))]
@@ -132,13 +130,13 @@ class ForwardRecorder(Recorder):
             or len({x.device for x in tensors if x.ndim}) > 1
         ):
             self.obstacles.append(("{op} cannot be run again", node))
-        if (
-            given.get("scale_grad_by_freq")
-            or resamples_unevenly(schema.name, given, tensors[0].shape)
-            or (schema.name in _UP_TO_A_PHASE and any(y.is_complex() for y in results))
-        ):
+        if self._has_false_gradient(node):
             self.obstacles.append(("the backward pass of {op} may not be its derivative", node))
         return result
+
+    def _has_false_gradient(self, node: Node) -> bool:
+        test = node.op.facts.has_false_gradient
+        return test is not None and test(node.call(self.values.specs))
 
     def _dropout(self, given: dict[str, Any], caller: FrameType | None) -> Any:
         """An accelerator's fused dropout is a product with the mask that it has drawn."""

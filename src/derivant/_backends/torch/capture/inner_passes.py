@@ -13,10 +13,10 @@ from torch.overrides import handle_torch_function, redispatch_function
 from derivant._backends.torch.capture.cutoff import Cutoffs, Gradients, may_cut
 from derivant._backends.torch.capture.refusal import Refusal, refusing
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import tensors_in, tensors_within
+from derivant._backends.torch.core.calls import STOPS, tensors_in, tensors_within
 from derivant._backends.torch.core.tensors import is_floating
-from derivant._backends.torch.ops.constant import READ_SHAPE_ONLY, STEPS, STOPS
 from derivant._backends.torch.ops.fused import Respelling
+from derivant._backends.torch.ops.table import FACTS
 from derivant._util.errors import BadStateError
 from derivant._util.source import Line, calling_line, in_package, is_users
 
@@ -84,7 +84,7 @@ class InnerPasses:
         if name == "grad" and self._accumulated is not None:
             self._mark(tensors_within(result), self._accumulated)
             return
-        if name in READ_SHAPE_ONLY or name.rstrip("_") in STEPS:
+        if FACTS.fixed(name).shape_only or FACTS.fixed(name.rstrip("_")).constant:
             return
         operands = args[:1] if name in _READ_ONLY_THEIR_FIRST else tensors_in(args, kwargs)
         origin = next(filter(None, map(self._origin, operands)), None)

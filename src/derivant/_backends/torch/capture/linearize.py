@@ -24,7 +24,6 @@ from derivant._backends.torch.core.isolation import grad_mode, uncompiled
 from derivant._backends.torch.core.precision import full_precision
 from derivant._backends.torch.ops import (
     fused,
-    layer_rules,  # noqa: F401  (registers rules)
 )
 from derivant._ir.derivative import Derivative
 from derivant._ir.specs import Array

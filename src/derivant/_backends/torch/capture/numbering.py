@@ -11,7 +11,8 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import tensors_in
 from derivant._backends.torch.core.tensors import MemoryLayout, address, is_plain, spec_of
 from derivant._backends.torch.ops.views import Box, ViewRead, ViewWrite, box_of
-from derivant._ir.graph import Node, Operation
+from derivant._ir.graph import Node
+from derivant._ir.operations import Operation
 from derivant._ir.specs import Spec
 
 

@@ -15,9 +15,14 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.torch.capture.inner_passes import InnerPasses
 from derivant._backends.torch.capture.numbering import Values
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import ESCAPES, resolves_view, tensors_in, tensors_within
+from derivant._backends.torch.core.calls import (
+    ESCAPES,
+    STOPS,
+    resolves_view,
+    tensors_in,
+    tensors_within,
+)
 from derivant._backends.torch.core.tensors import is_plain, spec_of
-from derivant._backends.torch.ops.constant import READ_SHAPE_ONLY, STOPS
 from derivant._backends.torch.ops.operation import (
     CallSite,
     Hole,
@@ -27,20 +32,16 @@ from derivant._backends.torch.ops.operation import (
     template,
 )
 from derivant._backends.torch.ops.recurrent import RECURRENT, twice_differentiable
-from derivant._ir.graph import Graph, Mark, Node, Operation, needed
+from derivant._backends.torch.ops.table import FACTS
+from derivant._ir.graph import Graph, Mark, Node, needed
+from derivant._ir.operations import Operation
 from derivant._util.source import Line, calling_line, is_users
 
 aten = torch.ops.aten
 
-_MAKE_ZEROS = {"zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"}
-_FILL = {
-    "scalar_tensor": "s",
-    "full": "fill_value",
-    "full_like": "fill_value",
-    "new_full": "fill_value",
-}
 _COPIES = {"clone", "copy", "_to_copy"}
-_TRACKED = {*_MAKE_ZEROS, *_FILL, *_COPIES}
+_TRACKED = {*FACTS.where(lambda facts: facts.fill not in (None, 1)), *_COPIES}
+"""What may make zeros, which are followed although they do not depend on a cotangent."""
 _ESCAPES = ESCAPES | {"data_ptr", "__cuda_array_interface__"}
 _SCALINGS = {
     overload: packet.Tensor
@@ -211,8 +212,8 @@ class Recorder:
         draws = schema.draws(given)
         marks = Mark.EFFECT if written or draws else Mark.NONE
         marks |= Mark.NONE if results or not arrays else Mark.ESCAPES
-        if self.backward and not built_in:
-            op = op._replace(built_in=False)
+        if self.backward and built_in:
+            op = op._replace(built_in=True)
         node = self._append(op, inputs, outputs, marks, caller, built_in)
         for tensor, value in zip(written, outputs, strict=False):
             values.overwrite(tensor, value)
@@ -317,9 +318,11 @@ class Recorder:
 
 
 def _makes_zeros(name: str, given: dict[str, Any], inputs: Sequence[int], values: Values) -> bool:
-    if name in _FILL:
-        return bool(given.get(_FILL[name]) == 0)
-    return name in _MAKE_ZEROS or (name in _COPIES and values.zeros.issuperset(inputs))
+    fill = FACTS.fixed(name).fill
+    number = given.get(fill) if isinstance(fill, str) else fill
+    if isinstance(number, int | float | complex):
+        return number == 0
+    return name in _COPIES and values.zeros.issuperset(inputs)
 
 
 def _operator(
@@ -328,7 +331,7 @@ def _operator(
     """The operator that overwrites nothing, and the arrays whose values it reads."""
     arrays: list[Any] = []
     func = schema.functional or func
-    if schema.name in READ_SHAPE_ONLY:
+    if FACTS.fixed(schema.name).shape_only:
         return Operator(func, ()), []
     if schema.name == "copy":
         func, given = aten.expand.default, {"self": given["src"], "size": given["self"].shape}
@@ -339,7 +342,7 @@ def _operator(
             *arrays,
             Number.beside(given["self"], given["other"]),
         ]
-    return Operator(func, tuple([(name, template(x, arrays)) for name, x in given.items()])), arrays
+    return Operator.of(func, given)
 
 
 class _Methods(TorchFunctionMode):

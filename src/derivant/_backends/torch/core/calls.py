@@ -11,6 +11,7 @@ from derivant._backends.torch.core import internals
 
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "__dlpack__"})
 """Methods that take values out of PyTorch and run no operator."""
+STOPS = frozenset({"detach", "detach_", "data"})
 _AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}

@@ -7,8 +7,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Shape
-from derivant._linear.steps import Labels
 
 _Moves = list[Callable[[Tensor], Tensor]]
 _WORTH_A_BATCH = 32 * 32

@@ -16,7 +16,7 @@ from derivant._backends.torch.core.internals import functions, hooks
 from derivant._backends.torch.explain.guarded import Guarded
 from derivant._backends.torch.explain.ledger import Ledger
 from derivant._backends.torch.explain.sandbox import Sandbox
-from derivant._backends.torch.ops.flops import flops
+from derivant._backends.torch.ops.operation import call_of
 from derivant._ir.execution import NAMED, Execution, Op, Phase, Region, Value, summary
 from derivant._util.source import calling_line
 
@@ -264,7 +264,7 @@ class ExecutionRecorder:
         outputs = tensors_within(result)
         outputs = outputs or written
         op.outputs = [ledger.define(y, op, written=any(y is x for x in written)) for y in outputs]
-        op.flops = 0 if schema.views else flops(schema.name, args, tensors, outputs)
+        op.flops = 0 if schema.views else call_of(func, args, kwargs, outputs).flops
         if phase == "backward" and func is torch.ops.aten.add.Tensor and len(inputs) == 2:
             self.sums.append(op)
         self._show(op, outputs)

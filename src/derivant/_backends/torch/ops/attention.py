@@ -1,10 +1,19 @@
-"""Attention in elementary operations. The fused kernels have no second derivative."""
+"""Attention in elementary operations and as linear steps. Its kernels have no second derivative."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from derivant._backends.torch.core import internals
+from derivant._backends.torch.ops.operation import returned
+from derivant._backends.torch.ops.reductions import softmax_backward
+from derivant._backends.torch.ops.table import BACKWARD_KERNEL, FACTS
+from derivant._ir.operations import AnyCall
+from derivant._linear.builder import Linear
+from derivant._linear.constants import reshaped
+from derivant._linear.rules import LinearCall
 
 
 def attention_weights(
@@ -49,3 +58,63 @@ def attention(
         if dropout_p:
             weights = functional.dropout(weights, dropout_p)
         return (weights @ value).to(dtype)
+
+
+_KERNELS = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+]
+
+
+def _terms(call: AnyCall) -> list[int]:
+    """Of the scores, and of their product with the values."""
+    *queries, width = call["query"].shape
+    return [*queries, call["key"].shape[-2], width + call["value"].shape[-1]]
+
+
+FACTS.declare(" ".join(_KERNELS), multiply_adds=_terms)
+
+
+@FACTS.lowering(
+    " ".join(f"{kernel}_backward" for kernel in _KERNELS),
+    BACKWARD_KERNEL,
+    multiply_adds=lambda call: [2, *_terms(call)],
+)
+def _attention_backward(call: LinearCall) -> Sequence[Linear | None]:
+    if call["dropout_p"] or (call["grad_input_mask"] or [False])[-1]:
+        return call.native(transposable=False)
+    builder, causal, dtype = call.builder, call["is_causal"], getattr(torch, call.builder.dtype)
+    key, value, mask = call["key"], call["value"], call["attn_mask"] or call["attn_bias"]
+    n, heads, length, width = call["query"].shape
+    scale = width**-0.5 if call["scale"] is None else call["scale"]
+    grouped = (n, key.shape[1], heads // key.shape[1], length)
+    # CUDA's flash kernel alone lines its causal mask up with the last key, and not with the first.
+    shift = key.shape[2] - length if call.op.name.endswith("flash_attention_backward") else 0
+    diagonal = shift if causal else None
+
+    def weights_of(query: Tensor, key: Tensor, mask: Tensor | None = None) -> Tensor:
+        key = key.repeat_interleave(grouped[2], 1)
+        weights = attention_weights(query.to(dtype), key.to(dtype), scale, mask, diagonal)
+        return weights.view(*grouped, -1)
+
+    masks = [] if mask is None else [mask]
+    weights = builder.computed_from(
+        weights_of, (*grouped, key.shape[2]), call["query"], key, *masks
+    )
+    query = reshaped(call["query"], (*grouped, width))
+    g = builder.reshape(call.x, (*grouped, value.shape[3]))
+    to_weights = builder.einsum(g, "nhgqd", value, "nhkd", "nhgqk")
+    to_scores = builder.times(softmax_backward(builder, to_weights, weights, 4), scale)
+    results: list[Linear | None] = [
+        builder.reshape(
+            builder.einsum(to_scores, "nhgqk", key, "nhkd", "nhgqd"), call["query"].shape
+        ),
+        builder.einsum(to_scores, "nhgqk", query, "nhgqd", "nhkd"),
+        builder.einsum(g, "nhgqd", weights, "nhgqk", "nhkd"),
+    ]
+    return returned(call, results + [None] * (len(call.op.returned or call.outputs) - 3))

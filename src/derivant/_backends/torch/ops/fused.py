@@ -107,7 +107,7 @@ _WITHOUT_A_RULE: dict[str, Spelling] = {
     "WeightNormInterfaceBackward0": _weight_norm,
     "LinalgDetBackward0": _determinant,
 }
-"""`layer_rules.py` has no rule for what these nodes run."""
+"""The table has no lowering for what these nodes run."""
 _SPELLINGS: dict[str, Spelling] = {
     **_WITHOUT_A_RULE,
     "NativeLayerNormBackward0": _layer_norm,

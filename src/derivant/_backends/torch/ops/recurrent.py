@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.nn import functional
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import builtin_name
+from derivant._backends.torch.ops.table import FACTS
+from derivant._ir.operations import AnyCall
 
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -167,3 +170,11 @@ def _beside_checkpoint(fused: Any, stepwise: Any, *args: Any, **kwargs: Any) -> 
     fused(*args, **kwargs)
     with outside_checkpoint():
         return stepwise(*args, **kwargs)
+
+
+def _fused_layer_terms(call: AnyCall) -> list[int]:
+    x, from_input, from_hidden = (array.shape for array in call.inputs[:3])
+    return [*x[:-1], prod(from_input) + prod(from_hidden)]
+
+
+FACTS.declare("mkldnn_rnn_layer", multiply_adds=_fused_layer_terms)

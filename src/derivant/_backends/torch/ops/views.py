@@ -1,15 +1,16 @@
 """Reading and writing through views, as operations on the whole of a storage."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from derivant._backends.torch.core.tensors import MemoryLayout
-from derivant._ir.graph import Meaning
-from derivant._ir.specs import Array, Shape, Spec, with_size
-from derivant._linear.builder import Linear, Operand, ProgramBuilder, require_linear
-from derivant._linear.constants import Constant
-from derivant._linear.jets.builder import Jet, JetBuilder, JetOperand
+from derivant._backends.torch.ops.table import INDEX_MAP
+from derivant._ir.operations import ALL, Positional
+from derivant._ir.specs import Array, Shape, with_size
+from derivant._linear.builder import Linear
+from derivant._linear.rules import LinearCall
 
 
 class Box(NamedTuple):
@@ -38,9 +39,9 @@ def box_of(view: MemoryLayout, base: MemoryLayout) -> Box | None:
     """Where `view` lies in `base`, if it is made by slicing, selecting or reshaping it."""
     if (view.dtype, view.flags) != (base.dtype, base.flags) or 0 in (*base.strides, *base.shape):
         return None
-    found = _place(view, tuple(base.shape), base.strides, base.offset)
-    if found is not None or not base.is_contiguous:
-        return found
+    box = _place(view, tuple(base.shape), base.strides, base.offset)
+    if box is not None or not base.is_contiguous:
+        return box
     # The view's own strides say how the storage was reshaped.
     strides = tuple(dict.fromkeys([*(stride for _, stride in view.steps), 1]))
     pairs = list(zip((prod(base.shape), *strides), strides, strict=False))
@@ -61,85 +62,63 @@ def _place(view: MemoryLayout, frame: Shape, strides: tuple[int, ...], offset: i
     return Box(frame, tuple(starts), tuple(sizes)) if inside and not rest and not steps else None
 
 
-class ViewRead(NamedTuple):
+def _read(call: LinearCall) -> Linear:
+    builder, box = call.builder, call.op.box
+    x = builder.reshape(call.x, box.frame)
+    for axis, start, size in box.windows:
+        x = builder.slice(x, axis, start, size)
+    return builder.reshape(x, call.shape)
+
+
+def _write(call: LinearCall) -> Linear:
+    builder, box, (whole, part) = call.builder, call.op.box, call.inputs
+    shape = box.frame
+    whole = builder.reshape(whole, shape) if isinstance(whole, Linear) else whole
+    # The result is the part, and the slabs of the old tensor that lie around it.
+    pieces: list[tuple[Linear, Sequence[int]]] = []
+    if isinstance(part, Linear):
+        pieces.append((builder.reshape(part, box.sizes), box.starts))
+    corner = (0,) * len(shape)
+    for axis, start, size in box.windows:
+        if isinstance(whole, Linear):
+            for first, count in (0, start), (start + size, shape[axis] - start - size):
+                if count:
+                    slab = builder.slice(whole, axis, first, count)
+                    pieces.append((slab, with_size(corner, axis, first)))
+            whole, corner = (
+                builder.slice(whole, axis, start, size),
+                with_size(corner, axis, start),
+            )
+    placed = []
+    for x, starts in pieces:
+        for axis, start in enumerate(starts):
+            x = builder.pad(x, axis, start, shape[axis] - start - x.shape[axis])
+        placed.append(x)
+    return builder.reshape(builder.add(*placed), call.shape)
+
+
+@dataclass(frozen=True)
+class ViewRead(Positional):
     """A view of a storage's whole tensor."""
 
     box: Box
     shape: Shape
-    name: str = "view"
-    meaning: Meaning = Meaning.INDEX
+    name = "view"
+    facts = replace(INDEX_MAP, lowering=_read)
 
-    @property
-    def key(self) -> Hashable:
-        return self
-
-    def __call__(self, *inputs: Array) -> Sequence[Array]:
+    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
         return [inputs[0].reshape(self.box.frame)[self.box.slices].reshape(self.shape)]
 
-    def lower(
-        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
-    ) -> list[Linear]:
-        (x,) = inputs
-        assert isinstance(x, Linear)
-        x = builder.reshape(x, self.box.frame)
-        for axis, start, size in self.box.windows:
-            x = builder.slice(x, axis, start, size)
-        return [builder.reshape(x, outputs[0].shape)]
 
-    def expand(
-        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
-    ) -> Sequence[Jet | None]:
-        return jets.linear(lambda xs: self.lower(jets, xs, [outputs[0].spec]), inputs, [0], outputs)
-
-
-class ViewWrite(NamedTuple):
+@dataclass(frozen=True)
+class ViewWrite(Positional):
     """A storage's whole tensor, after its second input has been written to part of it."""
 
     box: Box
-    name: str = "assignment"
-    meaning: Meaning = Meaning.INDEX
+    name = "assignment"
+    facts = replace(INDEX_MAP, linear_in=ALL, drops=True, lowering=_write)
 
-    @property
-    def key(self) -> Hashable:
-        return self
-
-    def __call__(self, *inputs: Array) -> Sequence[Array]:
+    def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
         whole = inputs[0].reshape(self.box.frame).clone()
         whole[self.box.slices] = inputs[1].reshape(self.box.sizes)
         return [whole.reshape(inputs[0].shape)]
-
-    def lower(
-        self, builder: ProgramBuilder, inputs: Sequence[Operand], outputs: Sequence[Spec]
-    ) -> list[Linear]:
-        require_linear(inputs, [[0, 1]])
-        whole, part = inputs
-        shape = self.box.frame
-        whole = builder.reshape(whole, shape) if isinstance(whole, Linear) else whole
-        # The result is the part, and the slabs of the old tensor that lie around it.
-        pieces: list[tuple[Linear, Sequence[int]]] = []
-        if isinstance(part, Linear):
-            pieces.append((builder.reshape(part, self.box.sizes), self.box.starts))
-        corner = (0,) * len(shape)
-        for axis, start, size in self.box.windows:
-            if isinstance(whole, Linear):
-                for first, count in (0, start), (start + size, shape[axis] - start - size):
-                    if count:
-                        slab = builder.slice(whole, axis, first, count)
-                        pieces.append((slab, with_size(corner, axis, first)))
-                whole, corner = (
-                    builder.slice(whole, axis, start, size),
-                    with_size(corner, axis, start),
-                )
-        placed = []
-        for x, starts in pieces:
-            for axis, start in enumerate(starts):
-                x = builder.pad(x, axis, start, shape[axis] - start - x.shape[axis])
-            placed.append(x)
-        return [builder.reshape(builder.add(*placed), outputs[0].shape)]
-
-    def expand(
-        self, jets: JetBuilder, inputs: Sequence[JetOperand], outputs: Sequence[Constant]
-    ) -> Sequence[Jet | None]:
-        jets.masks = True
-        specs = [outputs[0].spec]
-        return jets.linear(lambda xs: self.lower(jets, xs, specs), inputs, [0, 1], outputs)

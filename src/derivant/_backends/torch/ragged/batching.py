@@ -15,7 +15,7 @@ from derivant._backends.torch.core.internals import functions
 from derivant._backends.torch.core.precision import product_dtype
 from derivant._backends.torch.core.quiet import quiet
 from derivant._backends.torch.core.tensors import device_of, is_plain, spec_of
-from derivant._backends.torch.ops.flops import flops
+from derivant._backends.torch.ops.operation import call_of
 from derivant._ir.specs import ROUNDED_FLOAT32, epsilon
 from derivant._util.randomness import Randomness
 from derivant._util.reachable import reachable
@@ -74,7 +74,7 @@ class _Surveyor(TorchFunctionMode):
         if not schema.views or schema.name == "lift_fresh":
             self._made.update(map(internals.storage_address, outputs))
             self.nbytes += sum(y.nbytes for y in outputs)
-            self.flops += flops(schema.name, args, inputs, outputs)
+            self.flops += call_of(func, args, kwargs, outputs).flops
         return result
 
 

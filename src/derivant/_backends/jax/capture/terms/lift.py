@@ -1,6 +1,7 @@
 """A jaxpr as terms."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.core.jaxprs import equations, walk
 from derivant._backends.jax.core.keys import equation_key, read_rule
 from derivant._backends.jax.core.values import spec_of
-from derivant._ir.functions import COMPARISONS, FUNCTIONS
+from derivant._backends.jax.ops.primitive import call_of
+from derivant._ir.functions import COMPARISONS
 from derivant._ir.specs import Array, Spec, is_inexact
 from derivant._ir.terms import (
     Expression,
@@ -18,38 +20,11 @@ from derivant._ir.terms import (
     Term,
     called,
     filled,
+    linear_arguments,
     number_in,
     slice_text,
     unused,
 )
-
-_ALIASES = {"add_any": "add"}
-_LINEAR = {
-    *("slice", "dynamic_slice", "gather", "rev", "reduce_sum", "cumsum", "convert_element_type"),
-    *("split", "unstack", "real", "imag", "conj", "fft", "broadcast_in_dim", "reshape", "tile"),
-}
-_JOINTLY = {"pad": (0, 1), "dynamic_update_slice": (0, 1), "scatter-add": (0, 2), "complex": (0, 1)}
-_BILINEAR = ("dot_general", "conv_general_dilated")
-_JOINS = ("concatenate", "stack")
-_DROPS_NOTHING = {
-    *("slice", "dynamic_slice", "rev", "reduce_sum", "cumsum", "split", "unstack", "conj", "tile"),
-    *("broadcast_in_dim", "reshape", "convert_element_type", "dot_general", *_JOINS),
-    *("exp2", "cbrt", "lgamma", "digamma", "polygamma", "erf_inv", "sharding_constraint"),
-}
-"""Every entry of their results depends on their floating operands. Any other may drop entries."""
-_BOUNDED = {
-    *_LINEAR,
-    *_JOINTLY,
-    *_BILINEAR,
-    *_JOINS,
-    *(name for name, function in FUNCTIONS.items() if function.total and name != "atan2"),
-    *("add_any", "square", "exp2", "floor", "ceil", "round", "clamp", "select_n", "scatter"),
-    *("reduce_max", "reduce_min", "reduce_prod", "cummax", "cummin", "cumprod", "sort", "top_k"),
-    *("reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_scatter_add"),
-    *("copy", "squeeze", "transpose", "stop_gradient", "iota", "sharding_constraint"),
-    *("scan", "while", "cond", *internals.CALLS),
-}
-"""Their derivatives are finite everywhere, if those in their bodies are. Any other's may not be."""
 
 
 def lift(closed: Any, *, smooth: bool) -> Expression:
@@ -91,7 +66,8 @@ class _Lifter:
             return [Term("pow", [args[0], _converted(args[1], specs[0].dtype)], specs[0])]
         if len(specs) == 1 and (term := _common(eqn, args, specs[0])):
             return [term]
-        inner = list(equations(eqn))
+        inner, call = list(equations(eqn)), call_of(eqn)
+        bounded = self._smooth and all(map(_is_bounded, inner))
         names = {other.primitive.name for other in inner}
         native = NativeOp(
             internals.custom_function(eqn.params)[0] if "call_jaxpr" in eqn.params else name,
@@ -99,17 +75,15 @@ class _Lifter:
             lambda *arrays: internals.bind_equation(eqn, arrays),
             specs,
             effect=bool(eqn.effects),
-            linear=_linear(eqn),
+            facts=replace(call.facts, bounded=bounded),
+            linear=linear_arguments(call),
             forward=all(map(_has_forward_mode, inner)),
-            drops=name not in _DROPS_NOTHING,
-            bounded=self._smooth and all(map(_is_bounded, inner)),
-            sums=name == "reduce_sum",
             custom=any(other.startswith("custom_") for other in names),
             index=_subscript(**eqn.params) if name == "slice" else "",
         )
-        call, results = called(native, args)
+        term, results = called(native, args)
         if native.effect:
-            self.effects.append(call)
+            self.effects.append(term)
         return results
 
 
@@ -146,23 +120,12 @@ def _is_bounded(eqn: Any) -> bool:
         return rule is not None and all(map(_is_bounded, rule.others))
     if name == "div":
         return internals.is_literal(eqn.invars[1])
-    return eqn.params["y"] >= 0 if name == "integer_pow" else name in _BOUNDED
-
-
-def _linear(eqn: Any) -> tuple[tuple[int, ...], ...]:
-    name = eqn.primitive.name
-    if name in _BILINEAR:
-        return (0,), (1,)
-    if name in _JOINS:
-        return (tuple(range(len(eqn.invars))),)
-    if name == "gather" and eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
-        return ()
-    return ((0,),) if name in _LINEAR else (_JOINTLY[name],) if name in _JOINTLY else ()
+    return name in internals.CALLS or call_of(eqn).facts.bounded
 
 
 def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:
     """The equation as an operation that every framework has, if it is one."""
-    name, params = _ALIASES.get(eqn.primitive.name, eqn.primitive.name), eqn.params
+    name, params, common = eqn.primitive.name, eqn.params, call_of(eqn).facts.common
     placed = params.get("sharding") is not None or params.get("out_sharding") is not None
     if placed or not args or spec.dtype.startswith(("key<", "float0")):
         return None
@@ -173,7 +136,7 @@ def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:
             marked = scopes and scopes[-1].startswith(markers.LABEL)
             label = marked and not internals.is_transposed(eqn) and markers.label_in(scopes[-1])
             return Term("label", args, spec, label) if label else x
-        case "stop_gradient":
+        case _ if common == "stop":
             return Term("stop", args, spec)
         case "convert_element_type" if x.spec == spec:
             return x
@@ -200,9 +163,9 @@ def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:
             return Term("where", [x, args[2], args[1]], spec)
     if not is_inexact(x.spec.dtype) or any(arg.spec.dtype != x.spec.dtype for arg in args):
         return None
-    if name in ("integer_pow", "square"):
+    if common == "power":
         return Term("power", args, spec, params.get("y", 2))
     plain = all(value is None for value in params.values())
-    if plain and name in FUNCTIONS and (name in COMPARISONS or spec.dtype == x.spec.dtype):
-        return Term(name, args, spec)
+    if plain and common and (common in COMPARISONS or spec.dtype == x.spec.dtype):
+        return Term(common, args, spec)
     return None

@@ -1,7 +1,7 @@
 """The term that each tensor holds now, through views and in-place writes."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from torch import Tensor
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import MemoryLayout, address, is_plain, spec_of
+from derivant._backends.torch.ops.table import INDEX_MAP, SMOOTH
 from derivant._ir.specs import Spec
 from derivant._ir.terms import NativeOp, Term, called
+
+_GATHER, _SCATTER = INDEX_MAP, replace(INDEX_MAP, drops=True)
 
 
 @dataclass(eq=False)
@@ -85,9 +88,7 @@ def _overwrite(old: Tensor, new: Tensor) -> list[Tensor]:
 
 def straight_through(old: Term, new: Term) -> Term:
     """The value of `new`, whose cotangent goes to `old`: a write under `no_grad`."""
-    overwrite = NativeOp(
-        "overwrite", "overwrite", _overwrite, [old.spec], drops=False, bounded=True
-    )
+    overwrite = NativeOp("overwrite", "overwrite", _overwrite, [old.spec], facts=SMOOTH)
     return called(overwrite, [old, Term("stop", [new], new.spec)])[1][0]
 
 
@@ -147,7 +148,7 @@ class Aliases:
     def strided(self, tensor: Tensor, base: Held) -> Held:
         """A view by its place in memory, which a rewritten program need not keep."""
         positions = _indices(_positions(tensor, base))
-        take = NativeOp("take", "take", _take, [spec_of(tensor)], linear=((0,),), bounded=True)
+        take = NativeOp("take", "take", _take, [spec_of(tensor)], facts=_GATHER, linear=((0,),))
 
         def derive(term: Term) -> Term:
             return called(take, [term, positions])[1][0]
@@ -160,7 +161,7 @@ class Aliases:
             positions = _indices(_positions(held.tensor, base).flatten())
             specs: list[Spec] = [base.term.spec]
             scatter = NativeOp(
-                "scatter", "scatter", _scatter, specs, linear=((0, 2),), bounded=True
+                "scatter", "scatter", _scatter, specs, facts=_SCATTER, linear=((0, 2),)
             )
             term = called(scatter, [base.term, positions, term])[1][0]
         base.term, base.version = term, base.version + 1

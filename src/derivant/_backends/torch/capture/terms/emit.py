@@ -9,7 +9,7 @@ from torch import Tensor
 
 from derivant._backends.staging import Flat
 from derivant._backends.torch.capture.terms.aliases import scatter_in_place
-from derivant._backends.torch.capture.terms.lift import NAMES
+from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.terms import LEAVES, Expression, Term
 
 _MOVES: dict[str, Any] = {
@@ -17,6 +17,8 @@ _MOVES: dict[str, Any] = {
     "broadcast": Tensor.expand,
     "transpose": Tensor.permute,
 }
+_OPERATORS = {facts.common: name for name, facts in FACTS.where(lambda f: f.common).items()}
+"""The operator behind each common name. One whose facts vary has that very name."""
 _SHARING = (*_MOVES, "stop", "label", "pick")
 
 
@@ -32,7 +34,7 @@ def _function(term: Term) -> tuple[Callable[..., Any], list[Any]]:
         return torch.pow, [term.attr]
     if op in ("call", "stop"):
         return term.attr.run if op == "call" else Tensor.detach, []
-    name = NAMES.get(op, op)
+    name = _OPERATORS.get(op, op)
     return getattr(torch, name, None) or getattr(torch.ops.aten, name).default, []
 
 

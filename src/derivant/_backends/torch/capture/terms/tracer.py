@@ -27,13 +27,13 @@ from derivant._backends.torch.core.calls import (
 from derivant._backends.torch.core.internals import functions, hooks
 from derivant._backends.torch.core.snapshot import Snapshot
 from derivant._backends.torch.core.tensors import spec_of
+from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
 from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
 from derivant._util.errors import BadStateError
 from derivant._util.source import calling_line
 
 aten = torch.ops.aten
-_SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
 _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
 """PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
 _NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
@@ -173,15 +173,14 @@ class Tracer:
         error = UntraceableError.because(self._call, problem, calling_line())
         self._spoilt.update(dict.fromkeys(inner, error))
         outputs = tensors_within(result)
-        facts = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
+        traits = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
         op = lift.native(
             cls.__name__,
             functions.real_apply(cls),
-            given[0],
-            given[1],
+            given,
             list(map(spec_of, outputs)),
             tensors_within((args, kwargs)),
-            **facts,
+            **traits,
         )
         for tensor, term in zip(outputs, self._called(op, given), strict=True):
             self.aliases.define(tensor, term, shared=True)
@@ -200,18 +199,18 @@ class Tracer:
         given: Any,
         operands: Sequence[Tensor],
         outputs: Sequence[Tensor],
-        **facts: bool,
+        **traits: bool,
     ) -> list[Term]:
         """`given` is the call's arguments and keywords, with a term for each of `operands`."""
-        (args, kwargs), specs = given, list(map(spec_of, outputs))
-        if len(specs) == 1 and not facts.get("effect") and func.namespace == "aten":
+        args, specs = given[0], list(map(spec_of, outputs))
+        if len(specs) == 1 and not traits.get("effect") and func.namespace == "aten":
             plain = outputs[0].layout is torch.strided and outputs[0].device == self._device
             plain = plain and not resolves_view(name, operands)
-            if plain and (term := lift.common(name, args, kwargs, specs[0])):
+            if plain and (term := lift.common(func, given, specs[0])):
                 return [term]
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
             func = aten.reshape.default
-        return self._called(lift.native(name, func, args, kwargs, specs, operands, **facts), given)
+        return self._called(lift.native(name, func, given, specs, operands, **traits), given)
 
     def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.refuse(f"it uses torch's `{func.__name__}`")
@@ -231,7 +230,7 @@ class Tracer:
         if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
             self.refuse(f"the shape of what `{name}` gives depends on values")
         given = mapped(self.read, (args, kwargs))
-        if name in _SHAPE_ONLY:
+        if schema.random and FACTS.fixed(name).shape_only:
             given = (filled(0, given[0][0].spec), *given[0][1:]), given[1]
         if written := overwritten(func, args, kwargs):
             return self._write(func, args, kwargs, given, written)

@@ -1,0 +1,106 @@
+"""Matrix products, linear systems and decompositions."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from derivant._backends.jax.core import internals
+from derivant._backends.jax.ops import solvers
+from derivant._backends.jax.ops.table import FACTS
+from derivant._ir.axes import Labels, leading_axes
+from derivant._ir.operations import EITHER, AnyCall
+from derivant._ir.specs import Shape
+from derivant._linear.builder import Linear, NotLinearError, require_linear
+from derivant._linear.constants import Constant
+from derivant._linear.jets import formulas
+from derivant._linear.jets.builder import Jet
+from derivant._linear.jets.rules import JetCall
+from derivant._linear.rules import LinearCall
+
+
+def _product_labels(
+    params: dict[str, Any], shapes: Sequence[Shape]
+) -> tuple[Labels, Labels, Labels]:
+    """Of the two operands of a `dot_general`, and of its result."""
+    summed, batch = params["dimension_numbers"]
+    shared = {pair: position for position, pair in enumerate(zip(*batch, strict=True))}
+    shared |= {pair: ~position for position, pair in enumerate(zip(*summed, strict=True))}
+    labels = []
+    for side, shape in enumerate(shapes):
+        named = {pair[side]: label for pair, label in shared.items()}
+        labels.append(tuple(named.get(axis, (side, axis)) for axis in range(len(shape))))
+    free = [label for some in labels for label in some if isinstance(label, tuple)]
+    return labels[0], labels[1], (*range(len(batch[0])), *free)
+
+
+def _product_terms(call: AnyCall) -> list[int]:
+    summed = call["dimension_numbers"][0][0]
+    return [*call.shape, *(call.inputs[0].shape[axis] for axis in summed)]
+
+
+def _product_of_jets(call: JetCall) -> Jet:
+    a, b = call.inputs
+    left, right, after = _product_labels(call.op.params, [a.shape, b.shape])
+    return call.builder.contract(a, left, b, right, after, call.result)
+
+
+@FACTS.lowering(
+    "dot_general",
+    linear_in=EITHER,
+    real_only=True,
+    drops=False,
+    bounded=True,
+    multiply_adds=_product_terms,
+    expansion=_product_of_jets,
+)
+def _product(call: LinearCall) -> Linear:
+    left, right, after = _product_labels(call.op.params, [x.shape for x in call.inputs])
+    return call.builder.product(call.inputs, [left, right], after)
+
+
+def _batch_of_matrices(call: AnyCall) -> list[Labels] | None:
+    return leading_axes(call.arrays, len(call.inputs[0].shape) - 2)
+
+
+FACTS.declare("lu", apart=_batch_of_matrices, drops=False)
+FACTS.declare("cholesky eigh qr svd", apart=_batch_of_matrices)
+
+
+@FACTS.lowering("triangular_solve", linear_in=((1,),), apart=_batch_of_matrices, drops=False)
+def _triangular_solve(call: LinearCall) -> list[Linear]:
+    return call.native(work=call.inputs[0].shape[-1])
+
+
+def _direct_solve(params: dict[str, Any]) -> tuple[Labels, Labels, Labels] | None:
+    """The labels of the matrix, the right-hand side and the solution, for JAX's own LU solver."""
+    matvec, lengths = params["jaxprs"].matvec, params["const_lengths"]
+    if not solvers.is_lu(params) or lengths.matvec != 1:
+        return None
+    jaxpr = internals.opened(matvec)[0]
+    product, *rest = jaxpr.eqns
+    if product.primitive.name != "dot_general" or list(product.invars) != list(jaxpr.invars):
+        return None
+    matrix, columns, rows = _product_labels(product.params, [v.aval.shape for v in jaxpr.invars])
+    for eqn in rest:
+        if eqn.primitive.name != "transpose":
+            return None
+        rows = tuple(rows[axis] for axis in eqn.params["permutation"])
+    square = len(set(matrix) - set(rows)) == len(set(matrix) - set(columns)) == 1
+    return (matrix, rows, columns) if square else None
+
+
+def _solution_of_jets(call: JetCall) -> Jet | None:
+    if (labels := _direct_solve(call.op.params)) is None:
+        return None
+    (matrix, rows, columns), a, b = labels, call.inputs[0], call.inputs[-1]
+    return formulas.solve(call.builder, a, matrix, b, rows, columns, call.result)
+
+
+@FACTS.lowering("custom_linear_solve", expansion=_solution_of_jets, drops=False)
+def _linear_solve(call: LinearCall) -> list[Linear]:
+    fixed = sum(call["const_lengths"])
+    require_linear(call.inputs, [range(fixed, len(call.inputs))])
+    if len(call.outputs) != len(call.inputs) - fixed:
+        raise NotLinearError
+    matrix = max((prod(x.shape) for x in call.inputs if isinstance(x, Constant)), default=1)
+    return call.native(work=1 + matrix / max(1, prod(call.shape)))

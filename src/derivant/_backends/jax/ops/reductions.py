@@ -1,0 +1,118 @@
+"""Sums, extrema, windows and Fourier transforms: primitives that mix along given axes."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from derivant._backends.jax.ops.table import FACTS
+from derivant._ir.axes import Labels, mixing_along, other_axes
+from derivant._ir.operations import EITHER, FIRST, AnyCall
+from derivant._linear.builder import Linear
+from derivant._linear.reach import Backward, Bins, Separable, Span, Window
+from derivant._linear.rules import LinearCall
+
+
+def _along_named_axes(call: AnyCall) -> list[Labels]:
+    rank, params = len(call.inputs[0].shape), call.arguments
+    one = [params[name] for name in ("axis", "dimension") if name in params]
+    labels = other_axes(rank, params.get("axes", one))
+    reduced = tuple(label for label in labels if label is not None)
+    return [labels if len(x.shape) == rank else reduced for x in call.arrays]
+
+
+FACTS.declare(
+    "reduce_max reduce_min cummax cummin sort", apart=_along_named_axes, flat=True, bounded=True
+)
+FACTS.declare("top_k", flat=True, bounded=True)
+FACTS.declare("reduce_prod cumprod", apart=_along_named_axes, bounded=True, drops=False)
+FACTS.declare("cumlogsumexp", apart=_along_named_axes, drops=False)
+FACTS.declare("cumsum", linear_in=FIRST, apart=_along_named_axes, bounded=True, drops=False)
+
+
+@FACTS.lowering("reduce_sum", linear_in=FIRST, sums=True, bounded=True, drops=False)
+def _sum(call: LinearCall) -> Linear:
+    return call.builder.reshape(call.builder.sum(call.x, call["axes"]), call.shape)
+
+
+def _transformed_axes(call: AnyCall) -> list[Labels]:
+    return mixing_along(call.inputs, call.shape, range(-len(call["fft_lengths"]), 0))
+
+
+@FACTS.lowering("fft", linear_in=FIRST, apart=_transformed_axes, bounded=True)
+def _fourier(call: LinearCall) -> list[Linear]:
+    return call.native(work=20)
+
+
+def _windows(call: AnyCall, sizes: Sequence[int], dilations: Any, spreads: Any) -> list[Window]:
+    ones, lows = (1,) * len(sizes), [low for low, _ in call["padding"]]
+    return list(
+        map(Window, sizes, call["window_strides"], lows, dilations or ones, spreads or ones)
+    )
+
+
+def _window_axes(call: AnyCall) -> list[int]:
+    """Those along which its window is more than the entry itself."""
+    dilations = call.arguments.get("base_dilation") or (1,) * len(call.shape)
+    sizes, strides, padding = call["window_dimensions"], call["window_strides"], call["padding"]
+    geometry = zip(sizes, strides, dilations, padding, strict=True)
+    return [axis for axis, (*steps, pad) in enumerate(geometry) if max(steps) > 1 or any(pad)]
+
+
+def _outside_windows(call: AnyCall) -> list[Labels]:
+    return mixing_along(call.inputs, call.shape, _window_axes(call))
+
+
+FACTS.declare(
+    "reduce_window_max reduce_window_min", apart=_outside_windows, flat=True, bounded=True
+)
+
+
+@FACTS.lowering(
+    "reduce_window_sum select_and_scatter_add select_and_gather_add",
+    linear_in=FIRST,
+    apart=_outside_windows,
+    bounded=True,
+)
+def _window(call: LinearCall) -> list[Linear]:
+    sizes, params, mixed = call["window_dimensions"], call.arguments, _window_axes(call)
+    windows = _windows(call, sizes, params.get("window_dilation"), params.get("base_dilation"))
+    is_backward = call.op.name == "select_and_scatter_add"
+    spans: list[Span] = [None] * len(windows)
+    for axis in mixed:
+        spans[axis] = Backward(windows[axis]) if is_backward else windows[axis]
+    # JAX transposes max pooling by packing two values in a word, which rounds float64.
+    exact = call.op.name == "reduce_window_sum"
+    reach = Separable.trailing(len(spans), spans)
+    return call.native(transposable=exact, work=prod(sizes), reach=reach)
+
+
+def _convolution_axes(call: AnyCall) -> list[Labels]:
+    left, right, out = call["dimension_numbers"]
+    batch = "batch" if call["batch_group_count"] == 1 else None
+    summed = "summed" if call["feature_group_count"] == 1 else None
+    return [
+        tuple(named.get(axis) for axis in range(len(out)))
+        for named in ({left[0]: batch, left[1]: summed}, {right[1]: summed}, {out[0]: batch})
+    ]
+
+
+def _convolution_terms(call: AnyCall) -> list[int]:
+    kernel = call.inputs[1].shape
+    return [*call.shape, *(kernel[axis] for axis in call["dimension_numbers"].rhs_spec[1:])]
+
+
+@FACTS.lowering(
+    "conv_general_dilated",
+    linear_in=EITHER,
+    apart=_convolution_axes,
+    multiply_adds=_convolution_terms,
+    bounded=True,
+)
+def _convolution(call: LinearCall) -> list[Linear]:
+    (left, right, out), reach = call["dimension_numbers"], None
+    if call["batch_group_count"] == 1 and isinstance(call.inputs[0], Linear):
+        sizes = [call.inputs[1].shape[axis] for axis in right[2:]]
+        windows = _windows(call, sizes, call["rhs_dilation"], call["lhs_dilation"])
+        spans = zip(left, [None, Bins(call["feature_group_count"]), *windows], strict=True)
+        reach = Separable(tuple(span for _, span in sorted(zip(out, spans, strict=True))))
+    return call.native(selects=False, scratch=3, reach=reach)
