@@ -10,6 +10,7 @@ import torch
 from expressions import PROGRAMS, bumpy, clusters, exactly, gaussian, nested, run, worst_error
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from jax.scipy.linalg import solve
 from kits import JAX, TORCH
 from oracles import close
 from torch import nn
@@ -186,6 +187,10 @@ DROPPED_IN_ONE = {
     "cbrt": (JAX, lambda v: jnp.cbrt(jax.nn.relu(v - 1))),
     "custom rule": (JAX, lambda v: _custom_root(jax.nn.relu(v - 1))),
     "first carry": (JAX, _scanned_root),
+    "one triangle": (
+        JAX,
+        lambda v: solve(jnp.triu(jnp.outer(v, v)) + 9 * jnp.eye(2), v, assume_a="pos") ** 2,
+    ),
     "index out of bounds": (JAX, lambda v: v[jnp.arange(2) + 1] ** 3),
 }
 
@@ -218,13 +223,12 @@ def test_an_unknown_operation_may_drop_its_own_infinity():
 def test_common_layers_keep_taylor_mode(kit):
     w, x = kit.random(2, 3), kit.array(0.3)
     layers = jax.nn if kit is JAX else nn.functional
-    norm = jax.nn.standardize if kit is JAX else lambda h: layers.layer_norm(h, [3])
 
     def u(x, t):
         h = layers.softplus(layers.gelu(kit.relu(kit.xp.stack([x, t]) @ w)))
         h = layers.softmax(layers.silu(layers.softplus(h)), -1)
         h = h / (1 + kit.xp.abs(h)) + kit.xp.log1p(kit.xp.exp(h))
-        return kit.xp.sqrt(1 + (h * h).mean()) + (0 if kit is JAX else norm(h)[0])
+        return kit.xp.sqrt(1 + (h * h).mean()) + (0 if kit is JAX else layers.layer_norm(h, [3])[0])
 
     assert dv.derivative(dv.derivative(u, 2), wrt=1).plan(x, x).route == "Taylor mode"
 

@@ -90,6 +90,11 @@ def solve_linear(
     return run(params["jaxprs"].solve, [*consts, *operands[sum(lengths) :]])
 
 
+def solve_products(params: dict[str, Any]) -> tuple[Any, Any]:
+    """The jaxprs by which a `custom_linear_solve` applies its matrix, and the transpose."""
+    return params["jaxprs"].matvec, params["jaxprs"].vecmat
+
+
 def retyped_scatter(params: dict[str, Any], dtype: Any) -> dict[str, Any]:
     """A scatter's parameters, for operands of `dtype`, if it combines them by one primitive."""
     combine = params.get("update_jaxpr")
@@ -153,6 +158,13 @@ def residual_count(eqn: Any) -> int | None:
 def has_jaxs_rule(params: dict[str, Any]) -> bool:
     """Whether JAX itself wrote the rule of a `custom_jvp_call`."""
     return in_package(params["jvp_jaxpr_fun"].debug_info.func_filename or "", "jax")
+
+
+def jaxs_rule_name(eqn: Any) -> str | None:
+    """If it is a `custom_jvp_call` whose rule JAX itself wrote."""
+    if eqn.primitive.name != "custom_jvp_call" or not has_jaxs_rule(eqn.params):
+        return None
+    return eqn.params["jvp_jaxpr_fun"].debug_info.func_name
 
 
 def rule_source(params: dict[str, Any]) -> str | None:

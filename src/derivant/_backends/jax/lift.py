@@ -8,7 +8,7 @@ import numpy as np
 
 from derivant._backends.jax import internals, markers
 from derivant._backends.jax.evaluate import equations, walk
-from derivant._backends.jax.keys import equation_key, read_rule
+from derivant._backends.jax.keys import equation_key, read_rule, structure
 from derivant._backends.jax.values import spec_of
 from derivant._graph.functions import COMPARISONS, FUNCTIONS
 from derivant._graph.specs import Array, Spec, is_inexact
@@ -35,8 +35,9 @@ _DROPS_NOTHING = {
     *("slice", "dynamic_slice", "rev", "reduce_sum", "cumsum", "split", "unstack", "conj", "tile"),
     *("broadcast_in_dim", "reshape", "convert_element_type", "dot_general", *_JOINS),
     *("exp2", "cbrt", "lgamma", "digamma", "polygamma", "erf_inv", "sharding_constraint"),
+    *("custom_linear_solve", "_slogdet_jvp", "_slogdet_small_jvp"),
 }
-"""Every entry of their results depends on their floating operands. Any other may drop entries."""
+"""Primitives, and JAX's own rules, that drop no entry of a cotangent. Any other may."""
 _BOUNDED = {
     *_LINEAR,
     *_JOINTLY,
@@ -100,8 +101,8 @@ class _Lifter:
             specs,
             effect=bool(eqn.effects),
             linear=_linear(eqn),
-            forward=all(map(_has_forward_mode, inner)),
-            drops=name not in _DROPS_NOTHING,
+            forward=_has_forward_mode(eqn),
+            drops=(internals.jaxs_rule_name(eqn) or name) not in _DROPS_NOTHING,
             bounded=self._smooth and all(map(_is_bounded, inner)),
             sums=name == "reduce_sum",
             custom=any(other.startswith("custom_") for other in names),
@@ -131,9 +132,19 @@ def _subscript(start_indices: Any, limit_indices: Any, strides: Any) -> str:
 
 
 def _has_forward_mode(eqn: Any) -> bool:
-    """Out of bounds, an unchecked gather clamps its index, but its transpose drops the entry."""
+    name, bodies = eqn.primitive.name, internals.bodies(eqn.params)
+    # Out of bounds, an unchecked gather clamps its index, but its transpose drops the entry.
     unchecked = eqn.params.get("mode") is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
-    return not unchecked and not eqn.primitive.name.startswith("custom_vjp")
+    if unchecked or name.startswith("custom_vjp"):
+        return False
+    if name == "custom_jvp_call":
+        return True
+    if name == "custom_linear_solve":
+        product, transposed = internals.solve_products(eqn.params)
+        if structure(product) == structure(transposed):
+            return False  # a matrix declared symmetric stands for its transpose, even if it is not
+        bodies = [internals.opened(product)[0]]  # the solver is never differentiated
+    return all(_has_forward_mode(inner) for body in bodies for inner in body.eqns)
 
 
 def _is_bounded(eqn: Any) -> bool:
