@@ -17,9 +17,9 @@ from derivant._linear.rules import LinearCall, identity, negate, weighted_sum
 
 _LINEAR = replace(SMOOTH, linear_in=FIRST, real_only=True)
 
-# This is all that `jax.nn.softplus` calls. A function's body has fixed shapes, so it cannot be run
-# on part of its entries, as an elementwise primitive can.
-FACTS.declare("logaddexp", SMOOTH, elementwise=False)
+# The rule behind `jax.nn.softplus`. A function's body has fixed shapes, so it cannot be run on part
+# of its entries, as an elementwise primitive can.
+FACTS.declare("_logaddexp_jvp", SMOOTH, elementwise=False)
 
 for _name in ("tanh", "logistic", "exp", "expm1", "sin", "cos", "sinh", "cosh", "atan", "asinh"):
     FACTS.declare(_name, SMOOTH, common=_name)

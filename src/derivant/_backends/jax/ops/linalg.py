@@ -63,6 +63,7 @@ def _batch_of_matrices(call: AnyCall) -> list[Labels] | None:
 
 
 FACTS.declare("lu", apart=_batch_of_matrices, drops=False)
+FACTS.declare("_slogdet_jvp _slogdet_small_jvp", drops=False)
 FACTS.declare("cholesky eigh qr svd", apart=_batch_of_matrices)
 
 

@@ -37,7 +37,7 @@ class Primitive(Positional):
     def facts(self) -> Facts:
         name = self.name
         if name == "custom_jvp_call" and internals.has_jaxs_rule(self.params):
-            name = internals.custom_function(self.params)[0].lstrip("_")
+            name = internals.rule_name(self.params)
         return FACTS.of(name, self) or (_OPENED if self.opened else UNKNOWN)
 
     def arguments(self, inputs: Sequence[Any]) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 from derivant._ir.operations import FIRST, Facts, FactTable
 
 FACTS = FactTable()
-"""By the primitive's name. A function that JAX itself gives a custom rule goes by its own name."""
+"""By the primitive's name. A function that JAX itself gives a custom rule goes by that rule's."""
 
 ELEMENTWISE = Facts(elementwise=True, drops=False)
 """Such as `log`, whose slope may be infinite."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.core.jaxprs import equations, walk
-from derivant._backends.jax.core.keys import equation_key, read_rule
+from derivant._backends.jax.core.keys import equation_key, read_rule, structure
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops.primitive import call_of
 from derivant._ir.functions import COMPARISONS
@@ -77,7 +77,7 @@ class _Lifter:
             effect=bool(eqn.effects),
             facts=replace(call.facts, bounded=bounded),
             linear=linear_arguments(call),
-            forward=all(map(_has_forward_mode, inner)),
+            forward=_has_forward_mode(eqn),
             custom=any(other.startswith("custom_") for other in names),
             index=_subscript(**eqn.params) if name == "slice" else "",
         )
@@ -105,9 +105,19 @@ def _subscript(start_indices: Any, limit_indices: Any, strides: Any) -> str:
 
 
 def _has_forward_mode(eqn: Any) -> bool:
-    """Out of bounds, an unchecked gather clamps its index, but its transpose drops the entry."""
+    name, bodies = eqn.primitive.name, internals.bodies(eqn.params)
+    # Out of bounds, an unchecked gather clamps its index, but its transpose drops the entry.
     unchecked = eqn.params.get("mode") is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
-    return not unchecked and not eqn.primitive.name.startswith("custom_vjp")
+    if unchecked or name.startswith("custom_vjp"):
+        return False
+    if name == "custom_jvp_call":
+        return True
+    if name == "custom_linear_solve":
+        product, transposed = internals.solve_products(eqn.params)
+        if structure(product) == structure(transposed):
+            return False  # a matrix declared symmetric stands for its transpose, even if it is not
+        bodies = [internals.opened(product)[0]]  # the solver is never differentiated
+    return all(_has_forward_mode(inner) for body in bodies for inner in body.eqns)
 
 
 def _is_bounded(eqn: Any) -> bool:
