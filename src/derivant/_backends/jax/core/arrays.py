@@ -21,8 +21,8 @@ from derivant._backends.jax.core.internals import is_tracer
 from derivant._backends.jax.core.manual_axes import alike
 from derivant._backends.jax.core.mesh import MeshGroup
 from derivant._backends.jax.core.values import spec_of
+from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, Spec, epsilon, with_size
-from derivant._linear.steps import Labels
 
 _IN_BOUNDS = "promise_in_bounds"
 
@@ -200,8 +200,8 @@ class _Arrays:
 
     def known(self, array: Array) -> Any | None:
         with self.at_once():
-            found = folded(array)
-        return None if found is None else np.asarray(found)
+            values = folded(array)
+        return None if values is None else np.asarray(values)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)

@@ -12,9 +12,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from derivant._backends.torch.capture.inner_passes import InnerPasses
 from derivant._backends.torch.capture.numbering import Values
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import ESCAPES, resolves_view, tensors_in, tensors_within
+from derivant._backends.torch.core.calls import (
+    ESCAPES,
+    STOPS,
+    resolves_view,
+    tensors_in,
+    tensors_within,
+)
 from derivant._backends.torch.core.tensors import is_plain, spec_of
 from derivant._backends.torch.ops.operation import (
     CallSite,
@@ -25,26 +32,17 @@ from derivant._backends.torch.ops.operation import (
     template,
 )
 from derivant._backends.torch.ops.recurrent import RECURRENT, twice_differentiable
-from derivant._ir.graph import Graph, Mark, Node, Operation, needed
+from derivant._backends.torch.ops.table import FACTS
+from derivant._ir.graph import Graph, Mark, Node, needed
+from derivant._ir.operations import Operation
 from derivant._util.source import Line, calling_line, is_users
 
 aten = torch.ops.aten
 
-READ_SHAPE_ONLY = {
-    *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "zero"),
-    *("new_zeros", "new_ones", "new_empty", "new_empty_strided", "new_full", "is_same_size"),
-}
-_MAKE_ZEROS = {"zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"}
-_FILL = {
-    "scalar_tensor": "s",
-    "full": "fill_value",
-    "full_like": "fill_value",
-    "new_full": "fill_value",
-}
 _COPIES = {"clone", "copy", "_to_copy"}
-_TRACKED = {*_MAKE_ZEROS, *_FILL, *_COPIES}
+_TRACKED = {*FACTS.where(lambda facts: facts.fill not in (None, 1)), *_COPIES}
+"""What may make zeros, which are followed although they do not depend on a cotangent."""
 _ESCAPES = ESCAPES | {"data_ptr", "__cuda_array_interface__"}
-_STOPS = {"detach", "detach_", "data"}
 _SCALINGS = {
     overload: packet.Tensor
     for packet in (aten.mul, aten.div)
@@ -82,19 +80,22 @@ class Recorder:
         self._numbers: list[int] = []
         """For each step of the forward pass, the first autograd node that may be its own."""
         self._origins: list[CallSite] = []
+        self._steps: list[tuple[int, Node]] = []
+        """For each node of the backward pass, the first autograd node that was made after it."""
         self.backward = False
         self._call = calling_line()
         self._base: FrameType | None = None
         self._in_callers_forward = internals.in_custom_forward()
 
     @contextmanager
-    def recording(self, *, backward: bool) -> Iterator[None]:
+    def recording(self, inner: InnerPasses | None = None, *, backward: bool) -> Iterator[None]:
+        """If `inner` is given, it makes the calls of the forward pass."""
         self.backward, self._base = backward, sys._getframe(2)
         operators = (
             internals.Operators(self._handle) if backward or self._sees_forward else nullcontext()
         )
         try:
-            with _Methods(self), operators:
+            with _Methods(self, inner), operators:
                 yield
         finally:
             self._base = None
@@ -110,6 +111,16 @@ class Recorder:
         """Where the custom function with this autograd node was applied."""
         found = bisect_right(self._numbers, internals.sequence_number(custom))
         return self._origins[min(found, len(self._origins) - 1)].line if self._origins else None
+
+    def line_of_built_in(self, autograd_node: Any) -> Line | None:
+        """The line of the call of the forward pass that made this autograd node."""
+        position = bisect_right(self._numbers, internals.sequence_number(autograd_node)) - 1
+        return self._origins[max(position, 0)].line if self._origins else None
+
+    def step_of(self, autograd_node: Any) -> Node | None:
+        """The node of the backward pass that made this autograd node, or else the next one."""
+        number = internals.sequence_number(autograd_node)
+        return next((node for after, node in self._steps if after > number), None)
 
     def attribute(self, name: str, caller: FrameType) -> None:
         """Note the name of any function, method or property that is used."""
@@ -201,8 +212,8 @@ class Recorder:
         draws = schema.draws(given)
         marks = Mark.EFFECT if written or draws else Mark.NONE
         marks |= Mark.NONE if results or not arrays else Mark.ESCAPES
-        if self.backward and not built_in:
-            op = op._replace(built_in=False)
+        if self.backward and built_in:
+            op = op._replace(built_in=True)
         node = self._append(op, inputs, outputs, marks, caller, built_in)
         for tensor, value in zip(written, outputs, strict=False):
             values.overwrite(tensor, value)
@@ -262,8 +273,10 @@ class Recorder:
                 site = self._origins[min(max(found, 0), len(self._origins) - 1)]
             line = site.line if built_in else self.site(caller, site.line).line
             site = CallSite(line, site.modules, "" if running is None else running.name())
-        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), site, marks))
-        return self.nodes[-1]
+        self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), site, marks))
+        if self.backward:
+            self._steps.append((internals.next_sequence_number(), node))
+        return node
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._base:
@@ -305,9 +318,11 @@ class Recorder:
 
 
 def _makes_zeros(name: str, given: dict[str, Any], inputs: Sequence[int], values: Values) -> bool:
-    if name in _FILL:
-        return bool(given.get(_FILL[name]) == 0)
-    return name in _MAKE_ZEROS or (name in _COPIES and values.zeros.issuperset(inputs))
+    fill = FACTS.fixed(name).fill
+    number = given.get(fill) if isinstance(fill, str) else fill
+    if isinstance(number, int | float | complex):
+        return number == 0
+    return name in _COPIES and values.zeros.issuperset(inputs)
 
 
 def _operator(
@@ -316,7 +331,7 @@ def _operator(
     """The operator that overwrites nothing, and the arrays whose values it reads."""
     arrays: list[Any] = []
     func = schema.functional or func
-    if schema.name in READ_SHAPE_ONLY:
+    if FACTS.fixed(schema.name).shape_only:
         return Operator(func, ()), []
     if schema.name == "copy":
         func, given = aten.expand.default, {"self": given["src"], "size": given["self"].shape}
@@ -327,13 +342,13 @@ def _operator(
             *arrays,
             Number.beside(given["self"], given["other"]),
         ]
-    return Operator(func, tuple([(name, template(x, arrays)) for name, x in given.items()])), arrays
+    return Operator.of(func, given)
 
 
 class _Methods(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, inner: InnerPasses | None) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self._inner = recorder, inner
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self.recorder, kwargs or {}, getattr(func, "__name__", "")
@@ -344,7 +359,10 @@ class _Methods(TorchFunctionMode):
         recorder.attribute(name, sys._getframe(1))
         if name.startswith(RECURRENT):
             func = twice_differentiable(func, args)
-        result = func(*args, **kwargs)
-        if (name in _ESCAPES or name in _STOPS) and args and isinstance(args[0], Tensor):
+        if self._inner is None:
+            result = func(*args, **kwargs)
+        else:
+            result = self._inner.call(func, types, name, args, kwargs)
+        if (name in _ESCAPES or name in STOPS) and args and isinstance(args[0], Tensor):
             recorder.method(name, args[0], result, sys._getframe(1))
         return result

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.check import FlatFunction, Handler, InterceptedCall, Role
 from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.calls import (
-    COPYING_GRADIENT_STOPS,
+    COPYING_STOPS,
     ESCAPES,
-    GRADIENT_STOPS,
     SCALAR_ESCAPES,
+    STOPS,
     mapped,
     name_of,
     tensors_within,
@@ -24,7 +24,7 @@ from derivant._backends.torch.core.internals import functions
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._util.source import Line, calling_line, definition, in_package
 
-_STOPS = GRADIENT_STOPS | COPYING_GRADIENT_STOPS
+_CUTS = STOPS | COPYING_STOPS
 _ESCAPES = ESCAPES | SCALAR_ESCAPES
 """Not the pointers: the address of a replaced tensor would be of no use to the caller."""
 _NO_ARITHMETIC = {
@@ -116,7 +116,7 @@ class _Interceptor(TorchFunctionMode):
         if self._in_handler or name in _NO_ARITHMETIC or "out" in kwargs:
             return func(*args, **kwargs)
         label = name.strip("_")
-        role = Role.CUT if name in _STOPS else Role.BUILT_IN
+        role = Role.CUT if name in _CUTS else Role.BUILT_IN
         if internals.operator_namespace(func) not in (None, "aten", "prims"):
             label, role = str(func).removesuffix(".default"), Role.CUSTOM
         if not args or not _is_floating(args[0]):

@@ -14,7 +14,7 @@ from derivant._backends.explain import recorded_by
 from derivant._backends.torch.core import internals, selftest
 from derivant._backends.torch.core.calls import (
     ESCAPES,
-    GRADIENT_STOPS,
+    STOPS,
     name_of,
     overwritten,
     tensors_within,
@@ -22,11 +22,11 @@ from derivant._backends.torch.core.calls import (
 from derivant._backends.torch.core.internals import functions, hooks
 from derivant._backends.torch.explain.ledger import Ledger
 from derivant._backends.torch.explain.run import ExplainRun, ExplainStandIns
-from derivant._backends.torch.ops.flops import flops
+from derivant._backends.torch.ops.operation import call_of
 from derivant._ir.execution import NAMED, Execution, Op, Phase, Region, Value, summary
 from derivant._util.source import calling_line
 
-_WITHOUT_OPERATOR = GRADIENT_STOPS | ESCAPES
+_WITHOUT_OPERATOR = STOPS | ESCAPES
 """Calls that belong in a picture, though no operator is recorded for them."""
 _FUSED = ("scaled_dot_product_attention", "multi_head_attention_forward", "lstm")
 _UNFUSED = (
@@ -290,7 +290,7 @@ class ExecutionRecorder:
         op = self.execution.op(schema.name, region, line, phase, inputs)
         outputs = tensors_within(result) or written
         op.outputs = [ledger.define(y, op, written=any(y is x for x in written)) for y in outputs]
-        op.flops = 0 if schema.views else flops(schema.name, args, tensors, outputs)
+        op.flops = 0 if schema.views else call_of(func, args, kwargs, outputs).flops
         if phase == "backward" and func is torch.ops.aten.add.Tensor and len(inputs) == 2:
             self.sums.append(op)
         self._record_numbers(op, outputs)

@@ -1,7 +1,9 @@
 """Recurrent layers, a step at a time. The fused kernels have no second derivative."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch.nn import functional
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import builtin_name
+from derivant._backends.torch.ops.table import FACTS
+from derivant._ir.operations import AnyCall
 
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -143,14 +147,34 @@ def twice_differentiable(func: Callable[..., Any], args: Sequence[Any]) -> Calla
         return func
     if not internals.has_saved_tensor_hooks():
         return STEPWISE[name]
-    rate = next((i for i, arg in enumerate(args) if type(arg) is float), None)
-    if rate is not None and args[rate] and args[rate + 1]:
+    if has_dropout(args):
         return func  # with dropout, a checkpoint would recompute other values than ours
     return partial(_beside_checkpoint, func, STEPWISE[name])
+
+
+def has_dropout(args: Sequence[Any]) -> bool:
+    """Among a layer's arguments, the rate is the only float, and `train` follows it."""
+    rate = next((i for i, arg in enumerate(args) if type(arg) is float), None)
+    return rate is not None and bool(args[rate] and args[rate + 1])
+
+
+def outside_checkpoint() -> AbstractContextManager[Any]:
+    """What autograd saves meanwhile is kept, and no checkpoint counts it."""
+    if not internals.has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def _beside_checkpoint(fused: Any, stepwise: Any, *args: Any, **kwargs: Any) -> Any:
     """The user's backward pass will recompute the fused layer, and expect what that saves."""
     fused(*args, **kwargs)
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+    with outside_checkpoint():
         return stepwise(*args, **kwargs)
+
+
+def _fused_layer_terms(call: AnyCall) -> list[int]:
+    x, from_input, from_hidden = (array.shape for array in call.inputs[:3])
+    return [*x[:-1], prod(from_input) + prod(from_hidden)]
+
+
+FACTS.declare("mkldnn_rnn_layer", multiply_adds=_fused_layer_terms)

@@ -1,6 +1,7 @@
 """A jaxpr as terms."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,20 +9,22 @@ import numpy as np
 
 from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.core.jaxprs import equations, walk
-from derivant._backends.jax.core.keys import structure
-from derivant._backends.jax.core.values import is_floating, spec_of
-from derivant._ir.functions import COMPARISONS, FUNCTIONS
+from derivant._backends.jax.core.keys import equation_key, read_rule, structure
+from derivant._backends.jax.core.values import spec_of
+from derivant._backends.jax.ops.primitive import call_of
+from derivant._ir.functions import COMPARISONS
 from derivant._ir.specs import Array, Spec, is_inexact
-from derivant._ir.terms import Expression, NativeOp, Term, called, filled, number_in, unused
-
-_ALIASES = {"add_any": "add"}
-_LINEAR = {
-    *("slice", "dynamic_slice", "gather", "rev", "reduce_sum", "cumsum", "convert_element_type"),
-    *("split", "unstack", "real", "imag", "conj", "fft", "broadcast_in_dim", "reshape", "tile"),
-}
-_JOINTLY = {"pad": (0, 1), "dynamic_update_slice": (0, 1), "scatter-add": (0, 2), "complex": (0, 1)}
-_BILINEAR = ("dot_general", "conv_general_dilated")
-_MASKS = ("clamp", "select_n", "custom_jvp_call", "reduce_max", "reduce_min", "cond")
+from derivant._ir.terms import (
+    Expression,
+    NativeOp,
+    Term,
+    called,
+    filled,
+    linear_arguments,
+    number_in,
+    slice_text,
+    unused,
+)
 
 
 def lift(closed: Any, *, smooth: bool) -> Expression:
@@ -59,70 +62,80 @@ class _Lifter:
         name, specs = eqn.primitive.name, [spec_of(var.aval) for var in eqn.outvars]
         if (body := internals.called(eqn)) and (self._smooth or name not in internals.CHECKPOINTS):
             return self.jaxpr(body, args)
+        if self._smooth and name == "pow" and args[1].spec.dtype != specs[0].dtype:
+            return [Term("pow", [args[0], _converted(args[1], specs[0].dtype)], specs[0])]
         if len(specs) == 1 and (term := _common(eqn, args, specs[0])):
             return [term]
-        inner = {other.primitive.name for other in equations(eqn)}
+        inner, call = list(equations(eqn)), call_of(eqn)
+        bounded = self._smooth and all(map(_is_bounded, inner))
+        names = {other.primitive.name for other in inner}
         native = NativeOp(
             internals.custom_function(eqn.params)[0] if "call_jaxpr" in eqn.params else name,
-            _key(eqn),
+            equation_key(eqn),
             lambda *arrays: internals.bind_equation(eqn, arrays),
             specs,
             effect=bool(eqn.effects),
-            linear=_linear(eqn),
-            forward=not any(other.startswith("custom_vjp") for other in inner),
-            masks=name in _MASKS,
-            custom=any(other.startswith("custom_") for other in inner),
+            facts=replace(call.facts, bounded=bounded),
+            linear=linear_arguments(call),
+            forward=_has_forward_mode(eqn),
+            custom=any(other.startswith("custom_") for other in names),
             index=_subscript(**eqn.params) if name == "slice" else "",
         )
-        call, results = called(native, args)
-        self.effects += [call] * native.effect
+        term, results = called(native, args)
+        if native.effect:
+            self.effects.append(term)
         return results
+
+
+def _converted(term: Term, dtype: str) -> Term:
+    def convert(x: Array) -> list[Array]:
+        return [jax.lax.convert_element_type(x, dtype)]
+
+    name, specs = "convert_element_type", [Spec(term.spec.shape, dtype)]
+    return called(NativeOp(name, (name, dtype), convert, specs, linear=((0,),)), [term])[1][0]
 
 
 def _subscript(start_indices: Any, limit_indices: Any, strides: Any) -> str:
     axes = zip(start_indices, limit_indices, strides or [1] * len(start_indices), strict=True)
-    parts = (f"{a}" if b == a + 1 else f"{a}:{b}" + f":{step}" * (step != 1) for a, b, step in axes)
+    parts = [
+        f"{start}" if stop == start + 1 else slice_text(start, stop, step)
+        for start, stop, step in axes
+    ]
     return f"[{', '.join(parts)}]"
 
 
-def _linear(eqn: Any) -> tuple[tuple[int, ...], ...]:
+def _has_forward_mode(eqn: Any) -> bool:
+    name, bodies = eqn.primitive.name, internals.bodies(eqn.params)
+    # Out of bounds, an unchecked gather clamps its index, but its transpose drops the entry.
+    unchecked = eqn.params.get("mode") is jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    if unchecked or name.startswith("custom_vjp"):
+        return False
+    if name == "custom_jvp_call":
+        return True
+    if name == "custom_linear_solve":
+        product, transposed = internals.solve_products(eqn.params)
+        if structure(product) == structure(transposed):
+            return False  # a matrix declared symmetric stands for its transpose, even if it is not
+        bodies = [internals.opened(product)[0]]  # the solver is never differentiated
+    return all(_has_forward_mode(inner) for body in bodies for inner in body.eqns)
+
+
+def _is_bounded(eqn: Any) -> bool:
+    """Its body, if it has one, is judged apart."""
     name = eqn.primitive.name
-    if name in _BILINEAR:
-        return (0,), (1,)
-    if name in ("concatenate", "stack"):
-        return (tuple(range(len(eqn.invars))),)
-    if name == "gather" and eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
-        return ()
-    return ((0,),) if name in _LINEAR else (_JOINTLY[name],) if name in _JOINTLY else ()
-
-
-def _key(eqn: Any) -> Hashable:
-    """Each call of a function with a custom rule has new parameters, so the rule itself is read."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return eqn.primitive, structure(eqn.params)
-    body = structure(eqn.params, bodies_only=True), internals.rule_source(eqn.params)
-    if internals.has_jaxs_rule(eqn.params):
-        return body
-    moving = range(eqn.params["num_consts"], len(eqn.invars))
-    try:
-        rule = internals.rule_of(eqn, [i for i in moving if is_floating(eqn.invars[i].aval)])
-    except Exception:  # a rule that nothing has needed may be unable to run
-        return object()
-    for inner in (e for top in internals.opened(rule)[0].eqns for e in equations(top)):
-        if inner.primitive.name.startswith(("custom_jvp", "custom_vjp")) and not (
-            inner.primitive is eqn.primitive
-            and (
-                internals.rule_source(inner.params) == body[1]
-                or internals.has_jaxs_rule(inner.params)
-            )
-        ):
-            return object()
-    return body, structure({"call_jaxpr": rule}, bodies_only=True)
+    if not any(is_inexact(spec_of(var.aval).dtype) for var in eqn.outvars):
+        return True
+    if name == "custom_jvp_call":
+        rule = read_rule(eqn)
+        return rule is not None and all(map(_is_bounded, rule.others))
+    if name == "div":
+        return internals.is_literal(eqn.invars[1])
+    return name in internals.CALLS or call_of(eqn).facts.bounded
 
 
 def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:
     """The equation as an operation that every framework has, if it is one."""
-    name, params = _ALIASES.get(eqn.primitive.name, eqn.primitive.name), eqn.params
+    name, params, common = eqn.primitive.name, eqn.params, call_of(eqn).facts.common
     placed = params.get("sharding") is not None or params.get("out_sharding") is not None
     if placed or not args or spec.dtype.startswith(("key<", "float0")):
         return None
@@ -133,7 +146,7 @@ def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:
             marked = scopes and scopes[-1].startswith(markers.LABEL)
             label = marked and not internals.is_transposed(eqn) and markers.label_in(scopes[-1])
             return Term("label", args, spec, label) if label else x
-        case "stop_gradient":
+        case _ if common == "stop":
             return Term("stop", args, spec)
         case "convert_element_type" if x.spec == spec:
             return x
@@ -160,9 +173,9 @@ def _common(eqn: Any, args: list[Term], spec: Spec) -> Term | None:
             return Term("where", [x, args[2], args[1]], spec)
     if not is_inexact(x.spec.dtype) or any(arg.spec.dtype != x.spec.dtype for arg in args):
         return None
-    if name in ("integer_pow", "square"):
+    if common == "power":
         return Term("power", args, spec, params.get("y", 2))
     plain = all(value is None for value in params.values())
-    if plain and name in FUNCTIONS and (name in COMPARISONS or spec.dtype == x.spec.dtype):
-        return Term(name, args, spec)
+    if plain and common and (common in COMPARISONS or spec.dtype == x.spec.dtype):
+        return Term(common, args, spec)
     return None

@@ -1,6 +1,7 @@
 """One call of an ATen operator as terms."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,23 +10,18 @@ from torch.compiler import is_dynamo_compiling
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
-from derivant._ir.functions import COMPARISONS, FUNCTIONS
+from derivant._backends.torch.core.tensors import MemoryLayout, is_floating, is_plain
+from derivant._backends.torch.ops.indexing import permutation
+from derivant._backends.torch.ops.operation import Operator
+from derivant._backends.torch.ops.table import SMOOTH
+from derivant._ir.functions import COMPARISONS, PLAIN_FLOATS
+from derivant._ir.operations import UNKNOWN, AnyCall, Call
 from derivant._ir.specs import Spec, is_inexact
-from derivant._ir.terms import NativeOp, Term, filled
+from derivant._ir.terms import NativeOp, Term, called, filled, linear_arguments, slice_text
 
-NAMES = {"logistic": "sigmoid", "max": "maximum", "min": "minimum"}
-NAMES |= {"tanh_slope": "tanh_backward", "logistic_slope": "sigmoid_backward"}
-_COMMON = {NAMES.get(op, op): op for op in FUNCTIONS}
-_SAME = ("clone", "alias", "lift_fresh", "lift_fresh_copy", "detach")
-_RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
-_LINEAR = {
-    *("select", "slice", "sum", "mean", "cumsum", "flip", "roll", "repeat", "index", "gather"),
-    *("index_select", "unbind", "split", "split_with_sizes", "diagonal", "tril", "triu", "take"),
-    *("select_backward", "slice_backward", "diag_embed", "_to_copy", "view_as_real", "_conj"),
-}
-_BILINEAR = ("mm", "bmm", "mv", "dot", "mul")
-_MASKS = ("relu", "clamp", "hardtanh", "threshold", "masked_fill", "amax", "amin", "max", "min")
+Run = Callable[..., list[Tensor]]
+_SAVES_IF_TRACKED = ("mkldnn_rnn_layer", "_sparse_mm_reduce_impl")
+"""They leave out what their backward operators read, unless autograd is recording them."""
 
 
 def _frozen(value: Any) -> Hashable:
@@ -41,12 +37,12 @@ def _frozen(value: Any) -> Hashable:
 
 
 def terms_within(value: Any) -> list[Term]:
-    found: list[Term] = []
-    mapped(lambda x: found.append(x) if isinstance(x, Term) else None, value)
-    return found
+    terms: list[Term] = []
+    mapped(lambda x: terms.append(x) if isinstance(x, Term) else None, value)
+    return terms
 
 
-def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., list[Tensor]]:
+def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Run:
     """A function of the tensors that are to replace the terms among these arguments."""
     count, direct = len(terms_within((args, kwargs))), internals.callable_of(function)
     rest = args[count:]
@@ -66,81 +62,139 @@ def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[...,
     return run
 
 
+def in_traced_layouts(run: Run, tensors: Sequence[Tensor]) -> Run:
+    """Terms have no layout, but a kernel may count on the `contiguous()` that came before it."""
+    restorers = list(map(_layout_restorer, tensors))
+
+    def laid_out(*given: Tensor) -> list[Tensor]:
+        return run(*[restore(x) for restore, x in zip(restorers, given, strict=True)])
+
+    return laid_out
+
+
+def _layout_restorer(traced: Tensor) -> Callable[[Tensor], Tensor]:
+    if not is_plain(traced) or traced.is_conj() or traced.is_neg():
+        return lambda x: x
+    if traced.is_contiguous():
+        if traced.is_complex():
+            return lambda x: x.resolve_conj().contiguous()
+        return lambda x: x.contiguous()
+    axes = sorted(range(traced.ndim), key=traced.stride, reverse=True)
+    layout = MemoryLayout.of(traced)
+    permuted = layout._replace(
+        shape=tuple(layout.shape[axis] for axis in axes),
+        strides=tuple(layout.strides[axis] for axis in axes),
+    )
+    if not permuted.is_contiguous:
+        return lambda x: x.resolve_conj()
+    inverse = [axes.index(axis) for axis in range(traced.ndim)]
+    return lambda x: x.resolve_conj().permute(axes).contiguous().permute(inverse)
+
+
+def _as_if_tracked(run: Run, *tensors: Tensor) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return run(*tensors)
+    with torch.inference_mode(False), torch.enable_grad():
+        copies = [x.detach().clone().requires_grad_(is_floating(x)) for x in tensors]
+        return [y.detach() for y in run(*copies)]
+
+
 def native(
-    name: str, function: Any, args: Any, kwargs: Any, specs: Sequence[Spec], **facts: Any
+    name: str,
+    function: Any,
+    given: Any,
+    specs: Sequence[Spec],
+    operands: Sequence[Tensor],
+    **traits: Any,
 ) -> NativeOp:
-    count = len(terms_within((args, kwargs)))
+    """`given` is the arguments and keywords, and `operands` the tensors behind their terms."""
+    args, kwargs = given
+    run, facts, index = bound(function, args, kwargs), UNKNOWN, ""
     linear: tuple[tuple[int, ...], ...] = ()
-    if count and not facts.get("custom"):
-        if name in _LINEAR:
-            linear = ((0,),)
-        elif name in ("cat", "stack"):
-            linear = (tuple(range(count)),)
-        elif name in _BILINEAR and count == 2:
-            linear = (0,), (1,)
-    key = function, _frozen((args, kwargs))
-    run = bound(function, args, kwargs)
-    facts |= {
-        "masks": name.startswith(_MASKS),
-        "settings": tuple((i, x) for i, x in enumerate(args) if type(x) in (int, float)),
-        "index": "" if facts.get("custom") else _subscript(name, args),
-    }
-    return NativeOp(name, key, run, specs, linear=linear, **facts)
+    if internals.operator_namespace(function) == "aten":
+        call = _call_of(function, given, specs)
+        facts, linear, index = call.facts, linear_arguments(call), _subscript(call)
+        if name in _SAVES_IF_TRACKED:
+            run = partial(_as_if_tracked, run)
+    return NativeOp(
+        name,
+        (function, _frozen(given)),
+        run if facts.any_strides else in_traced_layouts(run, operands),
+        specs,
+        facts=facts,
+        linear=linear,
+        settings=tuple((i, x) for i, x in enumerate(args) if type(x) in (int, float)),
+        index=index,
+        **traits,
+    )
 
 
-def _subscript(name: str, args: Any) -> str:
-    if name not in ("select", "slice") or len(args) < 3:
+def _call_of(func: Any, given: Any, specs: Sequence[Spec]) -> AnyCall:
+    op, terms = Operator.of(func, internals.schema(func).bound(*given), Term)
+    return Call(op, [term.spec for term in terms], specs)
+
+
+def _converted(x: Term, dtype: str) -> Term:
+    if x.spec.dtype == dtype:
+        return x
+    run = bound(torch.Tensor.to, (x, getattr(torch, dtype)), {})
+    specs = [Spec(x.spec.shape, dtype)]
+    cast = NativeOp("to", ("to", dtype), run, specs, facts=SMOOTH, linear=((0,),))
+    return called(cast, [x])[1][0]
+
+
+def _subscript(call: AnyCall) -> str:
+    if call.op.name not in ("select", "slice"):
         return ""
-    shape = args[0].spec.shape
-    chosen: Any = range(shape[args[1]])[args[2] if name == "select" else slice(*[*args, None][2:5])]
-    if isinstance(chosen, range):
-        chosen = f"{chosen.start}:{chosen.stop}" + f":{chosen.step}" * (chosen.step != 1)
-    return f"[{':, ' * (args[1] % len(shape))}{chosen}]"
+    shape, axis = call["self"].shape, call["dim"]
+    whole_axes = ":, " * (axis % len(shape))
+    if call.op.name == "select":
+        return f"[{whole_axes}{call['index'] % shape[axis]}]"
+    chosen = range(shape[axis])[call["start"] : call["end"] : call["step"]]
+    return f"[{whole_axes}{slice_text(chosen.start, chosen.stop, chosen.step)}]"
 
 
-def common(name: str, args: Sequence[Any], kwargs: dict[str, Any], spec: Spec) -> Term | None:
+def common(func: Any, given: Any, spec: Spec) -> Term | None:
     """The call as an operation that every framework has, if it is one."""
-    x = args[0] if args else None
-    family = name.removeprefix("new_").removesuffix("_like")
-    if family in _FILLS:
-        return filled(_FILLS[family], spec)
-    if family in ("full", "fill", "scalar_tensor") and not isinstance(args[-1], Term):
-        return filled(
-            torch.tensor(args[-1], dtype=getattr(torch, spec.dtype), device="cpu").item(), spec
-        )
-    if isinstance(x, Term):
-        rank = len(x.spec.shape)
-        if name in _SAME and x.spec == spec:
-            return x
-        if name in _RESHAPES and x.spec.dtype == spec.dtype:
-            return Term("reshape", [x], spec)
-        if name == "expand":
-            return Term("broadcast", [x], spec)
-        if name in ("copy", "fill") and args[1].spec.dtype == spec.dtype:
-            fits = len(args[1].spec.shape) <= len(spec.shape)
+    (args, kwargs), call = given, _call_of(func, given, [spec])
+    facts, x = call.facts, args[0] if args else None
+    number = call[facts.fill] if isinstance(facts.fill, str) else facts.fill
+    if isinstance(number, int | float | complex):
+        return filled(_rounded(number, spec.dtype), spec)
+    match facts.common:
+        case "empty":
+            return filled(0, spec)
+        case "copy":
+            return x if isinstance(x, Term) and x.spec == spec else None
+        case "assign":
+            source = args[1].spec
+            fits = source.dtype == spec.dtype and len(source.shape) <= len(spec.shape)
             return Term("broadcast", [args[1]], spec) if fits else None
-        if name in ("t", "transpose", "permute"):
-            axes = list(range(rank))
-            if name == "permute":
-                axes = [axis % rank for axis in args[1]]
-            elif rank > 1:
-                a, b = args[1:] or (0, 1)
-                axes[a], axes[b] = axes[b], axes[a]
-            return Term("transpose", [x], spec, tuple(axes))
-    return _elementwise(name, list(args), kwargs, spec)
+        case "reshape" | "broadcast":
+            return Term(facts.common, args[:1], spec)
+        case "transpose":
+            return Term("transpose", args[:1], spec, permutation(call))
+    return _elementwise(call.op.name, facts.common, list(args), kwargs, spec)
 
 
-def _elementwise(name: str, args: list[Any], kwargs: dict[str, Any], spec: Spec) -> Term | None:
+def _rounded(number: complex, dtype: str) -> Any:
+    return torch.tensor(number, dtype=getattr(torch, dtype), device="cpu").item()
+
+
+def _elementwise(
+    name: str, op: str | None, args: list[Any], kwargs: dict[str, Any], spec: Spec
+) -> Term | None:
     if name in ("add", "sub", "rsub") and len(args) == 3 and args[2] == 1:
         args.pop()
     if name == "rsub":
-        name, args = "sub", args[::-1]
+        op, args = "sub", args[::-1]
     elif name == "reciprocal":
-        name, args = "div", [1, *args]
-    if name not in _COMMON or kwargs not in ({}, {"alpha": 1}):
+        op, args = "div", [1, *args]
+    if op is None or kwargs not in ({}, {"alpha": 1}):
         return None
-    op = _COMMON[name]
-    operands = args[op == "where" :]
+    if op == "pow" and spec.dtype in PLAIN_FLOATS and all(isinstance(x, Term) for x in args):
+        args = [_converted(x, spec.dtype) for x in args]  # as in x ** arange(n)
+    operands = args[1:] if op == "where" else args
     dtypes = {x.spec.dtype for x in operands if isinstance(x, Term)}
     dtype = dtypes.pop() if len(dtypes) == 1 else ""
     if not is_inexact(dtype) or (op not in COMPARISONS and dtype != spec.dtype):
@@ -153,9 +207,6 @@ def _elementwise(name: str, args: list[Any], kwargs: dict[str, Any], spec: Spec)
         return None  # a Python number keeps more digits than these hold
 
     def operand(x: Any) -> Term:
-        if isinstance(x, Term):
-            return x
-        rounded = torch.tensor(x, dtype=getattr(torch, dtype), device="cpu").item()
-        return filled(rounded, Spec((), dtype))
+        return x if isinstance(x, Term) else filled(_rounded(x, dtype), Spec((), dtype))
 
     return Term(op, list(map(operand, args)), spec)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from derivant._backends.explain import recorded_by
 from derivant._backends.staging import UntraceableError
 from derivant._backends.torch.capture.terms import lift
-from derivant._backends.torch.capture.terms.aliases import Aliases, Held
+from derivant._backends.torch.capture.terms.aliases import Aliases, Held, straight_through
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
@@ -21,18 +21,21 @@ from derivant._backends.torch.core.calls import (
     name_of,
     overwritten,
     resolves_view,
+    scalar_indices,
     tensors_within,
 )
 from derivant._backends.torch.core.internals import functions, hooks
 from derivant._backends.torch.core.snapshot import Snapshot
 from derivant._backends.torch.core.tensors import spec_of
+from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
 from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
 from derivant._util.errors import BadStateError
 from derivant._util.source import calling_line
 
 aten = torch.ops.aten
-_SHAPE_ONLY = ("rand_like", "randn_like", "randint_like")
+_BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
+"""PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
 _NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
@@ -47,8 +50,8 @@ class Tracer:
         """What a gradient can flow to, and all that has been found to lead there."""
         self._examined = set(self.inputs)
         self._leaves = set(map(id, arrays))
-        self._resolved: dict[int, Tensor] = {}
-        """The original of each copy that `resolves_view` tells of."""
+        self._tracked_copies: set[int] = set()
+        """The ids of copies that pass gradients on, whether or not they `require_grad`."""
         self._spoilt: dict[Term, UntraceableError] = {}
         """What cannot be computed again outside the custom function that made it."""
         self._inside: tuple[int, set[Held]] | None = None
@@ -97,11 +100,17 @@ class Tracer:
                     self._live.add(part)
         return term in self._live
 
-    def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
+    def _is_tracked(self, tensor: Tensor, held: Held) -> bool:
         """Autograd passes nothing back through what is detached, or read without grad mode."""
-        tensor = self._resolved.get(id(tensor), tensor)
         own = id(tensor) in self._leaves or held.term.op == "constant"
-        if torch.is_grad_enabled() and tensor.requires_grad and (own or not tensor.is_leaf):
+        has_history = tensor.requires_grad and (own or not tensor.is_leaf)
+        return torch.is_grad_enabled() and (has_history or id(tensor) in self._tracked_copies)
+
+    def detached(self, tensor: Tensor) -> None:
+        self._tracked_copies.discard(id(internals.unwrapped(tensor)))
+
+    def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
+        if self._is_tracked(tensor, held):
             return lambda term: term
         return lambda term: Term("stop", [term], term.spec) if self._is_live(term) else term
 
@@ -131,6 +140,20 @@ class Tracer:
             for term in terms
         )
 
+    def subscript(self, table: Tensor, index: Any) -> Tensor:
+        """`table[index]`, where PyTorch would read each scalar tensor of the index in Python."""
+        items, source = list(index) if isinstance(index, tuple) else [index], table
+        for position, axis in scalar_indices(items, table.ndim):
+            if not self.is_fixed([items[position]]):
+                table = table[(*[slice(None)] * axis, items[position].long()[None])]
+                items[position] = 0
+        if table is source:
+            return table[index]
+        for tensor in source, table:  # PyTorch would have given a view, and this is a copy
+            held = self.aliases.find(internals.unwrapped(tensor))
+            held.base.sealed = "a tensor that shares memory with one indexed by a scalar tensor"
+        return table[tuple(items)]
+
     def _apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._inside is not None or internals.in_functorch():
             return proceed(cls, *args, **kwargs)
@@ -150,14 +173,14 @@ class Tracer:
         error = UntraceableError.because(self._call, problem, calling_line())
         self._spoilt.update(dict.fromkeys(inner, error))
         outputs = tensors_within(result)
-        facts = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
+        traits = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
         op = lift.native(
             cls.__name__,
             functions.real_apply(cls),
-            given[0],
-            given[1],
+            given,
             list(map(spec_of, outputs)),
-            **facts,
+            tensors_within((args, kwargs)),
+            **traits,
         )
         for tensor, term in zip(outputs, self._called(op, given), strict=True):
             self.aliases.define(tensor, term, shared=True)
@@ -165,20 +188,29 @@ class Tracer:
 
     def _called(self, native: NativeOp, args: Any) -> list[Term]:
         call, results = called(native, lift.terms_within(args))
-        self.effects += [call] * native.effect
+        if native.effect:
+            self.effects.append(call)
         return results
 
     def _terms(
-        self, func: Any, name: str, args: Any, kwargs: Any, outputs: Any, **facts: bool
-    ) -> Any:
-        specs = list(map(spec_of, outputs))
-        if len(specs) == 1 and not facts.get("effect") and func.namespace == "aten":
+        self,
+        func: Any,
+        name: str,
+        given: Any,
+        operands: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        **traits: bool,
+    ) -> list[Term]:
+        """`given` is the call's arguments and keywords, with a term for each of `operands`."""
+        args, specs = given[0], list(map(spec_of, outputs))
+        if len(specs) == 1 and not traits.get("effect") and func.namespace == "aten":
             plain = outputs[0].layout is torch.strided and outputs[0].device == self._device
-            if plain and (term := lift.common(name, args, kwargs, specs[0])):
+            plain = plain and not resolves_view(name, operands)
+            if plain and (term := lift.common(func, given, specs[0])):
                 return [term]
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
             func = aten.reshape.default
-        return self._called(lift.native(name, func, args, kwargs, specs, **facts), (args, kwargs))
+        return self._called(lift.native(name, func, given, specs, operands, **traits), given)
 
     def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.refuse(f"it uses torch's `{func.__name__}`")
@@ -194,14 +226,15 @@ class Tracer:
         for argument in (*args, *kwargs.values()):
             self.snapshot.keep_generator(argument)
         selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
-        deciding = tensors[name in ("index", "masked_select") :]
+        deciding = tensors[1:] if name in ("index", "masked_select") else tensors
         if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
             self.refuse(f"the shape of what `{name}` gives depends on values")
         given = mapped(self.read, (args, kwargs))
-        if name in _SHAPE_ONLY:
+        if schema.random and FACTS.fixed(name).shape_only:
             given = (filled(0, given[0][0].spec), *given[0][1:]), given[1]
         if written := overwritten(func, args, kwargs):
             return self._write(func, args, kwargs, given, written)
+        # Found before the call, since an operator such as `squeeze_` changes the layout.
         helds = list(map(aliases.find, tensors))
         stopper = self._stopper(tensors[0], helds[0]) if schema.views and tensors else None
         result = func(*args, **kwargs)
@@ -210,13 +243,13 @@ class Tracer:
             if not self.is_fixed(tensors) and not name.startswith(("is_same", "sym_", "_has")):
                 self.refuse("Python reads a value")
             return result
-        if resolves_view(name, args):
-            self._resolved[id(result)] = args[0]
+        if name in _BELOW_AUTOGRAD and self._is_tracked(tensors[0], helds[0]):
+            self._tracked_copies.add(id(result))
         if stopper is not None and all(map(aliases.knows, outputs)):
-            self._views(func, given, outputs, helds[0], stopper)
+            self._views(func, given, tensors, outputs, helds[0], stopper)
             return result
         draws = schema.draws(schema.bound(args, kwargs))
-        terms = self._terms(func, name, given[0], given[1], outputs, effect=draws or not outputs)
+        terms = self._terms(func, name, given, tensors, outputs, effect=draws or not outputs)
         for tensor, term in zip(outputs, terms, strict=True):
             aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
         return result
@@ -236,7 +269,9 @@ class Tracer:
         self.aliases.define(tensor, self._checked(term))
         return tensor
 
-    def _views(self, func: Any, given: Any, outputs: Any, parent: Held, stopper: Any) -> None:
+    def _views(
+        self, func: Any, given: Any, operands: Any, outputs: Any, parent: Held, stopper: Any
+    ) -> None:
         name = internals.schema(func).name
         if name == "as_strided":
             self.aliases.strided(outputs[0], parent.base)
@@ -248,24 +283,37 @@ class Tracer:
 
         def derive(term: Term) -> list[Term]:
             args = stopper(term), *given[0][1:]
-            return self._terms(functional, name, args, given[1], outputs, views=True)
+            return self._terms(functional, name, (args, given[1]), operands, outputs, views=True)
 
         for i, (tensor, term) in enumerate(zip(outputs, derive(parent.current()), strict=True)):
             self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term)  # type: ignore[misc]
 
+    def _kept_histories(
+        self, name: str, written: Sequence[Tensor], helds: Sequence[Held]
+    ) -> dict[Held, Term]:
+        """The bases that get new values but keep their gradients, each with its present term."""
+        histories = {}
+        for tensor, held in zip(written, helds, strict=True):
+            base, seen = held.base, torch.is_grad_enabled() and tensor.requires_grad
+            if seen or not base.tensor.requires_grad or not self._is_live(base.term):
+                continue
+            # Under `no_grad`, autograd raises if it had saved the old value. A write through
+            # `.data` changes what it saved, which terms cannot express.
+            if base.given or not tensor.requires_grad:
+                problem = f"`{name}` overwrites a tensor without autograd's knowledge"
+                raise BadStateError._at(self._call, problem, "work on a detached clone.")
+            histories[base] = base.term
+        return histories
+
     def _write(self, func: Any, args: Any, kwargs: Any, given: Any, written: list[Tensor]) -> Any:
         schema, helds = internals.schema(func), list(map(self.aliases.find, written))
-        places = [
-            i for i, x in enumerate(tensors_within((args, kwargs))) if any(x is y for y in written)
-        ]
+        operands = tensors_within((args, kwargs))
+        places = [i for i, x in enumerate(operands) if any(x is y for y in written)]
         outside = [held for held in helds if held.base.given]
-        if any(held.base.sealed for held in helds):
-            self.refuse(f"`{schema.name}` overwrites what a custom function passed through")
-        for tensor, held in zip(written, helds, strict=True):
-            unseen = not (torch.is_grad_enabled() and tensor.requires_grad)
-            if unseen and held.base.tensor.requires_grad and self._is_live(held.base.term):
-                problem = f"`{schema.name}` overwrites a tensor without autograd's knowledge"
-                raise BadStateError._at(self._call, problem, "work on a detached clone.")
+        for held in helds:
+            if held.base.sealed:
+                self.refuse(f"`{schema.name}` overwrites {held.base.sealed}", "work on a clone.")
+        histories = self._kept_histories(schema.name, written, helds)
         for held in outside:
             if held.base.term.op == "input" or held.layout != held.base.layout:
                 problem = (
@@ -276,7 +324,7 @@ class Tracer:
         result = func(*args, **kwargs)
         fresh = [y for y in tensors_within(result) if not any(y is x for x in written)]
         simple = not outside and schema.written == ("self",) and not fresh and not schema.random
-        dtypes = {x.dtype for x in tensors_within((args, kwargs)) if x.is_floating_point()}
+        dtypes = {x.dtype for x in operands if x.is_floating_point()}
         if (
             simple
             and schema.functional is not None
@@ -284,7 +332,7 @@ class Tracer:
             and written[0].dtype in dtypes
             and schema.name not in _COMPARISONS
         ):
-            terms = self._terms(schema.functional, schema.name, given[0], given[1], written)
+            terms = self._terms(schema.functional, schema.name, given, operands, written)
         else:
             real = {
                 place: x
@@ -292,12 +340,15 @@ class Tracer:
                 if held.base.given
             }
             call = lift.bound(func, *given)
-            run = partial(_on_copies, call, places[: len(written)], real)
+            on_copies = partial(_on_copies, call, places[: len(written)], real)
+            run = lift.in_traced_layouts(on_copies, operands)
             specs = list(map(spec_of, (*written, *fresh)))
             effect = bool(outside) or schema.random
             terms = self._called(NativeOp(schema.name, object(), run, specs, effect), given)
         for held, term in zip(helds, terms, strict=False):
             self.aliases.write(held, self._checked(term))
+        for base, before in histories.items():
+            base.term = straight_through(before, base.term)
         for tensor, term in zip(fresh, terms[len(written) :], strict=True):
             self.aliases.define(tensor, self._checked(term))
         return result
@@ -329,6 +380,10 @@ class _Functions(TorchFunctionMode):
         name = name_of(func)
         if name in ESCAPES and not self._tracer.is_fixed(args[:1]):
             self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
+        if func is Tensor.__getitem__:
+            return self._tracer.subscript(*args)
+        if name == "detach_":
+            self._tracer.detached(args[0])
         if name == "register_hook":
             self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
         if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
