@@ -118,6 +118,76 @@ def test_tight_torch_patterns(name):
     assert_tight(TORCH, TORCH_TIGHT[name], TORCH.random(6, 6))
 
 
+def sparse_matrix():
+    return (torch.eye(12) + torch.eye(12).roll(3, 0) * 2).double()
+
+
+def systems(x):
+    return x + 3 * (torch.eye(3) if torch.is_tensor(x) else jnp.eye(3))
+
+
+BLOCKWISE = {
+    "cross": (TORCH, lambda x: torch.linalg.cross(x[:, 0], x[:, 1].sin())),
+    "det": (TORCH, lambda x: torch.linalg.det(systems(x))),
+    "slogdet": (TORCH, lambda x: torch.linalg.slogdet(systems(x))[1]),
+    "inv": (TORCH, lambda x: torch.linalg.inv(systems(x))),
+    "solve": (TORCH, lambda x: torch.linalg.solve(systems(x), x.sin())),
+    "solve for vectors": (TORCH, lambda x: torch.linalg.solve(systems(x), x[:, 0].sin())),
+    "cholesky": (TORCH, lambda x: torch.linalg.cholesky(systems(x @ x.mT))),
+    "matrix_exp": (TORCH, lambda x: torch.linalg.matrix_exp(x * torch.arange(12)[:, None, None])),
+    "JAX cross": (JAX, lambda x: jnp.cross(x[:, 0], jnp.sin(x[:, 1]))),
+    "JAX inv": (JAX, lambda x: jnp.linalg.inv(systems(x))),
+    "JAX slogdet": (JAX, lambda x: jnp.linalg.slogdet(systems(x))[1]),
+    "JAX solve": (JAX, jax.vmap(lambda x: jnp.linalg.solve(systems(x), jnp.sin(x[0])))),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKWISE)
+def test_batched_linear_algebra_gives_blocks(name):
+    kit, f = BLOCKWISE[name]
+    x = kit.random(12, 3, 3) / 2
+    expected = kit.jacobian(f, x)
+    for point in [x, x.clone().requires_grad_()] if kit is TORCH else [x]:
+        matrix = dv.jacobian(f, point).sparse()
+        close(dense(matrix), expected)
+        assert stored(matrix) <= expected.size / 12
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize(
+    "product",
+    [torch.sparse.mm, lambda a, x: a @ x[:, 0], lambda a, x: x.T @ a],
+    ids=["sparse.mm", "vector", "from the right"],
+)
+def test_a_product_with_a_sparse_matrix_has_its_pattern(layout, product):
+    x, matrix = TORCH.random(12, 2).requires_grad_(), sparse_matrix()
+    compressed = matrix.to_sparse(layout=layout)
+    plain = torch.mm if product is torch.sparse.mm else product
+    expected = torch.func.jacrev(lambda x: plain(matrix, x.sin()))(x)
+    result = dv.jacobian(lambda x: product(compressed, x.sin()), x).sparse()
+    close(dense(result), TORCH.numpy(expected).reshape(result.shape))
+    assert stored(result) == expected.count_nonzero()
+    gradients = [torch.autograd.grad(y.square().sum(), x)[0] for y in (result.values(), expected)]
+    close(*map(TORCH.numpy, gradients))
+
+
+def test_a_learned_sparse_matrix_keeps_its_gradient():
+    x, values = TORCH.random(12, 2), TORCH.random(12).requires_grad_()
+    matrix = torch.diag(values).to_sparse()
+    norm = dv.jacobian(lambda x: torch.sparse.mm(matrix, x), x).squared_norm()
+    close(TORCH.numpy(torch.autograd.grad(norm, values)[0]), 4 * TORCH.numpy(values))
+
+
+def test_a_pattern_that_is_dense_for_want_of_a_rule_warns_with_the_line():
+    def f(x):
+        return jax.scipy.linalg.solve(3 * jnp.eye(8), x, assume_a="pos")
+
+    with pytest.warns(RuntimeWarning, match="dense pattern.*custom_linear_solve") as caught:
+        dv.jacobian(f, JAX.random(8)).sparse()
+    assert f"test_sparse.py:{line_of(f, 1)}" in str(caught[0].message)
+
+
 def test_traced_indices_give_a_pattern_that_holds_for_any():
     run, x = jax.jit(lambda x, i: dv.jacobian(lambda x: x[i] ** 2, x).sparse()), JAX.random(6, 2)
     for order in ORDER, ORDER[::-1]:
@@ -253,7 +323,8 @@ def test_a_masked_infinity_stays_out_of_a_sparse_matrix(kit):
 def test_without_a_pattern_every_entry_is_stored(kit):
     f, x = kit.custom(lambda x: x * 1, lambda x, u: (kit.xp.tanh(u),)), kit.random(4)
     J = dv.jacobian(f, x)
-    close(dense(J.sparse()), np.tanh(1) * np.eye(4))
+    with pytest.warns(RuntimeWarning, match="dense pattern.*not known to be linear"):
+        close(dense(J.sparse()), np.tanh(1) * np.eye(4))
     assert "not known to be linear" in J.plan("sparse").notes[0]
 
 

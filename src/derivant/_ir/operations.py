@@ -58,6 +58,8 @@ class Facts:
 
     shape_only: bool = False
     """Whether it reads only the shapes of its operands."""
+    only_validates: bool = False
+    """Whether it has no result and no effect, but to raise an error for bad operands."""
     fill: float | str | None = None
     """The number that fills its result, or the name of the argument that does."""
     any_strides: bool = False

@@ -10,7 +10,7 @@ import numpy as np
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array
 from derivant._operators.estimate import Estimator
-from derivant._operators.matrix import Matrix, MemberCall, over_budget
+from derivant._operators.matrix import Matrix, MemberCall, over_budget, warn_once
 from derivant._operators.pattern import SPARSE_ENOUGH, Entries, Pattern, indices_of, pattern_of
 from derivant._operators.products import product
 from derivant._operators.routes.loop import linearity
@@ -36,6 +36,7 @@ def sparse_entries(matrix: Matrix, transposed: bool, request: MemberCall) -> tup
     xp, layout = matrix.xp, matrix.structure.layout
     (task, pattern), m, n = sparse_task(matrix, request), layout.outputs.size, layout.inputs.size
     values = matrix.compute(task, request)
+    _warn_if_rule_is_lacking(matrix, pattern, request)
     if isinstance(pattern, Pattern):
         rows, columns = pattern.entries
     else:
@@ -47,6 +48,21 @@ def sparse_entries(matrix: Matrix, transposed: bool, request: MemberCall) -> tup
         order = np.argsort(columns, kind="stable")
         return xp.take(values, order, 1), Entries(columns[order], rows[order])
     return values, Entries(rows, columns)
+
+
+def _warn_if_rule_is_lacking(
+    matrix: Matrix, pattern: Pattern | Reason, request: MemberCall
+) -> None:
+    """The user would otherwise take the matrix for one that really is dense."""
+    if isinstance(pattern, Reason):
+        why = pattern
+    elif pattern.lacks_rule and pattern.lost and pattern.density > SPARSE_ENOUGH:
+        why = pattern.lost._replace(text="it is not known which entries {op} reads")
+    else:
+        return
+    if not matrix.structure.layout.is_empty:
+        cause = why.explain(matrix.linearization.graph)
+        warn_once(matrix.structure, f"{request.call} gave a dense pattern, because {cause}")
 
 
 def estimate(

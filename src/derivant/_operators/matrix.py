@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, floor, log10
+from typing import Any
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.devices import capacity
@@ -148,15 +149,15 @@ class Matrix:
 def warn_of_fallback(
     structure: Structure, request: MemberCall, slow: str, fast: str, claim: str
 ) -> None:
+    because = f"the {fast} route could not show that {claim}"
+    warn_once(structure, f"{request.call} took the slower {slow} route, because {because}")
+
+
+def warn_once(structure: Structure, problem: str) -> None:
+    """At the user's line, and once for each structure, however many calls share it."""
     file, number = calling_line() or (__file__, 0)
-    warnings.warn_explicit(
-        f"derivant: {request.call} took the slower {slow} route, because the {fast} route could "
-        f"not show that {claim}.",
-        RuntimeWarning,
-        file,
-        number,
-        registry=structure.remember("warned", dict),
-    )
+    registry: dict[Any, Any] = structure.remember("warned", dict)
+    warnings.warn_explicit(f"derivant: {problem}.", RuntimeWarning, file, number, registry=registry)
 
 
 def over_budget(call: str, what: str, budget: int, least: float) -> MemoryBudgetError:

@@ -16,7 +16,7 @@ from derivant._linear.program import Program
 from derivant._linear.reach import Moves
 from derivant._linear.sparsity.detect import Detector, matrix_of, numbered_sources
 from derivant._linear.sparsity.sets import Links, TooDenseError, Unions, empty, links
-from derivant._linear.steps import Native
+from derivant._linear.steps import Native, Step
 from derivant._linear.work import totals
 from derivant._operators.moves import probe
 from derivant._operators.structure import Indices, Structure
@@ -43,6 +43,8 @@ class Pattern:
     units: Any
     """1 or 1j, for each row of `matrix`."""
     lost: Reason | None
+    lacks_rule: bool
+    """Whether nothing is known of what the step that is `lost` reads."""
 
     @property
     def density(self) -> float:
@@ -97,7 +99,11 @@ def _detect(structure: Structure, indices: Indices | None, patient: bool) -> Pat
     parts, outputs = layout.outputs.components, layout.outputs
     rows = [outputs.offsets[part.leaf] + np.arange(outputs.sizes[part.leaf]) for part in parts]
     units = np.repeat([part.unit for part in parts], list(map(len, rows)))
-    return Pattern(matrix, np.concatenate(rows), units, lost)
+    return Pattern(matrix, np.concatenate(rows), units, lost, _lacks_rule(detector.lost))
+
+
+def _lacks_rule(step: Step | None) -> bool:
+    return isinstance(step, Native) and step.axes is None and step.reach is None
 
 
 def _index_slots(program: Program) -> Iterator[int]:

@@ -15,6 +15,7 @@ from derivant._linear.constants import Constant
 from derivant._linear.jets import formulas
 from derivant._linear.jets.builder import Jet
 from derivant._linear.jets.rules import JetCall
+from derivant._linear.reach import Bins, Separable
 from derivant._linear.rules import LinearCall
 
 
@@ -79,13 +80,16 @@ def _direct_solve(params: dict[str, Any]) -> tuple[Labels, Labels, Labels] | Non
         return None
     jaxpr = internals.opened(matvec)[0]
     product, *rest = jaxpr.eqns
-    if product.primitive.name != "dot_general" or list(product.invars) != list(jaxpr.invars):
+    operands, given = list(product.invars), list(jaxpr.invars)
+    if product.primitive.name != "dot_general" or operands not in (given, given[::-1]):
         return None
-    matrix, columns, rows = _product_labels(product.params, [v.aval.shape for v in jaxpr.invars])
+    left, right, rows = _product_labels(product.params, [v.aval.shape for v in operands])
+    matrix, columns = (left, right) if operands == given else (right, left)
     for eqn in rest:
-        if eqn.primitive.name != "transpose":
+        if eqn.primitive.name == "transpose":
+            rows = tuple(rows[axis] for axis in eqn.params["permutation"])
+        elif eqn.primitive.name != "reduce_sum" or eqn.params["axes"]:
             return None
-        rows = tuple(rows[axis] for axis in eqn.params["permutation"])
     square = len(set(matrix) - set(rows)) == len(set(matrix) - set(columns)) == 1
     return (matrix, rows, columns) if square else None
 
@@ -97,6 +101,17 @@ def _solution_of_jets(call: JetCall) -> Jet | None:
     return formulas.solve(call.builder, a, matrix, b, rows, columns, call.result)
 
 
+def _reach(params: dict[str, Any]) -> Separable | None:
+    """An entry of a solution reads the whole of its own right-hand side, and no other."""
+    if (labels := _direct_solve(params)) is None:
+        return None
+    _, rows, columns = labels
+    (mixed,) = (axis for axis, label in enumerate(rows) if label not in columns)
+    return Separable(
+        tuple((rows.index(label), None) if label in rows else (mixed, Bins(1)) for label in columns)
+    )
+
+
 @FACTS.lowering("custom_linear_solve", expansion=_solution_of_jets, drops=False)
 def _linear_solve(call: LinearCall) -> list[Linear]:
     fixed = sum(call["const_lengths"])
@@ -104,4 +119,4 @@ def _linear_solve(call: LinearCall) -> list[Linear]:
     if len(call.outputs) != len(call.inputs) - fixed:
         raise NotLinearError
     matrix = max((prod(x.shape) for x in call.inputs if isinstance(x, Constant)), default=1)
-    return call.native(work=1 + matrix / max(1, prod(call.shape)))
+    return call.native(work=1 + matrix / max(1, prod(call.shape)), reach=_reach(call.op.params))

@@ -54,7 +54,9 @@ class Tape:
         self, cotangents: Sequence[Tensor], create_graph: bool, hooks: internals.Hooks | None = None
     ) -> Gradients:
         if hooks is None:
-            hooks = partial(self.respelling.of, only=None if create_graph else fused.is_unbatchable)
+            hooks = partial(
+                self.respelling.of, only=None if create_graph else fused.is_always_spelled
+            )
         with hooks([*self.custom, *self.spelled]):
             return internals.backward(
                 self.outputs, cotangents, self.inputs, self.checkpoints, create_graph, hooks

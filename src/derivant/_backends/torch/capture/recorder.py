@@ -4,6 +4,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -17,6 +18,7 @@ from derivant._backends.torch.capture.numbering import Values
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
+    POINTER_ESCAPES,
     STOPS,
     resolves_view,
     tensors_in,
@@ -32,6 +34,7 @@ from derivant._backends.torch.ops.operation import (
     template,
 )
 from derivant._backends.torch.ops.recurrent import RECURRENT, twice_differentiable
+from derivant._backends.torch.ops.sparse import is_sparse_product, sparse_product
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.graph import Graph, Mark, Node, needed
 from derivant._ir.operations import Operation
@@ -42,7 +45,7 @@ aten = torch.ops.aten
 _COPIES = {"clone", "copy", "_to_copy"}
 _TRACKED = {*FACTS.where(lambda facts: facts.fill not in (None, 1)), *_COPIES}
 """What may make zeros, which are followed although they do not depend on a cotangent."""
-_ESCAPES = ESCAPES | {"data_ptr", "__cuda_array_interface__"}
+_ESCAPES = ESCAPES | POINTER_ESCAPES
 _SCALINGS = {
     overload: packet.Tensor
     for packet in (aten.mul, aten.div)
@@ -109,8 +112,8 @@ class Recorder:
 
     def line_of(self, custom: Any) -> Line | None:
         """Where the custom function with this autograd node was applied."""
-        found = bisect_right(self._numbers, internals.sequence_number(custom))
-        return self._origins[min(found, len(self._origins) - 1)].line if self._origins else None
+        position = bisect_right(self._numbers, internals.sequence_number(custom))
+        return self._origins[min(position, len(self._origins) - 1)].line if self._origins else None
 
     def line_of_built_in(self, autograd_node: Any) -> Line | None:
         """The line of the call of the forward pass that made this autograd node."""
@@ -137,8 +140,8 @@ class Recorder:
         if not self._severed and not self._detached:
             return None
         used = (v for i in needed(graph.nodes, graph.outputs) for v in graph.nodes[i].outputs)
-        found = (self._severed.get(value) for value in (None, *used))
-        return next(filter(None, found), None) or self._detacher(gradients)
+        culprits = (self._severed.get(value) for value in (None, *used))
+        return next(filter(None, culprits), None) or self._detacher(gradients)
 
     def _detacher(self, arrays: Sequence[Any]) -> Node | None:
         return next((self._detached[id(x)][1] for x in arrays if id(x) in self._detached), None)
@@ -177,6 +180,11 @@ class Recorder:
             )
         if not (schema.written or schema.name in _TRACKED or values.may_vary(args, kwargs)):
             return func(*args, **kwargs)
+        if self.backward and FACTS.fixed(schema.name).only_validates:
+            return func(*args, **kwargs)
+        if self.backward and is_sparse_product(func, args):
+            with internals.Operators(partial(self.dispatch, caller=caller)):
+                return sparse_product(*args)
         given = schema.bound(args, kwargs)
         op, arrays = _operator(func, schema, given, self.backward)
         inputs = [values.read(x) if isinstance(x, Tensor) else values.new(x.spec) for x in arrays]
@@ -269,8 +277,9 @@ class Recorder:
             if running is not None and self._numbers:
                 number = internals.sequence_number(running)
                 # A custom function's node is made before the calls of its forward.
-                found = bisect_right(self._numbers, number) - (not custom)
-                site = self._origins[min(max(found, 0), len(self._origins) - 1)]
+                following = bisect_right(self._numbers, number)
+                position = following if custom else following - 1
+                site = self._origins[min(max(position, 0), len(self._origins) - 1)]
             line = site.line if built_in else self.site(caller, site.line).line
             site = CallSite(line, site.modules, "" if running is None else running.name())
         self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), site, marks))

@@ -17,7 +17,7 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import builtin_name
 from derivant._backends.torch.ops import distances
 from derivant._backends.torch.ops.attention import attention
-from derivant._backends.torch.ops.determinant import determinant
+from derivant._backends.torch.ops.matrix_functions import determinant
 from derivant._backends.torch.ops.recurrent import STEPWISE, has_dropout, outside_checkpoint
 
 
@@ -84,7 +84,8 @@ def _by_channel(over_batch: bool) -> Callable[..., Tensor]:
     ) -> Tensor:
         spatial = input.ndim - 2
         if training or use_input_stats:
-            x = _standardised(input, [*[0] * over_batch, *range(2, input.ndim)], eps)
+            axes = list(range(2, input.ndim))
+            x = _standardised(input, [0, *axes] if over_batch else axes, eps)
         else:
             x = affine(input, running_mean, None, -running_mean, spatial)
             x = affine(x, x, torch.rsqrt(running_var + eps), None, spatial)

@@ -17,7 +17,7 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import is_alias
 from derivant._backends.torch.ops import distances, elementary
 from derivant._backends.torch.ops.attention import attention_weights
-from derivant._backends.torch.ops.determinant import determinant
+from derivant._backends.torch.ops.matrix_functions import determinant, exponential
 from derivant._backends.torch.ops.recurrent import outside_checkpoint
 
 Gradients = Sequence[Tensor | None]
@@ -92,6 +92,11 @@ def _determinant(saved: Saved) -> Respelled:
     return Respelled(determinant(matrices), [matrices])
 
 
+def _exponential(saved: Saved) -> Respelled:
+    matrices = saved("self")
+    return Respelled(exponential(matrices), [matrices])
+
+
 def _pdist(saved: Saved) -> Respelled:
     x = saved("self")
     return Respelled(distances.pdist(x, saved("p")), [x])
@@ -99,11 +104,14 @@ def _pdist(saved: Saved) -> Respelled:
 
 Spelling = Callable[[Saved], Respelled | None]
 
-_UNBATCHABLE: dict[str, Spelling] = {"CdistBackward0": _cdist, "PdistBackward0": _pdist}
-"""By the name of the autograd node. Under `vmap`, the first gives wrong gradients, and the second
-loops."""
+_ALWAYS: dict[str, Spelling] = {
+    "CdistBackward0": _cdist,  # gives wrong gradients under `vmap`
+    "PdistBackward0": _pdist,  # loops under `vmap`
+    "LinalgMatrixExpBackward0": _exponential,  # takes the exponential of the cotangent
+}
+"""By the name of the autograd node."""
 _WITHOUT_A_RULE: dict[str, Spelling] = {
-    **_UNBATCHABLE,
+    **_ALWAYS,
     "WeightNormInterfaceBackward0": _weight_norm,
     "LinalgDetBackward0": _determinant,
 }
@@ -131,9 +139,9 @@ def has_spelling(node_name: str) -> bool:
     return node_name in _SPELLINGS
 
 
-def is_unbatchable(node: Any) -> bool:
+def is_always_spelled(node: Any) -> bool:
     """Whether even a pass that builds no graph needs the spelling."""
-    return node.name() in _UNBATCHABLE
+    return node.name() in _ALWAYS
 
 
 def lacks_rule(node: Any) -> bool:

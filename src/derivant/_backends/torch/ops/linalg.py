@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from derivant._backends.torch.ops.table import FACTS
-from derivant._ir.axes import Labels
+from derivant._ir.axes import Labels, Shaped, aligned_axes
 from derivant._ir.operations import EITHER, AnyCall, Facts
+from derivant._ir.specs import Array, Shape, Spec
 from derivant._linear.builder import Linear
 from derivant._linear.jets import formulas
 from derivant._linear.jets.builder import Jet
@@ -47,28 +48,71 @@ _declare_product("mv", "ij,j->i", "addmv")
 _declare_product("dot", "i,i->")
 
 
-@FACTS.lowering("linalg_solve_triangular linalg_lu_solve", linear_in=(("B",),))
-def _solve(call: LinearCall) -> list[Linear]:
-    return call.native(work=max(call.shape[-2:]))
+def _across_vectors(call: AnyCall) -> list[Labels]:
+    mixed = call["dim"] % len(call.shape)
+    labels = aligned_axes(call.inputs, call.shape)
+    return [tuple(None if label == mixed else label for label in some) for some in labels]
 
 
-# These two keep no axes apart for the framework to differentiate: mapped over samples, PyTorch's
+FACTS.declare("linalg_cross", linear_in=EITHER, apart=_across_vectors, drops=False, bounded=True)
+
+
+def _is_vector(a: Shaped, b: Shaped) -> bool:
+    """Whether `linalg.solve` takes `b` for vectors, and not for matrices."""
+    return len(b.shape) == 1 or b.shape == a.shape[:-1]
+
+
+def _solve(call: LinearCall, *, takes_vectors: bool = False) -> Linear:
+    """The solution, which is the first result. It keeps the systems of a batch apart."""
+    op, a, b, result = call.op, call.inputs[0], call["B"], call.outputs[0]
+    inner = 1 if takes_vectors and _is_vector(a, b) else 2
+    if inner == 1:
+        # Whether `b` counts as vectors must not depend on the size of a chunk.
+        b = call.builder.reshape(b, (*b.shape, 1))
+    operands = [b if x is call.x else x for x in call.inputs]
+    batch = result.shape[: len(result.shape) - inner]
+    solution = Spec((*batch, *b.shape[-2:]), result.dtype)
+
+    def labels(x: Shaped) -> Labels:
+        own = 1 if x is call["pivots"] else 2
+        return (*aligned_axes([Spec(x.shape[:-own], x.dtype)], batch)[0], *(None,) * own)
+
+    def solve(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
+        return op(*arrays)[:1]
+
+    axes = [*map(labels, operands), labels(solution)]
+    (x,) = call.builder.native(solve, operands, [solution], axes, work=a.shape[-1])
+    return call.builder.reshape(x, result.shape)
+
+
+_IN_RIGHT_HAND_SIDE = Facts(linear_in=(("B",),))
+FACTS.declare("linalg_solve_triangular linalg_lu_solve", _IN_RIGHT_HAND_SIDE, lowering=_solve)
+FACTS.declare("_linalg_check_errors", only_validates=True)
+
+
+# These keep no axes apart for the framework to differentiate: mapped over samples, PyTorch's
 # derivatives of `solve` and `det` are right for the first sample only.
 @FACTS.expansion("_linalg_slogdet", drops=False)
 def _log_determinant(call: JetCall) -> Jet:
     return formulas.log_determinant(call.builder, call["A"], call.outputs[1])
 
 
-@FACTS.expansion("_linalg_solve_ex linalg_inv_ex", drops=False)
+@FACTS.expansion("linalg_inv_ex", drops=False)
 def _solution(call: JetCall) -> Jet | None:
     a, b, x = call["A"], call["B"], call.result
-    is_vector = b is not None and (len(b.shape) == 1 or b.shape == a.shape[:-1])
+    is_vector = b is not None and _is_vector(a, b)
     batch = tuple(range(len(x.shape) - (1 if is_vector else 2)))
     broadcasts = (b or a).shape != x.shape or a.shape[:-2] not in ((), x.shape[: len(batch)])
     if call["left"] is False or broadcasts:
         return None
     matrix, rest = (*batch[: len(a.shape) - 2], "i", "j"), () if is_vector else ("k",)
     return formulas.solve(call.builder, a, matrix, b, (*batch, "i", *rest), (*batch, "j", *rest), x)
+
+
+@FACTS.lowering("_linalg_solve_ex", _IN_RIGHT_HAND_SIDE, expansion=_solution, drops=False)
+def _general_solve(call: LinearCall) -> list[Linear | None]:
+    """Its other results are the factors of the matrix."""
+    return [_solve(call, takes_vectors=True), None, None, None]
 
 
 # Complex vectors have derivatives only as part of a result that ignores their phase.

@@ -41,7 +41,7 @@ FACTS.declare(
     "amax amin max min cummax cummin sort topk median", apart=_before_dim, flat=True, bounded=True
 )
 FACTS.declare("var glu", apart=_before_dim, bounded=True)
-FACTS.declare("prod cumprod logcumsumexp std var_mean std_mean linalg_cross", apart=_before_dim)
+FACTS.declare("prod cumprod logcumsumexp std var_mean std_mean", apart=_before_dim)
 FACTS.declare("cumsum", _SMOOTH, linear_in=FIRST, apart=_along_dim)
 
 

@@ -1,9 +1,28 @@
-"""A determinant whose first three derivatives are accurate at any matrix."""
+"""The determinant and the exponential, in operations whose derivatives can be followed."""
 
 import torch
 from torch import Tensor
 
 from derivant._backends.torch.core import internals
+
+_TAYLOR_DEGREE = 18
+"""Up to a norm of 1, the series is then exact in float64."""
+
+
+def exponential(matrices: Tensor) -> Tensor:
+    """By scaling and squaring. PyTorch's own backward pass is linear, but not step by step."""
+    if not matrices.numel():
+        return matrices * 1
+    norms = matrices.detach().abs().sum(-2, True).amax(-1, True)
+    halvings = norms.nan_to_num(1, 1).clamp(min=1).log2().ceil()
+    scaled = matrices * torch.exp2(-halvings)
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    result = identity + scaled / _TAYLOR_DEGREE
+    for degree in range(_TAYLOR_DEGREE - 1, 0, -1):
+        result = identity + scaled @ result / degree
+    for squarings in range(int(internals.unwrapped(halvings).max())):
+        result = result @ result.where(squarings < halvings, identity)
+    return result
 
 
 def determinant(matrices: Tensor, depth: int = 3, *, blind: bool = False) -> Tensor:
