@@ -11,7 +11,7 @@ from derivant._operators.planner import Choice
 from derivant._operators.quantities import summands_of
 from derivant._operators.recipe import Recipe
 from derivant._operators.routes import colour, offers
-from derivant._operators.second.forward import Forward
+from derivant._operators.second.forward import ForwardLaplacian
 from derivant._operators.subject import with_subject
 from derivant._operators.tasks import Candidate, Kind, Task
 
@@ -143,7 +143,7 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
     def run(subject):
         trace = subject.operators.trace(subject, subject.point, "test")
         assert trace.forward is not None, trace.obstacle
-        forward = Forward.of(subject, trace)
+        forward = ForwardLaplacian.of(subject, trace)
         task, structure = (
             forward.task(gradient=True, weighted=weights is not None),
             forward.structure,

@@ -13,7 +13,13 @@ from sweep.trials import Trials
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-READ_VALUES = set()
+READ_VALUES = {
+    *("index_put", "index_fill", "index_reduce.prod", "scatter_reduce.prod", "combinations"),
+    *("narrow", "cov", "masked_select", "repeat_interleave", "to_sparse", "sparse.sampled_addmm"),
+    *("linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.ctc_loss"),
+    *("nn.functional.gaussian_nll_loss", "nn_CTCLoss", "nn_GaussianNLLLoss"),
+    *("item and branch", "branching hook", "logging hook"),
+}
 """What `simplify` and `derivative` refuse, since one trace cannot serve for all values."""
 
 
@@ -39,7 +45,12 @@ def test_torch_module(name):
 @pytest.mark.sampled(3, torch_catalogue.CATALOGUE)
 def test_torch_catalogue(name):
     model, x = torch_catalogue.build(name)
-    require_no_fault(name, [case_of(TORCH, model.requires_grad_(False), [x])])
+    model.requires_grad_(False)
+
+    def tracked(x):
+        return model(x if x.requires_grad else x.requires_grad_())  # a hook needs it to be
+
+    require_no_fault(name, [case_of(TORCH, tracked, [x])])
 
 
 @pytest.mark.sampled(1, jax_programs.STEPS)

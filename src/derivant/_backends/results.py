@@ -25,10 +25,10 @@ def leaves(result: Any) -> Iterator[Any]:
         children = [getattr(result, name) for name in fields if not name.startswith("_")]
     else:
         flattened = (backend.flatten(result)[0] for backend in _backends.imported())
-        found = next((xs for xs in flattened if len(xs) != 1 or xs[0] is not result), None)
-        if found is None:
+        opened = next((xs for xs in flattened if len(xs) != 1 or xs[0] is not result), None)
+        if opened is None:
             yield result
-        children = found or []
+        children = opened or []
     for child in children:
         yield from leaves(child)
 
@@ -41,7 +41,7 @@ class Numbers(NamedTuple):
 
 def numbers(result: Any) -> list[Numbers]:
     """Copies, on the host, of the arrays and numbers in a result."""
-    found = []
+    collected = []
     for leaf in leaves(result):
         owner = _backends.owner(leaf)
         if owner is not None or isinstance(leaf, _NUMBERS):
@@ -51,8 +51,8 @@ def numbers(result: Any) -> list[Numbers]:
             if owner is not None and dtype in ("float32", "complex64"):
                 rounding = owner.arrays([leaf]).product_epsilon(dtype, native=True)
                 tolerance = max(tolerance, ROUNDINGS * rounding)
-            found.append(Numbers(values, tolerance))
-    return found
+            collected.append(Numbers(values, tolerance))
+    return collected
 
 
 def disagreement(first: list[Numbers], other: list[Numbers], tolerance: float | None) -> str | None:

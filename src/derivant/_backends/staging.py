@@ -32,8 +32,6 @@ class StagingBackend(Protocol):
 
     def signature(self, arrays: Sequence[Array], *, shapes: bool = True) -> Hashable: ...
 
-    def spec(self, array: Array) -> Spec: ...
-
     def trace(
         self,
         function: Flat,
@@ -62,7 +60,7 @@ class StagingBackend(Protocol):
     ) -> Sequence[Array]:
         """The results, and then their tangents."""
 
-    def slope(self, function: Flat, arrays: Sequence[Array], position: int) -> Sequence[Array]:
+    def derivative(self, function: Flat, arrays: Sequence[Array], position: int) -> Sequence[Array]:
         """The derivative of each result in one scalar argument, by reverse mode."""
 
     def points(self, given: Sequence[Any]) -> list[Array]:

@@ -163,5 +163,7 @@ def summary(array: Any) -> str:
     sizes = np.abs(array) if array.dtype.kind == "c" else array.astype(np.float64)
     finite = sizes[np.isfinite(sizes)]
     parts = [f"{finite.min():.3g} to {finite.max():.3g}"] if finite.size else []
-    parts += [f"{sizes.size - finite.size:,} not finite"] * (finite.size < sizes.size)
-    return "modulus " * (array.dtype.kind == "c") + ", ".join(parts)
+    if finite.size < sizes.size:
+        parts.append(f"{sizes.size - finite.size:,} not finite")
+    summary = ", ".join(parts)
+    return f"modulus {summary}" if array.dtype.kind == "c" else summary

@@ -9,13 +9,13 @@ from derivant._ir.axes import Labels
 from derivant._ir.specs import Shape, with_size
 from derivant._linear.program import Program
 from derivant._linear.steps import (
-    Curve,
     Einsum,
     Join,
     Native,
     Pair,
     Position,
     Reshape,
+    SecondDerivative,
     Slice,
     Step,
     Use,
@@ -96,7 +96,7 @@ def _follow(
 
     mixed = [fate for fate in fates.values() if not isinstance(fate, Position)]
     if mixed:
-        linear = not isinstance(step, Pair | Curve)
+        linear = not isinstance(step, Pair | SecondDerivative)
         pooled = (
             linear and len(mixed) == len(fates) and all(isinstance(fate, Pooled) for fate in mixed)
         )

@@ -160,7 +160,7 @@ class Native(Step):
 
 @dataclass(frozen=True, eq=False)
 class Pair(Step):
-    """An einsum of two values. On slopes, it is also summed over the directions, to give a bend."""
+    """An einsum of two values. On tangents, it is also summed over the directions."""
 
     left: Labels
     right: Labels
@@ -168,8 +168,8 @@ class Pair(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Curve(Native):
-    """A second derivative that only the framework can run: from two sets of slopes to bends."""
+class SecondDerivative(Native):
+    """One that only the framework can run: from two sets of tangents to Laplacians."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,7 +133,7 @@ class Structure(_Memo):
 
 
 class JetStructure(Structure):
-    """A forward graph. Its program gives slopes and bends, and a slot is a value of the graph."""
+    """A forward graph. Its program gives tangents and Laplacians. Its slots are its values."""
 
     @cached_property
     def lowered(self) -> Lowered:

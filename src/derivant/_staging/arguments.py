@@ -33,27 +33,27 @@ _TRACED = _Traced()
 
 
 def flatten(backend: Backend, args: Any, kwargs: Any, *, broadcasts: bool) -> TracedArguments:
-    speak, owns = for_staging(backend.name), backend.owns
+    staging, owns = for_staging(backend.name), backend.owns
     if not kwargs and all(map(owns, args)):
         points = tuple(range(len(args))) if broadcasts else ()
         return TracedArguments(backend, list(args), points, None, ())
     points, arrays = (), []
     if broadcasts:
         points = tuple(i for i, x in enumerate(args) if owns(x) or _is_number(x))
-        arrays = speak.points([args[i] for i in points])
+        arrays = staging.points([args[i] for i in points])
     rest = [x for i, x in enumerate(args) if i not in points]
     leaves, tree = backend.flatten((rest, kwargs))
-    arrays += filter(speak.is_array, leaves)
-    static = tuple(_TRACED if speak.is_array(leaf) else leaf for leaf in leaves)
+    arrays += filter(staging.is_array, leaves)
+    static = tuple(_TRACED if staging.is_array(leaf) else leaf for leaf in leaves)
     return TracedArguments(backend, arrays, points, tree, static)
 
 
 def signature(given: TracedArguments, call: str) -> Hashable:
-    speak, count = for_staging(given.backend.name), len(given.points)
+    staging, count = for_staging(given.backend.name), len(given.points)
     if given.tree is None:
-        return speak.signature(given.arrays, shapes=not count)
+        return staging.signature(given.arrays, shapes=not count)
     arrays = given.arrays
-    signatures = speak.signature(arrays[:count], shapes=False), speak.signature(arrays[count:])
+    signatures = staging.signature(arrays[:count], shapes=False), staging.signature(arrays[count:])
     static = tuple((type(x), repr(x) if isinstance(x, float) else x) for x in given.static)
     try:
         hash(static)
@@ -81,12 +81,12 @@ def input_names(
     given: TracedArguments, names: Sequence[str], args: Any, kwargs: Any
 ) -> Iterator[str]:
     """Of the arrays that are not broadcast, in their order."""
-    backend, speak = given.backend, for_staging(given.backend.name)
+    backend, staging = given.backend, for_staging(given.backend.name)
     rest = [(names[i], x) for i, x in enumerate(args) if i not in given.points]
     keys = backend.flatten({key: key for key in kwargs})[0]
     for name, tree in (*rest, *((key, kwargs[key]) for key in keys)):
         for leaf, path in zip(backend.flatten(tree)[0], backend.paths(tree), strict=True):
-            if speak.is_array(leaf):
+            if staging.is_array(leaf):
                 yield name + path
 
 
@@ -102,19 +102,19 @@ class TracedResults:
     """What `f` returned. Anything that is no array is given back as it was."""
 
     def __init__(
-        self, backend: Backend, speak: StagingBackend, call: str, *, floating: bool
+        self, backend: Backend, staging: StagingBackend, call: str, *, floating: bool
     ) -> None:
-        self._backend, self._speak, self._call, self._floating = backend, speak, call, floating
+        self._backend, self._staging, self._call, self._floating = backend, staging, call, floating
 
     def arrays(self, result: Any) -> list[Array]:
-        backend, speak = self._backend, self._speak
+        backend, staging = self._backend, self._staging
         leaves, self._tree = backend.flatten(result)
         if any(other is not backend for other in owners(result)):
             raise BadTypeError._at(self._call, "f returns arrays of another framework", "use one.")
         if self._floating:
-            leaves = [speak.points([y])[0] if _is_number(y) else y for y in leaves]
+            leaves = [staging.points([y])[0] if _is_number(y) else y for y in leaves]
             if not leaves or not all(
-                backend.owns(y) and is_inexact(speak.spec(y).dtype) for y in leaves
+                backend.owns(y) and is_inexact(backend.spec(y).dtype) for y in leaves
             ):
                 problem = "f returns something other than floating arrays"
                 raise BadTypeError._at(

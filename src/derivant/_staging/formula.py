@@ -1,7 +1,7 @@
 """A simplified function as text, LaTeX or SymPy."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cached_property
 from itertools import dropwhile
@@ -16,7 +16,7 @@ from sympy.core.parameters import distribute
 from derivant._ir.functions import COMPARISONS, FUNCTIONS
 from derivant._ir.terms import LEAVES, Term, in_order
 from derivant._staging.latex import typeset
-from derivant._staging.staged import Staging
+from derivant._staging.staged import StagedTrace
 from derivant._util.text import Printed, printable
 
 _SHORT, _LONGEST = 40, 24
@@ -130,24 +130,24 @@ _ALGEBRA: dict[str, Callable[[Any, Any], Any]] = {
 class Formula(Printed):
     """It prints as text, and renders in a notebook."""
 
-    def __init__(self, staging: Staging) -> None:
-        self._staging = staging
+    def __init__(self, trace: StagedTrace) -> None:
+        self._staging = trace
 
     def _converted(self, named: bool) -> tuple[list[tuple[Any, Any]], list[Any]]:
         """Definitions, and then the results."""
-        staging, terms = self._staging, self._staging.expression.terms
-        outputs = staging.expression.outputs
+        trace, terms = self._staging, self._staging.expression.terms
+        outputs = trace.expression.outputs
         uses = Counter(x for term in terms for x in term.args) + Counter(outputs)
         last = set(
             in_order(outputs, lambda t: t.op in _UNSEEN or (t.op == "where" and _is_guard(t)))
         )
         sizes: dict[Term, int] = {}
         for term in terms:
-            sizes[term] = min(10**6, (term.op not in _UNSEEN) + sum(sizes[x] for x in term.args))
+            sizes[term] = min(10**6, _size(term, sizes))
         is_long = named and sum(sizes[y] for y in outputs) > _SHORT
-        taken = {*staging.names, *staging.constants.values()}
+        taken = {*trace.names, *trace.constants.values()}
         taken |= {term.attr for term in terms if term.op == "label"}
-        claimed: set[str] = set(staging.names)
+        claimed: set[str] = set(trace.names)
 
         def fresh(stem: str) -> Any:
             name = next(n for i in range(1, 10**9) if (n := f"{stem}{i}") not in taken)
@@ -160,16 +160,16 @@ class Formula(Printed):
         for term in terms:
             if term.op in ("input", "constant"):
                 name = (
-                    staging.names[term.attr]
+                    trace.names[term.attr]
                     if term.op == "input"
-                    else staging.constants.get(id(term.attr))
+                    else trace.constants.get(id(term.attr))
                 )
                 values[term] = sympy.Symbol(printable(name)) if name else fresh("c")
                 sizes[term] = 1
                 continue
             with distribute(False):
                 values[term] = _convert(term, [values[x] for x in term.args], variants)
-            sizes[term] = (term.op not in _UNSEEN) + sum(sizes[x] for x in term.args)
+            sizes[term] = _size(term, sizes)
             nameable = term.op not in (*LEAVES, *COMPARISONS, "call") and term not in last
             symbol = None
             label = term.attr if term.op == "label" else labels.get(term)
@@ -213,3 +213,9 @@ class Formula(Printed):
                 str(right) if left is None else f"{left} = {right}" for left, right in self._lines
             ]
         return "\n".join(rows)
+
+
+def _size(term: Term, sizes: Mapping[Term, int]) -> int:
+    """The operations that are printed for it, given the `sizes` of its arguments."""
+    own = 0 if term.op in _UNSEEN else 1
+    return own + sum(sizes[x] for x in term.args)

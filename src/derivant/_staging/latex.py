@@ -12,10 +12,10 @@ _ESCAPES |= {"\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim "}
 
 
 def _name(text: str) -> str:
-    found = re.fullmatch(r"([A-Za-z]+)_?([0-9]*)", text)
-    if found and (len(found[1]) == 1 or found[1] in greek_letters_set - {"omicron"}):
-        stem = found[1] if len(found[1]) == 1 else f"\\{found[1]}"
-        return f"{stem}_{{{found[2]}}}" if found[2] else stem
+    parts = re.fullmatch(r"([A-Za-z]+)_?([0-9]*)", text)
+    if parts and (len(parts[1]) == 1 or parts[1] in greek_letters_set - {"omicron"}):
+        stem = parts[1] if len(parts[1]) == 1 else f"\\{parts[1]}"
+        return f"{stem}_{{{parts[2]}}}" if parts[2] else stem
     return r"\mathrm{" + "".join(_ESCAPES.get(c, c) for c in text) + "}"
 
 

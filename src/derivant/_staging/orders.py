@@ -29,26 +29,28 @@ class _Unsuited(Exception):
 class _Pusher:
     """First derivatives that the framework supplies. Each kind of operation is traced once."""
 
-    def __init__(self, simplifier: Simplifier, b: TermBuilder, call: str) -> None:
+    def __init__(self, simplifier: Simplifier, builder: TermBuilder, call: str) -> None:
         self._staging, self._like = simplifier.staging, simplifier.like
-        self._b, self._call = b, call
+        self._builder, self._call = builder, call
         self._traces: dict[Hashable, Expression] = {}
 
-    def __call__(self, operation: Term, slopes: Sequence[TermOrZero]) -> Sequence[TermOrZero]:
-        b, native = self._b, operation.attr if operation.op == "call" else None
+    def __call__(self, operation: Term, tangents: Sequence[TermOrZero]) -> Sequence[TermOrZero]:
+        builder, native = self._builder, operation.attr if operation.op == "call" else None
         if native and (native.effect or not native.forward):
             raise _Unsuited(f"`{native.name}` has no forward mode")
-        moving = tuple(i for i, slope in enumerate(slopes) if slope)
+        moving = tuple(i for i, tangent in enumerate(tangents) if tangent)
         fixed = tuple(x if number_in(x) is not None else x.spec for x in operation.args)
         key = operation.op, native.key if native else operation.attr, fixed, moving
         if key not in self._traces:
             self._traces[key] = self._trace(operation, moving)
         trace = self._traces[key]
-        given = [*operation.args, *filter(None, slopes)]
-        results = b.copy(trace.outputs, dict(zip(trace.inputs, given, strict=True)))
+        given = [*operation.args, *filter(None, tangents)]
+        results = builder.copy(trace.outputs, dict(zip(trace.inputs, given, strict=True)))
         half = len(results) // 2
         if native and native.custom:
-            values = (b.make("pick", [operation], spec, i) for i, spec in enumerate(native.specs))
+            values = (
+                builder.make("pick", [operation], spec, i) for i, spec in enumerate(native.specs)
+            )
             if any(value is not result for value, result in zip(values, results, strict=False)):
                 raise _Unsuited(f"the rule of `{native.name}` computes its value in another way")
         return [y if is_inexact(y.spec.dtype) else None for y in results[half:]]
@@ -87,9 +89,9 @@ def _taylor(
         if order and (reason := why_modes_may_differ(plain, plain.inputs[position])):
             raise _Unsuited(reason)
     for position, order in orders:
-        b = simplifier.builder()
-        expression = b.rebuild(expression)
-        taylor = Taylor(b, expression.inputs[position], _Pusher(simplifier, b, call))
+        builder = simplifier.builder()
+        expression = builder.rebuild(expression)
+        taylor = Taylor(builder, expression.inputs[position], _Pusher(simplifier, builder, call))
         expression = replace(expression, outputs=[taylor(y, order) for y in expression.outputs])
     return simplifier(expression)
 
@@ -101,16 +103,14 @@ def _nested(
     positions = [position for position, order in orders for _ in range(order)]
     for done, position in enumerate(positions, 1):
         run = staging.runner(with_guarded_powers(expression), like)
-        slope = partial(_slope, simplifier, run, position)
+        derivative = partial(_derivative, simplifier, run, position)
         try:
-            traced = staging.trace(slope, like, call, {}, smooth=True)
+            traced = staging.trace(derivative, like, call, {}, smooth=True)
         except DerivantError:
             raise
         except (RuntimeError, TypeError, ValueError) as error:  # how a framework lacks a rule
-            line = calling_line()
-            problem = f"f cannot be differentiated to order {done}" + (
-                f" at {line}" if line else ""
-            )
+            place = f" at {line}" if (line := calling_line()) else ""
+            problem = f"f cannot be differentiated to order {done}{place}"
             fix = "write that operation with others, or give it a custom rule."
             raise BadStateError._at(call, f"{problem}: {described(error)}", fix) from error
         traced = replace(traced, is_current=expression.is_current)
@@ -118,24 +118,25 @@ def _nested(
     return expression
 
 
-def _slope(simplifier: Simplifier, run: Flat, position: int, *arrays: Array) -> Array:
-    return simplifier.staging.slope(run, arrays, position)
+def _derivative(simplifier: Simplifier, run: Flat, position: int, *arrays: Array) -> Array:
+    return simplifier.staging.derivative(run, arrays, position)
 
 
 def differentiate(
     expression: Expression, orders: Orders, start: Simplifier, call: str
 ) -> tuple[Expression, Simplifier, str]:
     """The cheaper result, the simplifier that made it, and how."""
-    first, second = (Simplifier(start.staging, start.like, start.exact, start.labels) for _ in "12")
+    fresh = partial(Simplifier, start.staging, start.like, start.exact, start.labels)
+    taylor, nested = fresh(), fresh()
     try:
-        best = _taylor(expression, orders, first, call)
+        best = _taylor(expression, orders, taylor, call)
     except _Unsuited as reason:
-        return _nested(expression, orders, second, call), second, f"{NESTED}, because {reason}"
+        return _nested(expression, orders, nested, call), nested, f"{NESTED}, because {reason}"
     if not start.labels and 0 < sum(order for _, order in orders) <= _MOST_NESTED:
         try:
-            rival = _nested(expression, orders, second, call)
+            rival = _nested(expression, orders, nested, call)
         except DerivantError:  # Taylor mode has given the answer
-            return best, first, TAYLOR
+            return best, taylor, TAYLOR
         if rival.cost < best.cost and rival.operations < best.operations:
-            return rival, second, NESTED
-    return best, first, TAYLOR
+            return rival, nested, NESTED
+    return best, taylor, TAYLOR

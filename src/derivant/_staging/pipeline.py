@@ -8,9 +8,9 @@ from derivant._backends.staging import StagingBackend
 from derivant._ir.specs import Array
 from derivant._ir.terms import FREE, Expression, Term, number_in
 from derivant._symbolic.algebra import rewrites
-from derivant._symbolic.builder import TermBuilder
-from derivant._symbolic.polynomials import Work
-from derivant._symbolic.rewrites import COLLECT, EXPAND, PRECOMPUTE, RewriteRule
+from derivant._symbolic.builder import RewriteRule, TermBuilder
+from derivant._symbolic.polynomials import WorkLimit
+from derivant._symbolic.rewrites import COLLECT, EXPAND, LOCAL, PRECOMPUTE
 
 WORK = 2_000_000
 """In products of two monomials, or the like: a few seconds."""
@@ -25,20 +25,21 @@ class Simplifier:
     exact: bool = False
     labels: bool = False
     used: Counter[RewriteRule] = field(default_factory=Counter)
-    work: Work = field(default_factory=lambda: Work(WORK))
+    work: WorkLimit = field(default_factory=lambda: WorkLimit(WORK))
 
     def builder(self) -> TermBuilder:
-        return TermBuilder(exact=self.exact, labels=self.labels)
+        return TermBuilder(LOCAL, exact=self.exact, labels=self.labels)
 
     def __call__(self, expression: Expression, *, guards: bool = True) -> Expression:
         """No pass is kept that leaves more operations, or more work, than it found."""
-        b = TermBuilder(exact=True, labels=self.labels, rules=False)
-        best = b.rebuild(expression)
-        self.used += b.used
+        builder = TermBuilder({}, exact=True, labels=self.labels)
+        best = builder.rebuild(expression)
+        self.used += builder.used
         best = self._better(best, {}, None)
         for rule in () if self.exact else (EXPAND, COLLECT):
-            current = (b := self.builder()).rebuild(best)
-            swaps = rewrites(current, b, self.work, distributes=rule is EXPAND, guards=guards)
+            builder = self.builder()
+            current = builder.rebuild(best)
+            swaps = rewrites(current, builder, self.work, distributes=rule is EXPAND, guards=guards)
             best = self._better(best, swaps, rule, current) if swaps else best
         return best
 
@@ -49,12 +50,12 @@ class Simplifier:
         rule: RewriteRule | None,
         source: Expression | None = None,
     ) -> Expression:
-        b = self.builder()
-        found = b.rebuild(source or best, swaps)
-        if found.cost > best.cost or found.operations > best.operations:
+        builder = self.builder()
+        candidate = builder.rebuild(source or best, swaps)
+        if candidate.cost > best.cost or candidate.operations > best.operations:
             return best
-        self.used += b.used + Counter({rule: len(swaps)} if rule else {})
-        return found
+        self.used += builder.used + Counter({rule: len(swaps)} if rule else {})
+        return candidate
 
     def precomputed(self, expression: Expression) -> Expression:
         """With what depends on nothing, such as an identity matrix, computed now."""

@@ -34,7 +34,7 @@ _MOST_TRACES = 64
 
 
 @dataclass
-class Staging:
+class StagedTrace:
     expression: Expression
     plan: StagingPlan
     names: list[str]
@@ -61,40 +61,40 @@ class Staged:
         """`orders` pairs argument positions with orders. It is `None` for `simplify`."""
         self._call, self._f, self._orders = call, f, orders
         self._exact, self._native = exact, native
-        self._cache: dict[Hashable, Staging] = {}
+        self._cache: dict[Hashable, StagedTrace] = {}
         self._backend: Backend | None = None
         self.__wrapped__ = getattr(f, "forward", f)
         self.__name__ = function_name(f)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given, staging = self._staged(args, kwargs)
-        if staging.run is None:
-            staging.run = self._compiled(given, staging.expression)
+        given, trace = self._staged(args, kwargs)
+        if trace.run is None:
+            trace.run = self._compiled(given, trace.expression)
         if len(given.points) > 1:
             self._require_broadcast(given.arrays[: len(given.points)])
-        return staging.rebuild(staging.run(*given.arrays))
+        return trace.rebuild(trace.run(*given.arrays))
 
     def plan(self, *args: Any, **kwargs: Any) -> StagingPlan:
         """The operation counts before and after, and the rules that were applied."""
         return self._staged(args, kwargs)[1].plan
 
     def __repr__(self) -> str:
-        plans = [repr(staging.plan) for staging in self._cache.values()]
+        plans = [repr(trace.plan) for trace in self._cache.values()]
         return "\n".join(plans) or f"{self._call}({self.__name__!r}), not traced yet"
 
-    def _staged(self, args: Any, kwargs: Any) -> tuple[TracedArguments, Staging]:
+    def _staged(self, args: Any, kwargs: Any) -> tuple[TracedArguments, StagedTrace]:
         first: Exception | None = None
         for backend in self._backends(args, kwargs):
             try:
                 given = flatten(backend, args, kwargs, broadcasts=self._orders is not None)
                 key = signature(given, self._call)
-                staging = self._cache.get(key)
-                if staging is None or not staging.expression.is_current():
-                    staging = self._stage(given, args, kwargs, labels=False)
+                trace = self._cache.get(key)
+                if trace is None or not trace.expression.is_current():
+                    trace = self._stage(given, args, kwargs, labels=False)
                     if len(self._cache) >= _MOST_TRACES:
                         self._cache.pop(next(iter(self._cache)), None)
-                    self._cache[key], self._backend = staging, backend
-                return given, staging
+                    self._cache[key], self._backend = trace, backend
+                return given, trace
             except Exception as error:  # with no array to go by, each framework is tried
                 first = first or error
         assert first is not None
@@ -104,8 +104,8 @@ class Staged:
         last = self._backend
         if last is not None and args and last.owns(args[0]):
             return (last,)
-        found = candidates((args, kwargs), self._call, "args")
-        return sorted(found, key=lambda backend: backend is not last)
+        possible = candidates((args, kwargs), self._call, "args")
+        return sorted(possible, key=lambda backend: backend is not last)
 
     def _require_broadcast(self, arrays: Sequence[Array]) -> None:
         shapes = [tuple(x.shape) for x in arrays]
@@ -118,22 +118,24 @@ class Staged:
             raise BadValueError._at(self._call, problem, fix) from None
 
     def _compiled(self, given: TracedArguments, expression: Expression) -> Flat:
-        speak = for_staging(given.backend.name)
+        staging = for_staging(given.backend.name)
         if self._orders is None:
-            return speak.compiled(expression, given.arrays, native=self._native)
+            return staging.compiled(expression, given.arrays, native=self._native)
         count = len(given.points)
-        return speak.pointwise(expression, given.arrays, count, self._call, native=self._native)
+        return staging.pointwise(expression, given.arrays, count, self._call, native=self._native)
 
-    def _formula_of(self, args: Any, kwargs: Any) -> Staging:
+    def _formula_of(self, args: Any, kwargs: Any) -> StagedTrace:
         """Staged again, with labels kept."""
         return self._stage(self._staged(args, kwargs)[0], args, kwargs, labels=True)
 
-    def _stage(self, given: TracedArguments, args: Any, kwargs: Any, *, labels: bool) -> Staging:
-        backend, speak, count = given.backend, for_staging(given.backend.name), len(given.points)
+    def _stage(
+        self, given: TracedArguments, args: Any, kwargs: Any, *, labels: bool
+    ) -> StagedTrace:
+        backend, staging, count = given.backend, for_staging(given.backend.name), len(given.points)
         names = argument_names(self._f, len(args))
         orders = self._orders and [(self._input(given, n, names), k) for n, k in self._orders]
-        like = [*map(speak.first, given.arrays[:count]), *given.arrays[count:]]
-        results = TracedResults(backend, speak, self._call, floating=orders is not None)
+        like = [*map(staging.first, given.arrays[:count]), *given.arrays[count:]]
+        results = TracedResults(backend, staging, self._call, floating=orders is not None)
 
         def flat(*arrays: Array) -> list[Array]:
             given_args, given_kwargs = unflatten(given, arrays, len(args))
@@ -141,8 +143,8 @@ class Staged:
 
         reached = reachable({"f": self._f, **dict(zip(names, args, strict=True)), **kwargs})
         try:
-            traced = speak.trace(flat, like, self._call, reached, smooth=orders is not None)
-        except Exception as error:
+            traced = staging.trace(flat, like, self._call, reached, smooth=orders is not None)
+        except Exception as error:  # f is the user's code
             if orders is None or isinstance(error, DerivantError):
                 raise
             where = f"at {line} " if (line := raised_at(error)) else ""
@@ -151,7 +153,7 @@ class Staged:
                 f"f cannot take scalars: {where}it raised {described(error)}",
                 "write f for one point, as in lambda x, t: net(stack([x, t])).",
             ) from error
-        simplifier, route = Simplifier(speak, like, self._exact, labels), ""
+        simplifier, route = Simplifier(staging, like, self._exact, labels), ""
         if orders is None:
             simple = simplifier(traced)
         else:
@@ -164,7 +166,7 @@ class Staged:
         inputs = ["x"] if inputs == ["args[0]"] else inputs
         constants = {id(value): name for name, value in reversed(list(closed_over))}
         simple = replace(simple, is_current=traced.is_current)
-        return Staging(simple, plan, inputs, results.paths, results.rebuild, constants)
+        return StagedTrace(simple, plan, inputs, results.paths, results.rebuild, constants)
 
     def _input(self, given: TracedArguments, wrt: int, names: Sequence[str]) -> int:
         position = argument_position(self._call, "wrt", wrt, len(names))
@@ -172,7 +174,7 @@ class Staged:
             problem = f"{names[position]} is neither a number nor an array"
             raise BadTypeError._at(self._call, problem, "set wrt to the position of a scalar.")
         index = given.points.index(position)
-        if not is_real(dtype := for_staging(given.backend.name).spec(given.arrays[index]).dtype):
+        if not is_real(dtype := given.backend.spec(given.arrays[index]).dtype):
             problem = f"{names[position]} is {dtype}"
             raise BadTypeError._at(self._call, problem, "pass real floating-point numbers.")
         return index
@@ -181,7 +183,8 @@ class Staged:
         self, traced: Expression, simple: Expression, by: Simplifier, route: str
     ) -> StagingPlan:
         used = by.used.copy()
-        used[DROP] += 0 if route else traced.written - traced.operations
+        if not route:
+            used[DROP] += traced.dead
         rules = [rule for rule in RULES if used[rule] > 0]
         rounding = frozenset(rule.name for rule in rules if not rule.exact)
         specs = [str(x.spec) for x in traced.inputs]

@@ -6,8 +6,8 @@ from math import isfinite
 
 from derivant._ir.terms import FREE, Expression, Term, work
 from derivant._symbolic.builder import TermBuilder
-from derivant._symbolic.factoring import Writer
-from derivant._symbolic.polynomials import OutOfWork, Reader, Work, is_ring
+from derivant._symbolic.factoring import HornerWriter
+from derivant._symbolic.polynomials import OutOfWork, PolynomialReader, WorkLimit, is_ring
 from derivant._symbolic.probing import is_as_good
 
 
@@ -25,26 +25,29 @@ class _Uses:
         while stack:
             term = stack.pop()
             self.counts[term] += step
-            if self.counts[term] == (step > 0):
+            is_new_or_dead = self.counts[term] == (1 if step > 0 else 0)
+            if is_new_or_dead:
                 if term in self.swaps:
                     stack.append(self.swaps[term])
                 else:
-                    total, count = total + work(term), count + (term.op not in FREE)
+                    total += work(term)
+                    if term.op not in FREE:
+                        count += 1
                     stack += term.args
         return total, count
 
-    def saving(self, old: Term, new: Term, budget: Work) -> tuple[int, int]:
+    def saving(self, old: Term, new: Term, budget: WorkLimit) -> tuple[int, int]:
         """In work, and in operations."""
         before = self.counts[old]
-        added = self._change([new], 1)
+        added_work, added_count = self._change([new], 1)
         if self.counts[old] > before:
             self._change([new], -1)
             return 0, 0  # the new term is made from the old
-        freed = self._change(old.args, -1)
+        freed_work, freed_count = self._change(old.args, -1)
         self._change(old.args, 1)
         self._change([new], -1)
-        budget.spend(freed[1] + added[1])
-        return work(old) + freed[0] - added[0], 1 + freed[1] - added[1]
+        budget.spend(freed_count + added_count)
+        return work(old) + freed_work - added_work, 1 + freed_count - added_count
 
     def swap(self, old: Term, new: Term) -> None:
         self._change([new], 1)
@@ -53,24 +56,29 @@ class _Uses:
 
 
 def rewrites(
-    expression: Expression, b: TermBuilder, budget: Work, *, distributes: bool, guards: bool
+    expression: Expression,
+    builder: TermBuilder,
+    budget: WorkLimit,
+    *,
+    distributes: bool,
+    guards: bool,
 ) -> dict[Term, Term]:
-    """Replacements for the terms of an expression that `b` made. Out of work, it stops early."""
+    """Replacements for the terms of an expression that `builder` made, while work is left."""
     terms, uses = expression.terms, _Uses(expression)
-    read = Reader(b.is_total, budget, distributes=distributes)
+    read = PolynomialReader(builder.is_total, budget, distributes=distributes)
     roots = {x for term in terms if not is_ring(term) for x in term.args} | {*expression.outputs}
     try:
         for root in filter(is_ring, reversed(terms)):
             if root not in roots or not uses.counts[root]:
                 continue
-            p = read(root)
-            atoms = {read.atoms[number] for monomial in p for (number, _), _ in monomial}
+            polynomial = read(root)
+            atoms = {read.atoms[number] for monomial in polynomial for (number, _), _ in monomial}
             roots |= atoms
             new = None
-            if root not in atoms and all(map(isfinite, p.values())):
-                forms = Writer(b, read.atoms, root.spec.dtype, budget).forms(p)
+            if root not in atoms and all(map(isfinite, polynomial.values())):
+                forms = HornerWriter(builder, read.atoms, root.spec.dtype, budget).forms(polynomial)
                 for form in forms if guards else [next(forms)]:
-                    form = b.fit(form, root.spec)
+                    form = builder.fit(form, root.spec)
                     saved, fewer = uses.saving(root, form, budget)
                     if saved <= 0 or fewer < 0:
                         break

@@ -1,22 +1,33 @@
 """Making terms so that equal ones are one, and local rules have been applied."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from derivant._ir.functions import COMPARISONS, FUNCTIONS
 from derivant._ir.specs import Spec, is_inexact
 from derivant._ir.terms import FREE, Expression, Term, in_order, number_in
-from derivant._symbolic.rewrites import LOCAL, SHARE, RewriteRule
+
+
+class RewriteRule(NamedTuple):
+    name: str
+    exact: bool
+    """Whether finite inputs give the same bits, but for the sign of a zero and for overflow."""
+
+
+Rewrite: TypeAlias = Callable[["TermBuilder", Term], Term | None]
+Rewrites: TypeAlias = Mapping[str, Sequence[tuple[RewriteRule, Rewrite]]]
+"""By operation, in the order in which they are tried."""
+SHARE = RewriteRule("common subexpressions", True)
 
 
 class TermBuilder:
-    def __init__(self, *, exact: bool, labels: bool = False, rules: bool = True) -> None:
-        self.exact, self.labels, self._rules = exact, labels, LOCAL if rules else {}
+    def __init__(self, rules: Rewrites, *, exact: bool, labels: bool = False) -> None:
+        self.exact, self.labels, self._rules = exact, labels, rules
         self.used: Counter[RewriteRule] = Counter()
         self._known: dict[Hashable, Term] = {}
         self._total: dict[Term, bool] = {}
@@ -24,12 +35,12 @@ class TermBuilder:
     def make(self, op: str, args: Sequence[Term], spec: Spec, attr: Any = None) -> Term:
         if op in ("add", "mul"):
             args = sorted(args, key=lambda x: (x.op != "number", x.id))
-        what = attr
+        identity = attr
         if op == "call":
-            what = object() if attr.effect else (attr.key, tuple(attr.specs))
+            identity = object() if attr.effect else (attr.key, tuple(attr.specs))
         elif op in ("constant", "number"):
-            what = id(attr) if op == "constant" else repr(attr)
-        key = op, tuple(args), spec, what
+            identity = id(attr) if op == "constant" else repr(attr)
+        key = op, tuple(args), spec, identity
         if (known := self._known.get(key)) is not None:
             return known
         term = Term(op, args, spec, attr)
@@ -87,10 +98,12 @@ class TermBuilder:
             stack = [start]
             while stack:
                 term = stack[-1]
-                sources = () if term in made else [swaps[term]] if term in swaps else term.args
-                if missing := [x for x in sources if x not in made]:
+                sources = [swaps[term]] if term in swaps else term.args
+                if term in made:
+                    stack.pop()
+                elif missing := [x for x in sources if x not in made]:
                     stack += missing
-                elif stack.pop() not in made:
+                else:
                     args = [made[x] for x in sources]
                     made[term] = args[0] if term in swaps else self._again(term, args)
         return [made[root] for root in roots]
@@ -108,13 +121,10 @@ class TermBuilder:
         self, expression: Expression, swaps: Mapping[Term, Term] | None = None
     ) -> Expression:
         roots = [*expression.inputs, *expression.effects, *expression.outputs]
-        copies, first, second = (
-            self.copy(roots, {}, swaps),
-            len(expression.inputs),
-            len(roots) - len(expression.outputs),
-        )
+        copies = self.copy(roots, {}, swaps)
+        start, end = len(expression.inputs), len(roots) - len(expression.outputs)
         return replace(
-            expression, inputs=copies[:first], effects=copies[first:second], outputs=copies[second:]
+            expression, inputs=copies[:start], effects=copies[start:end], outputs=copies[end:]
         )
 
 

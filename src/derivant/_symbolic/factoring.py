@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from derivant._ir.terms import Term
 from derivant._symbolic.builder import TermBuilder
-from derivant._symbolic.polynomials import Atom, Monomial, Polynomial, Work
+from derivant._symbolic.polynomials import Atom, Monomial, Polynomial, WorkLimit
 
 Scaled = tuple[float, Term | None]
 """A coefficient that has not been multiplied in yet, and a term. `None` is 1."""
@@ -24,42 +24,50 @@ def _divided(monomial: Monomial, by: Mapping[Atom, int]) -> Monomial:
     return tuple((atom, n - by.get(atom, 0)) for atom, n in monomial if n != by.get(atom, 0))
 
 
-class Writer:
-    def __init__(self, b: TermBuilder, atoms: Mapping[int, Term], dtype: str, work: Work) -> None:
-        self._b, self._atoms, self._dtype, self._work = b, atoms, dtype, work
+class HornerWriter:
+    def __init__(
+        self, builder: TermBuilder, atoms: Mapping[int, Term], dtype: str, work: WorkLimit
+    ) -> None:
+        self._builder, self._atoms, self._dtype, self._work = builder, atoms, dtype, work
 
     def forms(self, p: Polynomial) -> Iterator[Term]:
         """The shortest form, then ones that stay finite where an exponential has underflowed."""
-        b = self._b
+        builder = self._builder
         if not p:
-            yield b.number(0, self._dtype)
+            yield builder.number(0, self._dtype)
             return
         common = _common(p).items()
-        decay = {a: n for a, n in common if not a[1] and self._atoms[a[0]].op == "exp"}
+        decay: dict[Atom, int] = {
+            (number, inverse): power
+            for (number, inverse), power in common
+            if not inverse and self._atoms[number].op == "exp"
+        }
         rest = self._whole(self._write({_divided(m, decay): c for m, c in p.items()}))
         factor = self._times(None, decay)
         if factor is None:
             yield rest
             return
-        yield (product := b.apply("mul", rest, factor))
-        if b.is_total(rest):
-            yield b.apply("mul", b.apply("saturate", rest), factor)
-        zero = b.number(0, self._dtype)
-        yield b.apply("where", b.apply("eq", factor, zero), zero, product)
+        yield (product := builder.apply("mul", rest, factor))
+        if builder.is_total(rest):
+            yield builder.apply("mul", builder.apply("saturate", rest), factor)
+        zero = builder.number(0, self._dtype)
+        yield builder.apply("where", builder.apply("eq", factor, zero), zero, product)
 
     def _whole(self, scaled: Scaled) -> Term:
         c, term = scaled
-        return self._b.number(c, self._dtype) if term is None else self._b.times(c, term)
+        return (
+            self._builder.number(c, self._dtype) if term is None else self._builder.times(c, term)
+        )
 
     def _times(self, term: Term | None, powers: Mapping[Atom, int]) -> Term | None:
-        b = self._b
-        for (number, inverse), n in sorted(powers.items(), key=lambda item: item[0][::-1]):
-            atom = self._atoms[number]
+        builder = self._builder
+        for number, inverse in sorted(powers, key=lambda atom: atom[::-1]):  # divisions come last
+            atom, n = self._atoms[number], powers[number, inverse]
             if inverse and n == 1:
-                term = b.apply("div", term or b.number(1, self._dtype), atom)
+                term = builder.apply("div", term or builder.number(1, self._dtype), atom)
             else:
-                factor = b.apply("power", atom, attr=-n if inverse else n)
-                term = factor if term is None else b.apply("mul", term, factor)
+                factor = builder.apply("power", atom, attr=-n if inverse else n)
+                term = factor if term is None else builder.apply("mul", term, factor)
         return term
 
     def _write(self, p: Polynomial) -> Scaled:
@@ -92,5 +100,5 @@ class Writer:
         total = self._whole((parts[0][0] / scale, parts[0][1]))
         for c, term in parts[1:]:
             addend = self._whole((abs(c / scale), term))
-            total = self._b.apply("add" if c / scale >= 0 else "sub", total, addend)
+            total = self._builder.apply("add" if c / scale >= 0 else "sub", total, addend)
         return scale, total

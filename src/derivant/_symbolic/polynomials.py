@@ -19,7 +19,7 @@ class OutOfWork(Exception):
     """The work limit has been reached."""
 
 
-class Work:
+class WorkLimit:
     def __init__(self, limit: int) -> None:
         self.left = limit
 
@@ -46,7 +46,7 @@ def _merged(a: Monomial, b: Monomial) -> Monomial:
     return tuple(sorted(powers.items()))
 
 
-class Reader:
+class PolynomialReader:
     """Reads terms as polynomials. Unless it `distributes`, no product of sums is multiplied out.
 
     Two kinds of sum always stay whole, since how they round may be their purpose. One is a linear
@@ -54,7 +54,9 @@ class Reader:
     (x + y) - x.
     """
 
-    def __init__(self, is_total: Callable[[Term], bool], work: Work, *, distributes: bool) -> None:
+    def __init__(
+        self, is_total: Callable[[Term], bool], work: WorkLimit, *, distributes: bool
+    ) -> None:
         self._is_total, self._work, self._distributes = is_total, work, distributes
         self._read: dict[Term, Polynomial] = {}
         self.atoms: dict[int, Term] = {}
@@ -62,9 +64,10 @@ class Reader:
     def __call__(self, root: Term) -> Polynomial:
         for term in in_order([root], lambda term: is_ring(term) and term not in self._read):
             if term not in self._read:
-                found = self._polynomial(term)
-                fits = found is not None and len(found) <= _MOST_MONOMIALS
-                self._read[term] = found if fits and found is not None else self._atom(term)
+                polynomial = self._polynomial(term)
+                if polynomial is None or len(polynomial) > _MOST_MONOMIALS:
+                    polynomial = self._atom(term)
+                self._read[term] = polynomial
         return self._read[root]
 
     def _atom(self, term: Term, *, inverse: bool = False, power: int = 1) -> Polynomial:
@@ -72,9 +75,10 @@ class Reader:
         return {(((term.id, inverse), power),): 1.0}
 
     def _factor(self, term: Term) -> Polynomial:
-        found = self._read[term]
-        linear = all(degree(monomial) <= 1 for monomial in found)
-        return self._atom(term) if len(found) > 1 and (linear or not self._distributes) else found
+        polynomial = self._read[term]
+        linear = all(degree(monomial) <= 1 for monomial in polynomial)
+        stays_whole = len(polynomial) > 1 and (linear or not self._distributes)
+        return self._atom(term) if stays_whole else polynomial
 
     def _product(self, p: Polynomial, q: Polynomial) -> Polynomial:
         self._work.spend(len(p) * len(q))

@@ -11,7 +11,7 @@ import numpy as np
 
 from derivant._ir.functions import FUNCTIONS, PLAIN_FLOATS
 from derivant._ir.terms import TRANSPARENT, Term, in_order
-from derivant._symbolic.polynomials import Work
+from derivant._symbolic.polynomials import WorkLimit
 
 _WIDTH = 16
 _DEPTH = 200
@@ -72,7 +72,7 @@ def _evaluate(terms: Sequence[Term], free: dict[Term, Any], dtype: Any, roots: A
     return [values[root] for root in roots]
 
 
-def is_as_good(old: Term, new: Term, atoms: Iterable[Term], work: Work) -> bool:
+def is_as_good(old: Term, new: Term, atoms: Iterable[Term], work: WorkLimit) -> bool:
     frontier = set(atoms)
     opened = {t for t in in_order([old, new], lambda t: t not in frontier) if t not in frontier}
     queue, room = sorted(frontier, key=lambda term: term.id), _DEPTH

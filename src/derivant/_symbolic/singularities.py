@@ -12,6 +12,7 @@ from derivant._ir.functions import FUNCTIONS
 from derivant._ir.specs import is_complex, is_inexact
 from derivant._ir.terms import Expression, Term, number_in
 from derivant._symbolic.builder import TermBuilder
+from derivant._symbolic.rewrites import LOCAL
 
 
 class _Sign(IntEnum):
@@ -139,11 +140,15 @@ def with_guarded_powers(expression: Expression) -> Expression:
     Each derivative lowers k by one, and the frameworks go on to multiply 0 by 0 ** -1. Moving the
     base of 0 ** 0 to 1 changes neither its value nor its first derivatives.
     """
-    b, swaps = TermBuilder(exact=True, labels=True, rules=False), {}
+    builder, swaps = TermBuilder({}, exact=True, labels=True), {}
     for term in expression.terms:
         if term.op == "pow" and not any(map(number_in, term.args)):
             x, k = term.args
-            zero, one = b.number(0, x.spec.dtype), b.number(1, x.spec.dtype)
-            moved = b.apply("where", b.apply("eq", x, zero), one, x)
-            swaps[term] = b.apply("pow", b.apply("where", b.apply("eq", k, zero), moved, x), k)
-    return TermBuilder(exact=True, labels=True).rebuild(expression, swaps) if swaps else expression
+            zero, one = builder.number(0, x.spec.dtype), builder.number(1, x.spec.dtype)
+            moved = builder.apply("where", builder.apply("eq", x, zero), one, x)
+            swaps[term] = builder.apply(
+                "pow", builder.apply("where", builder.apply("eq", k, zero), moved, x), k
+            )
+    if not swaps:
+        return expression
+    return TermBuilder(LOCAL, exact=True, labels=True).rebuild(expression, swaps)

@@ -51,7 +51,9 @@ def _is_ours(file: str) -> bool:
 @cache
 def is_plumbing(file: str) -> bool:
     is_pythons = file.startswith(("<frozen", _STANDARD_LIBRARY)) and not _INSTALLED.match(file)
-    return is_pythons or _is_ours(file) or any(in_package(file, name) for name in _PLUMBING)
+    is_generated = file.startswith("<eval_with_key>")  # by `torch.fx`
+    is_frameworks = any(in_package(file, name) for name in _PLUMBING)
+    return is_pythons or is_generated or is_frameworks or _is_ours(file)
 
 
 @cache

@@ -12,16 +12,16 @@ from derivant._ir.specs import Array, Shape, is_inexact, is_real
 from derivant._linear import constants
 from derivant._linear.builder import Linear, Operand, ProgramBuilder
 from derivant._linear.constants import Constant
-from derivant._linear.steps import Axes, Curve, Native, Pair, Use
+from derivant._linear.steps import Axes, Native, Pair, SecondDerivative, Use
 
 
 class Jet(NamedTuple):
     """A value that depends on x. Its two derivatives go through the same linear steps."""
 
     value: Constant
-    slope: Linear
+    tangent: Linear
     """The derivative along any one direction."""
-    bend: Linear | None = None
+    laplacian: Linear | None = None
     """The second derivatives, summed over the directions. `None` is zero."""
 
     @property
@@ -34,16 +34,19 @@ class Jet(NamedTuple):
 
 
 JetOperand: TypeAlias = Jet | Constant
-Curvature: TypeAlias = Callable[[Array, Array], Array]
+ClosedForm: TypeAlias = Callable[[Array, Array], Array]
 """A derivative of y = f(x), from x and y."""
 
-_CLOSED_FORMS: dict[str, tuple[Curvature, Curvature]] = {
+_CLOSED_FORMS: dict[str, tuple[ClosedForm, ClosedForm]] = {
     "tanh": (lambda x, y: (1 - y) * (1 + y), lambda x, y: (y - 1) * (1 + y) * (2 * y)),
     "logistic": (lambda x, y: y * (1 - y), lambda x, y: y * (1 - y) * (1 - 2 * y)),
     "exp": (lambda x, y: y, lambda x, y: y),
     "sqrt": (lambda x, y: 0.5 / y, lambda x, y: -0.25 / y / x),
 }
-"""These save running the function again. Every other is differentiated by the framework."""
+"""The first and second derivatives. These save running the function again.
+
+Every other function is differentiated by the framework.
+"""
 
 
 def value_of(term: JetOperand) -> Constant:
@@ -66,12 +69,12 @@ class JetBuilder(ProgramBuilder):
         return self.add(*present) if present else None
 
     def pair(self, a: Linear, left: Labels, b: Linear, right: Labels, after: Labels) -> Linear:
-        """An einsum of two slopes, summed over the directions."""
+        """An einsum of two tangents, summed over the directions."""
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
         return self._emit(Pair, [a, b], tuple(sizes[label] for label in after), left, right, after)
 
     def square(self, a: Linear, b: Linear) -> Linear:
-        """The elementwise `pair` of slopes of one shape. Any chain of activations shares one."""
+        """The elementwise `pair` of tangents of one shape. Any chain of activations shares one."""
         key, axes = (min(a.root, b.root), max(a.root, b.root)), tuple(range(len(a.shape)))
         if key not in self._pairs:
             plain = [replace(x, scale=None, singular=False) for x in (a, b)]
@@ -90,22 +93,25 @@ class JetBuilder(ProgramBuilder):
     ) -> list[Jet | None]:
         """An operation that is linear in the terms at `group` together, the others fixed."""
 
-        def of(part: Callable[[Jet], Linear | None]) -> Sequence[Linear | None]:
-            parts = [part(x) if isinstance(x, Jet) else None for x in terms]
+        def applied_to(parts: Sequence[Linear | None]) -> Sequence[Linear | None]:
             if not any(parts):
                 return [None] * len(results)
-            return apply(
-                [
-                    found or (constants.filled(value_of(x).spec, 0) if i in group else value_of(x))
-                    for i, (x, found) in enumerate(zip(terms, parts, strict=True))
-                ]
-            )
+            operands: list[Operand] = []
+            for position, (term, part) in enumerate(zip(terms, parts, strict=True)):
+                value = value_of(term)
+                absent = constants.filled(value.spec, 0) if position in group else value
+                operands.append(part or absent)
+            return apply(operands)
 
-        found = zip(results, of(lambda x: x.slope), of(lambda x: x.bend), strict=True)
-        return [Jet(y, slope, bend) if slope else None for y, slope, bend in found]
+        tangents = applied_to([x.tangent if isinstance(x, Jet) else None for x in terms])
+        laplacians = applied_to([x.laplacian if isinstance(x, Jet) else None for x in terms])
+        return [
+            Jet(y, tangent, laplacian) if tangent else None
+            for y, tangent, laplacian in zip(results, tangents, laplacians, strict=True)
+        ]
 
     def mapped(self, x: Jet, step: Callable[[Linear], Linear], result: Constant) -> Jet:
-        return Jet(result, step(x.slope), x.bend and step(x.bend))
+        return Jet(result, step(x.tangent), x.laplacian and step(x.laplacian))
 
     def plus(self, terms: Sequence[tuple[JetOperand, Constant | float]], result: Constant) -> Jet:
         """A sum of terms with factors, broadcast to the shape of `result`."""
@@ -117,21 +123,21 @@ class JetBuilder(ProgramBuilder):
             )
 
         jets = [(x, factor) for x, factor in terms if isinstance(x, Jet)]
-        slope = self.total(*(part(x.slope, factor) for x, factor in jets))
-        bend = self.total(*(part(x.bend, factor) for x, factor in jets))
-        return Jet(result, slope or self.zero(result.spec), bend)
+        tangent = self.total(*(part(x.tangent, factor) for x, factor in jets))
+        laplacian = self.total(*(part(x.laplacian, factor) for x, factor in jets))
+        return Jet(result, tangent or self.zero(result.spec), laplacian)
 
-    def bent(self, y: Jet, a: Jet, b: Jet, factor: Constant | float) -> Jet:
-        """`y`, with an elementwise product of two slopes added to its second derivative."""
-        slopes = (self.broadcast(x.slope, y.shape if a is not b else a.shape) for x in (a, b))
-        curvature = self.times(self.broadcast(self.square(*slopes), y.shape), factor)
-        return y._replace(bend=self.total(y.bend, curvature))
+    def with_curvature(self, y: Jet, a: Jet, b: Jet, factor: Constant | float) -> Jet:
+        """`y`, with an elementwise product of two tangents added to its second derivative."""
+        tangents = (self.broadcast(x.tangent, y.shape if a is not b else a.shape) for x in (a, b))
+        curvature = self.times(self.broadcast(self.square(*tangents), y.shape), factor)
+        return y._replace(laplacian=self.total(y.laplacian, curvature))
 
     def multiply(self, a: Jet, b: Jet, result: Constant) -> Jet:
-        return self.bent(self.plus([(a, b.value), (b, a.value)], result), a, b, 2)
+        return self.with_curvature(self.plus([(a, b.value), (b, a.value)], result), a, b, 2)
 
     def unary(self, x: Jet, first: Constant, second: Constant, result: Constant) -> Jet:
-        return self.bent(self.plus([(x, first)], result), x, x, second)
+        return self.with_curvature(self.plus([(x, first)], result), x, x, second)
 
     def function(
         self,
@@ -155,7 +161,9 @@ class JetBuilder(ProgramBuilder):
         def derivative(*positions: int) -> Constant:
             def compute(xp: Any, *args: Array) -> Array:
                 shape = np.broadcast_shapes(*(tuple(x.shape) for x in args))
-                return _slope(xp, function, positions, *(xp.broadcast(x, shape) for x in args))
+                return _partial_derivative(
+                    xp, function, positions, *(xp.broadcast(x, shape) for x in args)
+                )
 
             return self.pointwise(compute, *values)
 
@@ -163,7 +171,7 @@ class JetBuilder(ProgramBuilder):
         for i, j in () if flat else combinations_with_replacement(jets, 2):
             second = derivative(i, j)
             second = second if i == j else self.pointwise(lambda xp, s: 2 * s, second)
-            y = self.bent(y, jets[i], jets[j], second)
+            y = self.with_curvature(y, jets[i], jets[j], second)
         return y
 
     def contract(
@@ -176,14 +184,16 @@ class JetBuilder(ProgramBuilder):
         result: Constant,
     ) -> Jet:
         sides = [(a, left, value_of(b), right), (b, right, value_of(a), left)]
-        slopes, bends = [], []
+        tangents, laplacians = [], []
         for x, before, weight, labels in sides:
             if isinstance(x, Jet) and not weight.zero:
-                slopes.append(self.einsum(x.slope, before, weight, labels, after))
-                bends.append(x.bend and self.einsum(x.bend, before, weight, labels, after))
+                tangents.append(self.einsum(x.tangent, before, weight, labels, after))
+                laplacians.append(
+                    x.laplacian and self.einsum(x.laplacian, before, weight, labels, after)
+                )
         if isinstance(a, Jet) and isinstance(b, Jet):
-            bends.append(self.times(self.pair(a.slope, left, b.slope, right, after), 2))
-        return Jet(result, self.total(*slopes) or self.zero(result.spec), self.total(*bends))
+            laplacians.append(self.times(self.pair(a.tangent, left, b.tangent, right, after), 2))
+        return Jet(result, self.total(*tangents) or self.zero(result.spec), self.total(*laplacians))
 
     def opaque(
         self,
@@ -208,19 +218,20 @@ class JetBuilder(ProgramBuilder):
 
             moved = [(i, x) for order in orders for i, x in order.items()]
             inputs, outputs = [self.value(x) for _, x in moved], [results[i].spec for i in kept]
-            found = list(map(self.source, outputs))
-            labelled = (
-                None
-                if axes is None
-                else Axes(
+            sources = list(map(self.source, outputs))
+            labelled = None
+            if axes is not None:
+                labelled = Axes(
                     tuple(axes[i] for i, _ in moved),
                     tuple(axes[: len(terms)]),
                     tuple(axes[len(terms) + i] for i in kept),
                 )
-            )
             self.steps.append(
                 kind(
-                    *(tuple(inputs), tuple(y.root for y in found), self.origin, call),
+                    tuple(inputs),
+                    tuple(y.root for y in sources),
+                    self.origin,
+                    call,
                     tuple(Use(value_of(x)) for x in terms),
                     tuple(jets[i].value.dtype for i, _ in moved),
                     tuple(spec.dtype for spec in outputs),
@@ -229,25 +240,27 @@ class JetBuilder(ProgramBuilder):
                     scratch=4.0 * len(orders),
                 )
             )
-            return found
+            return sources
 
-        slopes = {i: x.slope for i, x in jets.items()}
-        bends = {i: x.bend for i, x in jets.items() if x.bend}
-        parts = [step(Native, bends)] if bends else []
-        parts += [] if flat else [step(Curve, slopes, slopes)]
-        found = {
-            i: Jet(results[i], slope, self.total(*bend))
-            for i, slope, *bend in zip(kept, step(Native, slopes), *parts, strict=True)
+        tangents = {i: x.tangent for i, x in jets.items()}
+        laplacians = {i: x.laplacian for i, x in jets.items() if x.laplacian}
+        parts = [step(Native, laplacians)] if laplacians else []
+        parts += [] if flat else [step(SecondDerivative, tangents, tangents)]
+        expanded = {
+            i: Jet(results[i], tangent, self.total(*laplacian))
+            for i, tangent, *laplacian in zip(kept, step(Native, tangents), *parts, strict=True)
         }
-        return [found.get(i) for i in range(len(results))]
+        return [expanded.get(i) for i in range(len(results))]
 
 
-def _slope(
+def _partial_derivative(
     xp: Any, function: Callable[..., Array], positions: Sequence[int], *args: Array
 ) -> Array:
     if not positions:
         return function(*args)
-    return xp.slope(lambda *xs: _slope(xp, function, positions[:-1], *xs), args, positions[-1])
+    return xp.slope(
+        lambda *xs: _partial_derivative(xp, function, positions[:-1], *xs), args, positions[-1]
+    )
 
 
 def _pushed(

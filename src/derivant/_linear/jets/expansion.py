@@ -1,4 +1,4 @@
-"""From a forward graph to a program of slopes and bends, by each operation's own rule."""
+"""From a forward graph to a program of tangents and Laplacians, by each operation's own rule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,20 +20,20 @@ def _tangent_of_rule(call: JetCall, factor: float) -> Sequence[Jet | None]:
     x = call.inputs[-1]
     if not isinstance(x, Jet):
         return [None]
-    return [Jet(call.result, x.slope, x.bend and call.builder.times(x.bend, factor))]
+    return [Jet(call.result, x.tangent, x.laplacian and call.builder.times(x.laplacian, factor))]
 
 
 @dataclass(frozen=True)
 class _Marker(Positional):
     """A custom rule is a graph from x and a tangent t to J(x) t, and these two markers open it.
 
-    With t = 0, given the slope of x and twice its bend, the rule's result has the slope of the
-    function's, and twice its bend. So the rule is differentiated, and the body never is.
+    With t = 0, given the tangent of x and twice its Laplacian, the rule's result has the
+    function's tangent, and twice its Laplacian. So the rule is differentiated, and never the body.
     """
 
     name: str
     factor: float
-    """What it multiplies the bend by."""
+    """What it multiplies the Laplacian by."""
     facts = UNKNOWN
 
     def __call__(self, *inputs: Array, **changes: Any) -> Sequence[Array]:
@@ -45,7 +45,7 @@ TANGENT, RESULT = _Marker("tangent", 2), _Marker("custom rule", 0.5)
 
 
 def expand(forward: Derivative) -> Lowered:
-    """The program's sinks are the slope of each output, and then the bend of each.
+    """The program's sinks are the tangent of each output, and then the Laplacian of each.
 
     A constant's slot is its value in the graph. It `discards` if a slope that may be infinite
     meets entries that were dropped, which reverse mode would not turn into NaN.
@@ -60,9 +60,9 @@ def expand(forward: Derivative) -> Lowered:
         for value, spec in enumerate(graph.specs)
     }
     for value in graph.inputs:
-        spec, slope = graph.specs[value], jets.source(graph.specs[value])
+        spec, tangent = graph.specs[value], jets.source(graph.specs[value])
         if spec.size:
-            known[value] = Jet(Constant(*spec, value, view=True), slope)
+            known[value] = Jet(Constant(*spec, value, view=True), tangent)
     tangents: set[int] = set()
     masked: set[int] = set()
     discards = False
@@ -86,21 +86,22 @@ def expand(forward: Derivative) -> Lowered:
             expanded = expand_call(call)
         for value, y in zip(node.outputs, expanded, strict=True):
             if y is not None and y.value.spec.size:
-                assert y.slope.shape == y.shape, f"{node.describe()} was expanded wrongly"
+                assert y.tangent.shape == y.shape, f"{node.describe()} was expanded wrongly"
                 dtype = y.value.dtype
-                slope, bend = replace(y.slope, dtype=dtype), y.bend and replace(y.bend, dtype=dtype)
-                known[value] = Jet(y.value, slope, bend)
+                tangent, laplacian = (
+                    replace(y.tangent, dtype=dtype),
+                    y.laplacian and replace(y.laplacian, dtype=dtype),
+                )
+                known[value] = Jet(y.value, tangent, laplacian)
         if jets.drops or not masked.isdisjoint(node.inputs):
             masked.update(node.outputs)
             discards |= jets.unbounded
 
     outputs = [None if value is None else known[value] for value in graph.outputs]
-    parts = [y.slope if isinstance(y, Jet) else None for y in outputs]
-    parts += [y.bend if isinstance(y, Jet) else None for y in outputs]
-    sources, sinks = (
-        tuple(range(len(graph.inputs))),
-        tuple(None if x is None else jets.value(x) for x in parts),
-    )
+    parts = [y.tangent if isinstance(y, Jet) else None for y in outputs]
+    parts += [y.laplacian if isinstance(y, Jet) else None for y in outputs]
+    sources = tuple(range(len(graph.inputs)))
+    sinks = tuple(None if x is None else jets.value(x) for x in parts)
     program = Program(jets.shapes, jets.steps, sources, sinks, jets.dtype)
     return Lowered(program.between(program.sources, program.sinks), discards, bool(masked))
 

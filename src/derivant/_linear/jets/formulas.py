@@ -15,52 +15,58 @@ def _kept(shape: Shape, axes: Collection[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def _log_normaliser(j: JetBuilder, x: Jet, weights: Constant, axes: Collection[int]) -> Jet:
+def _log_normaliser(builder: JetBuilder, x: Jet, weights: Constant, axes: Collection[int]) -> Jet:
     """The derivatives of log Σ exp x, given the softmax. Its value is not filled in."""
-    terms = j.unary(x, weights, weights, x.value)
-    value = constants.filled(Spec(_kept(x.shape, axes), j.dtype), float("nan"))
-    total = j.mapped(terms, lambda part: j.sum(part, axes), value)
-    return j.bent(total, total, total, -1)
+    terms = builder.unary(x, weights, weights, x.value)
+    value = constants.filled(Spec(_kept(x.shape, axes), builder.dtype), float("nan"))
+    total = builder.mapped(terms, lambda part: builder.sum(part, axes), value)
+    return builder.with_curvature(total, total, total, -1)
 
 
-def log_sum_exp(j: JetBuilder, x: Jet, axes: Collection[int], result: Constant) -> Jet:
+def log_sum_exp(builder: JetBuilder, x: Jet, axes: Collection[int], result: Constant) -> Jet:
     spread = constants.reshaped(result, _kept(x.shape, axes))
-    weights = j.pointwise(lambda xp, x, y: xp.exp(x - y), x.value, spread)
-    total = _log_normaliser(j, x, weights, axes)
-    return j.mapped(total, lambda part: j.reshape(part, result.shape), result)
+    weights = builder.pointwise(lambda xp, x, y: xp.exp(x - y), x.value, spread)
+    total = _log_normaliser(builder, x, weights, axes)
+    return builder.mapped(total, lambda part: builder.reshape(part, result.shape), result)
 
 
-def log_softmax(j: JetBuilder, x: Jet, axis: int, result: Constant) -> Jet:
-    weights = j.pointwise(lambda xp, y: xp.exp(y), result)
-    return j.plus([(x, 1), (_log_normaliser(j, x, weights, [axis]), -1)], result)
+def log_softmax(builder: JetBuilder, x: Jet, axis: int, result: Constant) -> Jet:
+    weights = builder.pointwise(lambda xp, y: xp.exp(y), result)
+    return builder.plus([(x, 1), (_log_normaliser(builder, x, weights, [axis]), -1)], result)
 
 
-def softmax(j: JetBuilder, x: Jet, axis: int, result: Constant) -> Jet:
-    logarithm = j.plus([(x, 1), (_log_normaliser(j, x, result, [axis]), -1)], result)
-    return j.unary(logarithm, result, result, result)
+def softmax(builder: JetBuilder, x: Jet, axis: int, result: Constant) -> Jet:
+    logarithm = builder.plus([(x, 1), (_log_normaliser(builder, x, result, [axis]), -1)], result)
+    return builder.unary(logarithm, result, result, result)
 
 
-def norm(j: JetBuilder, x: Jet, axes: Collection[int], result: Constant) -> Jet:
-    """The Euclidean norm. At zero its slope is zero, and its bend is not finite if x moves."""
+def norm(builder: JetBuilder, x: Jet, axes: Collection[int], result: Constant) -> Jet:
+    """The Euclidean norm. At zero it has a zero tangent and, if x moves, no finite Laplacian."""
 
     def reciprocal(xp: Any, y: Array) -> Array:
         return xp.where(y == 0, 0, 1 / xp.where(y == 0, 1, y))
 
     length = constants.reshaped(result, _kept(x.shape, axes))
-    inverse = j.pointwise(reciprocal, length)
-    unit = j.pointwise(lambda xp, x, r: x * r, x.value, inverse)
-    total = j.mapped(j.plus([(x, unit)], x.value), lambda part: j.sum(part, axes), length)
-    speed = j.sum(j.square(x.slope, x.slope), axes)
-    kinks = [_infinite_at_zero(j, speed, length)]
-    if x.bend is not None:
-        kinks.append(j.sum(_infinite_at_zero(j, x.bend, length), axes))
-    total = total._replace(bend=j.total(total.bend, j.times(speed, inverse), *kinks))
-    total = j.bent(total, total, total, j.pointwise(lambda xp, r: -r, inverse))
-    return j.mapped(total, lambda part: j.reshape(part, result.shape), result)
+    inverse = builder.pointwise(reciprocal, length)
+    unit = builder.pointwise(lambda xp, x, r: x * r, x.value, inverse)
+    total = builder.mapped(
+        builder.plus([(x, unit)], x.value), lambda part: builder.sum(part, axes), length
+    )
+    squared_tangent = builder.sum(builder.square(x.tangent, x.tangent), axes)
+    kinks = [_infinite_at_zero(builder, squared_tangent, length)]
+    if x.laplacian is not None:
+        kinks.append(builder.sum(_infinite_at_zero(builder, x.laplacian, length), axes))
+    total = total._replace(
+        laplacian=builder.total(total.laplacian, builder.times(squared_tangent, inverse), *kinks)
+    )
+    total = builder.with_curvature(
+        total, total, total, builder.pointwise(lambda xp, r: -r, inverse)
+    )
+    return builder.mapped(total, lambda part: builder.reshape(part, result.shape), result)
 
 
-def _infinite_at_zero(j: JetBuilder, bend: Linear, length: Constant) -> Linear:
-    """Infinite where `length` is zero and `bend` is not, and zero elsewhere.
+def _infinite_at_zero(builder: JetBuilder, laplacian: Linear, length: Constant) -> Linear:
+    """Infinite where `length` is zero and `laplacian` is not, and zero elsewhere.
 
     A product with infinity would also spoil the distance of a point from itself, which stays zero.
     """
@@ -70,31 +76,37 @@ def _infinite_at_zero(j: JetBuilder, bend: Linear, length: Constant) -> Linear:
         kink = (x != 0) & (y == 0)
         return [kink * (x / ~kink)]
 
-    operands: list[Operand] = [bend, length]
-    axes = aligned_axes(operands, bend.shape)
-    return j.native(function, operands, [Spec(bend.shape, bend.dtype)], axes, selects=False)[0]
+    operands: list[Operand] = [laplacian, length]
+    axes = aligned_axes(operands, laplacian.shape)
+    return builder.native(
+        function, operands, [Spec(laplacian.shape, laplacian.dtype)], axes, selects=False
+    )[0]
 
 
-def _inverse(j: JetBuilder, matrix: Constant, row: int, column: int) -> Constant:
+def _inverse(builder: JetBuilder, matrix: Constant, row: int, column: int) -> Constant:
     """With the two axes moved to the end, and then inverted."""
     order = [axis for axis in range(len(matrix.shape)) if axis not in (row, column)] + [row, column]
-    spec = Spec(tuple(matrix.shape[axis] for axis in order), j.dtype)
+    spec = Spec(tuple(matrix.shape[axis] for axis in order), builder.dtype)
     return constants.computed(
-        lambda xp, a: xp.inverse(xp.permute(a, order)), spec, j.working(matrix)
+        lambda xp, a: xp.inverse(xp.permute(a, order)), spec, builder.working(matrix)
     )
 
 
-def log_determinant(j: JetBuilder, a: Jet, result: Constant) -> Jet:
+def log_determinant(builder: JetBuilder, a: Jet, result: Constant) -> Jet:
     batch = tuple(range(len(a.shape) - 2))
-    inverse = _inverse(j, a.value, len(batch), len(batch) + 1)
+    inverse = _inverse(builder, a.value, len(batch), len(batch) + 1)
     ij, ji, ik, ki, jk = ((*batch, *labels) for labels in ("ij", "ji", "ik", "ki", "jk"))
-    y = j.mapped(a, lambda part: j.einsum(part, ij, inverse, ji, batch), result)
-    relative = j.einsum(a.slope, ij, inverse, jk, ik)
-    return y._replace(bend=j.total(y.bend, j.times(j.pair(relative, ik, relative, ki, batch), -1)))
+    y = builder.mapped(a, lambda part: builder.einsum(part, ij, inverse, ji, batch), result)
+    relative = builder.einsum(a.tangent, ij, inverse, jk, ik)
+    return y._replace(
+        laplacian=builder.total(
+            y.laplacian, builder.times(builder.pair(relative, ik, relative, ki, batch), -1)
+        )
+    )
 
 
 def solve(
-    j: JetBuilder,
+    builder: JetBuilder,
     a: JetOperand,
     matrix: Labels,
     b: JetOperand | None,
@@ -104,19 +116,18 @@ def solve(
 ) -> Jet:
     """x, where the einsum of `a` (`matrix`) and x (`columns`) is `b` (`rows`)."""
     (row,), (column,) = set(matrix) - set(columns), set(matrix) - set(rows)
-    inverse = _inverse(j, value_of(a), matrix.index(row), matrix.index(column))
+    inverse = _inverse(builder, value_of(a), matrix.index(row), matrix.index(column))
     labels = (*(label for label in matrix if label not in (row, column)), column, row)
 
     def solved(given: Linear | None, moved: Linear | None) -> Linear | None:
-        rest = j.total(given, moved and j.times(moved, -1))
-        return rest and j.einsum(rest, rows, inverse, labels, columns)
+        rest = builder.total(given, moved and builder.times(moved, -1))
+        return rest and builder.einsum(rest, rows, inverse, labels, columns)
 
     def product(part: Linear | None) -> Linear | None:
-        return None if part is None or x.zero else j.einsum(part, matrix, x, columns, rows)
+        return None if part is None or x.zero else builder.einsum(part, matrix, x, columns, rows)
 
-    slopes, bends = zip(
-        *(y[1:] if isinstance(y, Jet) else (None, None) for y in (a, b)), strict=True
-    )
-    slope = solved(slopes[1], product(slopes[0])) or j.zero(x.spec)
-    cross = slopes[0] and j.times(j.pair(slopes[0], matrix, slope, columns, rows), 2)
-    return Jet(x, slope, solved(bends[1], j.total(product(bends[0]), cross)))
+    a_tangent, a_laplacian = (a.tangent, a.laplacian) if isinstance(a, Jet) else (None, None)
+    b_tangent, b_laplacian = (b.tangent, b.laplacian) if isinstance(b, Jet) else (None, None)
+    tangent = solved(b_tangent, product(a_tangent)) or builder.zero(x.spec)
+    cross = a_tangent and builder.times(builder.pair(a_tangent, matrix, tangent, columns, rows), 2)
+    return Jet(x, tangent, solved(b_laplacian, builder.total(product(a_laplacian), cross)))

@@ -21,7 +21,7 @@ class JetCall(Call[JetOperand, Constant]):
         return self.outputs[0]
 
     def entry_by_entry(self) -> Jet:
-        """The first result of a real elementwise operation, whose slopes the framework gives."""
+        """The first result of a real elementwise operation, differentiated by the framework."""
         op, facts = self.op, self.facts
 
         def function(*arrays: Array) -> Array:

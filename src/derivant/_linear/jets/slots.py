@@ -1,4 +1,4 @@
-"""Which direction each slot of a sparse slope holds, entry by entry.
+"""Which direction each slot of a sparse tangent holds, entry by entry.
 
 An index has an axis of slots and then the value's own axes, of size 1 where it does not vary. An
 empty slot is -1 and holds zero. No entry has one direction in two slots.
@@ -84,10 +84,11 @@ def moving(source: SlotIndex, target: SlotIndex, shape: Shape) -> Moving:
 
     (sources, have), (targets, want) = keys(source), keys(target)
     order = np.argsort(want)
-    found = np.append(want[order], -1)[places := np.searchsorted(want[order], have)] == have
+    places = np.searchsorted(want[order], have)
+    matched = np.append(want[order], -1)[places] == have
     return Moving(
-        sources[found],
-        targets[order[places[found]]],
+        sources[matched],
+        targets[order[places[matched]]],
         len(target) * prod(lead),
         prod(shape[len(lead) :]),
     )

@@ -1,4 +1,4 @@
-"""The laplacian route: slopes and their summed second derivatives, in one forward pass."""
+"""The laplacian route: tangents and their summed second derivatives, in one forward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from derivant._linear.constants import Constant, counting
 from derivant._linear.jets import seeding
 from derivant._linear.jets.slots import TooManySlotsError
 from derivant._linear.program import Program
-from derivant._linear.steps import Curve, Use
+from derivant._linear.steps import SecondDerivative, Use
 from derivant._operators.dense_passes import one_sample
 from derivant._operators.quantities import RESULT
 from derivant._operators.routes.traits import LAPLACIAN
@@ -38,16 +38,13 @@ def split_program(structure: Structure) -> Program | None:
 
 
 def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
-    whole, split, n = (
-        structure.program(True),
-        split_program(structure),
-        structure.layout.inputs.size,
-    )
+    whole, split = structure.program(True), split_program(structure)
+    n = structure.layout.inputs.size
     assert isinstance(whole, Program)
     program, half = split or whole, len(whole.sinks) // 2
     if not task.width:
         program = program.between(program.sources, [None] * half + list(program.sinks[half:]))
-    general = [step.origin for step in program.steps if isinstance(step, Curve)]
+    general = [step.origin for step in program.steps if isinstance(step, SecondDerivative)]
     notes = [Reason("no rule, so the framework differentiates {op}", node) for node in general[:3]]
     assembler, weighted = _Assembler(structure, task, split is None, notes), task.weighted
 
@@ -63,7 +60,7 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
             yield assembler.candidate(f"{method}, sparse where they can be", write(), None)
         except TooManySlotsError:
             yield Rejection(LAPLACIAN, method, Reason("too many, with too little sparsity"))
-    for size in [_GROUP] * (n > _GROUP) + [1]:
+    for size in [_GROUP, 1] if n > _GROUP else [1]:
         method = f"groups of {counted(size, 'dense direction')}"
         yield assembler.candidate(method, seeding.in_groups(program, size, weighted), size)
 
@@ -86,13 +83,17 @@ class _Assembler:
         within, summands, half = new_index("inner", "group", size), [], len(program.sinks) // 2
         for sink, value in enumerate(program.sinks):
             entries = new_index("rows", sink, layout.outputs.sizes[sink % half])
-            offset, is_slope = layout.outputs.offsets[sink % half], sink < half
-            if value is not None:
-                block = Factor(
-                    Block(products, numbers, sink), (samples, groups, within * is_slope + entries)
-                )
-                network = Network((samples, (groups + within) * is_slope, entries), (block,))
-                summands.append(Summand(network, RESULT, (0, int(is_slope), offset)))
+            offset, is_tangent = layout.outputs.offsets[sink % half], sink < half
+            if value is None:
+                continue
+            # Row 0 of the result is the Laplacian, summed over the groups. The gradient follows.
+            if is_tangent:
+                inner, rows, first_row = within + entries, groups + within, 1
+            else:
+                inner, rows, first_row = entries, (), 0
+            block = Factor(Block(products, numbers, sink), (samples, groups, inner))
+            network = Network((samples, rows, entries), (block,))
+            summands.append(Summand(network, RESULT, (0, first_row, offset)))
         return Candidate(LAPLACIAN, method, [], (), self.notes, Assembly(summands))
 
     def _pass(self, program: Program, group: int | None) -> NumberedPass:
@@ -101,19 +102,19 @@ class _Assembler:
         shapes = [program.shapes[value] for value in program.sources]
         windows = list(pairwise(accumulate(layout.inputs.sizes, initial=0)))
         weights = Constant((n,), dtype, structure.slot_count, view=True)
-        extra = (Use(weights),) * self.task.weighted
+        extra = (Use(weights),) if self.task.weighted else ()
 
         def seeds(which: Array, constants: Sequence[Array]) -> list[Array]:
-            found = [xp.broadcast(xp.full((), 1, dtype), (1, len(which), *s)) for s in shapes]
+            arrays = [xp.broadcast(xp.full((), 1, dtype), (1, len(which), *s)) for s in shapes]
             directions = which[:, None] * (group or n) + xp.arange(0, group or n)
             for source, window in enumerate(windows if group else ()):
                 units = xp.cast(directions[:, :, None] == xp.arange(*window), dtype)
                 local = (1, *shapes[source][2:]) if self.whole else shapes[source][1:]
                 units = units.reshape((1, *directions.shape, *local))
-                found[source] = xp.broadcast(units, (1, len(which), *shapes[source]))
+                arrays[source] = xp.broadcast(units, (1, len(which), *shapes[source]))
             if extra:
-                found[len(windows)] = constants[-1][directions % n][None]
-            return found
+                arrays[len(windows)] = constants[-1][directions % n][None]
+            return arrays
 
         def run(pull: Pull, samples: int, which: Array, constants: Sequence[Array]) -> list[Array]:
             given = constants[: len(evaluator.uses)]

@@ -19,7 +19,7 @@ _FINITE = "the result is finite"
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardLaplacian:
     matrix: Matrix
     structure: JetStructure
     layout: Layout
@@ -29,14 +29,14 @@ class Forward:
     """See `Trace.condition`."""
 
     @staticmethod
-    def of(subject: Subject, trace: Trace) -> "Forward":
+    def of(subject: Subject, trace: Trace) -> "ForwardLaplacian":
         assert trace.forward is not None
         graph, layout = subject.shared(trace.forward), subject.layout(subject.outputs)
         parts = Side(tuple(part.spec for part in layout.outputs.components), layout.outputs.batched)
         structure = structure_of(graph, replace(layout, outputs=parts), kind=JetStructure)
         assert isinstance(structure, JetStructure)
         matrix = Matrix(graph, structure, subject.budget)
-        return Forward(matrix, structure, layout, subject.point, trace.condition)
+        return ForwardLaplacian(matrix, structure, layout, subject.point, trace.condition)
 
     @property
     def claims(self) -> list[str]:
@@ -112,11 +112,8 @@ class Forward:
     def _run(self, task: Task, request: MemberCall, given: Sequence[Array], extras: int) -> Array:
         xp, structure, layout = self.matrix.xp, self.structure, self.layout
         # This call's own graph, since a cached one would bring its own custom rules.
-        forward, read, count = (
-            self.matrix.linearization.derivative,
-            structure.read,
-            len(given) - extras,
-        )
+        forward = self.matrix.linearization.derivative
+        read, count = structure.read, len(given) - extras
         assert forward is not None
         known = dict(zip(read, primal_values(xp, forward, read, given[:count]), strict=True))
         slots = [known.get(slot) for slot in range(structure.slot_count)]

@@ -11,7 +11,7 @@ from derivant._operators.operator import Jacobian, Per, member
 from derivant._operators.plan import Plan, explain
 from derivant._operators.planner import Choice
 from derivant._operators.routes.traits import LAPLACIAN
-from derivant._operators.second.forward import Forward
+from derivant._operators.second.forward import ForwardLaplacian
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
@@ -48,10 +48,10 @@ def _from_trace(subject: Subject, trace: Trace) -> "Hessian":
         outputs = subject.outputs
         if subject.layout(outputs).outputs.size != 1 or len(outputs.specs) != 1:
             shapes = ", ".join(str(spec.shape) for spec in outputs.specs)
+            each = "" if subject.batch is None else " for each sample"
             raise BadValueError._at(
                 subject.call,
-                f"f has to give one number{' for each sample' * (subject.batch is not None)}, but "
-                f"f(x) has shape {shapes}",
+                f"f has to give one number{each}, but f(x) has shape {shapes}",
                 "reduce it to a scalar; or, for a number per sample, pass batched=True. "
                 "dv.laplacian takes any output.",
             )
@@ -59,16 +59,16 @@ def _from_trace(subject: Subject, trace: Trace) -> "Hessian":
     nesting = Nesting(subject, trace, subject.point)
     matrix, outputs = nesting.hessian(0, require_scalar), subject.outputs
     results, aux = matrix.linearization.aux
-    forward: Forward | str = trace.obstacle or "the Hessian is empty"
+    forward: ForwardLaplacian | str = trace.obstacle or "the Hessian is empty"
     if trace.forward is not None and not matrix.structure.layout.is_empty:
-        forward = Forward.of(subject, trace)
+        forward = ForwardLaplacian.of(subject, trace)
     value = outputs.tree.unflatten(results)
     return Hessian(matrix, nesting.gradient_leaves(0), subject.inputs, value, aux, _forward=forward)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hessian(Jacobian):
-    _forward: Forward | str = ""
+    _forward: ForwardLaplacian | str = ""
     """The forward Laplacian, or why there is none."""
 
     @member
@@ -100,12 +100,12 @@ class Hessian(Jacobian):
         """How the member named `quantity` would be computed, and why. Print it."""
         if quantity != "trace" or per or center:
             return super().plan(quantity, per=per, center=center, route=route)
-        found = self._by_laplacian(MemberCall("H.plan", route))
-        if isinstance(found, str):
+        choice = self._by_laplacian(MemberCall("H.plan", route))
+        if isinstance(choice, str):
             plan = super().plan(quantity, route=route)
-            return replace(plan, rejected=[*plan.rejected, (LAPLACIAN.name, found)])
-        assert isinstance(self._forward, Forward)
-        plan = explain(found, self.shape, self._forward.matrix.linearization.graph)
+            return replace(plan, rejected=[*plan.rejected, (LAPLACIAN.name, choice)])
+        assert isinstance(self._forward, ForwardLaplacian)
+        plan = explain(choice, self.shape, self._forward.matrix.linearization.graph)
         if claims := self._forward.claims:
             plan = replace(plan, tested=claims, fallback="the other routes")
         return replace(plan, quantity="trace")

@@ -12,7 +12,7 @@ from derivant._backends.operators import Trace
 from derivant._ir.specs import Array, Spec, is_complex, working_dtype
 from derivant._operators.matrix import Matrix, MemberCall
 from derivant._operators.routes.laplacian import split_program
-from derivant._operators.second.forward import Forward
+from derivant._operators.second.forward import ForwardLaplacian
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
@@ -68,18 +68,16 @@ def _from_trace(
     if trace.forward is None or subject.layout(subject.outputs).is_empty:
         rows, (results, _) = _by_nesting(nesting, extras, request)
     else:
-        forward = Forward.of(subject, trace)
+        forward = ForwardLaplacian.of(subject, trace)
         if split_program(forward.structure) is None:
             nesting.first_order(point)  # tests that the samples are independent
-        others, first, second = (
-            [*point, *extras, *trace.closure],
-            len(point),
-            len(point) + len(extras),
-        )
+        others = [*point, *extras, *trace.closure]
+        point_end, extras_end = len(point), len(point) + len(extras)
 
         def safe(arrays: Sequence[Array]) -> Array:
-            moved = Nesting(subject, trace._replace(closure=arrays[second:]), arrays[:first])
-            return _by_nesting(moved, arrays[first:second], request)[0]
+            rebound = trace._replace(closure=arrays[extras_end:])
+            moved = Nesting(subject, rebound, arrays[:point_end])
+            return _by_nesting(moved, arrays[point_end:extras_end], request)[0]
 
         _, (results, _) = trace.again(point, trace.closure)
         with trace.forward.session(_CALL, extras):
@@ -99,7 +97,7 @@ def _weights(subject: Subject, weights: Any) -> list[Array]:
     if weights is None:
         return []
     xp, inputs, batched = subject.xp, subject.inputs, subject.batch is not None
-    specs = tuple(Spec(shape[batched:], dtype) for shape, dtype in inputs.specs)
+    specs = tuple(Spec(shape[1:] if batched else shape, dtype) for shape, dtype in inputs.specs)
     sample = replace(inputs, specs=specs)
     part = "one sample of " if batched else ""
     leaves = sample.read(xp, _with_arrays(xp, sample, weights), _CALL, "weights", part)
@@ -135,7 +133,7 @@ def _with_arrays(xp: Arrays, sample: Leaves, weights: Any) -> Any:
 def _by_nesting(
     nesting: Nesting, weights: Sequence[Array], request: MemberCall
 ) -> tuple[Array, Any]:
-    """What `Forward.compute` gives, from a Hessian for each entry of f(x); and the aux."""
+    """What `ForwardLaplacian.compute` gives, from a Hessian for each entry of f(x); and the aux."""
     subject, xp = nesting.subject, nesting.subject.xp
     known = hasattr(subject, "outputs") and subject.layout(subject.outputs).is_empty
     if known:
@@ -155,9 +153,8 @@ def _by_nesting(
                 parts[leaf] += unit * xp.cast(g, layout.dtype).reshape(
                     (layout.samples, side.sizes[leaf])
                 )
-            return finish(xp.concatenate([xp.cast(total, layout.dtype)[:, None], *parts], 1))[
-                :, :, None
-            ]
+            rows = xp.concatenate([xp.cast(total, layout.dtype)[:, None], *parts], 1)
+            return finish(rows)[:, :, None]
 
     first = nesting.hessian(0)
     rest = map(nesting.hessian, range(1, subject.layout(subject.outputs).outputs.size))

@@ -58,7 +58,7 @@ class Nesting:
             raise
         except (DerivantError, WrongFrameworkError, MemoryError):
             raise
-        except Exception as error:
+        except Exception as error:  # a custom rule is the user's code, and may raise anything
             if not (firsts or self.trace.ran):
                 raise
             graph = firsts[0].linearization.graph if firsts else None

@@ -43,8 +43,8 @@ def linearize(
     except ValueError as error:
         if "while_loop" not in str(error):
             raise
-    found = _derivative(partial(_with_custom_rules, push), inputs, verbatim)
-    return Linearization(xp, outputs, aux, *found, linear=True, forward=True)
+    recorded = _derivative(partial(_with_custom_rules, push), inputs, verbatim)
+    return Linearization(xp, outputs, aux, *recorded, linear=True, forward=True)
 
 
 def _with_custom_rules(push: Callable[..., Any], tangents: Sequence[Array]) -> Sequence[Array]:

@@ -176,15 +176,15 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
     outputs = tuple(value if value in recorder.varying else None for value in results)
     graph = Graph(recorder.specs, recorder.nodes, sources, outputs, frozenset(recorder.zeros))
     forward, slots = derivative_in(graph, recorder.arrays)
-    found = Linearization(arrays_for(inputs), (), None, forward, slots, forward=True)
+    linearization = Linearization(arrays_for(inputs), (), None, forward, slots, forward=True)
     trusted = {op for op, is_jaxs in recorder.in_rules.items() if is_jaxs}
-    unchecked = conditions.unchecked_indexing(found, trusted)
+    unchecked = conditions.unchecked_indexing(linearization, trusted)
     try:
-        condition = _condition(recorder, found, unchecked, inputs)
+        condition = _condition(recorder, linearization, unchecked, inputs)
     except _UnfaithfulError as error:
         return Trace(again, linearized, consts, obstacle=str(error))
     symmetric = not unchecked and not any(
         node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.op.name in CONTROL_FLOW
         for node in forward.graph.nodes
     )
-    return Trace(again, linearized, consts, found, symmetric=symmetric, condition=condition)
+    return Trace(again, linearized, consts, linearization, symmetric=symmetric, condition=condition)

@@ -38,8 +38,8 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
         return Trace(again, linearize, obstacle=obstacle)
     graph = Graph(recorder.values.specs, recorder.nodes, tuple(recorder.inputs), tuple(outputs))
     with grad_mode(True):
-        found = run.linearization_of(*derivative_of(graph, recorder.held), forward=True)
-    return Trace(again, linearize, (), found, symmetric=not recorder.stops)
+        linearization = run.linearization_of(*derivative_of(graph, recorder.held), forward=True)
+    return Trace(again, linearize, (), linearization, symmetric=not recorder.stops)
 
 
 def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]) -> str | None:

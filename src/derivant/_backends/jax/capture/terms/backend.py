@@ -15,7 +15,7 @@ from derivant._backends.jax.capture.terms.lift import lift
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.explicit_axes import type_of
-from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES, spec_of
+from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
 from derivant._backends.staging import Flat, StagingBackend, UntraceableError
 from derivant._ir.specs import Array, Spec, is_complex, is_inexact
 from derivant._ir.terms import Expression, Term
@@ -69,9 +69,9 @@ def _run(expression: Expression, constants: Sequence[Array], *arrays: Array) -> 
 
 
 def _constants(expression: Expression) -> list[Array]:
-    found = [term.attr for term in expression.terms if term.op == "constant"]
+    constants = [term.attr for term in expression.terms if term.op == "constant"]
     with jax.ensure_compile_time_eval():
-        return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in found]
+        return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in constants]
 
 
 def _mapped(expression: Expression, count: int, constants: Any, *arrays: Array) -> list[Array]:
@@ -96,9 +96,6 @@ class _JaxStaging:
         return *(
             (a.shape if shapes else (), a.dtype, a.weak_type) for a in avals
         ), jax.enable_x64.value
-
-    def spec(self, array: Array) -> Spec:
-        return spec_of(jax.typeof(array))
 
     def trace(
         self,
@@ -147,7 +144,7 @@ class _JaxStaging:
         pairs = zip(results, slopes, strict=True)
         return [*results, *(t if is_inexact(str(y.dtype)) else y for y, t in pairs)]
 
-    def slope(self, function: Flat, arrays: Sequence[Array], position: int) -> Sequence[Array]:
+    def derivative(self, function: Flat, arrays: Sequence[Array], position: int) -> Sequence[Array]:
         def parts(x: Array) -> list[list[Array]]:
             results = function(*arrays[:position], x, *arrays[position + 1 :])
             return [[y.real, y.imag] if is_complex(str(y.dtype)) else [y] for y in results]
@@ -158,15 +155,15 @@ class _JaxStaging:
             leaves, tree = CORE.flatten(values)
             single = len(leaves) == 1 and not leaves[0].shape
             if single:
-                found = tree.unflatten(pull(tree.unflatten([jnp.ones_like(leaves[0])])))
+                derivatives = tree.unflatten(pull(tree.unflatten([jnp.ones_like(leaves[0])])))
             else:
-                found = jax.jacrev(parts)(x)
+                derivatives = jax.jacrev(parts)(x)
         except ValueError as error:
             if "while_loop" not in str(error):
                 raise
-            values, found = jax.jvp(parts, [x], [jnp.ones_like(x)])
-        found = jax.tree.map(lambda slope, y: slope.astype(y.dtype), found, values)
-        return [lax.complex(*part) if len(part) == 2 else part[0] for part in found]
+            values, derivatives = jax.jvp(parts, [x], [jnp.ones_like(x)])
+        derivatives = jax.tree.map(lambda slope, y: slope.astype(y.dtype), derivatives, values)
+        return [lax.complex(*part) if len(part) == 2 else part[0] for part in derivatives]
 
     def points(self, given: Sequence[Any]) -> list[Array]:
         return [

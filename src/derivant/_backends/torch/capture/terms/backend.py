@@ -13,8 +13,8 @@ from derivant._backends.torch.capture.terms.emit import emit
 from derivant._backends.torch.capture.terms.pointwise import pointwise
 from derivant._backends.torch.capture.terms.tracer import Tracer
 from derivant._backends.torch.core import internals, layouts
-from derivant._backends.torch.core.isolation import isolated
-from derivant._backends.torch.core.tensors import is_floating, spec_of
+from derivant._backends.torch.core.sandbox import Sandbox
+from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.elementary import Elementary
 from derivant._ir.specs import Spec
 from derivant._ir.terms import Expression, unused
@@ -27,25 +27,25 @@ def _device(arrays: Sequence[Tensor]) -> torch.device:
     )
 
 
-def _facts(tensor: Tensor) -> Hashable:
+def _metadata(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _watch(modules: Sequence[Module], tensors: Sequence[Tensor]) -> Callable[[], bool]:
+def _currency_test(modules: Sequence[Module], tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """Parameters are read live. Replacing or converting one, or `eval()`, needs a new trace."""
     flags = [(module, module.training) for module in modules]
     tables = [table for module in modules for table in internals.members_of(module)]
     entries = [(table, key, value) for table in tables for key, value in table.items()]
-    facts = [(tensor, _facts(tensor)) for tensor in tensors]
+    metadata = [(tensor, _metadata(tensor)) for tensor in tensors]
 
     def is_current() -> bool:
         return (
             all(module.training is flag for module, flag in flags)
             and all(table.get(key) is value for table, key, value in entries)
-            and all(_facts(tensor) == known for tensor, known in facts)
+            and all(_metadata(tensor) == known for tensor, known in metadata)
         )
 
-    return is_current if flags or facts else lambda: True
+    return is_current if flags or metadata else lambda: True
 
 
 def _without_autocast(function: Flat) -> Flat:
@@ -75,8 +75,8 @@ def _gradient(y: Tensor, x: Tensor) -> Tensor:
     if y.ndim:
         entries = [_gradient(entry, x) for entry in y.flatten()]
         return torch.stack(entries).view(y.shape) if entries else torch.zeros_like(y)
-    (found,) = internals.differentiate([y], [torch.ones_like(y)], [x], True)
-    return torch.zeros_like(y) if found is None else found.to(y.dtype)
+    (gradient,) = internals.differentiate([y], [torch.ones_like(y)], [x], True)
+    return torch.zeros_like(y) if gradient is None else gradient.to(y.dtype)
 
 
 class _TorchStaging:
@@ -90,9 +90,6 @@ class _TorchStaging:
             key += [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
         return *key, torch.get_default_dtype()
 
-    def spec(self, array: Tensor) -> Spec:
-        return spec_of(array)
-
     def trace(
         self,
         function: Flat,
@@ -102,20 +99,18 @@ class _TorchStaging:
         *,
         smooth: bool = False,
     ) -> Expression:
-        with internals.at_top_level(), isolated(call), _uncached_casts():
+        sandbox = Sandbox(call, reachable.items())
+        with internals.at_top_level(), sandbox.entered(), _uncached_casts():
             copies = [layouts.copy(internals.first_sample(x).detach()) for x in arrays]
             copies = [x.requires_grad_(is_floating(x)) for x in copies]
-            tracer = Tracer(call, copies, _device(arrays))
-            for module in reachable.values():
-                if isinstance(module, Module):
-                    tracer.snapshot.keep_module(module)
+            tracer = Tracer(call, sandbox, copies, _device(arrays))
             with tracer.installed(), Elementary(blind=True) if smooth else nullcontext():
                 results = function(*copies)
             outputs = list(map(tracer.read, results))
         tracer.require_sound([*tracer.effects, *outputs])
-        watch = _watch(tracer.snapshot.modules, tracer.aliases.constants)
+        is_current = _currency_test(sandbox.snapshot.modules, tracer.aliases.constants)
         dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
-        return Expression(tracer.inputs, outputs, tracer.effects, watch, dead)
+        return Expression(tracer.inputs, outputs, tracer.effects, is_current, dead)
 
     def runner(self, expression: Expression, like: Sequence[Tensor]) -> Flat:
         with internals.at_top_level():
@@ -146,10 +141,12 @@ class _TorchStaging:
         pulled = internals.backward([results[i] for i in moving], dummies, inputs, (), True)
         pairs = [(g, t) for g, t in zip(pulled, tangents.values(), strict=True) if g is not None]
         pushed = internals.backward([g for g, _ in pairs], [t for _, t in pairs], dummies, (), True)
-        found = {i: t for i, t in zip(moving, pushed, strict=True) if t is not None}
-        return [*results, *(found.get(i, torch.zeros_like(y)) for i, y in enumerate(results))]
+        by_result = {i: t for i, t in zip(moving, pushed, strict=True) if t is not None}
+        return [*results, *(by_result.get(i, torch.zeros_like(y)) for i, y in enumerate(results))]
 
-    def slope(self, function: Flat, arrays: Sequence[Tensor], position: int) -> Sequence[Tensor]:
+    def derivative(
+        self, function: Flat, arrays: Sequence[Tensor], position: int
+    ) -> Sequence[Tensor]:
         return [_gradient(y, arrays[position]) for y in function(*arrays)]
 
     def points(self, given: Sequence[Any]) -> list[Tensor]:

@@ -25,7 +25,7 @@ from derivant._backends.torch.core.calls import (
     tensors_within,
 )
 from derivant._backends.torch.core.internals import functions, hooks
-from derivant._backends.torch.core.snapshot import Snapshot
+from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import spec_of
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
@@ -36,15 +36,18 @@ from derivant._util.source import calling_line
 aten = torch.ops.aten
 _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
 """PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
+_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
 _NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
 class Tracer:
-    def __init__(self, call: str, arrays: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, call: str, sandbox: Sandbox, arrays: Sequence[Tensor], device: torch.device
+    ) -> None:
         self._call, self._device = call, device
         self.aliases = Aliases()
         self.effects: list[Term] = []
-        self.snapshot = Snapshot()
+        self._sandbox = sandbox
         self.inputs = [Term("input", (), spec_of(x), i) for i, x in enumerate(arrays)]
         self._live = {term for term in self.inputs if is_inexact(term.spec.dtype)}
         """What a gradient can flow to, and all that has been found to lead there."""
@@ -62,22 +65,18 @@ class Tracer:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        try:
-            with (
-                recorded_by(self),
-                hooks.around_modules(self._meet),
-                functions.listening(self._apply),
-                _Functions(self),
-                internals.Operators(self._operator, self._higher_order),
-            ):
-                yield
-        finally:
-            self.snapshot.restore()
+        with (
+            recorded_by(self),
+            hooks.around_modules(self._refuse_backward_hooks),
+            functions.listening(self._apply),
+            _Functions(self),
+            internals.Operators(self._operator, self._higher_order),
+        ):
+            yield
 
-    def _meet(self, module: Module) -> None:
+    def _refuse_backward_hooks(self, module: Module) -> None:
         if internals.has_backward_hooks(module):
             self.refuse(f"{type(module).__name__} has a backward hook", _NO_HOOKS)
-        self.snapshot.keep_module(module)
 
     def refuse(self, what: str, fix: str | None = None) -> None:
         error = UntraceableError.because(self._call, what, calling_line(), fix)
@@ -111,7 +110,7 @@ class Tracer:
 
     def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
         if self._is_tracked(tensor, held):
-            return lambda term: term
+            return _unchanged
         return lambda term: Term("stop", [term], term.spec) if self._is_live(term) else term
 
     def read(self, tensor: Any) -> Any:
@@ -224,7 +223,7 @@ class Tracer:
         if name == "lift_fresh" and not aliases.knows(args[0]):
             return self._literal(func(*args))
         for argument in (*args, *kwargs.values()):
-            self.snapshot.keep_generator(argument)
+            self._sandbox.keep_generator(argument)
         selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
         deciding = tensors[1:] if name in ("index", "masked_select") else tensors
         if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
@@ -278,7 +277,7 @@ class Tracer:
             return
         # Each use is judged instead: autograd saves by `detach`, and a write may bring a gradient.
         if name == "detach" or (torch.is_grad_enabled() and not self._is_live(parent.current())):
-            stopper = lambda term: term  # noqa: E731
+            stopper = _unchanged
         functional = internals.schema(func).functional
 
         def derive(term: Term) -> list[Term]:
@@ -320,7 +319,7 @@ class Tracer:
                     f"`{schema.name}` overwrites an argument, or part of a tensor from outside"
                 )
                 raise BadStateError._at(self._call, problem, "work on a clone.")
-            self.snapshot.keep_tensor(held.tensor)
+            self._sandbox.snapshot.keep_tensor(held.tensor)
         result = func(*args, **kwargs)
         fresh = [y for y in tensors_within(result) if not any(y is x for x in written)]
         simple = not outside and schema.written == ("self",) and not fresh and not schema.random
@@ -354,7 +353,8 @@ class Tracer:
         return result
 
 
-_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
+def _unchanged(term: Term) -> Term:
+    return term
 
 
 def _on_copies(

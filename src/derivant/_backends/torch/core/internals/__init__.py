@@ -158,9 +158,9 @@ _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 @cache
 def schema(func: Any) -> Schema:
-    found = func._schema
-    name = found.name.removeprefix("aten::")
-    written = tuple(a.name for a in found.arguments if a.alias_info and a.alias_info.is_write)
+    declared = func._schema
+    name = declared.name.removeprefix("aten::")
+    written = tuple(a.name for a in declared.arguments if a.alias_info and a.alias_info.is_write)
     functional = None if written else func
     if written == ("self",) and name.endswith("_") and func.namespace == "aten":
         name = name[:-1]
@@ -169,12 +169,13 @@ def schema(func: Any) -> Schema:
     overwritten = () if torch.Tag.inplace_view in func.tags else written
     return Schema(
         name,
-        tuple(a.name for a in found.arguments),
-        {a.name: a.default_value for a in found.arguments if a.has_default_value()},
+        tuple(a.name for a in declared.arguments),
+        {a.name: a.default_value for a in declared.arguments if a.has_default_value()},
         overwritten,
         functional,
         torch.Tag.nondeterministic_seeded in func.tags,
-        name in _UNDECLARED_VIEWS or (not overwritten and any(y.alias_info for y in found.returns)),
+        name in _UNDECLARED_VIEWS
+        or (not overwritten and any(y.alias_info for y in declared.returns)),
     )
 
 
@@ -387,8 +388,8 @@ class _Recompute(torch.autograd.Function):
         seeds, hooks = [cotangents[i] for i in kept], ctx.derivant_hooks
         with hooks(nodes):
             gradients = backward(outputs, seeds, list(wanted.values()), nodes, create_graph, hooks)
-        found = dict(zip(wanted, gradients, strict=True))
-        return None, None, *(found.get(position) for position in range(len(ctx.inputs)))
+        by_input = dict(zip(wanted, gradients, strict=True))
+        return None, None, *(by_input.get(position) for position in range(len(ctx.inputs)))
 
 
 def is_higher_order(func: Any) -> bool:
