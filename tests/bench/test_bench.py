@@ -11,7 +11,7 @@ import torch
 
 import derivant as dv
 from derivant._bench import run
-from derivant._bench.statistics import paired_ratio
+from derivant._bench.results import paired_ratio
 
 
 class Clock:

@@ -36,8 +36,8 @@ def svd(model, *options, rank="1"):
 
 
 def product(name):
-    found = load_file("out.safetensors")
-    return found[f"{name}.U"] * found[f"{name}.S"] @ found[f"{name}.Vh"]
+    factors = load_file("out.safetensors")
+    return factors[f"{name}.U"] * factors[f"{name}.S"] @ factors[f"{name}.Vh"]
 
 
 def test_a_checkpoint(weights, capsys):

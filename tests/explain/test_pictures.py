@@ -43,11 +43,11 @@ class Export:
         return [n for n in self.nodes if wanted.items() <= n.items()]
 
     def around(self, node):
-        group, found = self.groups[node["group"]], []
+        group, enclosing = self.groups[node["group"]], []
         while group["group"] is not None:
-            found.append(group)
+            enclosing.append(group)
             group = self.groups[group["group"]]
-        return found
+        return enclosing
 
     def within(self, kind):
         inside = (n for n in self.nodes if any(g["kind"] == kind for g in self.around(n)))

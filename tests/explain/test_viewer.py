@@ -10,8 +10,7 @@ from test_pictures import HOSTILE
 from torch import nn
 
 import derivant as dv
-from derivant._explain.opening import first_view
-from derivant._explain.view import lay_out
+from derivant._explain.layout import first_view, lay_out
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 FLAGS += ["--disable-background-networking", "--disable-component-update"]
@@ -19,8 +18,8 @@ FLAGS += ["--disable-background-networking", "--disable-component-update"]
 
 @pytest.fixture(scope="module")
 def browser():
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    path = next(filter(None, found), None)
+    paths = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    path = next(filter(None, paths), None)
     assert path, "Chromium is missing: run `make browser`"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
@@ -64,11 +63,12 @@ def node(page, title):
 
 
 def test_the_page_and_the_drawings_share_a_layout(show, picture):
-    found = show(picture).evaluate("[[...layout.boxes], layout.links.map((l) => l.points.flat())]")
-    layout = lay_out(picture._outline, first_view(picture._outline), 46, True)
-    assert dict(found[0]) == {side: [box.x, box.y] for side, box in layout.boxes.items()}
+    script = "[[...layout.boxes], layout.links.map((l) => l.points.flat())]"
+    page_boxes, page_paths = show(picture).evaluate(script)
+    layout = lay_out(picture._tree, first_view(picture._tree), 46, True)
+    assert dict(page_boxes) == {side: [box.x, box.y] for side, box in layout.boxes.items()}
     paths = [[round(v, 3) for point in points for v in point] for _, points in layout.paths]
-    assert sorted([round(v, 3) for v in path] for path in found[1]) == sorted(paths)
+    assert sorted([round(v, 3) for v in path] for path in page_paths) == sorted(paths)
 
 
 def test_pan_and_zoom(show, picture):

@@ -17,8 +17,8 @@ dv.enable_compile_cache(sys.argv[1], limit=sys.argv[2])
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
 items = [jax.device_put(np.ones(n, "float32")) for n in range(2, 6)]
-found = [dv.ragged.map(f, items) for f in (lambda x: x.sum(), lambda x: x.cumsum())]
-assert [float(y) for y in found[0]] == [2, 3, 4, 5]
+sums, _ = [dv.ragged.map(f, items) for f in (lambda x: x.sum(), lambda x: x.cumsum())]
+assert [float(y) for y in sums] == [2, 3, 4, 5]
 print(events.count("compile_requests_use_cache") - events.count("cache_hits"))
 """
 
@@ -48,7 +48,7 @@ def test_its_life(tmp_path):
     for path in folder, *folder.rglob("*"):
         path.chmod(0o500)
     # Root would write there all the same.
-    prefix = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    prefix = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     assert compiles(start(folder, prefix=prefix), "new programs are not kept") == 0
 
     limit = max(first.stat().st_size, second.stat().st_size) + 500

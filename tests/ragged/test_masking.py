@@ -131,15 +131,15 @@ def assert_masked(f, items, programs=1):
     plain = lambda w, items: [f(w, x) for x in items]
 
     def total(mapper, w, items):
-        found = mapper(w, items)
-        return sum(jnp.sin(y).sum() for y in JAX.floating(found)), found
+        mapped = mapper(w, items)
+        return sum(jnp.sin(y).sum() for y in JAX.floating(mapped)), mapped
 
     assert dv.ragged.plan(partial(f, W), items, pad=True).programs == programs
     wanted = jax.jit(jax.grad(partial(total, plain), (0, 1), has_aux=True))(W, items)
     gradients = jax.jit(jax.grad(partial(total, ours), (0, 1), has_aux=True))(W, items)[0]
-    found = gradients, ours(W, items)
-    assert jax.tree.structure(found) == jax.tree.structure(wanted)
-    for a, b in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
+    mapped = gradients, ours(W, items)
+    assert jax.tree.structure(mapped) == jax.tree.structure(wanted)
+    for a, b in zip(*map(jax.tree.leaves, (mapped, wanted)), strict=True):
         assert np.shape(a) == b.shape and np.isfinite(a).all()
         np.testing.assert_allclose(a, b, 1e-8, 1e-9)
 
@@ -183,8 +183,8 @@ def test_several_ragged_axes():
 
 def test_ties_at_infinity_share_the_gradient_among_real_entries():
     f, items = lambda x: x.max(), [jnp.full(n, -jnp.inf) for n in (2, 4)]
-    found = jax.grad(lambda items: sum(dv.ragged.map(f, items, pad=True)))(items)
-    assert [x.tolist() for x in found] == [[0.5] * 2, [0.25] * 4]
+    mapped = jax.grad(lambda items: sum(dv.ragged.map(f, items, pad=True)))(items)
+    assert [x.tolist() for x in mapped] == [[0.5] * 2, [0.25] * 4]
 
 
 def test_a_forward_rule_holds_at_second_order():
@@ -246,10 +246,10 @@ def test_a_transformer_block():
     items = [jnp.arange(n) % 9 for n in (3, 6)]
     weights = jax.jit(Block().init)(jax.random.key(0), items[0])
     mappers = partial(dv.ragged.map, pad=True), map
-    found, wanted = (
+    mapped, wanted = (
         jax.jit(jax.value_and_grad(lambda w, m=m: sum(m(partial(Block().apply, w), items))))(
             weights
         )
         for m in mappers
     )
-    close(JAX.flat(found), JAX.flat(wanted), 1e-5)
+    close(JAX.flat(mapped), JAX.flat(wanted), 1e-5)

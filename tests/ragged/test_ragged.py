@@ -31,9 +31,9 @@ def routes(f, items, **options):
 def test_values_and_gradients(kit):
     items, w = many(kit), kit.random(2, 2)
     f = lambda w, x: {"h": (h := kit.xp.tanh(x @ w)), "s": h.sum() / (1 + len(x)), "n": len(x)}
-    found = dv.ragged.map(partial(f, w), items)
-    assert [y["n"] for y in found] == [len(x) for x in items]
-    for x, y in zip(map(kit.numpy, items), found, strict=True):
+    mapped = dv.ragged.map(partial(f, w), items)
+    assert [y["n"] for y in mapped] == [len(x) for x in items]
+    for x, y in zip(map(kit.numpy, items), mapped, strict=True):
         np.testing.assert_allclose(kit.numpy(y["h"]), np.tanh(x @ kit.numpy(w)), 1e-12)
     assert routes(partial(f, w), items) == ({"padded", "exact"} if kit is JAX else {"exact"})
 
@@ -54,9 +54,9 @@ def test_a_group_too_small_to_repay_vmap_is_not_batched():
 def test_containers(kit):
     f, x = lambda item: item["x"].sum() * item["k"], kit.random(3)
     items = {"a": {"x": x, "k": 2, "id": "é"}, 7: {"x": x[:2], "k": 0.5, "id": None}}
-    found = dv.ragged.map(f, items)
-    assert list(found) == ["a", 7]
-    close(kit.flat([*found.values()]), kit.flat([*map(f, items.values())]))
+    mapped = dv.ragged.map(f, items)
+    assert list(mapped) == ["a", 7]
+    close(kit.flat([*mapped.values()]), kit.flat([*map(f, items.values())]))
     assert dv.ragged.map(f, []) == [] and dv.ragged.map(f, {}) == {}
     assert "0 items" in repr(dv.ragged.plan(f, []))
     assert len(dv.ragged.map(kit.xp.sin, (x[:n] for n in range(3)))) == 3
@@ -69,8 +69,8 @@ def test_dicts_keep_their_order():
         {"inner": {"b": jnp.ones(1), "a": jnp.zeros(1)}},
         {"y": jnp.ones(2), "x": jnp.zeros(2)},
     )
-    (found,) = dv.ragged.map(partial(f, p), [item])
-    assert [(key, y.tolist()) for key, y in found.items()] == [("z", [1]), ("a", [1, 1])]
+    (mapped,) = dv.ragged.map(partial(f, p), [item])
+    assert [(key, y.tolist()) for key, y in mapped.items()] == [("z", [1]), ("a", [1, 1])]
 
 
 def test_host_arithmetic_keeps_its_digits():
@@ -83,8 +83,8 @@ def test_host_arithmetic_keeps_its_digits():
 
 def test_draws_in_python_are_made_for_each_item(kit):
     rng, items = np.random.default_rng(0), [kit.array([1.0])] * 300
-    found = dv.ragged.map(lambda x: (x + 0) * rng.normal(), items)
-    close(kit.flat(found), np.random.default_rng(0).normal(size=300))
+    mapped = dv.ragged.map(lambda x: (x + 0) * rng.normal(), items)
+    close(kit.flat(mapped), np.random.default_rng(0).normal(size=300))
 
 
 def test_what_vmap_would_change_is_not_batched():
@@ -99,8 +99,8 @@ def test_what_vmap_would_change_is_not_batched():
 
 def test_numpy_items():
     items = [random(n) for n in range(2, 6)]
-    found = dv.ragged.map(lambda x: x * 2, items)
-    assert all(type(y) is np.ndarray for y in found)
+    mapped = dv.ragged.map(lambda x: x * 2, items)
+    assert all(type(y) is np.ndarray for y in mapped)
     close(np.array(dv.ragged.map(jnp.std, items)), [*map(np.std, items)])
     assert routes(jnp.std, items) == {"padded"}
 
@@ -127,12 +127,12 @@ def test_compiles_are_few_and_happen_once():
     with CORE.compile_counter() as compiles:
         dv.ragged.map(partial(f, w), items)
         assert compiles() == dv.ragged.plan(partial(f, w), items).programs == 1
-        found = dv.ragged.map(partial(f, other), others)
+        mapped = dv.ragged.map(partial(f, other), others)
         again = dv.ragged.map(lambda x: f(other, x), items[::3])[-1]
         first = compiles()
         dv.ragged.map(lambda x: f(w, x), items[::3])
         assert compiles() == first <= 2
-    close(JAX.flat([found[0], again]), JAX.flat([f(other, others[0]), f(other, items[-1])]))
+    close(JAX.flat([mapped[0], again]), JAX.flat([f(other, others[0]), f(other, items[-1])]))
 
 
 def test_the_cost_model_weighs_waste_and_memory():
@@ -151,8 +151,8 @@ def test_it_composes_in_jax():
     f, items = lambda x: x / x.mean(), [JAX.random(2, n) for n in (3, 4)]
     g = lambda items: dv.ragged.map(f, items, pad=True)
     plain = jax.jit(jax.vmap(lambda items: [*map(f, items)]))(items)
-    for found in jax.vmap(g)(items), jax.jit(jax.vmap(g))(items):
-        close(JAX.flat(found), JAX.flat(plain))
+    for mapped in jax.vmap(g)(items), jax.jit(jax.vmap(g))(items):
+        close(JAX.flat(mapped), JAX.flat(plain))
     total = lambda m, a: sum((y**3).sum() for y in m(lambda x: f(x + a), items))
     second = (jax.jit(jax.hessian(partial(total, m)))(0.3) for m in (dv.ragged.map, map))
     close(*second)
@@ -206,18 +206,18 @@ def test_torch_state_is_as_in_the_loop(layer):
             "hook": partial(hooked, norm.weight),
             "custom": lambda x, w=norm.weight: x * clip(w),
         }[layer]
-        found = list(mapper(f, items))
-        (norm.weight.sum() + sum(y.square().sum() for y in found)).backward()
-        results.append(TORCH.flat([found, items, norm.state_dict(), norm.weight.grad]))
+        outputs = list(mapper(f, items))
+        (norm.weight.sum() + sum(y.square().sum() for y in outputs)).backward()
+        results.append(TORCH.flat([outputs, items, norm.state_dict(), norm.weight.grad]))
     close(*results)
 
 
 def test_torch_calls_f_once_for_a_group():
     calls, items = [], many(TORCH, 1000, (2, 3))
-    found = dv.ragged.map(lambda x: (calls.append(1), torch.ones(2) * 2)[1], items)
+    mapped = dv.ragged.map(lambda x: (calls.append(1), torch.ones(2) * 2)[1], items)
     assert len(calls) <= 5
-    found[1].zero_()
-    assert found[3].all()
+    mapped[1].zero_()
+    assert mapped[3].all()
     assert routes(lambda x: x @ x.T, [torch.zeros(300, 300)] * 300) == {"one by one"}
     batch = dv.ragged.plan(lambda x: x.sin().cos(), items, memory=2000).groups[0]
     assert batch.nbytes <= 2000
@@ -236,8 +236,8 @@ def right_for_the_first_only(info, axes, x):
 def test_a_wrong_batching_rule_is_caught():
     f, items = lambda x: doubled(x.sin()).cos(), many(TORCH, lengths=[2])
     with pytest.warns(RuntimeWarning, match="vmap gives another result"):
-        found = dv.ragged.map(f, items)
-    close(TORCH.flat(found), TORCH.flat([*map(f, items)]))
+        mapped = dv.ragged.map(f, items)
+    close(TORCH.flat(mapped), TORCH.flat([*map(f, items)]))
 
 
 @pytest.mark.filterwarnings("ignore:derivant")
@@ -250,10 +250,10 @@ def test_threads_as_an_executor(kit):
     items, threads = many(kit, 70), set()
     f = lambda x: (threads.add(threading.get_ident()), kit.xp.sin(x))[1]
     with ThreadPoolExecutor(2) as executor:
-        found = dv.ragged.map(f, items, executor=executor)
+        mapped = dv.ragged.map(f, items, executor=executor)
         with pytest.raises(ValueError, match=r"items\['b'\]"):
             dv.ragged.map(lambda x: x.reshape(2), {"a": items[1], "b": items[2]}, executor=executor)
-    close(kit.flat(found), np.sin(kit.flat(items)))
+    close(kit.flat(mapped), np.sin(kit.flat(items)))
     assert threading.get_ident() not in threads
     with pytest.raises(dv.DerivantError, match="executor is shut down"):
         dv.ragged.map(f, items, executor=executor)

@@ -42,20 +42,20 @@ def errors(a, factors, rank):
     a, (u, s, vh) = a.astype(complex), (x.astype(complex) for x in factors)
     u, s, v, true = u[:, :rank], s[:rank], vh[:rank].conj().T, np.linalg.svd(a, compute_uv=False)
     scale, eye = true.max(initial=0) or 1, np.eye(len(s))
-    found = [(s - true[:rank]) / scale, u.conj().T @ u - eye, v.conj().T @ v - eye]
-    found += [a / scale @ v - u * (s / scale), a.conj().T / scale @ u - v * (s / scale)]
-    return np.array([np.linalg.norm(np.atleast_2d(x), 2) if x.size else 0 for x in found])
+    residuals = [(s - true[:rank]) / scale, u.conj().T @ u - eye, v.conj().T @ v - eye]
+    residuals += [a / scale @ v - u * (s / scale), a.conj().T / scale @ u - v * (s / scale)]
+    return np.array([np.linalg.norm(np.atleast_2d(x), 2) if x.size else 0 for x in residuals])
 
 
 def assert_accurate(a, rank):
-    (found,) = dv.ragged.svd([a], rank)
-    k = min(*a.shape, *[rank] * (rank is not None))
-    assert [x.shape for x in found] == [(len(a), k), (k,), (k, a.shape[1])]
-    assert found.U.dtype == found.Vh.dtype == a.dtype and (np.diff(found.S) <= 0).all()
+    (factors,) = dv.ragged.svd([a], rank)
+    k = min(a.shape) if rank is None else min(*a.shape, rank)
+    assert [x.shape for x in factors] == [(len(a), k), (k,), (k, a.shape[1])]
+    assert factors.U.dtype == factors.Vh.dtype == a.dtype and (np.diff(factors.S) <= 0).all()
     theirs = errors(a, linalg.svd(a, False), k).max() if a.size else 0
     # LAPACK's own residuals jump between a few ulps and 50, with the last bits of its input.
-    ulps = 20 if found.S.dtype == np.float32 else 100
-    assert errors(a, found, k).max() <= max(3 * theirs, ulps * np.finfo(a.dtype).eps)
+    ulps = 20 if factors.S.dtype == np.float32 else 100
+    assert errors(a, factors, k).max() <= max(3 * theirs, ulps * np.finfo(a.dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -106,24 +106,24 @@ def test_signs_agree_on_every_route(kit, dtype):
     assert full.U.shape == (40, 40) and abs(full.U.conj().T @ full.U - np.eye(40)).max() < 1e-13
     device = kit.array(a).device
     for options in {}, {"devices": [device, device]}:
-        for found in dv.ragged.svd([kit.array(a)] * 3, 4, **options):
-            assert kit.is_floating(found.U)
-            close(kit.flat(found), np.concatenate([x.ravel() for x in thin]), 1e-9)
+        for factors in dv.ragged.svd([kit.array(a)] * 3, 4, **options):
+            assert kit.is_floating(factors.U)
+            close(kit.flat(factors), np.concatenate([x.ravel() for x in thin]), 1e-9)
     (narrow,) = dv.ragged.svd([a.astype("complex64" if a.dtype.kind == "c" else "float32")], 4)
     close(narrow.Vh, full.Vh[:4], 1e-4)
 
 
 def test_gradients(kit):
     a = kit.random(4, 3)
-    found = kit.grad(lambda a: dv.ragged.svd({"a": a}, 2)["a"].S.sum(), a)
+    gradient = kit.grad(lambda a: dv.ragged.svd({"a": a}, 2)["a"].S.sum(), a)
     u, _, vh = np.linalg.svd(kit.numpy(a))
-    close(kit.numpy(found), u[:, :2] @ vh[:2])
+    close(kit.numpy(gradient), u[:, :2] @ vh[:2])
 
 
 def test_half_precision_and_integers(kit):
     for dtype in "bfloat16", "float16", "int32":
-        (found,) = dv.ragged.svd([kit.array(np.diag([2.0, 3.0]), dtype)])
-        assert kit.dtype(found.U) == "float32" and found.S.tolist() == [3, 2]
+        (factors,) = dv.ragged.svd([kit.array(np.diag([2.0, 3.0]), dtype)])
+        assert kit.dtype(factors.U) == "float32" and factors.S.tolist() == [3, 2]
 
 
 def test_cores_are_shared_and_restored(monkeypatch):
@@ -151,11 +151,11 @@ def test_a_lazy_mapping_stays_within_the_budget(rank, dtype):
     budget = methods.working_bytes(methods.Spec(a.shape, dtype), rank, False) + a.nbytes
     tracemalloc.start()
     try:
-        found = dv.ragged.svd(Lazy(), rank, memory=budget)
+        factors = dv.ragged.svd(Lazy(), rank, memory=budget)
         kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert len(found) == 8 and peak - kept <= budget
+    assert len(factors) == 8 and peak - kept <= budget
     with pytest.raises(dv.MemoryBudgetError, match=r"matrices\[0\] needs"):
         dv.ragged.svd(Lazy(), rank, memory=budget - 1)
 

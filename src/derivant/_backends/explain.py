@@ -13,24 +13,32 @@ from derivant._util.errors import BadStateError, BadTypeError, BadValueError
 
 @dataclass(frozen=True)
 class ExplainRequest:
+    """What the user asked to see."""
+
     call: str
+    """The public function's name, for errors."""
     f: Callable[..., Any]
     args: Sequence[Any]
     names: Sequence[str]
+    """The name of each argument."""
     reachable: Mapping[str, Any]
+    """What `f` and its arguments can reach in Python, by name."""
     positions: tuple[int, ...] | None = None
     """The arguments to differentiate. `None` is every argument and parameter."""
     targets: tuple[Any, ...] = ()
     """Modules and tensors to differentiate."""
     values: bool = False
+    """Whether to record each value's numbers."""
 
     def require_scalar(self, result: Any, spec: Spec | None) -> None:
         """`spec` is `None` if the result is no array."""
         if spec is not None and spec.size == 1 and is_real(spec.dtype):
             return
-        raise (BadValueError if spec is not None and spec.size != 1 else BadTypeError)._at(
+        error = BadValueError if spec is not None and spec.size != 1 else BadTypeError
+        returned = spec or f"a {type(result).__name__}"
+        raise error._at(
             self.call,
-            f"f returns {spec or f'a {type(result).__name__}'}, but a gradient needs a real scalar",
+            f"f returns {returned}, but a gradient needs a real scalar",
             "return the loss alone, or reduce the result, as in lambda *a: f(*a).sum().",
         )
 
@@ -55,18 +63,23 @@ class Footprint:
     prunes: bool
     """Whether a checkpoint recomputes, and keeps inputs for, only what the backward pass reads."""
     measured: int | None = None
+    """The allocator's peak in bytes, if it was measured."""
     compiled: Callable[[], int | None] = lambda: None
+    """Compiles, and gives the peak in bytes that the compiler plans."""
 
 
 class ExplainBackend(Protocol):
     def recognises(self, leaf: Any) -> bool:
         """Whether this is one of the framework's arrays, shape specs or modules."""
 
-    def traced(self, request: ExplainRequest) -> Execution: ...
+    def traced(self, request: ExplainRequest) -> Execution:
+        """The operations of `f` as they are written."""
 
-    def compiled(self, request: ExplainRequest) -> Execution: ...
+    def compiled(self, request: ExplainRequest) -> Execution:
+        """The operations of `f` as the framework's compiler has them."""
 
-    def gradient(self, request: ExplainRequest) -> Execution: ...
+    def gradient(self, request: ExplainRequest) -> Execution:
+        """The forward and backward passes of `f`."""
 
     def footprint(self, request: ExplainRequest, *, measure: bool = True) -> Footprint: ...
 
@@ -75,7 +88,7 @@ class ExplainBackend(Protocol):
     def scope(self, name: str) -> AbstractContextManager[Any]: ...
 
     def array(self, values: Any, dtype: str) -> Array:
-        """From NumPy. Double precision is switched on if `dtype` needs it."""
+        """A native array from NumPy's. Double precision is switched on if `dtype` needs it."""
 
 
 @runtime_checkable

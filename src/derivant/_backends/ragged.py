@@ -1,4 +1,9 @@
-"""The protocols by which `dv.ragged` sees a framework."""
+"""The protocols by which `dv.ragged` sees a framework.
+
+An item's signature is all of it but the entries of its arrays: structure, shapes, dtypes, devices
+and other leaves. A bucket is a set of items that one compiled program serves. They are padded to
+the shapes of its template, which is the trace of `f` at the largest size along each axis.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -12,12 +17,13 @@ import numpy as np
 from derivant._backends.devices import Device
 from derivant._ir.specs import Array, Shape
 
-Batched = Callable[[Sequence[Any]], list[Any]]
-"""From some items to their results."""
+
+class CannotGroupError(Exception):
+    """Says why items cannot be padded, traced or batched."""
 
 
-class Unsuited(Exception):
-    """Why items cannot be padded, traced or batched."""
+class UserFunctionError(Exception):
+    """A plain call of `f` raised an error. This one describes it, and has it as its `__cause__`."""
 
 
 class CostPolynomial(NamedTuple):
@@ -25,11 +31,15 @@ class CostPolynomial(NamedTuple):
 
     weights: Any
     slots: Any
+    """The positions of the numbers in each product, one product after another."""
     starts: Any
+    """Where each product starts in `slots`."""
 
     @classmethod
     def of(cls, terms: Sequence[tuple[float, Sequence[int]]]) -> "CostPolynomial":
-        terms = [(0.0, [0]), *(term for term in terms if len(term[1]))]
+        """From the weight and the slots of each term."""
+        # `reduceat` needs at least one term, and a factor in each.
+        terms = [(0.0, [0]), *((weight, slots) for weight, slots in terms if len(slots))]
         starts = np.cumsum([0, *(len(slots) for _, slots in terms[:-1])])
         slots = np.array([slot for _, slots in terms for slot in slots])
         return cls(np.array([weight for weight, _ in terms]), slots, starts)
@@ -40,48 +50,64 @@ class CostPolynomial(NamedTuple):
 
 
 @dataclass(eq=False)
-class Sketch:
-    """One trace of `f`, split into what may change with an item's size and what may not."""
+class ItemTrace:
+    """`f` traced at one signature, split into what may change with a size and what may not."""
 
     skeleton: Hashable
-    """Equal for traces that differ only in `numbers` and `values`."""
+    """The operations and their wiring. Equal for traces that differ only in the next fields."""
     numbers: Any
-    """An integer vector, of the size of each axis of each value, and of settings such as starts."""
+    """An integer vector: the size of each axis of each value, and settings such as starts.
+
+    A position in it is called a slot.
+    """
     is_size: Any
+    """For each slot."""
     values: list[Any]
     """Its literals, and the arrays that it closes over."""
     operations: int
     seconds: CostPolynomial
     nbytes: CostPolynomial
     batchable: bool
-    transient: bool
-    """Whether it holds tracers, and so must not outlive the call."""
+    holds_tracers: bool
+    """If so, it must not outlive the call."""
     native: Any
+    """What only the back end reads."""
 
     @cached_property
     def own_seconds(self) -> float:
         return self.seconds(self.numbers)
 
+    @cached_property
+    def own_nbytes(self) -> float:
+        return self.nbytes(self.numbers)
+
 
 class Variation(NamedTuple):
-    """What a program is told for each item. All else is as in its template."""
+    """Which parts of a trace are arguments of a bucket's program. The rest are its template's."""
 
     columns: Any
-    """For each number, its place among those that vary, or -1. Equal numbers share a place."""
+    """For each slot, its place among the numbers that vary, or -1. Equal numbers share a place."""
     varying: tuple[bool, ...]
-    """For each value."""
+    """For each of the trace's values."""
+
+
+class TraceDifference(NamedTuple):
+    reason: str
+    is_unmaskable: bool
+    """Whether an operation changes with the size. Otherwise `f` branches on the size."""
 
 
 class BucketProgram(Protocol):
     def verify(self) -> None:
-        """Raise `Unsuited` unless padding is known to change nothing."""
+        """Raise `CannotGroupError` unless padding is known to change nothing."""
 
     def __call__(
-        self, shared: Sequence[Array], items: Sequence[Any], sketches: Sequence[Sketch]
-    ) -> list[Any]: ...
+        self, shared: Sequence[Array], items: Sequence[Any], traces: Sequence[ItemTrace]
+    ) -> list[Any]:
+        """The result for each item. May raise `CannotGroupError`."""
 
 
-class Tracing(Protocol):
+class TracedFunction(Protocol):
     """`f`, in a framework that compiles for each shape."""
 
     @property
@@ -92,16 +118,16 @@ class Tracing(Protocol):
     def shared(self) -> Sequence[Array]:
         """The arrays in `f` that are arguments of its programs."""
 
-    def sketch(self, signature: Hashable, shapes: Sequence[Shape] | None = None) -> Sketch:
-        """For items of a signature, or with other shapes. May raise `Unsuited`."""
+    def trace(self, signature: Hashable, shapes: Sequence[Shape] | None = None) -> ItemTrace:
+        """At a signature, with other shapes if they are given. May raise `CannotGroupError`."""
 
-    def program(self, template: Sketch, layout: Variation, batch: int) -> BucketProgram: ...
+    def program(self, template: ItemTrace, variation: Variation, batch: int) -> BucketProgram: ...
 
-    def same(self, first: Any, second: Any) -> bool:
-        """Whether two of a sketch's values are sure to be equal."""
+    def are_equal(self, first: Any, second: Any) -> bool:
+        """Whether two values of traces are sure to be equal."""
 
-    def difference(self, first: Sketch, second: Sketch) -> tuple[str, bool]:
-        """Why their skeletons differ, and whether an operation is at fault, not a branch."""
+    def difference(self, first: ItemTrace, second: ItemTrace) -> TraceDifference:
+        """Why their skeletons differ."""
 
 
 class CallProfile(NamedTuple):
@@ -112,44 +138,45 @@ class CallProfile(NamedTuple):
     flops: int
     nbytes: int
     obstacle: str
-    """Why calls cannot be batched or reordered."""
+    """Why calls cannot be batched or reordered. Empty if they can."""
 
 
 @runtime_checkable
-class Eager(Protocol):
+class EagerFunction(Protocol):
     """`f`, in a framework that compiles nothing."""
 
-    def survey(self, item: Any) -> CallProfile: ...
+    def profile(self, item: Any) -> CallProfile:
+        """Call `f`, and count what it does. May raise `UserFunctionError`."""
 
     def batched(self, items: Sequence[Any]) -> list[Any]:
-        """For items of one signature. May raise anything."""
+        """The results for items of one signature, by one call. May raise `CannotGroupError`."""
 
-    def on_host(self, results: Any) -> tuple[Any, float | None]:
-        """A copy in one read; and how far a batch may round differently, if dtypes do not say."""
+    def to_host(self, results: Any) -> Any:
+        """A copy of a pytree on the host, made in one transfer."""
+
+    def batch_tolerance(self, results: Any) -> float | None:
+        """How far a batch may round differently. `None` if the results' dtypes tell that."""
 
 
 class RaggedBackend(Protocol):
-    def signature(self, item: Any) -> Hashable:
-        """Equal for items that differ only in the entries of their arrays."""
+    def signature(self, item: Any) -> Hashable: ...
 
     def shapes(self, signature: Hashable) -> list[Shape]: ...
 
-    def subject(self, f: Callable[[Any], Any], device: Device) -> Tracing | Eager: ...
+    def wrap(self, f: Callable[[Any], Any], device: Device) -> TracedFunction | EagerFunction: ...
 
-    def mode(self) -> Hashable:
-        """This thread's settings, for a worker. Raises `Unsuited` under a transform."""
+    def thread_settings(self) -> Hashable:
+        """Those that a worker must share. Raises `CannotGroupError` under a transform."""
 
-    def in_mode(self, mode: Any) -> AbstractContextManager[Any]: ...
+    def using_settings(self, settings: Any) -> AbstractContextManager[Any]: ...
 
-    def is_followed(self, array: Array) -> bool:
-        """Whether a derivative or a transform would lose track of it on the host."""
+    def is_tracked(self, array: Array) -> bool:
+        """Whether autodiff or a transform is following it, and would lose it in NumPy."""
 
-    def on_host(self, array: Array) -> bool: ...
-
-    def to_numpy(self, array: Array) -> Any: ...
+    def is_on_host(self, array: Array) -> bool: ...
 
     def placer(self, like: Array) -> Callable[[Any], Array]:
-        """Puts arrays, NumPy's too, where `like` is."""
+        """A function that puts arrays, NumPy's too, where `like` is."""
 
     def svd(
         self, matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any, device: Any

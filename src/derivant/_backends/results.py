@@ -24,24 +24,33 @@ def leaves(result: Any) -> Iterator[Any]:
         fields = [field.name for field in dataclasses.fields(result)]
         children = [getattr(result, name) for name in fields if not name.startswith("_")]
     else:
-        flattened = (backend.flatten(result)[0] for backend in _backends.imported())
-        found = next((xs for xs in flattened if len(xs) != 1 or xs[0] is not result), None)
-        if found is None:
+        inside = _pytree_leaves(result)
+        if inside is None:
             yield result
-        children = found or []
+            return
+        children = inside
     for child in children:
         yield from leaves(child)
 
 
-class Numbers(NamedTuple):
+def _pytree_leaves(result: Any) -> list[Any] | None:
+    """`None` unless some framework knows `result` as a container."""
+    for backend in _backends.imported():
+        inside, _ = backend.flatten(result)
+        if len(inside) != 1 or inside[0] is not result:
+            return inside
+    return None
+
+
+class HostArray(NamedTuple):
     values: Any
     tolerance: float
     """The share of its largest entry by which rounding may change it. Zero for integers."""
 
 
-def numbers(result: Any) -> list[Numbers]:
+def host_arrays(result: Any) -> list[HostArray]:
     """Copies, on the host, of the arrays and numbers in a result."""
-    found = []
+    copies = []
     for leaf in leaves(result):
         owner = _backends.owner(leaf)
         if owner is not None or isinstance(leaf, _NUMBERS):
@@ -51,30 +60,39 @@ def numbers(result: Any) -> list[Numbers]:
             if owner is not None and dtype in ("float32", "complex64"):
                 rounding = owner.arrays([leaf]).product_epsilon(dtype, native=True)
                 tolerance = max(tolerance, ROUNDINGS * rounding)
-            found.append(Numbers(values, tolerance))
-    return found
+            copies.append(HostArray(values, tolerance))
+    return copies
 
 
-def disagreement(first: list[Numbers], other: list[Numbers], tolerance: float | None) -> str | None:
+def disagreement(
+    first: list[HostArray], second: list[HostArray], tolerance: float | None
+) -> str | None:
     """How two results differ, if they do by more than `tolerance` of an array's largest entry."""
-    if len(first) != len(other):
-        return f"they return {len(first)} and {len(other)} arrays"
-    for position, ((a, slack_a), (b, slack_b)) in enumerate(zip(first, other, strict=True)):
-        which = f"array {position}" if len(first) > 1 else "the result"
-        if a.shape != b.shape:
-            return f"{which} has shapes {a.shape} and {b.shape}"
-        if a.dtype.kind not in "biufc" or not (slack_a or slack_b):
-            if not np.array_equal(a, b):
-                return f"{which} differs in {np.count_nonzero(a != b):,} of its entries"
-            continue
-        finite = np.isfinite(a) & np.isfinite(b)
-        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-            return f"{which} is NaN or infinite in different places"
-        wide = np.result_type(a, b, np.float64)
-        a, b = a[finite].astype(wide), b[finite].astype(wide)
-        gap, scale = np.abs(a - b).max(initial=0), np.abs([a, b]).max(initial=0)
-        allowed = max(slack_a, slack_b) if tolerance is None else tolerance
-        if gap > allowed * scale:
-            share = f"{gap / scale:.2g} of its largest entry"
-            return f"{which} differs by {share}, and {allowed:.2g} is allowed"
+    if len(first) != len(second):
+        return f"they return {len(first)} and {len(second)} arrays"
+    for position, (a, b) in enumerate(zip(first, second, strict=True)):
+        if difference := _difference(a, b, tolerance):
+            which = f"array {position}" if len(first) > 1 else "the result"
+            return f"{which} {difference}"
+    return None
+
+
+def _difference(first: HostArray, second: HostArray, tolerance: float | None) -> str | None:
+    a, b = first.values, second.values
+    if a.shape != b.shape:
+        return f"has shapes {a.shape} and {b.shape}"
+    rounding = max(first.tolerance, second.tolerance)
+    if a.dtype.kind not in "biufc" or not rounding:
+        if np.array_equal(a, b):
+            return None
+        return f"differs in {np.count_nonzero(a != b):,} of its entries"
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return "is NaN or infinite in different places"
+    wide = np.result_type(a, b, np.float64)
+    a, b = a[finite].astype(wide), b[finite].astype(wide)
+    gap, scale = np.abs(a - b).max(initial=0), np.abs([a, b]).max(initial=0)
+    allowed = rounding if tolerance is None else tolerance
+    if gap > allowed * scale:
+        return f"differs by {gap / scale:.2g} of its largest entry, and {allowed:.2g} is allowed"
     return None

@@ -1,1 +1,1 @@
-"""Honest timing."""
+"""`dv.bench`: comparing the speed of functions."""

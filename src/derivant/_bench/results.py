@@ -1,14 +1,14 @@
-"""The results of `dv.bench`, as a table and as a file."""
+"""The results of `dv.bench`: times, their ratios, a table and a file."""
 
 import json
+import math
 import os
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from derivant._bench.statistics import Ratio, paired_ratio
 from derivant._util.arguments import require_flags
 from derivant._util.errors import BadValueError
 from derivant._util.files import Output, starts_like
@@ -16,6 +16,53 @@ from derivant._util.text import Printed, aligned, counted, format_seconds, print
 
 FORMAT, VERSION = "derivant.bench", 1
 _IS_OURS = starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode())
+_CONFIDENCE = 0.95
+_NEGLIGIBLE = 1.02
+"""Code layout and allocation alone move timings by this much, however many rounds are taken."""
+
+
+class Ratio(NamedTuple):
+    """One candidate's time over another's, with a 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def clear(self) -> bool:
+        """Whether the interval shows a difference."""
+        return self.low > _NEGLIGIBLE or self.high < 1 / _NEGLIGIBLE
+
+    def __str__(self) -> str:
+        if not self.clear:
+            return "no clear difference"
+        if self.value > 1:
+            word, value, low, high = "slower", self.value, self.low, self.high
+        else:
+            word, value, low, high = "faster", 1 / self.value, 1 / self.high, 1 / self.low
+        return f"{_figure(value)}× {word} ({_figure(low)} to {_figure(high)})"
+
+
+def _figure(value: float) -> str:
+    """About three significant digits."""
+    if value >= 99.5:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 9.95 else f"{value:.2f}"
+
+
+def paired_ratio(times: Sequence[float], others: Sequence[float]) -> Ratio:
+    """The median ratio within a round, which cancels drift, and the sign test's interval for it.
+
+    The interval assumes nothing about the shape of the noise. Under six rounds it is unbounded.
+    """
+    from scipy.stats import quantile_test
+
+    ratios = [a / b for a, b in zip(times, others, strict=True)]
+    median = statistics.median(ratios)
+    low, high = quantile_test(ratios, q=1, p=0.5).confidence_interval(_CONFIDENCE)
+    if math.isnan(low):
+        return Ratio(median, 0.0, math.inf)
+    return Ratio(median, float(low), float(high))
 
 
 @dataclass(frozen=True)
@@ -92,7 +139,10 @@ class Results(Printed, Mapping[str, Timing]):
                     "after warming up, so its median includes compiling."
                 )
         rounds = counted(len(self[fastest].times), "round")
-        agreed = "; results agree" if self.checked else "; results NOT compared" * (len(self) > 1)
         devices, threads = self.environment["devices"], self.environment["threads"]
-        summary = f"{rounds} on {', '.join(devices)}, {counted(threads, 'thread')}{agreed}"
+        summary = f"{rounds} on {', '.join(devices)}, {counted(threads, 'thread')}"
+        if self.checked:
+            summary += "; results agree"
+        elif len(self) > 1:
+            summary += "; results NOT compared"
         return "\n".join([*aligned(rows, " rr"), summary, *notes])

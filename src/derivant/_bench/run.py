@@ -16,7 +16,7 @@ import numpy as np
 
 from derivant import _backends
 from derivant._backends.core import Backend
-from derivant._backends.results import disagreement, leaves, numbers
+from derivant._backends.results import HostArray, disagreement, host_arrays, leaves
 from derivant._bench.results import Results, Timing
 from derivant._util.arguments import is_boolean
 from derivant._util.errors import BadTypeError, BadValueError
@@ -49,124 +49,126 @@ def bench(
     backends = _backends.imported()
     with ExitStack() as stack:
         counters = [stack.enter_context(backend.compile_counter()) for backend in backends]
-        runs = {
-            name: _Run(f, args, lambda: sum(c() for c in counters))
-            for name, f in candidates.items()
-        }
-        checked = _first_calls(runs, args, check)
-        for run in runs.values():
-            run.warm_up()
-        _steady_state(list(runs.values()), seconds)
-    timings = {
-        name: Timing(run.first_call, tuple(run.times), run.calls, run.recompiles)
-        for name, run in runs.items()
-    }
-    devices = set().union(*(run.devices for run in runs.values()))
-    used = [b for b in backends if any(b in run.backends for run in runs.values())]
+
+        def compile_count() -> int:
+            return sum(counter() for counter in counters)
+
+        timers = {name: _Timer(f, args, compile_count) for name, f in candidates.items()}
+        checked = _first_calls(timers, args, check)
+        for timer in timers.values():
+            timer.warm_up()
+        _steady_state(list(timers.values()), seconds)
+    timings = {name: timer.timing() for name, timer in timers.items()}
+    devices = {device for timer in timers.values() for device in timer.devices}
+    used = [b for b in backends if any(b in timer.backends for timer in timers.values())]
     return Results(timings, checked, _environment(used, devices))
 
 
 @dataclass
-class _Run:
+class _Timer:
+    """Times one candidate."""
+
     function: Callable[..., Any]
     args: Sequence[Any]
-    compiles: Callable[[], int]
+    compile_count: Callable[[], int]
     wait: Callable[[Any], None] = field(init=False)
     first_call: float = 0.0
-    calls: int = 1
+    calls_per_round: int = 1
     recompiles: int = 0
     times: list[float] = field(default_factory=list)
     devices: set[str] = field(default_factory=set)
     backends: set[Backend] = field(default_factory=set)
 
-    def first(self) -> Any:
-        _wait(_arrays(self.args))
+    def time_first_call(self) -> Any:
+        """Gives the call's result."""
+        _wait(_arrays_by_backend(self.args))
         start = perf_counter()
         result = self.function(*self.args)
         self.wait = _waiter(result, self.args)
         self.wait(result)
         self.first_call = perf_counter() - start
-        for backend, arrays in _arrays([result, self.args]):
+        for backend, arrays in _arrays_by_backend([result, self.args]).items():
             self.devices.add(backend.arrays(arrays).device.name)
             self.backends.add(backend)
         return result
 
     def warm_up(self) -> None:
-        self.calls = ceil(_SHORTEST_SAMPLE / max(self._sample(), 1e-7))
+        self.calls_per_round = ceil(_SHORTEST_SAMPLE / max(self._seconds_per_call(), 1e-7))
 
-    def measure(self) -> None:
-        before = self.compiles()
-        self.times.append(self._sample())
-        self.recompiles += self.compiles() - before
+    def time_round(self) -> None:
+        before = self.compile_count()
+        self.times.append(self._seconds_per_call())
+        self.recompiles += self.compile_count() - before
 
-    def _sample(self) -> float:
+    def timing(self) -> Timing:
+        return Timing(self.first_call, tuple(self.times), self.calls_per_round, self.recompiles)
+
+    def _seconds_per_call(self) -> float:
         function, args = self.function, self.args
         with no_collection():
             start = perf_counter()
-            for _ in range(self.calls):
+            for _ in range(self.calls_per_round):
                 self.wait(function(*args))
-            return max((perf_counter() - start) / self.calls, 1e-9)
+            return max((perf_counter() - start) / self.calls_per_round, 1e-9)
 
 
 def _waiter(result: Any, args: Sequence[Any]) -> Callable[[Any], None]:
-    """How to wait for results like this one, with as little searching as will do."""
-    found = _arrays(result)
-    if not found:
+    """How to wait for results like this one. It is timed, so it searches as little as it can."""
+    if not _arrays_by_backend(result):
         # Without a result, the most that can be done is to wait for the arguments' devices.
-        waits = _arrays(args)
-        return lambda _: _wait(waits)
-    backend = found[0][0]
-    if backend.owns(result):
+        arguments = _arrays_by_backend(args)
+        return lambda _: _wait(arguments)
+    if backend := _backends.owner(result):
         return lambda array: backend.wait([array])
-    return lambda tree: _wait(_arrays(tree))
+    return lambda tree: _wait(_arrays_by_backend(tree))
 
 
-def _arrays(tree: Any) -> list[tuple[Backend, list[Any]]]:
-    found = list(leaves(tree))
-    owned = [(b, [leaf for leaf in found if b.owns(leaf)]) for b in _backends.imported()]
-    return [(backend, arrays) for backend, arrays in owned if arrays]
+def _arrays_by_backend(tree: Any) -> dict[Backend, list[Any]]:
+    all_leaves = list(leaves(tree))
+    owned = {b: [leaf for leaf in all_leaves if b.owns(leaf)] for b in _backends.imported()}
+    return {backend: arrays for backend, arrays in owned.items() if arrays}
 
 
-def _wait(found: Sequence[tuple[Backend, list[Any]]]) -> None:
-    for backend, arrays in found:
+def _wait(arrays_by_backend: Mapping[Backend, list[Any]]) -> None:
+    for backend, arrays in arrays_by_backend.items():
         backend.wait(arrays)
 
 
-def _first_calls(runs: Mapping[str, _Run], args: Sequence[Any], check: bool | float) -> bool:
+def _first_calls(timers: Mapping[str, _Timer], args: Sequence[Any], check: bool | float) -> bool:
     """Make each first call, and say whether there were results to compare."""
     tolerance = None if isinstance(check, bool) else float(check)
-    compare = check is not False and len(runs) > 1
-    before = numbers(args) if compare else []
-    reference = None
-    for name, run in runs.items():
-        result = run.first()
+    compare = check is not False and len(timers) > 1
+    args_before = host_arrays(args) if compare else []
+    reference_name, reference = next(iter(timers)), list[HostArray]()
+    for name, timer in timers.items():
+        result = timer.time_first_call()
         if not compare:
             continue
-        if disagreement(before, numbers(args), 0.0):
-            problem = (
-                f"{name!r} changes its arguments in place, so the others would get other inputs"
-            )
-            raise BadValueError._at(
-                _CALL, problem, "copy the arguments inside it, or pass check=False."
-            )
-        reference = reference or (name, numbers(result))
-        if why := disagreement(reference[1], numbers(result), tolerance):
+        if disagreement(args_before, host_arrays(args), 0.0):
             raise BadValueError._at(
                 _CALL,
-                f"{reference[0]!r} and {name!r} do not compute the same thing: {why}",
+                f"{name!r} changes its arguments in place, so the others would get other inputs",
+                "copy the arguments inside it, or pass check=False.",
+            )
+        if name == reference_name:
+            reference = host_arrays(result)
+        elif why := disagreement(reference, host_arrays(result), tolerance):
+            raise BadValueError._at(
+                _CALL,
+                f"{reference_name!r} and {name!r} do not compute the same thing: {why}",
                 "make them agree; or pass check= a looser tolerance, or False.",
             )
-    return bool(reference and reference[1])
+    return bool(reference)
 
 
-def _steady_state(runs: list[_Run], seconds: float) -> None:
+def _steady_state(timers: list[_Timer], seconds: float) -> None:
     shuffler, end = random.Random(0), perf_counter() + seconds
     for finished in range(_MOST_ROUNDS):
         if finished >= _LEAST_ROUNDS and perf_counter() > end:
             break
         # A new order each round, so that no candidate always inherits another's cold caches.
-        for run in shuffler.sample(runs, len(runs)):
-            run.measure()
+        for timer in shuffler.sample(timers, len(timers)):
+            timer.time_round()
 
 
 def _validate(candidates: object, seconds: object, check: object) -> None:
@@ -193,9 +195,9 @@ def _environment(backends: Sequence[Backend], devices: set[str]) -> dict[str, An
     }
     threads = cores
     for backend in backends:
-        found = backend.environment()
-        versions |= found["versions"]
-        threads = found.get("threads", threads)
+        details = backend.environment()
+        versions |= details["versions"]
+        threads = details.get("threads", threads)
     return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "platform": platform.platform(),

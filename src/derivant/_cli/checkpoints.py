@@ -29,27 +29,29 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UsageError(problem) from None
 
 
-def _entry(path: Path) -> Path:
+def _entry_file(path: Path) -> Path:
     """The one file of a checkpoint, or the index of its shards."""
     if path.is_dir():
-        found = sorted(path.glob(f"*.safetensors{_INDEX}")) or sorted(path.glob("*.safetensors"))
-        if len(found) != 1:
-            names = ", ".join(file.name for file in found) or "no safetensors file"
+        indexes = sorted(path.glob(f"*.safetensors{_INDEX}"))
+        candidates = indexes or sorted(path.glob("*.safetensors"))
+        if len(candidates) != 1:
+            names = ", ".join(file.name for file in candidates) or "no safetensors file"
             raise UsageError(f"{str(path)!r} holds {names}: name one file, or an index of shards")
-        path = found[0]
+        path = candidates[0]
     return path
 
 
 def _shards(path: Path) -> list[Path]:
     if path.suffix.lower() != ".json":
         for index in path.parent.glob(f"*.safetensors{_INDEX}"):
-            if path in (shards := _listed(index)) and len(shards) > 1:
+            shards = _listed_shards(index)
+            if path in shards and len(shards) > 1:
                 raise UsageError(f"{str(path)!r} is one shard of several: name {str(index)!r}")
         return [path]
-    return _listed(path)
+    return _listed_shards(path)
 
 
-def _listed(index: Path) -> list[Path]:
+def _listed_shards(index: Path) -> list[Path]:
     try:
         names = dict.fromkeys(json.loads(index.read_bytes())["weight_map"].values())
         return [index.parent / name for name in names]
@@ -63,11 +65,11 @@ class Checkpoint:
     """A file, an index of shards, or a folder that holds either."""
 
     def __init__(self, path: str) -> None:
-        entry = _entry(Path(path))
+        entry = _entry_file(Path(path))
         shards = _shards(entry)
         self.files = {entry, *shards}
         self.specs: dict[str, Spec] = {}
-        self._homes: dict[str, Path] = {}
+        self._shard_of: dict[str, Path] = {}
         for shard in shards:
             with _opened(shard) as file:
                 for name in file.keys():  # noqa: SIM118
@@ -75,12 +77,11 @@ class Checkpoint:
                         raise UsageError(f"{name!r} is in two shards of {path!r}")
                     part = file.get_slice(name)
                     self.specs[name] = Spec(tuple(part.get_shape()), part.get_dtype())
-                    self._homes[name] = shard
+                    self._shard_of[name] = shard
 
     def matrix(self, name: str) -> Any:
         """In at least single precision. The file is opened anew, so its pages do not add up."""
-        with _opened(self._homes[name]) as file:
+        with _opened(self._shard_of[name]) as file:
             tensor = file.get_tensor(name)
-        return tensor.reshape(len(tensor), -1).astype(
-            np.float32 if tensor.itemsize < 4 else tensor.dtype, copy=False
-        )
+        matrix = tensor.reshape(len(tensor), -1)
+        return matrix.astype(np.float32) if matrix.itemsize < 4 else matrix

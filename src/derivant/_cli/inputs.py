@@ -1,13 +1,23 @@
-"""The command's arguments: shape specs and .npy files."""
+"""What `explain` and `check` are given: FILE.py:FUNCTION, and shape specs or .npy files."""
 
+import inspect
 import re
+import sys
+from collections.abc import Callable
+from difflib import get_close_matches
+from functools import reduce
+from importlib.util import module_from_spec, spec_from_file_location
 from math import prod
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from derivant._ir.specs import Spec, is_complex, is_real
+from derivant._util.reachable import reachable
 
+FRAMEWORKS = ("jax", "torch")
 _DTYPES = {
     "float16": "f16 fp16 half",
     "bfloat16": "bf16",
@@ -32,6 +42,7 @@ _FORMS = (
     _SIZES,
     _DTYPE,
 )
+"""Such as f32[64,784], 64x784:f32, 64x784 and f32."""
 
 
 class UsageError(Exception):
@@ -40,11 +51,13 @@ class UsageError(Exception):
 
 def parse_spec(text: str) -> Spec:
     examples = "write it as 'f32[64,784]' or 64x784, or name a .npy file"
-    found = next(filter(None, (re.fullmatch(form, text.strip().lower()) for form in _FORMS)), None)
-    if found is None:
+    matches = (re.fullmatch(form, text.strip().lower()) for form in _FORMS)
+    match = next(filter(None, matches), None)
+    if match is None:
         raise UsageError(f"cannot read the argument {text!r}: {examples}")
-    parts = found.groupdict()
-    if (dtype := _NAMES.get(parts.get("dtype", "float32"))) is None:
+    parts = match.groupdict()
+    dtype = _NAMES.get(parts.get("dtype", "float32"))
+    if dtype is None:
         if "sizes" not in parts:
             raise UsageError(f"cannot read the argument {text!r}: {examples}")
         raise UsageError(f"unknown dtype in {text!r}: use one of {', '.join(_DTYPES)}")
@@ -55,7 +68,7 @@ def parse_spec(text: str) -> Spec:
     return Spec(tuple(map(int, sizes)), dtype)
 
 
-def load(text: str, position: int) -> tuple[Any, str]:
+def load_argument(text: str, position: int) -> tuple[Any, str]:
     """NumPy values and a dtype. A spec gives seeded normal numbers, or zeros and ones."""
     if text.lower().endswith(".npy"):
         try:
@@ -76,3 +89,68 @@ def load(text: str, position: int) -> tuple[Any, str]:
     except (MemoryError, ValueError):
         raise UsageError(f"{text!r} does not fit in memory") from None
     return values.reshape(spec.shape), spec.dtype
+
+
+def load_function(target: str) -> tuple[Callable[..., Any], ModuleType]:
+    """The file is imported, so what it guards with `__name__ == "__main__"` does not run."""
+    file, _, name = target.rpartition(":")
+    if not file or not name:
+        raise UsageError(f"expected FILE.py:FUNCTION, but got {target!r}")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise UsageError(f"there is no file {file!r}")
+    alias = path.stem if path.stem not in sys.modules else f"{path.stem}_examined"
+    spec = spec_from_file_location(alias, path)
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{file!r} is not a Python file: its name must end in .py")
+    sys.path.insert(0, str(path.parent))
+    sys.modules[alias] = module = module_from_spec(spec)
+    arguments, sys.argv = sys.argv, [file]
+    try:
+        spec.loader.exec_module(module)
+    except SystemExit:
+        problem = f"{file} exits when it is imported"
+        raise UsageError(f'{problem}: guard its script with if __name__ == "__main__"') from None
+    finally:
+        sys.argv = arguments
+    try:
+        function: Any = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        names = [key for key, value in vars(module).items() if callable(value)]
+        similar = get_close_matches(name, names, 1)
+        hint = f"; did you mean {similar[0]!r}?" if similar else ""
+        raise UsageError(f"{file} has no function {name!r}{hint}") from None
+    if not callable(function):
+        raise UsageError(f"{name} in {file} is a {type(function).__name__}, not a function")
+    return function, module
+
+
+def require_arguments(function: Callable[..., Any], count: int) -> None:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*range(count))
+    except TypeError as error:
+        raise UsageError(f"the function cannot take {count} --arg: {error}") from None
+
+
+def _packages(thing: Any) -> set[str]:
+    """The packages that define it, its class or its base classes. jaxlib counts as jax."""
+    if isinstance(thing, ModuleType):
+        return {thing.__name__.partition(".")[0]}
+    modules = [getattr(thing, "__module__", ""), *(kind.__module__ for kind in type(thing).__mro__)]
+    return {str(name).partition(".")[0].removesuffix("lib") for name in modules}
+
+
+def framework_of(function: Callable[..., Any], module: ModuleType) -> str:
+    """By what the function refers to, or else its file, or else by what is imported."""
+    loaded = [sys.modules[name] for name in FRAMEWORKS if sys.modules.get(name)]
+    for things in reachable({"f": function}).values(), vars(module).values(), loaded:
+        frameworks = {name for thing in things for name in _packages(thing)} & set(FRAMEWORKS)
+        if len(frameworks) == 1:
+            return frameworks.pop()
+        if frameworks:
+            break
+    raise UsageError("cannot tell whether the function is for JAX or PyTorch: give --framework")

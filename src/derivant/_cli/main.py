@@ -3,14 +3,15 @@
 import argparse
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from derivant._backends import for_explain
 from derivant._check.api import check
-from derivant._cli import inputs, target
+from derivant._cli import inputs
 from derivant._cli.inputs import UsageError
 from derivant._explain.api import memory
 from derivant._explain.picture import RECOGNISERS, Picture
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="N",
             help="differentiate only this argument, counted from 0; may be repeated",
         )
-        command.add_argument("--framework", choices=target.FRAMEWORKS, help="if the file has both")
+        command.add_argument("--framework", choices=inputs.FRAMEWORKS, help="if the file has both")
         if name == "explain":
             command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
             command.add_argument("--force", action="store_true", help=_FORCE)
@@ -64,44 +65,55 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace) -> int:
-    if options.command == "svd":
-        from derivant._cli import factor
-
-        factor.run(
-            options.model,
-            options.base,
-            options.rank,
-            options.output,
-            options.memory,
-            force=options.force,
-        )
-        return PASSED
-    explaining = options.command == "explain"
-    if explaining and not options.output.lower().endswith(".html"):
-        raise UsageError(f"the page is HTML, but {options.output!r} does not end in .html")
-    output = None
-    if explaining:
-        path, is_ours = Path(options.output), RECOGNISERS["html"]
-        output = Output("derivant explain", path, is_ours, options.force, "--force")
-    values = [inputs.load(text, position) for position, text in enumerate(options.arg)]
-    f, module = target.load(options.target)
-    framework = options.framework or target.framework_of(f, module)
+def _function_and_arguments(options: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
+    arguments = [inputs.load_argument(text, position) for position, text in enumerate(options.arg)]
+    f, module = inputs.load_function(options.target)
+    framework = options.framework or inputs.framework_of(f, module)
     if not find_spec(framework):
         raise UsageError(f"{framework} is not installed: pip install {framework}")
     import_module(framework)
-    args = [for_explain(framework).array(*pair) for pair in values]
-    target.require_arguments(f, len(args))
-    if output is None:
-        print(report := check(f, *args, wrt=options.wrt))
-        return PASSED if report.ok else FAILED
-    kept = memory(f, *args, wrt=options.wrt)
+    args = [for_explain(framework).array(values, dtype) for values, dtype in arguments]
+    inputs.require_arguments(f, len(args))
+    return f, args
+
+
+def _check(options: argparse.Namespace) -> int:
+    f, args = _function_and_arguments(options)
     report = check(f, *args, wrt=options.wrt)
-    picture = Picture(kept._footprint.execution, f"Gradient of {kept._title}", gradient=True)
-    sections = {"Gradient check": repr(report), "Memory": repr(kept)}
+    print(report)
+    return PASSED if report.ok else FAILED
+
+
+def _explain(options: argparse.Namespace) -> int:
+    if not options.output.lower().endswith(".html"):
+        raise UsageError(f"the page is HTML, but {options.output!r} does not end in .html")
+    path = Path(options.output)
+    output = Output("derivant explain", path, RECOGNISERS["html"], options.force, "--force")
+    f, args = _function_and_arguments(options)
+    usage = memory(f, *args, wrt=options.wrt)
+    report = check(f, *args, wrt=options.wrt)
+    picture = Picture(usage._footprint.execution, f"Gradient of {usage._title}", gradient=True)
+    sections = {"Gradient check": repr(report), "Memory": repr(usage)}
     output.write(picture._content("html", sections=sections))
-    print(report, kept, f"Wrote {printable(options.output)}", sep="\n\n")
+    print(report, usage, f"Wrote {printable(options.output)}", sep="\n\n")
     return PASSED
+
+
+def _svd(options: argparse.Namespace) -> int:
+    from derivant._cli import factor
+
+    factor.run(
+        options.model,
+        options.base,
+        options.rank,
+        options.output,
+        options.memory,
+        force=options.force,
+    )
+    return PASSED
+
+
+_COMMANDS = {"check": _check, "explain": _explain, "svd": _svd}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -109,16 +121,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(options)
+        return _COMMANDS[options.command](options)
     except KeyboardInterrupt:
         print("derivant: interrupted", file=sys.stderr)
         return INTERRUPTED
     except (UsageError, DerivantError, OSError) as error:
         lines = [line for line in str(error).splitlines() if not line.startswith("  Called at")]
         message = "\n".join(map(printable, lines))
-        print(
-            message if message.startswith("derivant ") else f"derivant: {message}", file=sys.stderr
-        )
-    except Exception:  # the user's own, which must not look like a wrong gradient
+        if not message.startswith("derivant "):
+            message = f"derivant: {message}"
+        print(message, file=sys.stderr)
+    except Exception:  # the user's code may raise anything, and Python would exit with FAILED
         print("\n".join(map(printable, traceback.format_exc().splitlines())), file=sys.stderr)
     return UNUSABLE

@@ -38,8 +38,8 @@ def grad_graph(f: Callable[..., Any], *args: Any, wrt: Any = None, values: bool 
         values: Whether to show each value's numbers, and its adjoint.
     """
     require_flags("dv.grad_graph", values=values)
-    with _asking("dv.grad_graph", f, args, wrt, bool(values)) as (seer, request):
-        return Picture(seer.gradient(request), f"Gradient of {function_name(f)}", gradient=True)
+    with _prepared("dv.grad_graph", f, args, wrt, bool(values)) as (backend, request):
+        return Picture(backend.gradient(request), f"Gradient of {function_name(f)}", gradient=True)
 
 
 def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
@@ -53,10 +53,12 @@ def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
     """
     if stage not in _STAGES:
         raise BadValueError._at("dv.graph", f"stage is {stage!r}", 'give "traced" or "compiled".')
-    with _asking("dv.graph", f, args) as (seer, request):
+    with _prepared("dv.graph", f, args) as (backend, request):
         if stage == "compiled":
-            return Picture(seer.compiled(request), f"{function_name(f)}, compiled", gradient=False)
-        return Picture(seer.traced(request), function_name(f), gradient=False)
+            return Picture(
+                backend.compiled(request), f"{function_name(f)}, compiled", gradient=False
+            )
+        return Picture(backend.traced(request), function_name(f), gradient=False)
 
 
 def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
@@ -64,38 +66,40 @@ def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
 
     The arguments are those of `grad_graph`. `f` runs, or is traced, twice.
     """
-    with _asking("dv.memory", f, args, wrt) as (seer, request):
-        return Memory(seer.footprint(request), function_name(f))
+    with _prepared("dv.memory", f, args, wrt) as (backend, request):
+        return Memory(backend.footprint(request), function_name(f))
 
 
 def memory_ratio(f: Callable[..., Any], *args: Any, wrt: Any = None) -> float:
     """The bytes that reverse mode saves, over the most that a plain evaluation needs at once."""
-    with _asking("dv.memory_ratio", f, args, wrt) as (seer, request):
-        return ratio_of(seer.footprint(request, measure=False))
+    with _prepared("dv.memory_ratio", f, args, wrt) as (backend, request):
+        return ratio_of(backend.footprint(request, measure=False))
 
 
 @contextmanager
-def _asking(
+def _prepared(
     call: str, f: Callable[..., Any], args: Sequence[Any], wrt: Any = None, values: bool = False
 ) -> Iterator[tuple[ExplainBackend, ExplainRequest]]:
+    """Checks the arguments. Inside it, `f` draws from copies of Python's random generators."""
     require_callable(call, {"f": f})
     refuse_parameter_generators(call, "args", args)
     positions, targets = split_wrt(call, wrt, len(args))
     names = argument_names(f, len(args))
     reached = reachable({"f": f, **dict(zip(names, args, strict=True))})
-    seer = _observer(call, [f, *args], reached.values())
+    backend = _backend_for(call, [f, *args], reached.values())
     with Randomness(list(reached.values())).replay():
-        yield seer, ExplainRequest(call, f, args, names, reached, positions, targets, values)
+        yield backend, ExplainRequest(call, f, args, names, reached, positions, targets, values)
 
 
-def _observer(call: str, given: Sequence[Any], reached: Iterable[Any]) -> ExplainBackend:
-    """That of the arguments, or else of what `f` closes over."""
+def _backend_for(call: str, given: Sequence[Any], reached: Iterable[Any]) -> ExplainBackend:
+    """The back end of the arguments, or else of what `f` closes over."""
     backends = candidates((), call, "args")
 
     def holding(things: Iterable[Any]) -> list[Backend]:
         return [b for b in backends if any(map(for_explain(b.name).recognises, things))]
 
-    found = holding([leaf for backend in backends for leaf in backend.flatten(given)[0]])
-    if len(found) > 1:
+    owners = holding([leaf for backend in backends for leaf in backend.flatten(given)[0]])
+    if len(owners) > 1:
         raise mixed(call, "f and its arguments hold both JAX arrays and PyTorch tensors")
-    return for_explain((found or holding(list(reached)) or backends)[0].name)
+    owners = owners or holding(list(reached)) or backends
+    return for_explain(owners[0].name)

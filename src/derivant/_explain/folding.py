@@ -1,86 +1,106 @@
-"""Making long lists of rows short: repeats are folded, and the rest is cut into parts."""
+"""Making long lists of rows short: repeats are folded, and what remains is split into parts.
+
+A repeat is a sequence of rows that comes several times running. Each time is a turn.
+"""
 
 import re
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from derivant._explain.rows import Row, depth_first
 
 _FEWEST_TURNS = 3
 _FEWEST_STEPS = 16
-"""Anything shorter is easier to read unfolded."""
+"""A repeat of fewer operations than this is easier to read unfolded."""
 _PERIODS_TRIED = 48
 _MOST_CHILDREN = 40
+_CHILDREN_PER_PART = 20
 
 
-def fold(root: Row) -> None:
+class _Repeat(NamedTuple):
+    period: int
+    turns: int
+
+    @property
+    def length(self) -> int:
+        return self.period * self.turns
+
+
+def fold_repeats(root: Row) -> None:
     """Rows are alike if their forward passes are: the first turn's backward pass often differs."""
-    known: dict[Hashable, int] = {}
-    signatures: dict[Row, int] = {}
-    steps: dict[Row, int] = {}
+    symbol_of_key: dict[Hashable, int] = {}
+    symbols: dict[Row, int] = {}  # equal for rows that are alike
+    steps: dict[Row, int] = {}  # how many operations a row holds
     for row in reversed(list(depth_first(root))):
         key: Hashable = row.kind, re.sub(r"\d+", "", row.name), row.result and row.result.spec
-        steps[row] = 1
         if row.children and row.kind not in ("op", "fusion"):
             parts = [child for child in row.children if child.result is not None] or row.children
-            key, steps[row] = (key, *map(signatures.get, parts)), sum(map(steps.__getitem__, parts))
+            key = key, *(symbols[part] for part in parts)
+            steps[row] = sum(steps[part] for part in parts)
         else:
             key = key, row.line
-        signatures[row] = known.setdefault(key, len(known))
+            steps[row] = 1
+        symbols[row] = symbol_of_key.setdefault(key, len(symbol_of_key))
         if len(row.children) >= _FEWEST_TURNS:
-            row.children = _folded(row.children, signatures, steps)
+            row.children = _folded(row.children, symbols, steps)
 
 
-def _folded(rows: list[Row], signatures: dict[Row, int], steps: dict[Row, int]) -> list[Row]:
-    before = list(accumulate((steps[row] for row in rows), initial=0))
-    if len(rows) < _FEWEST_TURNS or before[-1] < _FEWEST_STEPS:
+def _folded(rows: list[Row], symbols: dict[Row, int], steps: dict[Row, int]) -> list[Row]:
+    steps_before = list(accumulate((steps[row] for row in rows), initial=0))
+    if len(rows) < _FEWEST_TURNS or steps_before[-1] < _FEWEST_STEPS:
         return rows
-    symbols = [signatures[row] for row in rows]
-    places: dict[int, list[int]] = {}
-    for position, symbol in enumerate(symbols):
-        places.setdefault(symbol, []).append(position)
+    sequence = [symbols[row] for row in rows]
+    occurrences: dict[int, list[int]] = {}
+    for position, symbol in enumerate(sequence):
+        occurrences.setdefault(symbol, []).append(position)
     folded, start = [], 0
     while start < len(rows):
-        period, count = _longest_repeat(symbols, start, places[symbols[start]])
-        stop = start + period * count
-        if count < _FEWEST_TURNS or before[stop] - before[start] < _FEWEST_STEPS:
+        repeat = _longest_repeat(sequence, start, occurrences[sequence[start]])
+        stop = start + repeat.length
+        if repeat.turns < _FEWEST_TURNS or steps_before[stop] - steps_before[start] < _FEWEST_STEPS:
             folded.append(rows[start])
             start += 1
             continue
-        turns = [
-            _folded(rows[i : i + period], signatures, steps) for i in range(start, stop, period)
-        ]
-        folded.append(_repeat(turns))
+        turns = [rows[i : i + repeat.period] for i in range(start, stop, repeat.period)]
+        folded.append(_repeat_row([_folded(turn, symbols, steps) for turn in turns]))
         start = stop
     return folded
 
 
-def _longest_repeat(symbols: list[int], start: int, places: Sequence[int]) -> tuple[int, int]:
-    """The period and count of the repeat that covers most from `start` on."""
-    best, first, size = (1, 1), bisect_right(places, start), len(symbols)
-    for place in places[first : first + _PERIODS_TRIED]:
-        period = place - start
-        if start + _FEWEST_TURNS * period > size:
+def _longest_repeat(sequence: list[int], start: int, occurrences: Sequence[int]) -> _Repeat:
+    """The repeat that covers most from `start` on. `occurrences` are those of its first symbol."""
+    best = _Repeat(period=1, turns=1)
+    first = bisect_right(occurrences, start)
+    for second_start in occurrences[first : first + _PERIODS_TRIED]:
+        period = second_start - start
+        if start + _FEWEST_TURNS * period > len(sequence):
             break
-        if period < best[0] * best[1] and period % best[0] == 0 and best[1] > 1:
+        if period < best.length and period % best.period == 0 and best.turns > 1:
             continue  # the same repeat, several turns at a time
-        ends = symbols[place - 1], symbols[place + period - 1], symbols[place + 2 * period - 1]
-        if symbols[place + period] != symbols[start] or not ends[0] == ends[1] == ends[2]:
+        # A quick test before whole turns are compared: the first three must start and end alike.
+        third_start = second_start + period
+        if sequence[third_start] != sequence[start] or not (
+            sequence[second_start - 1]
+            == sequence[third_start - 1]
+            == sequence[third_start + period - 1]
+        ):
             continue
-        turn, count = symbols[start:place], 1
-        while symbols[start + count * period : start + (count + 1) * period] == turn:
+        turn, count = sequence[start:second_start], 1
+        while sequence[start + count * period : start + (count + 1) * period] == turn:
             count += 1
-        if count >= _FEWEST_TURNS and period * count > best[0] * best[1]:
-            best = period, count
+        if count >= _FEWEST_TURNS and period * count > best.length:
+            best = _Repeat(period, count)
     return best
 
 
-def _repeat(turns: list[list[Row]]) -> Row:
+def _repeat_row(turns: list[list[Row]]) -> Row:
     first, count = turns[0], len(turns)
     if len(first) == 1:
-        name, last = first[0].name, turns[-1][0].name
-        name, others = name if name == last else f"{name} … {last}", [t[0] for t in turns[1:]]
+        first_name, last_name = first[0].name, turns[-1][0].name
+        name = first_name if first_name == last_name else f"{first_name} … {last_name}"
+        others = [turn[0] for turn in turns[1:]]
     else:
         name = ", ".join(dict.fromkeys(row.name for row in first))
         others = [Row("pass", f"{i} of {count:,}", turn) for i, turn in enumerate(turns[1:], 2)]
@@ -88,18 +108,18 @@ def _repeat(turns: list[list[Row]]) -> Row:
     return Row("repeat", name, [*first, more], times=count)
 
 
-def cut(root: Row) -> None:
+def split_long_lists(root: Row) -> None:
+    """Gather children into parts, such as "21 to 40", and those into larger parts if need be."""
     for row in list(depth_first(root)):
-        total, size = len(row.children), 1
-        first = 2 if row.kind == "more" else 1
+        total = len(row.children)
+        first_number = 2 if row.kind == "more" else 1  # the first turn is outside the "more"
+        covered = 1  # how many of the original children each present child stands for
         while len(row.children) > _MOST_CHILDREN:
-            children, width = row.children, 20
-            row.children = [
-                Row(
-                    "part",
-                    f"{i * size + first:,} to {min((i + width) * size, total) + first - 1:,}",
-                    children[i : i + width],
-                )
-                for i in range(0, len(children), width)
-            ]
-            size *= width
+            parts = []
+            for start in range(0, len(row.children), _CHILDREN_PER_PART):
+                stop = start + _CHILDREN_PER_PART
+                low = first_number + start * covered
+                high = first_number + min(stop * covered, total) - 1
+                parts.append(Row("part", f"{low:,} to {high:,}", row.children[start:stop]))
+            row.children = parts
+            covered *= _CHILDREN_PER_PART

@@ -6,13 +6,11 @@ from functools import cached_property
 from html import escape
 from pathlib import Path
 
-from derivant._explain.dot import PNG_MARK, dot, rendered
-from derivant._explain.export import FORMAT, as_json
-from derivant._explain.nodes import Face, Style, face, heading, sides
-from derivant._explain.opening import first_view, to_depth
-from derivant._explain.outline import Outline
-from derivant._explain.page import page
-from derivant._explain.view import lay_out
+from derivant._explain.dot import PNG_MARK, as_dot, rendered
+from derivant._explain.export import FORMAT, as_html, as_json
+from derivant._explain.faces import Style, face, heading
+from derivant._explain.layout import first_view, lay_out, view_to_depth
+from derivant._explain.tree import RowTree
 from derivant._ir.execution import Execution
 from derivant._util.arguments import require_callable, require_flags, whole_number
 from derivant._util.errors import BadTypeError, BadValueError
@@ -27,17 +25,20 @@ RECOGNISERS = {
     "json": starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode()),
 }
 """For each format, how to tell a file that we wrote."""
+_NODE_HEIGHT, _HEIGHT_WITH_NUMBERS = 46, 58
 
 
 def _format_of(call: str, path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError._at(call, f"path is a {type(path).__name__}", "give a file name.")
-    if (suffix := Path(path).suffix.lower())[1:] not in RECOGNISERS:
+    suffix = Path(path).suffix.lower()
+    kind = suffix.removeprefix(".")
+    if kind not in RECOGNISERS:
         problem = f"unknown file type {suffix!r}" if suffix else f"{str(path)!r} has no file type"
         raise BadValueError._at(
             call, problem, f"end the name in one of .{', .'.join(RECOGNISERS)}."
         )
-    return suffix[1:]
+    return kind
 
 
 class Picture(Printed):
@@ -47,8 +48,8 @@ class Picture(Printed):
         self._execution, self._title, self._gradient = execution, title, gradient
 
     @cached_property
-    def _outline(self) -> Outline:
-        return Outline(self._execution)
+    def _tree(self) -> RowTree:
+        return RowTree(self._execution)
 
     @cached_property
     def _caption(self) -> str:
@@ -56,7 +57,7 @@ class Picture(Printed):
         forward = len(execution.forward)
         if not self._gradient:
             return f"{self._title}: {counted(forward, 'operation')}"
-        saved = format_bytes(sum(buffer.nbytes for buffer in execution.saved))
+        saved = format_bytes(execution.saved_bytes)
         counts = (
             f"{counted(forward, 'operation')} forward, {len(execution.ops) - forward:,} backward"
         )
@@ -93,15 +94,16 @@ class Picture(Printed):
         depth: int | None = None,
         sections: Mapping[str, str] | None = None,
     ) -> bytes:
-        outline, two_sided = self._outline, self._gradient
+        tree, two_sided = self._tree, self._gradient
         if kind == "json":
-            return as_json(outline, self._title, style).encode()
-        opened = first_view(outline) if depth is None else to_depth(outline, depth)
-        height = 58 if any(row.result and row.result.numbers for row in outline.rows) else 46
+            return as_json(tree, self._title, style).encode()
+        opened = first_view(tree) if depth is None else view_to_depth(tree, depth)
+        has_numbers = any(row.result and row.result.numbers for row in tree.rows)
+        height = _HEIGHT_WITH_NUMBERS if has_numbers else _NODE_HEIGHT
         if kind == "html":
             notes = {"Notes": "\n".join(self._execution.notes)} if self._execution.notes else {}
-            return page(
-                outline,
+            return as_html(
+                tree,
                 opened,
                 style,
                 title=self._title,
@@ -111,11 +113,8 @@ class Picture(Printed):
                 sections=sections or notes,
             ).encode()
 
-        def faces(side: int) -> Face:
-            return face(outline.rows[side // 2], bool(side % 2), style)
-
-        layout = lay_out(outline, opened, height, two_sided)
-        source = dot(layout, faces, self._caption, two_sided)
+        layout = lay_out(tree, opened, height, two_sided)
+        source = as_dot(layout, style, self._caption, two_sided)
         return source.encode() if kind == "dot" else rendered(source, kind, layout.height)
 
     def _repr_html_(self) -> str:
@@ -124,16 +123,16 @@ class Picture(Printed):
         return f'<iframe sandbox="allow-scripts" style="{look}" srcdoc="{content}"></iframe>'
 
     def __repr__(self) -> str:
-        opened, lines = first_view(self._outline), [self._caption]
-        stack = [(row, 1) for row in reversed(self._outline.root.children)]
+        opened, lines = first_view(self._tree), [self._caption]
+        stack = [(row, 1) for row in reversed(self._tree.root.children)]
         while stack:
             row, level = stack.pop()
             if row.number in opened:
                 lines.append("  " * level + heading(row))
                 stack += [(child, level + 1) for child in reversed(row.children)]
-            elif sides(row)[0]:
-                shown = face(row, False, None)
-                kept = f"keeps {format_bytes(row.saved)}" * bool(row.saved)
+            elif row.has_forward_node:
+                shown = face(row, None, backward=False)
+                kept = f"keeps {format_bytes(row.saved_bytes)}" if row.saved_bytes else ""
                 parts = shown.title, shown.detail, shown.place, shown.numbers, kept
                 lines.append("  " * level + "  ".join(filter(None, parts)))
         return "\n".join([*lines, *self._execution.notes])

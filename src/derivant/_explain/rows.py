@@ -1,4 +1,8 @@
-"""A tree of rows. Each row has a forward side and a backward side, and may open into more."""
+"""The rows of a picture, which form a tree.
+
+A row is an input, an operation, or a group that opens into more rows. It is drawn as up to two
+nodes: its forward operations on the left, and their backward operations on the right.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,31 @@ from dataclasses import dataclass, field
 from derivant._ir.execution import Op, Region, Value
 from derivant._util.source import Line
 
+NodeId = int
+"""Twice the row's number, plus one for a backward node. JSON files and `viewer.js` use it too."""
+
+
+def node_id(row_number: int, *, backward: bool) -> NodeId:
+    return 2 * row_number + (1 if backward else 0)
+
+
+def row_number_of(node: NodeId) -> int:
+    return node // 2
+
+
+def is_backward(node: NodeId) -> bool:
+    return node % 2 == 1
+
 
 @dataclass(eq=False, slots=True)
 class Row:
-    """Its kind is a region's, "input", "inputs", or one that folding makes.
+    """Its kind is that of its region, or else one of these.
 
-    Those are "repeat", "pass" (one turn of a repeat), "more" (all turns but the first) and "part".
+    - "input", or "inputs" for a group of them;
+    - "repeat": the first turn of a repeated sequence, followed by a "more";
+    - "more": all the later turns;
+    - "pass": one of those turns, if it has several rows;
+    - "part": a stretch of a long list of rows.
     """
 
     kind: str
@@ -27,26 +50,62 @@ class Row:
     scope: str = ""
     times: int = 1
     result: Value | None = None
-    gradient: Op | None = None
-    """The last of its backward operations."""
-    counts: tuple[int, int] = (0, 0)
-    """Of forward and backward operations."""
-    saved: int = 0
-    labels: int = 0
+    """The value that the forward node shows."""
+    last_backward: Op | None = None
+    """The operation whose output the backward node shows."""
+    forward_count: int = 0
+    backward_count: int = 0
+    saved_bytes: int = 0
+    has_label: bool = False
+    """These four take in all the rows inside it."""
     parent: Row | None = None
     number: int = 0
     end: int = 0
-    """Rows are numbered depth first. Those from `number` to `end` - 1 are this one and its own."""
+    """Rows are numbered depth first. Those from `number` + 1 to `end` - 1 are inside this one."""
+
+    @property
+    def is_input(self) -> bool:
+        return self.kind in ("input", "inputs")
+
+    @property
+    def op_count(self) -> int:
+        return self.forward_count + self.backward_count
+
+    @property
+    def has_forward_node(self) -> bool:
+        return self.forward_count > 0 or self.is_input
+
+    @property
+    def has_backward_node(self) -> bool:
+        """Without a backward operation, it has one only to show an adjoint that is of interest."""
+        if self.kind == "inputs":
+            return any(child.has_backward_node for child in self.children)
+        if self.backward_count:
+            return True
+        value = self.result
+        if self.children or value is None or value.adjoint is None:
+            return False
+        return self.kind == "input" or bool(value.label or value.numbers)
+
+    def nodes(self) -> list[NodeId]:
+        nodes = []
+        if self.has_forward_node:
+            nodes.append(node_id(self.number, backward=False))
+        if self.has_backward_node:
+            nodes.append(node_id(self.number, backward=True))
+        return nodes
 
 
 def depth_first(root: Row) -> Iterator[Row]:
     stack = [root]
     while stack:
-        yield (row := stack.pop())
+        row = stack.pop()
+        yield row
         stack += reversed(row.children)
 
 
-def number(root: Row) -> list[Row]:
+def number_rows(root: Row) -> list[Row]:
+    """Set each row's `number`, `end` and `parent`, and list the rows by number."""
     rows = list(depth_first(root))
     for position, row in enumerate(rows):
         row.number = position

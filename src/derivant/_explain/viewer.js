@@ -1,5 +1,6 @@
 "use strict";
-// Users' text reaches the page only through textContent. Rows are placed as in view.py.
+// Users' text reaches the page only through textContent. Rows are placed as in layout.py.
+// The data is written by export.py. A `side` is a node's id: twice its row's number `n`, plus one if it is backward.
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const { strings, height, twoSided } = data;
@@ -93,17 +94,17 @@ function layOut() {
   const levels = frames.reduce((most, frame) => Math.max(most, frame.level + 1), 0);
   const left = margin + levels * inset + (counts[0] + 1) * lane;
   const columns = [left, left + width + middle];
-  const total = columns[+twoSided] + width + (counts[1] + 1) * lane + levels * inset + margin;
+  const total = columns[twoSided ? 1 : 0] + width + (counts[1] + 1) * lane + levels * inset + margin;
   const boxes = new Map([...ranks.keys()].map((s) => [s, [columns[s % 2], tops.get(s >> 1)]]));
   for (const link of links) {
     const { a, b } = link, [xa, ya] = boxes.get(a), [xb, yb] = boxes.get(b), half = height / 2;
     if (a % 2 !== b % 2) {
-      link.points = [[xa + width * (xa < xb), ya + half], [xb + width * (xb < xa), yb + half]];
+      link.points = xa < xb ? [[xa + width, ya + half], [xb, yb + half]] : [[xa, ya + half], [xb + width, yb + half]];
     } else if (Math.abs(ranks.get(a) - ranks.get(b)) === 1) {
       const x = xa + width * 0.8;
-      link.points = [[x, ya + height * (ya < yb)], [x, yb + height * (yb < ya)]];
+      link.points = ya < yb ? [[x, ya + height], [x, yb]] : [[x, ya], [x, yb + height]];
     } else {
-      const edge = xa + width * (a % 2), turn = ya < yb ? half / 3 : -half / 3;
+      const edge = a % 2 ? xa + width : xa, turn = ya < yb ? half / 3 : -half / 3;
       const x = edge + (lanes.get(a) + 1.6) * lane * (a % 2 ? 1 : -1);
       const start = ya + half + turn, stop = yb + half - turn;
       link.points = [[edge, start], [x, start], [x, stop], [edge, stop]];
@@ -299,7 +300,8 @@ $("search").addEventListener("input", () => {
 });
 $("search").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !matches.length) return;
-  current = (current + (event.shiftKey ? matches.length - 1 + (current < 0) : 1)) % matches.length;
+  if (event.shiftKey) current = (current > 0 ? current : matches.length) - 1;
+  else current = (current + 1) % matches.length;
   $("found").textContent = `${current + 1} of ${matches.length}`;
   reveal(matches[current]);
 });

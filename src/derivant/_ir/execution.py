@@ -19,7 +19,7 @@ from derivant._util.text import printable
 Phase = Literal["forward", "recompute", "backward"]
 NAMED = ("scope", "module")
 """The kinds of region that make up a scope's path."""
-_SHOWN = 4
+_MOST_ENTRIES_SHOWN = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -35,14 +35,16 @@ class Region:
     name: str = ""
     line: Line | None = None
     scope: str = ""
+    """The path of the scopes and modules around it, itself included."""
     times: int = 1
     """The length of a scan, whose body is held once."""
     rule: str = ""
-    """What the framework calls its derivative."""
+    """The framework's name for its derivative. For a module, the name of its class."""
     result: Value | None = None
     _children: dict[Hashable, Region] | None = None
 
     def new(self, kind: str, name: str, line: Line | None = None, joint: str = "/") -> Region:
+        """A region inside this one. `joint` comes before its name in the path of scopes."""
         name, scope = printable(name), self.scope
         if kind in NAMED:
             scope = scope + joint + name if scope else name
@@ -50,12 +52,14 @@ class Region:
 
     def child(self, instance: Hashable, kind: str, name: str, line: Line | None = None) -> Region:
         """Like `new`, but made once for each `instance`."""
-        self._children = children = self._children or {}
-        if instance not in children:
-            children[instance] = self.new(kind, name, line)
-        return children[instance]
+        if self._children is None:
+            self._children = {}
+        if instance not in self._children:
+            self._children[instance] = self.new(kind, name, line)
+        return self._children[instance]
 
     def lineage(self) -> Iterator[Region]:
+        """This region and those around it, innermost first."""
         region: Region | None = self
         while region is not None:
             yield region
@@ -73,14 +77,26 @@ class Buffer:
     given: bool = False
     """An argument, parameter or constant, which exists anyway."""
     saved: bool = False
+    """Whether it is kept from the forward pass for the backward pass."""
     value: Value | None = None
     """The value that it was made for."""
     times: int = 1
     """How often the enclosing scans make it."""
     source: Buffer | None = None
-    """What a scan stacks in it, or a branch returns through it."""
+    """The buffer that a scan stacks into this one, or that a branch returns through it."""
     loop: Region | None = None
-    """The scan that carries it into each step."""
+    """The loop whose carry it holds."""
+
+    def original_value(self) -> Value:
+        """The value that an operation put in it, seen through branches and scans."""
+        buffer = self
+        while buffer.source is not None and buffer.value and buffer.value.stands_for is None:
+            inner = buffer.source.value
+            if inner is None or inner.origin.maker is None:
+                break
+            buffer = buffer.source
+        assert buffer.value is not None
+        return buffer.value.origin
 
 
 @dataclass(eq=False, slots=True)
@@ -89,15 +105,18 @@ class Value:
     buffer: Buffer
     maker: Op | None = None
     stands_for: Value | None = None
-    """The value from which it came by no operation: a scan's slice or carry, or an unseen view."""
+    """What it is a slice, a carry or a view of, where no recorded operation made it."""
     name: str = ""
-    """Of an argument or parameter."""
+    """The name of the argument or parameter that it is."""
     label: str = ""
+    """The name that `dv.label` gave it."""
     numbers: str = ""
+    """A `summary` of its entries, if those were asked for."""
     adjoint: Value | None = None
 
     @property
     def origin(self) -> Value:
+        """The end of the chain of `stands_for`."""
         value = self
         while value.stands_for is not None:
             value = value.stands_for
@@ -106,6 +125,8 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Op:
+    """One operation. `index` is its position in `Execution.ops`."""
+
     index: int
     name: str
     region: Region
@@ -114,7 +135,7 @@ class Op:
     inputs: Sequence[Value]
     outputs: Sequence[Value] = ()
     flops: int = 0
-    """Over all steps of the enclosing scans."""
+    """Summed over all steps of the enclosing scans."""
     merges: bool = False
     """Whether it only joins branches, and so holds none of its inputs."""
 
@@ -123,17 +144,20 @@ class Op:
 class Execution:
     root: Region = field(default_factory=Region)
     ops: list[Op] = field(default_factory=list)
+    """In order. All the forward operations come first."""
     buffers: list[Buffer] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     holds: list[tuple[Buffer, int]] = field(default_factory=list)
-    """Buffers that control flow holds through an operation that does not read them."""
+    """Buffers that control flow keeps alive, each with the index of an operation to last until."""
     notes: list[str] = field(default_factory=list)
 
     def value(self, spec: Spec, nbytes: int, maker: Op | None, *, given: bool = False) -> Value:
         """A value in a buffer of its own."""
-        buffer = Buffer(nbytes, len(self.ops) if maker is None else maker.index, given=given)
-        buffer.value = value = Value(spec, buffer, maker)
+        born = len(self.ops) if maker is None else maker.index
+        buffer = Buffer(nbytes, born, given=given)
+        value = Value(spec, buffer, maker)
+        buffer.value = value
         self.buffers.append(buffer)
         if given:
             self.inputs.append(value)
@@ -142,7 +166,8 @@ class Execution:
     def op(
         self, name: str, region: Region, line: Line | None, phase: Phase, inputs: Sequence[Value]
     ) -> Op:
-        self.ops.append(op := Op(len(self.ops), printable(name), region, line, phase, inputs))
+        op = Op(len(self.ops), printable(name), region, line, phase, inputs)
+        self.ops.append(op)
         return op
 
     @property
@@ -154,14 +179,23 @@ class Execution:
         """What the forward pass computes and keeps for the backward pass."""
         return [buffer for buffer in self.buffers if buffer.saved and not buffer.given]
 
+    @property
+    def saved_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.saved)
+
 
 def summary(array: Any) -> str:
     """A NumPy array's entries if they are few, and otherwise their range."""
-    if array.size <= _SHOWN:
+    if array.size <= _MOST_ENTRIES_SHOWN:
         text = ", ".join(f"{x:.4g}" for x in array.ravel().tolist())
         return f"[{text}]" if array.ndim else text
-    sizes = np.abs(array) if array.dtype.kind == "c" else array.astype(np.float64)
-    finite = sizes[np.isfinite(sizes)]
-    parts = [f"{finite.min():.3g} to {finite.max():.3g}"] if finite.size else []
-    parts += [f"{sizes.size - finite.size:,} not finite"] * (finite.size < sizes.size)
-    return "modulus " * (array.dtype.kind == "c") + ", ".join(parts)
+    is_complex = array.dtype.kind == "c"
+    reals = np.abs(array) if is_complex else array.astype(np.float64)
+    finite = reals[np.isfinite(reals)]
+    parts = []
+    if finite.size:
+        parts.append(f"{finite.min():.3g} to {finite.max():.3g}")
+    if finite.size < reals.size:
+        parts.append(f"{reals.size - finite.size:,} not finite")
+    text = ", ".join(parts)
+    return f"modulus {text}" if is_complex else text

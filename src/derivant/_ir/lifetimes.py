@@ -1,18 +1,24 @@
 """How long buffers are needed, and how many bytes that makes at each moment."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from derivant._ir.execution import Buffer, Execution, Op
 
-Lifetime = tuple[int, int, int]
-"""Bytes, the first moment at which they are held, and the first at which they are not."""
+
+class Lifetime(NamedTuple):
+    """Bytes that are held during operations `start` to `stop` - 1."""
+
+    nbytes: int
+    start: int
+    stop: int
 
 
 def last_reads(execution: Execution, ops: Sequence[Op]) -> dict[Buffer, int]:
-    """The last of `ops`, which are the first of the execution's, to need each buffer."""
+    """For each buffer, the index of the last of `ops` to need it. They start the execution."""
     last = {x.buffer: op.index for op in ops if not op.merges for x in op.inputs}
     for buffer, index in execution.holds:
         if index < len(ops):
@@ -21,6 +27,7 @@ def last_reads(execution: Execution, ops: Sequence[Op]) -> dict[Buffer, int]:
 
 
 def totals(spans: Iterable[Lifetime], length: int) -> NDArray[np.int64]:
+    """The bytes that are held during each of `length` operations."""
     changes = [0] * (length + 1)
     for nbytes, start, stop in spans:
         if start < min(stop, length):
@@ -30,7 +37,8 @@ def totals(spans: Iterable[Lifetime], length: int) -> NDArray[np.int64]:
 
 
 def span(buffer: Buffer, length: int) -> Lifetime:
-    return buffer.nbytes, buffer.born, length if buffer.died is None else buffer.died
+    """The buffer's lifetime, in an execution of `length` operations."""
+    return Lifetime(buffer.nbytes, buffer.born, length if buffer.died is None else buffer.died)
 
 
 def timeline(execution: Execution) -> NDArray[np.int64]:
@@ -43,14 +51,14 @@ def forward_peak(execution: Execution) -> int:
     """The most computed bytes that are still needed, between two forward operations."""
     ops = execution.forward
     last = last_reads(execution, ops) | {y.buffer: len(ops) for y in execution.results}
-    spans = ((b.nbytes, b.born, stop) for b, stop in last.items() if not b.given)
+    spans = (Lifetime(b.nbytes, b.born, stop) for b, stop in last.items() if not b.given)
     return int(totals(spans, len(ops)).max(initial=0))
 
 
 def free_when_read(execution: Execution, outliving: Iterable[Buffer]) -> None:
     """End each buffer's life at its last use, as a compiler that kept this order would."""
     last, kept = last_reads(execution, execution.ops), set(outliving)
-    turn = len(execution.forward)
+    backward_start = len(execution.forward)
     for buffer in execution.buffers:
-        needed = max(last.get(buffer, buffer.born), turn if buffer.saved else 0)
+        needed = max(last.get(buffer, buffer.born), backward_start if buffer.saved else 0)
         buffer.died = None if buffer in kept else needed + 1

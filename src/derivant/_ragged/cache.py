@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from derivant._util.errors import BadStateError, BadValueError, ForeignFileError
 
 _CALL = "dv.enable_compile_cache"
 _TAG = "made-by-derivant.txt"
-_REMADE = re.compile(r"inductor|lock|total|.*\.program|xla_gpu_.*")
+_OUR_NAMES = re.compile(r"inductor|lock|total|.*\.program|xla_gpu_.*")
 """What a running process writes again, without the tag, after the cache has been deleted."""
 _TAG_TEXT = "Derivant keeps compiled programs here, and may delete anything in this folder.\n"
 
@@ -36,7 +37,8 @@ def enable_compile_cache(
         raise BadValueError._at(_CALL, f"limit is {limit!r}", 'give an amount, such as "2GB".')
     folder = user_cache_path("derivant") if path is None else Path(path).expanduser().absolute()
     names = [backend.name for backend in _backends.imported()]
-    for name in names or [name for name in ("jax", "torch") if find_spec(name)]:
+    names = names or [name for name in ("jax", "torch") if find_spec(name)]
+    for name in names:
         own = folder / f"derivant-{name}"
         try:
             _make_private(folder)
@@ -57,7 +59,7 @@ def enable_compile_cache(
 def _claim(folder: Path) -> None:
     """Tag an empty folder as ours. Only in a tagged one is anything ever deleted."""
     names = os.listdir(folder)
-    if _TAG not in names and not all(map(_REMADE.fullmatch, names)):
+    if _TAG not in names and not all(map(_OUR_NAMES.fullmatch, names)):
         problem = f"{str(folder)!r} holds files that Derivant did not put there"
         raise ForeignFileError._at(_CALL, problem, "move them, or name another folder.")
     (folder / _TAG).write_text(_TAG_TEXT, "ascii")
@@ -70,7 +72,9 @@ def _make_private(folder: Path) -> None:
     except (FileExistsError, NotADirectoryError):
         problem = f"{str(folder)!r} is not a folder"
         raise BadValueError._at(_CALL, problem, "name a folder.") from None
-    found = folder.stat()
-    if hasattr(os, "geteuid") and (found.st_uid not in (0, os.geteuid()) or found.st_mode & 0o022):
+    if not hasattr(os, "geteuid"):  # Windows
+        return
+    status = folder.stat()
+    if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         problem = f"other users can write to {str(folder)!r}, and so could plant code there"
         raise BadStateError._at(_CALL, problem, "name a folder of your own, with mode 700.")

@@ -5,15 +5,21 @@ from math import inf, prod
 from typing import Any
 
 from derivant._backends.devices import Speeds
-from derivant._backends.ragged import CallProfile, Eager, RaggedBackend, Unsuited
-from derivant._backends.results import disagreement, numbers
-from derivant._ragged.groups import EXACT, SINGLY, Group, even
-from derivant._ragged.items import Failed
-from derivant._util.text import described
+from derivant._backends.ragged import (
+    CallProfile,
+    CannotGroupError,
+    EagerFunction,
+    RaggedBackend,
+    UserFunctionError,
+)
+from derivant._backends.results import disagreement, host_arrays
+from derivant._ir.specs import Shape
+from derivant._ragged.groups import EXACT, Group, even_batch, not_grouped
+from derivant._ragged.items import ItemFailedError
 
 _LAUNCH, _BATCHED_LAUNCH, _VMAP = 2e-6, 1e-5, 8e-5
 """Seconds: for an operator that the user calls directly, for one under `vmap`, and to enter it."""
-_FEWEST = 256
+_FEWEST_ITEMS = 256
 """With fewer items in sizeable groups, finding out whether batching pays costs too much."""
 _FEWEST_OPERATIONS = 2
 """Stacking and unstacking an item cost about as much as one launch."""
@@ -27,77 +33,108 @@ def _break_even(operations: int, seconds: float) -> float:
     return (_VMAP + _BATCHED_LAUNCH * (operations + 1)) / saved if saved > 0 else inf
 
 
+def _entries(shapes: Sequence[Shape]) -> int:
+    return max(1, sum(map(prod, shapes)))
+
+
 class EagerPlanner:
     def __init__(
         self,
-        eager: Eager,
-        grouping: RaggedBackend,
+        function: EagerFunction,
+        backend: RaggedBackend,
         items: Sequence[Any],
         budget: int,
         speeds: Speeds,
     ) -> None:
-        self._speeds = speeds
-        self._eager, self._grouping, self._items, self._budget = eager, grouping, items, budget
-        self.done: dict[int, Any] = {}
-        """The results of the calls that it watched."""
-        self._compared, self._obstacle = False, ""
+        self._function, self._backend, self._items = function, backend, items
+        self._budget, self._speeds = budget, speeds
+        self.known_results: dict[int, Any] = {}
+        """Of the calls that it profiled, by position."""
+        self._is_verified = False
+        """Whether a batch has agreed with a plain call."""
+        self._first_batch_failure = ""
 
-    def _survey(self, position: int) -> CallProfile:
+    def groups(self, by_signature: Callable[[], Mapping[Hashable, list[int]]]) -> list[Group]:
+        """The first item is profiled, and then the largest, whose costs are scaled for the rest.
+
+        `by_signature` reads every item, so it is called only if batching may pay.
+        """
+        if len(self._items) < _FEWEST_ITEMS:
+            return [not_grouped("there are too few items for batching to pay")]
+        profile = self._profile(0)
+        if profile.obstacle or profile.operations < _FEWEST_OPERATIONS:
+            return [not_grouped(profile.obstacle or _TOO_LITTLE)]
+        least = _break_even(profile.operations, 0)
+        sizeable = {key: each for key, each in by_signature().items() if len(each) > least}
+        if sum(map(len, sizeable.values())) < _FEWEST_ITEMS:
+            return [not_grouped("too few items share a shape")]
+        shapes = {signature: self._backend.shapes(signature) for signature in sizeable}
+        largest = max(shapes, key=lambda signature: _entries(shapes[signature]))
+        if sizeable[largest][0] != 0:
+            profile = self._profile(sizeable[largest][0])
+            if profile.obstacle:
+                return [not_grouped(profile.obstacle)]
+        return [
+            self._group(positions, shapes[signature], profile, _entries(shapes[largest]))
+            for signature, positions in sizeable.items()
+        ]
+
+    def _profile(self, position: int) -> CallProfile:
         try:
-            survey = self._eager.survey(self._items[position])
-        except Exception as error:
-            raise Failed(position, described(error)) from error
-        self.done[position] = survey.result
-        return survey
+            profile = self._function.profile(self._items[position])
+        except UserFunctionError as failure:
+            raise ItemFailedError(position, str(failure)) from failure.__cause__
+        self.known_results[position] = profile.result
+        return profile
 
-    def groups(self, sort: Callable[[], Mapping[Hashable, list[int]]]) -> list[Group]:
-        """The first item is watched, and then the largest, by which the others are judged."""
-        if len(self._items) < _FEWEST:
-            return [Group(SINGLY, [], reason="there are too few items for batching to pay")]
-        survey = self._survey(0)
-        if survey.obstacle or survey.operations < _FEWEST_OPERATIONS:
-            return [Group(SINGLY, [], reason=survey.obstacle or _TOO_LITTLE)]
-        least = _break_even(survey.operations, 0)
-        kinds = {kind: found for kind, found in sort().items() if len(found) > least}
-        if sum(map(len, kinds.values())) < _FEWEST:
-            return [Group(SINGLY, [], reason="too few items share a shape")]
-        shapes = {kind: self._grouping.shapes(kind) for kind in kinds}
-        sizes = {kind: max(1, sum(map(prod, found))) for kind, found in shapes.items()}
-        largest = max(sizes, key=sizes.__getitem__)
-        if kinds[largest][0] and (survey := self._survey(kinds[largest][0])).obstacle:
-            return [Group(SINGLY, [], reason=survey.obstacle)]
-        speeds, groups = self._speeds, []
-        for kind, found in kinds.items():
-            share = sizes[kind] / sizes[largest]
-            nbytes = share * survey.nbytes + 8 * sizes[kind]
-            seconds = share * survey.flops / speeds.small_flops + nbytes / speeds.uncached_bytes
-            batch = even(len(found), min(self._budget, speeds.cache) / nbytes)
-            if batch > _break_even(survey.operations, seconds):
-                group = Group(EXACT, found, shapes[kind], batch, self._run)
-                groups.append(group._replace(nbytes=batch * nbytes, seconds=len(found) * seconds))
-            else:
-                groups.append(Group(SINGLY, [], reason=_TOO_LITTLE))
-        return groups
+    def _group(
+        self, positions: list[int], shapes: list[Shape], profile: CallProfile, profiled_entries: int
+    ) -> Group:
+        speeds, entries = self._speeds, _entries(shapes)
+        scale = entries / profiled_entries
+        nbytes = scale * profile.nbytes + 8 * entries
+        seconds = scale * profile.flops / speeds.small_flops + nbytes / speeds.uncached_bytes
+        batch = even_batch(len(positions), min(self._budget, speeds.cache) / nbytes)
+        if batch <= _break_even(profile.operations, seconds):
+            return not_grouped(_TOO_LITTLE)
+        return Group(
+            EXACT,
+            positions,
+            shapes,
+            batch,
+            self._run_batch,
+            nbytes=batch * nbytes,
+            seconds=len(positions) * seconds,
+        )
 
-    def _run(self, positions: Sequence[int]) -> list[Any]:
-        """Some operators' batching rules are right for the first element only, so one is tested."""
-        if self._obstacle:
-            raise Unsuited(self._obstacle)
+    def _run_batch(self, positions: Sequence[int]) -> list[Any]:
+        """If the first batch fails, no other is tried."""
+        if self._first_batch_failure:
+            raise CannotGroupError(self._first_batch_failure)
         items = [self._items[position] for position in positions]
+        if self._is_verified:
+            return self._function.batched(items)
         try:
-            results = self._eager.batched(items)
-        except Exception as error:
-            self._obstacle = "" if self._compared else described(error)
+            results = self._function.batched(items)
+            self._verify(items[-1], results[-1])
+        except CannotGroupError as error:
+            self._first_batch_failure = str(error)
             raise
-        if not self._compared:
-            if not self._agree(self._eager.survey(items[-1]).result, results[-1]):
-                self._obstacle = "vmap gives another result"
-                raise Unsuited(self._obstacle)
-            self._compared = True
+        self._is_verified = True
         return results
 
-    def _agree(self, alone: Any, batched: Any) -> bool:
-        if self._grouping.signature(alone) != self._grouping.signature(batched):
+    def _verify(self, last_item: Any, batched: Any) -> None:
+        """Some batching rules are right for the first item only, so the last is tested."""
+        try:
+            plain = self._function.profile(last_item).result
+        except UserFunctionError as failure:
+            raise CannotGroupError(str(failure)) from failure.__cause__
+        if not self._agree(plain, batched):
+            raise CannotGroupError("vmap gives another result")
+
+    def _agree(self, plain: Any, batched: Any) -> bool:
+        if self._backend.signature(plain) != self._backend.signature(batched):
             return False
-        (alone, batched), tolerance = self._eager.on_host((alone, batched))
-        return not disagreement(numbers(alone), numbers(batched), tolerance)
+        tolerance = self._function.batch_tolerance((plain, batched))
+        plain, batched = self._function.to_host((plain, batched))
+        return not disagreement(host_arrays(plain), host_arrays(batched), tolerance)

@@ -7,8 +7,12 @@ from derivant import _backends
 from derivant._util.errors import BadTypeError
 
 
-class Failed(Exception):
-    """The position of an item on which `f` failed, and how."""
+class ItemFailedError(Exception):
+    """`f` raised an error on the item at `position`."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(position, reason)  # so that it can be pickled back from a worker
+        self.position, self.reason = position, reason
 
 
 class Items:
@@ -16,7 +20,8 @@ class Items:
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             problem = f"{name} is a {type(given).__name__}"
             raise BadTypeError._at(call, problem, "pass a list or a dict.")
-        self.call, self._name, self._is_mapping = call, name, isinstance(given, Mapping)
+        self.call, self._name = call, name
+        self._is_mapping = isinstance(given, Mapping)
         source: Any = given if self._is_mapping else list(given)
         self._source = source
         self.keys: Sequence[Any] = [*given] if self._is_mapping else range(len(source))
@@ -37,7 +42,7 @@ class Items:
         window, held = [], 0
         for position in range(len(self)):
             window.append(self[position])
-            held += weight(window[-1])
+            held += array_bytes(window[-1])
             if held >= nbytes or position == len(self) - 1:
                 yield window
                 window.clear()
@@ -46,12 +51,12 @@ class Items:
     def name(self, position: int) -> str:
         return f"{self._name}[{self.keys[position]!r}]"
 
-    def like(self, results: list[Any]) -> Any:
+    def with_keys(self, results: list[Any]) -> Any:
+        """A dict if the items came as a mapping, and otherwise the list itself."""
         return dict(zip(self.keys, results, strict=True)) if self._is_mapping else results
 
 
-def weight(item: Any) -> int:
-    """The bytes of its arrays."""
+def array_bytes(item: Any) -> int:
     backends = _backends.owners(item) or _backends.imported()
     leaves = backends[0].flatten(item)[0] if backends else [item]
     return sum(getattr(leaf, "nbytes", 0) for leaf in leaves)

@@ -1,262 +1,322 @@
 """Exact groups and padded buckets, for a framework that compiles for each shape.
 
-Every signature is traced. Traces that differ only in numbers form a family, and one masked program
-can serve many of them, given those numbers. So no branch on a size is missed, and no formula for
-a mean or a scale has to be guessed.
+Every signature is traced. The traces that share a skeleton are called a family. One masked program
+can serve many of a family, given their numbers and values as arguments. So no branch on a size is
+missed, and no formula for a mean or a scale has to be guessed.
 """
 
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from derivant._backends.arrays import Tick
 from derivant._backends.ragged import (
     BucketProgram,
+    CannotGroupError,
+    ItemTrace,
     RaggedBackend,
-    Sketch,
-    Tracing,
-    Unsuited,
+    TracedFunction,
     Variation,
 )
 from derivant._ir.specs import Shape
-from derivant._ragged import buckets
-from derivant._ragged.groups import EXACT, PADDED, SINGLY, Group, even
+from derivant._ragged.buckets import LAUNCH_SECONDS, choose_buckets, compile_seconds
+from derivant._ragged.groups import EXACT, PADDED, Group, Pad, even_batch, not_grouped
+from derivant._util.cache import BoundedCache
 
 _MOST_FUNCTIONS, _MOST_SIGNATURES = 8, 20_000
 _MOST_BATCHED, _BATCH_SECONDS = 32, 2.5e-3
 """A longer batch saves no more launches than it loses by leaving the cache."""
+_MOST_FAMILIES_COMPARED = 64
 
 
 @dataclass(eq=False)
 class _Bucket:
-    template: Sketch
+    """If nothing varies in it, it is an exact group."""
+
+    template: ItemTrace
     shapes: Sequence[Shape]
-    layout: Variation
+    variation: Variation
     program: BucketProgram
     batch: int
     reason: str = ""
+    """Why it is not padded."""
+
+
+class _ProposedBucket(NamedTuple):
+    members: list[int]
+    """Positions in a list of signatures."""
+    template: ItemTrace
+    shapes: Sequence[Shape]
 
 
 @dataclass(eq=False)
 class _Family:
-    members: list[Sketch] = field(default_factory=list)
-    buckets: list[_Bucket] = field(default_factory=list)
+    members: list[ItemTrace] = field(default_factory=list)
+    padded_buckets: list[_Bucket] = field(default_factory=list)
+    is_empty: bool = False
+    """A trace with an axis of size 0 is never padded, and so has a family to itself."""
 
 
 @dataclass
-class Memory:
-    """What is known about one function, with one set of options."""
+class _FunctionRecord:
+    """What is kept between calls about one function, with one set of options."""
 
-    sketches: dict[Hashable, Sketch | str] = field(default_factory=dict)
+    traces: dict[Hashable, ItemTrace] = field(default_factory=dict)
+    refusals: dict[Hashable, str] = field(default_factory=dict)
+    """For each signature that has no trace, why."""
+    buckets: dict[Hashable, _Bucket] = field(default_factory=dict)
+    """By signature, as are the two above."""
     families: dict[Hashable, _Family] = field(default_factory=dict)
-    homes: dict[Hashable, _Bucket] = field(default_factory=dict)
+    """By skeleton."""
     lock: Any = field(default_factory=threading.RLock)
-    transient: bool = False
+    holds_tracers: bool = False
+
+    def has_seen(self, signature: Hashable) -> bool:
+        return signature in self.traces or signature in self.refusals
+
+    @property
+    def is_reusable(self) -> bool:
+        return not self.holds_tracers and len(self.traces) + len(self.refusals) <= _MOST_SIGNATURES
 
 
-_memories: OrderedDict[Hashable, Memory] = OrderedDict()
-_lock = threading.Lock()
+_records = BoundedCache[Hashable, _FunctionRecord](_MOST_FUNCTIONS)
+_records_lock = threading.Lock()
 
 
-def remembered(key: Hashable) -> Memory:
-    with _lock:
-        memory = _memories.pop(key, None)
-        if memory is None or memory.transient or len(memory.sketches) > _MOST_SIGNATURES:
-            memory = Memory()
-        _memories[key] = memory
-        while len(_memories) > _MOST_FUNCTIONS:
-            _memories.popitem(last=False)
-    return memory
+def _record_for(key: Hashable) -> _FunctionRecord:
+    with _records_lock:  # so that threads that start together share one record
+        record = _records.get(key)
+        if record is None or not record.is_reusable:
+            record = _FunctionRecord()
+        _records.put(key, record)
+    return record
 
 
 class TracedPlanner:
     def __init__(
-        self, tracing: Tracing, grouping: RaggedBackend, items: Sequence[Any], pad: Any, budget: int
+        self,
+        function: TracedFunction,
+        backend: RaggedBackend,
+        items: Sequence[Any],
+        pad: Pad,
+        budget: int,
     ) -> None:
-        self._tracing, self._grouping, self._items = tracing, grouping, items
-        self._pad, self._budget, self._key = pad, budget, (tracing.key, pad, budget)
-        self._memory = remembered(self._key)
+        self._function, self._backend, self._items = function, backend, items
+        self._pad, self._budget = pad, budget
+        self._key = function.key, pad, budget
+        self._record = _record_for(self._key)
 
-    def groups(self, kinds: Mapping[Hashable, list[int]], tick: Any = None) -> list[Group]:
-        """With `pad=True`, this raises `Unsuited` in place of falling back."""
-        memory = self._memory
-        with memory.lock:
+    def count_untraced(self, signatures: Iterable[Hashable]) -> int:
+        return sum(1 for signature in signatures if not self._record.has_seen(signature))
+
+    def groups(self, by_signature: Mapping[Hashable, list[int]], tick: Tick | None) -> list[Group]:
+        """With `pad=True`, this raises `CannotGroupError` in place of falling back."""
+        record = self._record
+        with record.lock:
             try:
-                new: dict[_Family, dict[Hashable, int]] = {}
-                for kind, found in kinds.items():
-                    if kind not in memory.homes and (family := self._family(kind)):
-                        new.setdefault(family, {})[kind] = len(found)
+                unassigned: dict[_Family, dict[Hashable, int]] = {}
+                for signature, positions in by_signature.items():
+                    if signature not in record.buckets and (family := self._family(signature)):
+                        unassigned.setdefault(family, {})[signature] = len(positions)
                     if tick:
                         tick()
-                for family, counts in new.items():
-                    self._house(family, counts)
+                for family, counts in unassigned.items():
+                    self._assign_buckets(family, counts)
             finally:
-                if memory.transient:
-                    with _lock:
-                        _memories.pop(self._key, None)
-            return self._collect(kinds)
+                if record.holds_tracers:
+                    _records.discard(self._key)
+            return self._as_groups(by_signature)
 
-    def unseen(self, kinds: Mapping[Hashable, Any]) -> int:
-        return sum(kind not in self._memory.sketches for kind in kinds)
-
-    def _sketch(self, kind: Hashable) -> Sketch:
-        sketch = self._memory.sketches[kind]
-        assert isinstance(sketch, Sketch)
-        return sketch
-
-    def _family(self, kind: Hashable) -> _Family | None:
-        memory = self._memory
-        if is_new := kind not in memory.sketches:
+    def _family(self, signature: Hashable) -> _Family | None:
+        """Traces `f` if the signature is new. `None` if it cannot be traced."""
+        record = self._record
+        is_new = not record.has_seen(signature)
+        if is_new:
             try:
-                memory.sketches[kind] = self._tracing.sketch(kind)
-            except Unsuited as reason:
-                memory.sketches[kind] = str(reason)
-        if isinstance(sketch := memory.sketches[kind], str):
+                record.traces[signature] = self._function.trace(signature)
+            except CannotGroupError as reason:
+                record.refusals[signature] = str(reason)
+        trace = record.traces.get(signature)
+        if trace is None:
             return None
-        memory.transient |= sketch.transient
-        empty = not sketch.numbers[sketch.is_size].all()
-        family = memory.families.setdefault(sketch if empty else sketch.skeleton, _Family())
-        family.members += [sketch] * is_new
+        record.holds_tracers |= trace.holds_tracers
+        is_empty = not trace.numbers[trace.is_size].all()
+        key = trace if is_empty else trace.skeleton
+        family = record.families.setdefault(key, _Family(is_empty=is_empty))
+        if is_new:
+            family.members.append(trace)
         return family
 
-    def _layout(self, members: Sequence[Sketch]) -> Variation:
-        numbers = np.array([member.numbers for member in members])
-        varying, columns = (numbers != numbers[0]).any(0), np.full(numbers.shape[1], -1)
-        places: dict[bytes, int] = {}
-        for slot in np.flatnonzero(varying):
-            columns[slot] = places.setdefault(numbers[:, slot].tobytes(), len(places))
-        values = zip(*(member.values for member in members), strict=True)
-        same = self._tracing.same
-        return Variation(columns, tuple(not all(same(xs[0], x) for x in xs[1:]) for xs in values))
+    def _assign_buckets(self, family: _Family, counts: Mapping[Hashable, int]) -> None:
+        """Give each signature an existing bucket, or else a new padded one, or else an exact one.
 
-    def _fits(self, sketch: Sketch, bucket: _Bucket) -> bool:
-        """Whether it is no larger, and differs only in what the program is told."""
-        ours, theirs, columns = sketch.numbers, bucket.template.numbers, bucket.layout.columns
-        told = np.zeros(columns.max() + 2, ours.dtype)
-        told[columns] = ours
-        values = zip(sketch.values, bucket.template.values, bucket.layout.varying, strict=True)
+        `counts` has the number of items of each signature.
+        """
+        traces, buckets = self._record.traces, self._record.buckets
+        for signature in counts:
+            if existing := self._cheapest_existing_bucket(family, traces[signature]):
+                buckets[signature] = existing
+        remaining = {key: count for key, count in counts.items() if key not in buckets}
+        reason = ""
+        if remaining and self._pad is not False and len(family.members) > 1:
+            try:
+                self._add_padded_buckets(family, remaining)
+            except CannotGroupError as error:
+                if self._pad is True:
+                    raise
+                reason = str(error)
+        for signature, count in remaining.items():
+            if signature not in buckets:
+                trace, shapes = traces[signature], self._backend.shapes(signature)
+                buckets[signature] = self._bucket(trace, shapes, self._variation([trace]), count)
+                buckets[signature].reason = reason or self._why_not_padded(family)
+
+    def _cheapest_existing_bucket(self, family: _Family, trace: ItemTrace) -> _Bucket | None:
+        usable = (
+            bucket
+            for bucket in family.padded_buckets
+            if self._wastes_little(trace, bucket) and self._fits(trace, bucket)
+        )
+        return min(usable, key=lambda bucket: trace.seconds(bucket.template.numbers), default=None)
+
+    def _wastes_little(self, trace: ItemTrace, bucket: _Bucket) -> bool:
+        padded = bucket.template.numbers
+        extra_seconds = trace.seconds(padded) - trace.own_seconds
         return (
-            bool((ours <= theirs)[sketch.is_size].all())
-            and np.array_equal(np.where(columns < 0, theirs, told[columns]), ours)
-            and all(varying or self._tracing.same(x, y) for x, y, varying in values)
+            extra_seconds < max(LAUNCH_SECONDS, trace.own_seconds)
+            and trace.nbytes(padded) - trace.own_nbytes <= self._budget
         )
 
-    def _is_worth(self, sketch: Sketch, bucket: _Bucket) -> bool:
-        bound = bucket.template.numbers
-        extra = sketch.seconds(bound) - sketch.own_seconds
-        cheap = extra < max(buckets.LAUNCH, sketch.own_seconds)
-        return cheap and sketch.nbytes(bound) - sketch.nbytes(sketch.numbers) <= self._budget
+    def _fits(self, trace: ItemTrace, bucket: _Bucket) -> bool:
+        """Whether it is no larger than the template, and differs only in what may vary."""
+        template, columns = bucket.template, bucket.variation.columns
+        # The numbers that the program would work with. Column -1 lands in a spare last entry.
+        arguments = np.zeros(columns.max() + 2, trace.numbers.dtype)
+        arguments[columns] = trace.numbers
+        used = np.where(columns < 0, template.numbers, arguments[columns])
+        values = zip(trace.values, template.values, bucket.variation.varying, strict=True)
+        return (
+            bool((trace.numbers <= template.numbers)[trace.is_size].all())
+            and np.array_equal(used, trace.numbers)
+            and all(varying or self._function.are_equal(x, y) for x, y, varying in values)
+        )
 
-    def _house(self, family: _Family, counts: dict[Hashable, int]) -> None:
-        homes = self._memory.homes
-        for kind in counts:
-            sketch = self._sketch(kind)
-            old = (b for b in family.buckets if self._is_worth(sketch, b) and self._fits(sketch, b))
-            if home := min(old, key=lambda b: sketch.seconds(b.template.numbers), default=None):
-                homes[kind] = home
-        kinds, reason = [kind for kind in counts if kind not in homes], ""
-        try:
-            if kinds and self._pad is not False:
-                self._pad_some(family, kinds, np.array([counts[kind] for kind in kinds]))
-        except Unsuited as error:
-            if self._pad is True:
-                raise
-            reason = str(error)
-        for kind in (kind for kind in kinds if kind not in homes):
-            sketch, shapes = self._sketch(kind), self._grouping.shapes(kind)
-            homes[kind] = self._bucket(sketch, shapes, self._layout([sketch]), counts[kind])
-            homes[kind].reason = reason or self._alone(family)
+    def _variation(self, traces: Sequence[ItemTrace]) -> Variation:
+        numbers = np.array([trace.numbers for trace in traces])
+        columns = np.full(numbers.shape[1], -1)
+        places: dict[bytes, int] = {}
+        for slot in np.flatnonzero((numbers != numbers[0]).any(0)):
+            columns[slot] = places.setdefault(numbers[:, slot].tobytes(), len(places))
+        varying = tuple(
+            not all(self._function.are_equal(first, other) for other in others)
+            for first, *others in zip(*(trace.values for trace in traces), strict=True)
+        )
+        return Variation(columns, varying)
 
-    def _alone(self, family: _Family) -> str:
-        """Why a family's only member has no company."""
-        sketch, families = family.members[0], self._memory.families
-        if len(family.members) > 1 or self._pad is False or sketch in families:
+    def _why_not_padded(self, family: _Family) -> str:
+        """Why this shape's trace matches no other. Empty if it does, or if it is never padded."""
+        if len(family.members) > 1 or self._pad is False or family.is_empty:
             return ""
-        others = [
-            f for key, f in families.items() if f is not family and not isinstance(key, Sketch)
-        ]
+        others = [f for f in self._record.families.values() if f is not family and not f.is_empty]
         if not others:
             return ""
-        other = max(others[:64], key=lambda f: len(f.members))
-        reason, is_operation = self._tracing.difference(sketch, other.members[0])
-        if self._pad is True and (is_operation or len(other.members) == 1):
-            self._memory.homes.clear()
-            raise Unsuited(reason)
-        return reason
+        largest = max(others[:_MOST_FAMILIES_COMPARED], key=lambda other: len(other.members))
+        difference = self._function.difference(family.members[0], largest.members[0])
+        # `pad=True` allows a branch on the size, provided that other shapes can be padded.
+        if self._pad is True and (difference.is_unmaskable or len(largest.members) == 1):
+            self._record.buckets.clear()  # so that the next call raises too
+            raise CannotGroupError(difference.reason)
+        return difference.reason
 
-    def _bucket(self, template: Sketch, shapes: Any, layout: Variation, count: int) -> _Bucket:
-        seconds, nbytes = template.own_seconds, template.nbytes(template.numbers)
-        most = min(
-            _MOST_BATCHED, _BATCH_SECONDS / (seconds + 1e-9), self._budget / (2 * nbytes + 1)
-        )
-        batch = even(count, most) if template.batchable else 1
-        program = self._tracing.program(template, layout, batch)
-        return _Bucket(template, shapes, layout, program, batch)
+    def _bucket(
+        self, template: ItemTrace, shapes: Sequence[Shape], variation: Variation, count: int
+    ) -> _Bucket:
+        most_by_time = _BATCH_SECONDS / (template.own_seconds + 1e-9)
+        most_by_memory = self._budget / (2 * template.own_nbytes + 1)
+        most = min(_MOST_BATCHED, most_by_time, most_by_memory)
+        batch = even_batch(count, most) if template.batchable else 1
+        program = self._function.program(template, variation, batch)
+        return _Bucket(template, shapes, variation, program, batch)
 
-    def _pad_some(self, family: _Family, kinds: Sequence[Hashable], counts: Any) -> None:
-        if len(family.members) < 2:
-            return
-        sketches, shapes = list(map(self._sketch, kinds)), list(map(self._grouping.shapes, kinds))
-        extents = np.array([[1, *(size for shape in each for size in shape)] for each in shapes])
-        cells = buckets.choose(sketches, extents, counts, self._budget, always=self._pad is True)
-        templates = []
-        for cell in cells:
-            bound = [
-                tuple(map(max, *xs, xs[0])) for xs in zip(*(shapes[i] for i in cell), strict=True)
-            ]
-            template = next((sketches[i] for i in cell if shapes[i] == bound), None)
-            try:
-                template = template or self._tracing.sketch(kinds[cell[0]], bound)
-            except Unsuited:
+    def _add_padded_buckets(self, family: _Family, counts: Mapping[Hashable, int]) -> None:
+        signatures, sizes = list(counts), np.array(list(counts.values()))
+        proposals = list(self._proposed_buckets(signatures, sizes))
+        variation = self._variation([*family.members, *(p.template for p in proposals)])
+        is_verified = False
+        for members, template, shapes in proposals:
+            if len(members) == 1 and self._pad is not True:
                 continue
-            if template.skeleton == sketches[0].skeleton:
-                templates.append((cell, template, bound))
-        layout, verified = self._layout([*family.members, *(t for _, t, _ in templates)]), False
-        for cell, template, bound in templates:
-            if len(cell) > 1 or self._pad is True:
-                bucket = self._bucket(template, bound, layout, int(counts[cell].sum()))
-                if not verified:
-                    bucket.program.verify()
-                    verified = True
-                family.buckets.append(bucket)
-                housed = (kinds[i] for i in cell if self._fits(sketches[i], bucket))
-                self._memory.homes.update(dict.fromkeys(housed, bucket))
+            bucket = self._bucket(template, shapes, variation, int(sizes[members].sum()))
+            if not is_verified:  # all share a skeleton and a variation, so one test is enough
+                bucket.program.verify()
+                is_verified = True
+            family.padded_buckets.append(bucket)
+            for signature in (signatures[i] for i in members):
+                if self._fits(self._record.traces[signature], bucket):
+                    self._record.buckets[signature] = bucket
 
-    def _collect(self, kinds: Mapping[Hashable, list[int]]) -> list[Group]:
-        sketches: dict[int, Sketch] = {}
-        rooms: dict[_Bucket, list[Hashable]] = {}
+    def _proposed_buckets(
+        self, signatures: Sequence[Hashable], counts: Any
+    ) -> Iterator[_ProposedBucket]:
+        """Those that the cost model chooses, if their template turns out to be in the family."""
+        traces = [self._record.traces[signature] for signature in signatures]
+        shapes = [self._backend.shapes(signature) for signature in signatures]
+        extents = np.array([[1, *(size for shape in each for size in shape)] for each in shapes])
+        chosen = choose_buckets(traces, extents, counts, self._budget, always=self._pad is True)
+        for members in chosen:
+            bound = _largest_shapes([shapes[i] for i in members])
+            template = next((traces[i] for i in members if shapes[i] == bound), None)
+            if template is None:
+                try:
+                    template = self._function.trace(signatures[members[0]], bound)
+                except CannotGroupError:
+                    continue
+            if template.skeleton == traces[0].skeleton:
+                yield _ProposedBucket(members, template, bound)
+
+    def _as_groups(self, by_signature: Mapping[Hashable, list[int]]) -> list[Group]:
         groups = []
-        for kind, found in kinds.items():
-            if isinstance(sketch := self._memory.sketches[kind], str):
-                groups.append(Group(SINGLY, [], reason=sketch))
+        contents: dict[_Bucket, dict[ItemTrace, list[int]]] = {}
+        for signature, positions in by_signature.items():
+            if (trace := self._record.traces.get(signature)) is None:
+                groups.append(not_grouped(self._record.refusals[signature]))
             else:
-                sketches.update(dict.fromkeys(found, sketch))
-                rooms.setdefault(self._memory.homes[kind], []).append(kind)
-
-        def run(bucket: _Bucket, positions: Sequence[int]) -> list[Any]:
-            items, each = [self._items[i] for i in positions], [sketches[i] for i in positions]
-            return bucket.program(self._tracing.shared, items, each)
-
-        for bucket, housed in sorted(rooms.items(), key=lambda room: list(room[0].shapes)):
-            template, positions = bucket.template, [i for kind in housed for i in kinds[kind]]
-            seconds = len(positions) * template.own_seconds
-            useful = sum(len(kinds[kind]) * self._sketch(kind).own_seconds for kind in housed)
-            groups.append(
-                Group(
-                    PADDED if (bucket.layout.columns >= 0).any() else EXACT,
-                    positions,
-                    bucket.shapes,
-                    bucket.batch,
-                    partial(run, bucket),
-                    bucket.reason,
-                    waste=1 - useful / seconds if seconds else 0,
-                    nbytes=bucket.batch * template.nbytes(template.numbers),
-                    seconds=seconds + buckets.compile_seconds(template),
-                    compiles=True,
-                )
-            )
+                contents.setdefault(self._record.buckets[signature], {})[trace] = positions
+        for bucket in sorted(contents, key=lambda bucket: list(bucket.shapes)):
+            groups.append(self._group(bucket, contents[bucket]))
         return groups
+
+    def _group(self, bucket: _Bucket, by_trace: Mapping[ItemTrace, list[int]]) -> Group:
+        traces = {i: trace for trace, positions in by_trace.items() for i in positions}
+        seconds = len(traces) * bucket.template.own_seconds
+        useful = sum(len(positions) * trace.own_seconds for trace, positions in by_trace.items())
+        return Group(
+            route=PADDED if (bucket.variation.columns >= 0).any() else EXACT,
+            positions=list(traces),
+            shapes=bucket.shapes,
+            batch=bucket.batch,
+            run=partial(self._run_batch, bucket, traces),
+            reason=bucket.reason,
+            waste=1 - useful / seconds if seconds else 0,
+            nbytes=bucket.batch * bucket.template.own_nbytes,
+            seconds=seconds + compile_seconds(bucket.template),
+            compiles=True,
+        )
+
+    def _run_batch(
+        self, bucket: _Bucket, traces: Mapping[int, ItemTrace], positions: Sequence[int]
+    ) -> list[Any]:
+        items = [self._items[i] for i in positions]
+        return bucket.program(self._function.shared, items, [traces[i] for i in positions])
+
+
+def _largest_shapes(items: Sequence[Sequence[Shape]]) -> list[Shape]:
+    """For each array of an item, the largest size along each axis over all `items`."""
+    return [
+        tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+        for shapes in zip(*items, strict=True)
+    ]

@@ -24,7 +24,7 @@ def starts_like(pattern: bytes) -> Recogniser:
 
 
 class Output:
-    """A path that may be written. Making one raises otherwise, so do that before the work."""
+    """A file to write. The constructor raises if it may not be, so make one before the work."""
 
     def __init__(
         self,
@@ -60,7 +60,8 @@ class Output:
         """Gives a path to write. If that fails, a file already in place is left as it was."""
         target = self.path.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            yield (draft := Path(folder, "draft"))
+            draft = Path(folder, "draft")
+            yield draft
             self._require_free()  # again, since the work may have taken long
             if target.exists():
                 shutil.copymode(target, draft)

@@ -10,33 +10,35 @@ from typing import Any
 
 from derivant._util.settings import process_wide
 
-Reader = Callable[[Any, str, Any], Any]
+AttributeReader = Callable[[Any, str, Any], Any]
 """From an object, an attribute's name and its real value, to the value that this thread gets."""
 
 
 def module_class(attributes: dict[str, Any]) -> type:
     """A class to give a module, whose descriptors then come before the module's own variables."""
-    made = type("module", (ModuleType,), attributes)
+    subclass = type("module", (ModuleType,), attributes)
     # cloudpickle knows modules by their exact type.
-    copyreg.pickle(made, lambda module: (import_module, (module.__name__,)))
-    return made
+    copyreg.pickle(subclass, lambda module: (import_module, (module.__name__,)))
+    return subclass
 
 
 class Override:
-    """Of a module's attributes, or of those that a class gives its instances.
+    """Lets a thread change what it reads from some attributes of a module, or of instances.
 
     Other threads get the very objects that they would get without it, and writes are not affected.
     """
 
     def __init__(self, owner: type | ModuleType, *names: str) -> None:
         self._owner, self._local = owner, threading.local()
-        self._attributes = {name: _Attribute(name, getattr(owner, name), self) for name in names}
+        self._attributes = {
+            name: _OverriddenAttribute(name, getattr(owner, name), self) for name in names
+        }
         if isinstance(owner, ModuleType):
             self._subclass = module_class(self._attributes)
         self._installed = process_wide[None](self._installing)
 
     @property
-    def readers(self) -> tuple[Reader, ...]:
+    def readers(self) -> tuple[AttributeReader, ...]:
         return getattr(self._local, "readers", ())
 
     @contextmanager
@@ -54,8 +56,8 @@ class Override:
                 setattr(self._owner, name, value)
 
     @contextmanager
-    def reading(self, reader: Reader) -> Iterator[None]:
-        """The earliest reader has the last word."""
+    def reading(self, reader: AttributeReader) -> Iterator[None]:
+        """Apply `reader` in this thread. If readers nest, the outermost is applied last."""
         before = self.readers
         with self._installed():
             try:
@@ -65,7 +67,9 @@ class Override:
                 self._local.readers = before
 
 
-class _Attribute:
+class _OverriddenAttribute:
+    """A descriptor that passes the real value through the readers of the current thread."""
+
     def __init__(self, name: str, default: Any, override: Override) -> None:
         self._name, self.default, self._override = name, default, override
 

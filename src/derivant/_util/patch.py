@@ -15,8 +15,11 @@ class Patch:
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
-        self._lock, self._users, self._local = threading.Lock(), 0, threading.local()
         self._original = vars(owner).get(name)
+        """`None` if the owner inherits the method."""
+        self._local = threading.local()
+        self._lock = threading.Lock()
+        self._users = 0
 
     def _wrapper(self) -> Any:
         def method(first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +48,11 @@ class Patch:
             self._local.listeners = before
             with self._lock:
                 self._users -= 1
-                if not self._users and self._original is None:
-                    delattr(self._owner, self._name)
-                elif not self._users:
-                    setattr(self._owner, self._name, self._original)
+                if not self._users:
+                    self._restore()
+
+    def _restore(self) -> None:
+        if self._original is None:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)

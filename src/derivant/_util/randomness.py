@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from derivant._util.override import Override
 
 
 def _state_of(source: Any) -> Any:
-    """Of a generator, or of the global one behind a module's functions."""
+    """The state of a generator, or of the global one behind a module's functions."""
     if isinstance(source, np.random.Generator):
         return source.bit_generator.state
     if source is np.random or isinstance(source, np.random.RandomState):
@@ -24,7 +24,7 @@ def _state_of(source: Any) -> Any:
 
 
 def _real_states() -> bytes:
-    """Of the global generators themselves, which a library may reach past any replay."""
+    """The states of the real global generators, which a library can draw from in a replay too."""
     return pickle.dumps([vars(random)["getstate"](), vars(np.random)["get_state"](legacy=False)])
 
 
@@ -52,20 +52,21 @@ def _method_name(module: ModuleType, name: str) -> str:
     return _SYNONYMS.get(name, name) if module is np.random else name
 
 
-def _drawing(module: Any, kind: type) -> list[str]:
+def _generator_functions(module: Any, kind: type) -> list[str]:
+    """The names of the module's functions that are methods of its global generator."""
     return [name for name in module.__all__ if hasattr(kind, _method_name(module, name))]
 
 
 _NAMES = {
-    random: _drawing(random, random.Random),
-    np.random: _drawing(np.random, np.random.RandomState),
+    random: _generator_functions(random, random.Random),
+    np.random: _generator_functions(np.random, np.random.RandomState),
 }
-_GLOBALS = {module: Override(module, *names) for module, names in _NAMES.items()}
+_OVERRIDES = {module: Override(module, *names) for module, names in _NAMES.items()}
 _thread = threading.local()
 
 
 class _Redirected:
-    """Such as `random.random`. It stands for the real one if it is kept beyond the replay."""
+    """Replaces a function such as `random.random`. Outside a replay, it calls the real one."""
 
     def __init__(self, module: ModuleType, name: str, real: Any) -> None:
         self._module, self.__name__, self.__wrapped__ = module, name, real
@@ -73,9 +74,8 @@ class _Redirected:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (replay := getattr(_thread, "replay", None)) is None:
             return self.__wrapped__(*args, **kwargs)
-        return getattr(replay.copy_of(self._module), _method_name(self._module, self.__name__))(
-            *args, **kwargs
-        )
+        generator = replay.copy_of(self._module)
+        return getattr(generator, _method_name(self._module, self.__name__))(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         return self.__wrapped__ == getattr(other, "__wrapped__", other)
@@ -89,30 +89,40 @@ def _redirect(module: ModuleType, name: str, real: Any) -> Any:
 
 
 _STAND_INS = {
-    id(real): _Redirected(module, name, real)
+    id(vars(module)[name]): _Redirected(module, name, vars(module)[name])
     for module, names in _NAMES.items()
     for name in names
-    for real in [vars(module)[name]]
 }
-_SHARED = [vars(random)["random"].__self__, vars(np.random)["rand"].__self__]
-"""The global generators themselves."""
+"""The replacement for each real function, by the real function's identity."""
+_GLOBAL_GENERATORS = [vars(random)["random"].__self__, vars(np.random)["rand"].__self__]
 
 
-def _aliases(objects: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any]]:
-    """Each variable that holds a function such as `random.random`: its setter, and its value."""
+class _Alias(NamedTuple):
+    """A variable that may hold a function such as `random.random`."""
+
+    assign: Callable[[Any], None]
+    value: Any
+
+
+def _variables_of(owner: Any) -> Iterator[_Alias]:
+    """A function's closure and globals, or another object's attributes."""
+    variables = None
+    if isinstance(owner, FunctionType):
+        for cell in owner.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                yield _Alias(partial(setattr, cell, "cell_contents"), cell.cell_contents)
+        variables = owner.__globals__
+    elif not isinstance(owner, ModuleType):
+        variables = getattr(owner, "__dict__", None)
+    if isinstance(variables, dict):
+        for name, value in list(variables.items()):
+            yield _Alias(partial(variables.__setitem__, name), value)
+
+
+def _aliases(objects: Sequence[Any]) -> list[_Alias]:
     if not any(id(x) in _STAND_INS for x in objects):
         return []
-    places: list[tuple[Callable[[Any], None], Any]] = []
-    for x in objects:
-        for cell in x.__closure__ or () if isinstance(x, FunctionType) else ():
-            with suppress(ValueError):  # not assigned yet
-                places.append((partial(setattr, cell, "cell_contents"), cell.cell_contents))
-        variables = x.__globals__ if isinstance(x, FunctionType) else getattr(x, "__dict__", None)
-        if isinstance(variables, dict) and not isinstance(x, ModuleType):
-            places += [
-                (partial(variables.__setitem__, name), y) for name, y in [*variables.items()]
-            ]
-    return [(assign, value) for assign, value in places if id(value) in _STAND_INS]
+    return [alias for x in objects for alias in _variables_of(x) if id(alias.value) in _STAND_INS]
 
 
 class Randomness:
@@ -124,15 +134,9 @@ class Randomness:
 
     def __init__(self, objects: Sequence[Any]) -> None:
         owners = (x.__self__ if _is_bound(x) else x for x in objects)
-        self._held = [
-            x
-            for x in owners
-            if isinstance(x, np.random.Generator | np.random.RandomState)
-            or type(x) is random.Random
-            if x not in _SHARED
-        ]
+        self._held = [x for x in owners if _is_generator(x) and x not in _GLOBAL_GENERATORS]
         self._aliases = _aliases(objects)
-        self._states = {source: _state_of(source) for source in (*_GLOBALS, *self._held)}
+        self._states = {source: _state_of(source) for source in (*_OVERRIDES, *self._held)}
         self._real = _real_states()
         self._copies: dict[ModuleType, Any] = {}
 
@@ -156,12 +160,12 @@ class Randomness:
 
     @contextmanager
     def replay(self) -> Iterator[None]:
-        """Each starts from the same state, and leaves the generators as they were."""
+        """Every replay starts from the same state, and leaves the generators as they were."""
         with ExitStack() as stack:
             stack.callback(self._rewind)
             stack.callback(setattr, _thread, "replay", getattr(_thread, "replay", None))
             _thread.replay = self
-            for override in _GLOBALS.values():
+            for override in _OVERRIDES.values():
                 stack.enter_context(override.reading(_redirect))
             for assign, real in self._aliases:
                 stack.callback(assign, real)
@@ -174,6 +178,11 @@ class Randomness:
                 return function(arrays)
 
         return run
+
+
+def _is_generator(value: Any) -> bool:
+    is_numpys = isinstance(value, np.random.Generator | np.random.RandomState)
+    return is_numpys or type(value) is random.Random
 
 
 def _is_bound(value: Any) -> bool:

@@ -14,7 +14,7 @@ _DEPTH = 3
 
 def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
     """By name: the roots, the variables that functions among them read, and their attributes."""
-    found: dict[str, Any] = {}
+    reached: dict[str, Any] = {}
     seen: set[int] = set()
     level = list(roots.items())
     for depth in range(_DEPTH + 1):
@@ -22,10 +22,12 @@ def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in level:
             if id(value) not in seen:
                 seen.add(id(value))
-                found[f"{name} ({len(found)})" if name in found else name] = value
-                deeper += _neighbours(name, value).items() if depth < _DEPTH else ()
+                unique_name = f"{name} ({len(reached)})" if name in reached else name
+                reached[unique_name] = value
+                if depth < _DEPTH:
+                    deeper += _neighbours(name, value).items()
         level = deeper
-    return found
+    return reached
 
 
 def _neighbours(name: str, value: Any) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def _neighbours(name: str, value: Any) -> dict[str, Any]:
         code = value.__code__
         if is_plumbing(code.co_filename):
             return {f"{name}.__wrapped__": getattr(value, "__wrapped__", None)}
-        variables = {n: value.__globals__[n] for n in _names(code) if n in value.__globals__}
+        variables = {n: value.__globals__[n] for n in _names_read(code) if n in value.__globals__}
         for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 variables[variable] = cell.cell_contents
@@ -49,6 +51,6 @@ def _neighbours(name: str, value: Any) -> dict[str, Any]:
     return {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
 
 
-def _names(code: CodeType) -> list[str]:
+def _names_read(code: CodeType) -> list[str]:
     inner = (const for const in code.co_consts if isinstance(const, CodeType))
-    return [*code.co_names, *(name for const in inner for name in _names(const))]
+    return [*code.co_names, *(name for const in inner for name in _names_read(const))]

@@ -13,7 +13,9 @@ class process_wide(Generic[T]):
     """Decorates a context manager, which the first thread enters and the last one leaves."""
 
     def __init__(self, change: Callable[..., AbstractContextManager[T]]) -> None:
-        self._change, self._lock, self._users = change, threading.Lock(), 0
+        self._change = change
+        self._lock = threading.Lock()
+        self._users = 0
         self._restore = ExitStack()
 
     @contextmanager
@@ -34,7 +36,7 @@ class process_wide(Generic[T]):
 @process_wide
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Pauses the collector of cycles."""
+    """Pauses the garbage collector."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -18,8 +18,8 @@ class Store:
     def __init__(self, folder: Path, limit: int, *, writable: bool) -> None:
         self.folder, self._limit, self._writable = folder, limit, writable
         self._lock = FileLock(folder / "lock", timeout=60)
-        self._total = folder / "total"
-        """Holds a bound on the bytes of all entries."""
+        self._total_file = folder / "total"
+        """A file that holds an upper bound on the bytes of all entries."""
 
     def _entry(self, key: str) -> Path:
         return self.folder / f"{key}.program"
@@ -49,12 +49,12 @@ class Store:
         """Evict until `nbytes` more fit, and count them as written."""
         with self._lock:
             try:
-                total = int(self._total.read_text("ascii"))
+                total = int(self._total_file.read_text("ascii"))
             except (FileNotFoundError, ValueError):  # a new folder, or a writer was killed
                 total = None
             if total is None or total + nbytes > self._limit:
                 total = self._evict_to(int(_KEPT_SHARE * self._limit) - nbytes)
-            self._total.write_text(str(total + nbytes), "ascii")
+            self._total_file.write_text(str(total + nbytes), "ascii")
 
     def _evict_to(self, room: int) -> int:
         entries = [(path, path.stat()) for path in self.folder.glob("*.program")]

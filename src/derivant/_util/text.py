@@ -1,11 +1,14 @@
 """Numbers and users' names as short, inert text."""
 
+import io
+import os
 import sys
 from collections.abc import Sequence
 
 _SPELLINGS = {"∂": "d", "×": "x", "±": "+-", "−": "-", "…": "...", "µ": "u", "·": "*", "²": "^2"}
 _SPELLINGS |= {"ᴴ": "^H", "ᵀ": "^T", "∞": "inf", "⟨": "<", "⟩": ">"}
 _SPELLINGS |= dict(zip("▁▂▃▄▅▆▇█", "_.:-=+*#", strict=True))
+_UNLIMITED_WIDTH = 10**6
 
 
 class Printed:
@@ -16,6 +19,7 @@ class Printed:
 
 
 def for_stdout(text: str) -> str:
+    """`text` with plain spellings for the symbols that standard output cannot encode."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     lacking = {ord(c): plain for c, plain in _SPELLINGS.items() if not c.encode(encoding, "ignore")}
     return text.translate(lacking).encode(encoding, "backslashreplace").decode(encoding)
@@ -47,7 +51,12 @@ def format_seconds(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_place(file: str | None, line: int | None) -> str:
+    """Such as "model.py:12", without the file's folder."""
+    return "" if file is None else printable(f"{os.path.basename(file)}:{line}")
 
 
 def first_line(error: BaseException) -> str:
@@ -60,14 +69,24 @@ def described(error: BaseException, width: int = 200) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], right: str) -> list[str]:
-    """`right` has an "r" for each column that is aligned right. Empty columns are left out."""
-    from rich.cells import cell_len
+    """The lines of a plain table. Empty columns are left out.
 
-    widths, lines = [max(map(cell_len, column)) for column in zip(*rows, strict=True)], []
+    `right` has an "r" at the position of each column that is aligned right, as in " rr".
+    """
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    columns = [i for i, cells in enumerate(zip(*rows, strict=True)) if any(cells)]
+    if not columns:
+        return ["" for _ in rows]
+    table = Table.grid(padding=(0, 2))
+    for column in columns:
+        is_right = right[column : column + 1] == "r"
+        table.add_column(justify="right" if is_right else "left", no_wrap=True)
     for row in rows:
-        cells = []
-        for cell, width, side in zip(row, widths, right.ljust(len(row)), strict=True):
-            gap = " " * (width - cell_len(cell))
-            cells += [gap + cell if side == "r" else cell + gap] * bool(width)
-        lines.append("  ".join(cells).rstrip())
-    return lines
+        # As `Text`, a user's name is not read as markup.
+        table.add_row(*(Text(row[column]) for column in columns))
+    console = Console(file=io.StringIO(), force_jupyter=False)
+    lines = console.render_lines(table, console.options.update_width(_UNLIMITED_WIDTH), pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]

@@ -5,6 +5,7 @@ number. That is harmless in two cases: if single precision is asked for and doub
 the values that are wanted are all close to the largest.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,14 +14,14 @@ import numpy as np
 from scipy import linalg
 
 from derivant._ir.specs import Spec, wide_dtype
-from derivant._ragged.svd.eigen import leading
+from derivant._ragged.svd.eigen import leading_eigenvectors
 
 DIRECT, GRAM, WIDE_GRAM = "LAPACK", "Gram matrix", "Gram matrix in double precision"
 _SMALL = 32
 """Up to this many columns, no shortcut pays."""
-_SPREAD = 4.0
+_MOST_SPREAD = 4.0
 """The largest σ₁/σₖ at which a Gram matrix in the input's own precision will do."""
-_SOUND = 2e-4
+_RELIABLE = 2e-4
 """Below this share of σ₁, Av/σ is not orthogonal to single precision."""
 _BLOCK = 512
 """Rows that are widened at a time."""
@@ -36,9 +37,13 @@ class Factored(NamedTuple):
 def working_bytes(spec: Spec, rank: int | None, full: bool) -> int:
     """A bound for any method, beside the input and the result."""
     short, long = sorted(spec.shape)
-    entries = 5 * short * long + 5 * short**2 + 2 * long**2 * full
-    if rank is not None and rank < short > _SMALL and spec.dtype in ("float32", "complex64"):
+    is_single = spec.dtype in ("float32", "complex64")
+    if rank is not None and rank < short and short > _SMALL and is_single:
         entries = short * (long + _BLOCK) + 5 * short**2 + 4 * long * rank
+    else:
+        entries = 5 * short * long + 5 * short**2
+        if full:
+            entries += 2 * long**2
     return Spec((entries,), wide_dtype(spec.dtype)).nbytes
 
 
@@ -63,7 +68,7 @@ def _gram(a: Any, dtype: Any) -> Any:
     return total
 
 
-def _times(a: Any, v: Any) -> Any:
+def _blockwise_product(a: Any, v: Any) -> Any:
     product = np.empty((len(a), v.shape[1]), v.dtype)
     for start in range(0, len(a), _BLOCK):
         rows = slice(start, start + _BLOCK)
@@ -71,34 +76,38 @@ def _times(a: Any, v: Any) -> Any:
     return product
 
 
-def _leading(a: Any, rank: int, dtype: Any) -> tuple[Any, Any, Any]:
+def _truncated_by_gram(a: Any, rank: int, dtype: Any) -> tuple[Any, Any, Any]:
     """A small SVD within the subspace makes both factors orthonormal, whatever the spectrum."""
-    v = np.linalg.qr(leading(_gram(a, dtype), rank).astype(wide_dtype(a.dtype.name)))[0]
-    u, s, turn = _direct(_times(a, v))
-    return u, s, turn @ _adjoint(v)
+    eigenvectors = leading_eigenvectors(_gram(a, dtype), rank)
+    v, _ = np.linalg.qr(eigenvectors.astype(wide_dtype(a.dtype.name)))
+    u, s, rotation = _direct(_blockwise_product(a, v))
+    return u, s, rotation @ _adjoint(v)
 
 
-def _thin(a: Any) -> tuple[Any, Any, Any]:
-    """For single precision."""
+def _thin_by_gram(a: Any) -> tuple[Any, Any, Any]:
+    """All the singular values of a single-precision matrix, from a Gram matrix in double."""
     squares, v = np.linalg.eigh(_gram(a, wide_dtype(a.dtype.name)))
     squares, v = squares[::-1], np.ascontiguousarray(v[:, ::-1])
-    if squares[0] < _SPREAD**2 * squares[-1]:
+    if squares[0] < _MOST_SPREAD**2 * squares[-1]:
         s = np.sqrt(squares)
         return a @ (v / s).astype(a.dtype), s, _adjoint(v)
-    u = _times(a, v)
+    u = _blockwise_product(a, v)
     s = np.sqrt(np.einsum("ij,ij->j", u.conj() if u.dtype.kind == "c" else u, u).real)
     if (np.diff(s) > 0).any():
         order = np.argsort(-s, kind="stable")
         u, s, v = u[:, order], s[order], v[:, order]
-    sound = int(np.count_nonzero(s > _SOUND * s[0]))
-    u[:, :sound] /= s[:sound]
-    if sound < len(s):
-        u[:, sound:] = _orthonormal_beside(u[:, :sound], u[:, sound:], 1e-10 * s[0])
+    reliable = int(np.count_nonzero(s > _RELIABLE * s[0]))
+    u[:, :reliable] /= s[:reliable]
+    if reliable < len(s):
+        u[:, reliable:] = _orthonormal_beside(u[:, :reliable], u[:, reliable:], 1e-10 * s[0])
     return u, s, _adjoint(v)
 
 
 def _orthonormal_beside(basis: Any, columns: Any, noise: float) -> Any:
-    """Noise far below single precision gives a direction to a column that is zero."""
+    """`columns`, made orthonormal and orthogonal to `basis`.
+
+    Noise far below single precision gives a direction to a column that is zero.
+    """
     columns = columns + np.random.default_rng(0).normal(0, noise / len(basis) ** 0.5, columns.shape)
     for _ in range(2):
         columns, r = np.linalg.qr(columns - basis @ (_adjoint(basis) @ columns))
@@ -111,28 +120,29 @@ def _looks_flat(a: Any) -> bool:
     v = np.random.default_rng(0).standard_normal(a.shape[1]).astype(a.dtype)
     for _ in range(3):
         v = _adjoint(a) @ (a @ (v / np.linalg.norm(v)))
-    return bool(np.linalg.norm(v) < 0.6 * _SPREAD**2 * np.linalg.norm(a) ** 2 / a.shape[1])
+    return bool(np.linalg.norm(v) < 0.6 * _MOST_SPREAD**2 * np.linalg.norm(a) ** 2 / a.shape[1])
 
 
-def _tall(a: Any, rank: int, full: bool, is_zero: bool) -> Factored:
+def _factor_tall(a: Any, rank: int, full: bool, *, is_zero: bool) -> Factored:
     columns, single = a.shape[1], a.dtype.name in ("float32", "complex64")
     if not full and not is_zero and rank and columns > _SMALL:
         with suppress(np.linalg.LinAlgError):
             if rank <= columns // 2 and _looks_flat(a):
-                u, s, vh = _leading(a, rank, a.dtype)
-                if s[0] <= _SPREAD * s[-1]:
+                u, s, vh = _truncated_by_gram(a, rank, a.dtype)
+                if s[0] <= _MOST_SPREAD * s[-1]:
                     return Factored(u, s, vh, GRAM)
             if single and rank <= columns // 2:
-                return Factored(*_leading(a, rank, wide_dtype(a.dtype.name)), WIDE_GRAM)
+                return Factored(*_truncated_by_gram(a, rank, wide_dtype(a.dtype.name)), WIDE_GRAM)
             if single:
-                return Factored(*_thin(a), WIDE_GRAM)
+                return Factored(*_thin_by_gram(a), WIDE_GRAM)
     return Factored(*_direct(a, full), DIRECT)
 
 
 def _phases(columns: Any) -> Any:
-    """Of each column's first entry that is within 1% of its largest."""
+    """The sign or phase of each column's first entry that is within 1% of its largest."""
     sizes, each = abs(columns), np.arange(columns.shape[1])
-    first = ((sizes >= 0.99 * sizes[sizes.argmax(0), each]) * 1).argmax(0)
+    is_large = sizes >= 0.99 * sizes[sizes.argmax(0), each]
+    first = (is_large * 1).argmax(0)  # as integers, because PyTorch has no argmax of Booleans
     return columns[first, each] / sizes[first, each]
 
 
@@ -140,8 +150,8 @@ def canonical(u: Any, vh: Any, rank: int, join: Callable[[Any], Any]) -> tuple[A
     """Signs that depend on the matrix alone, for any framework's arrays. `join` stacks rows."""
     paired, extra = vh[:rank], vh[rank:]
     if 0 not in u.shape:
-        turns = _phases(u)
-        u, paired = u * turns.conj(), paired * turns[:rank, None]
+        phases = _phases(u)
+        u, paired = u * phases.conj(), paired * phases[:rank, None]
     if 0 in extra.shape:
         return u, paired
     return u, join([paired, extra * _phases(extra.T).conj()[:, None]])
@@ -153,16 +163,20 @@ def factor(a: Any, rank: int | None, full: bool) -> Factored | None:
     largest = np.max([(x.max(initial=0), -x.min(initial=0)) for x in parts])
     if not np.isfinite(largest):
         return None
-    exponent = int(np.frexp(largest)[1])
-    exponent *= abs(exponent) > 8
-    if exponent:  # so that no square overflows or vanishes
+    # A matrix of extreme size is scaled, so that no square overflows or vanishes. That takes two
+    # steps, because the whole factor may itself overflow.
+    _, exponent = math.frexp(largest)
+    if abs(exponent) > 8:
         a = a * 2.0 ** -(exponent // 2) * 2.0 ** -(exponent - exponent // 2)
-    rank = min(*a.shape, *([] if rank is None else [rank]))
-    wide = a.shape[0] < a.shape[1]
-    u, s, vh, method = _tall(a.T if wide else a, rank, full, not largest)
-    u, vh = (vh.T, u.T) if wide else (u, vh)
-    u, vh = (
-        np.ascontiguousarray(x, a.dtype) for x in ((u, vh) if full else (u[:, :rank], vh[:rank]))
-    )
+    else:
+        exponent = 0
+    rank = min(a.shape) if rank is None else min(*a.shape, rank)
+    is_wide = a.shape[0] < a.shape[1]
+    u, s, vh, method = _factor_tall(a.T if is_wide else a, rank, full, is_zero=largest == 0)
+    if is_wide:
+        u, vh = vh.T, u.T
+    if not full:
+        u, vh = u[:, :rank], vh[:rank]
+    u, vh = np.ascontiguousarray(u, a.dtype), np.ascontiguousarray(vh, a.dtype)
     u, vh = canonical(u, vh, rank, np.concatenate)
     return Factored(u, np.ldexp(s[:rank], exponent).astype(a.real.dtype), vh, method)

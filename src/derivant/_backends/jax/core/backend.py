@@ -37,7 +37,8 @@ class _JaxCore:
     def to_numpy(self, array: Array) -> Any:
         if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
-        return np.asarray(array.astype("float32") if array.dtype == "bfloat16" else array)
+        values = np.asarray(array)  # NumPy widens it, because JAX would compile for each shape
+        return values.astype(np.float32) if values.dtype == "bfloat16" else values
 
     @contextmanager
     def compile_counter(self) -> Iterator[Callable[[], int]]:

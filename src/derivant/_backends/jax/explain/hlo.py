@@ -9,26 +9,34 @@ from derivant._ir.execution import Execution, Region, Value
 from derivant._ir.specs import Spec
 from derivant._util.source import Line, line_behind
 
-_HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
-_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.+?) ([\w-]+)\(([^)]*)\)(.*)")
+_HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>\S+) \(.*\{$")
+_INSTRUCTION = re.compile(
+    r"\s+(?P<root>ROOT )?%(?P<name>\S+) = (?P<shape>.+?) "
+    r"(?P<opcode>[\w-]+)\((?P<operands>[^)]*)\)(?P<attributes>.*)"
+)
 _SHAPE = re.compile(r"(\w+)\[([^\]]*)\]")
 _STRING = r'"((?:[^"\\]|\\.)*)"'
-_PLUMBING = re.compile(r"while|body|cond|closed_call|branch_\d+_fun|checkpoint|jit\(.*\)|")
-_FAMILIES = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex"}
-_MOVES = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "broadcast")
+_JAXS_SCOPES = re.compile(r"while|body|cond|closed_call|branch_\d+_fun|checkpoint|jit\(.*\)|")
+"""The parts of an operation's path that JAX added, and that name no scope of the user's."""
+_DTYPE_PREFIXES = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex"}
+_NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "broadcast")
+
+_HloValue = Any
+"""A `Value`, `None` for a constant, or a list of these for a tuple."""
 
 
-class _Instruction(NamedTuple):
-    root: bool
+class _HloInstruction(NamedTuple):
+    root: str | None
+    """Set if it gives its computation's result."""
     name: str
     shape: str
     opcode: str
     operands: str
-    rest: str
+    attributes: str
 
     def attribute(self, pattern: str) -> str:
-        found = re.search(pattern, self.rest)
-        return found.group(1) if found else ""
+        match = re.search(pattern, self.attributes)
+        return match.group(1) if match else ""
 
 
 def _unescaped(text: str) -> str:
@@ -36,21 +44,21 @@ def _unescaped(text: str) -> str:
 
 
 def _untransformed(scope: str) -> str:
-    while found := re.fullmatch(r"(?:vmap|jvp|transpose)\((.*)\)", scope):
-        scope = found.group(1)
+    while match := re.fullmatch(r"(?:vmap|jvp|transpose)\((.*)\)", scope):
+        scope = match.group(1)
     return scope
 
 
 def _specs(shape: str) -> list[Spec]:
     specs = []
     for dtype, sizes in _SHAPE.findall(shape):
-        dtype = re.sub(r"^(bf|[fsuc])(?=\d)", lambda m: _FAMILIES[m.group()], dtype)
+        dtype = re.sub(r"^(bf|[fsuc])(?=\d)", lambda m: _DTYPE_PREFIXES[m.group()], dtype)
         dimensions = tuple(map(int, re.findall(r"\d+", sizes)))
         specs.append(Spec(dimensions, "bool" if dtype == "pred" else dtype))
     return specs
 
 
-def _leaves(tree: Any) -> Iterator[Value]:
+def _leaves(tree: _HloValue) -> Iterator[Value]:
     if isinstance(tree, list):
         for part in tree:
             yield from _leaves(part)
@@ -58,75 +66,73 @@ def _leaves(tree: Any) -> Iterator[Value]:
         yield tree
 
 
-def _lines(text: str) -> dict[str, Line]:
-    """For each stack frame, the innermost line of the user's."""
+def _user_lines(text: str) -> dict[str, Line]:
+    """For each stack frame in the text's tables, the innermost line of the user's."""
     head = text.partition("\nFunctionNames")[0]
     files = {key: _unescaped(name) for key, name in re.findall(rf"(?m)^(\d+) {_STRING}$", head)}
-    found = re.findall(r"(?m)^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)", text)
-    places = {key: Line(files[file], int(number)) for key, file, number in found}
+    locations = re.findall(r"(?m)^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)", text)
+    lines = {key: Line(files[file], int(number)) for key, file, number in locations}
     frames = re.findall(r"(?m)^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text)
+    if not frames:
+        return {}
+    # Releases of XLA differ in what they add to a parent's number. The first frame has no parent,
+    # so its number is that offset.
+    _, _, offset = frames[0]
     stacks: dict[str, list[Line]] = {}
-    for key, place, parent in frames:
-        # The first frame has no parent, which shows what this XLA adds to a parent's number.
-        stacks[key] = [places[place], *stacks.get(str(int(parent) - int(frames[0][2])), [])]
+    for key, location, parent in frames:
+        stacks[key] = [lines[location], *stacks.get(str(int(parent) - int(offset)), [])]
     return {key: line for key, stack in stacks.items() if (line := line_behind(stack))}
 
 
-class _Reader:
+class _HloParser:
     def __init__(self, text: str) -> None:
-        self.execution, self._lines = Execution(), _lines(text)
-        self._computations: dict[str, list[_Instruction]] = {}
-        self.entry, current = "", list[_Instruction]()
+        self.execution = Execution()
+        self.entry = ""
+        """The name of the main computation."""
+        self._lines = _user_lines(text)
+        self._computations: dict[str, list[_HloInstruction]] = {}
+        current: list[_HloInstruction] = []
         for row in text.splitlines():
             if header := _HEADER.match(row):
-                self._computations[header.group(2)] = current = []
-                self.entry = header.group(2) if header.group(1) else self.entry
-            elif found := _INSTRUCTION.match(row):
-                current.append(_Instruction(bool(found.group(1)), *found.groups()[1:]))
+                current = []
+                self._computations[header["name"]] = current
+                if header["entry"]:
+                    self.entry = header["name"]
+            elif instruction := _INSTRUCTION.match(row):
+                current.append(_HloInstruction(**instruction.groupdict()))
 
-    def computation(self, name: str, inputs: Sequence[Any], outer: Region) -> Any:
-        values: dict[str, Any] = {}
-        result, opened = None, list[Region]()
+    def computation(self, name: str, inputs: Sequence[_HloValue], outer: Region) -> _HloValue:
+        """Add its operations to the execution, and give its result."""
+        values: dict[str, _HloValue] = {}
+        result, open_scopes = None, list[Region]()
         for step in self._computations[name]:
             operands = [values[key] for key in re.findall(r"%([^\s,]+)", step.operands)]
             if step.opcode == "parameter":
-                found = inputs[int(step.operands)]
+                value = inputs[int(step.operands)]
             elif step.opcode == "tuple":
-                found = operands
+                value = operands
             elif step.opcode == "get-tuple-element":
                 whole, index = operands[0], int(step.attribute(r"index=(\d+)"))
-                found = whole[min(index, len(whole) - 1)] if isinstance(whole, list) else whole
+                value = whole[min(index, len(whole) - 1)] if isinstance(whole, list) else whole
             elif step.opcode == "constant":
-                found = None
+                value = None
             else:
-                found = self._operation(step, operands, self._scoped(step, outer, opened))
-            values[step.name] = found
-            result = found if step.root else result
+                _update_scopes(open_scopes, step, outer)
+                value = self._operation(step, operands, open_scopes[-1] if open_scopes else outer)
+            values[step.name] = value
+            if step.root:
+                result = value
         return result
 
-    def _scoped(self, step: _Instruction, outer: Region, opened: list[Region]) -> Region:
-        """Scheduling interleaves scopes, so each unbroken run is a region."""
-        path = _unescaped(step.attribute(f"op_name={_STRING}")).partition(";")[0]
-        if outer.kind == "fusion" or not path:
-            return opened[-1] if opened else outer
-        parts = map(_untransformed, path.split("/")[:-1])
-        names = [p for p in parts if not _PLUMBING.fullmatch(p) and markers.PREFIX not in p]
-        names = names[len(outer.scope.split("/")) if outer.scope else 0 :]
-        same = 0
-        while same < min(len(names), len(opened)) and opened[same].name == names[same]:
-            same += 1
-        del opened[same:]
-        for name in names[same:]:
-            opened.append((opened[-1] if opened else outer).new("scope", name))
-        return opened[-1] if opened else outer
-
-    def _operation(self, step: _Instruction, operands: list[Any], region: Region) -> Any:
+    def _operation(
+        self, step: _HloInstruction, operands: list[_HloValue], region: Region
+    ) -> _HloValue:
         line = self._lines.get(step.attribute(r"stack_frame_id=(\d+)"))
         if step.opcode == "call":
             return self.computation(step.attribute(r"to_apply=%([^\s,]+)"), operands, region)
         if step.opcode == "fusion":
             name = step.attribute(r"calls=%([^\s,]+)")
-            work = [s.opcode for s in self._computations[name] if s.opcode not in _MOVES]
+            work = [s.opcode for s in self._computations[name] if s.opcode not in _NO_WORK]
             title = ", ".join(dict.fromkeys(work)) or "copy"
             fused = region.new("fusion", title, line)
             result = self.computation(name, operands, fused)
@@ -140,7 +146,7 @@ class _Reader:
             return self.computation(step.attribute(r"body=%([^\s,]+)"), operands, loop)
         if step.opcode == "conditional":
             region = region.new("cond", "cond", line)
-            names = re.findall(r"%([^\s,}]+)", step.rest.partition("metadata=")[0])
+            names = re.findall(r"%([^\s,}]+)", step.attributes.partition("metadata=")[0])
             operands[1:] = [
                 self.computation(name, [x], region.new("branch", f"branch {number}", line))
                 for number, (name, x) in enumerate(zip(names, operands[1:], strict=True))
@@ -151,11 +157,32 @@ class _Reader:
         return list(op.outputs) if step.shape.startswith("(") else next(iter(op.outputs), None)
 
 
-def read(text: str, inputs: Sequence[tuple[str, Spec]]) -> Execution:
-    reader = _Reader(text)
-    execution = reader.execution
+def _update_scopes(open_scopes: list[Region], step: _HloInstruction, outer: Region) -> None:
+    """Leave and enter scopes to reach those of `step`.
+
+    Scheduling interleaves scopes, so each unbroken run of one is a region of its own.
+    """
+    path = _unescaped(step.attribute(f"op_name={_STRING}")).partition(";")[0]
+    if outer.kind == "fusion" or not path:
+        return
+    parts = map(_untransformed, path.split("/")[:-1])
+    names = [p for p in parts if not _JAXS_SCOPES.fullmatch(p) and markers.PREFIX not in p]
+    if outer.scope:
+        names = names[len(outer.scope.split("/")) :]
+    common = 0
+    while common < min(len(names), len(open_scopes)) and open_scopes[common].name == names[common]:
+        common += 1
+    del open_scopes[common:]
+    for name in names[common:]:
+        parent = open_scopes[-1] if open_scopes else outer
+        open_scopes.append(parent.new("scope", name))
+
+
+def parse(text: str, inputs: Sequence[tuple[str, Spec]]) -> Execution:
+    parser = _HloParser(text)
+    execution = parser.execution
     for name, spec in inputs:
         execution.value(spec, spec.nbytes, None, given=True).name = name
-    result = reader.computation(reader.entry, list(execution.inputs), execution.root)
+    result = parser.computation(parser.entry, list(execution.inputs), execution.root)
     execution.results = list(_leaves(result))
     return execution

@@ -1,4 +1,8 @@
-"""Giving each operation of a function a region, and a tag that its derivative inherits."""
+"""Giving each operation of a function a region, and a tag that its derivative inherits.
+
+A tag is a `named_scope` that holds the region's number. JAX copies it to the equations of the
+derivative, so `unfold.py` can put each of those in the region of its forward operation.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,39 +19,50 @@ from derivant._ir.execution import Region
 from derivant._ir.specs import Array
 from derivant._util.source import Line, calling_line, in_package
 
-KINDS = {"scan": "scan", "while": "while", "cond": "cond"}
-KINDS |= dict.fromkeys(internals.CHECKPOINTS, "checkpoint")
+CONTROL_KINDS = {"scan": "scan", "while": "while", "cond": "cond"}
+CONTROL_KINDS |= dict.fromkeys(internals.CHECKPOINTS, "checkpoint")
+"""The kind of region for each primitive of control flow."""
 
 
-def is_librarys(jaxpr: Any) -> bool:
+def is_jaxs_own(jaxpr: Any) -> bool:
     file = internals.file_of(jaxpr)
     return file is not None and in_package(file, "jax")
 
 
-def branch(region: Region, number: int) -> Region:
+def branch_region(region: Region, number: int) -> Region:
     return region.child(number, "branch", f"branch {number}", region.line)
 
 
 class Tagger:
     def __init__(self, root: Region, *, adjoints: bool, eager: bool) -> None:
+        """With `adjoints`, each floating result is marked, so that its adjoint can be found."""
         self.eager = eager
         self.regions: list[Region] = []
-        self.labels: dict[int, tuple[Array, str]] = {}
-        """Of arrays that are not traced, by identity."""
-        self.home = calling_line()
+        """By the number in their tags."""
+        self.call_line = calling_line()
+        """Where the user called Derivant."""
+        self._constant_labels: dict[int, tuple[Array, str]] = {}
+        """By identity. The array is kept alive, so that no other gets its id."""
         self._root, self._adjoints = root, adjoints
         self._entries: list[Any] = []
         """Kept alive, because their identities tell one `with` from the next."""
 
+    def label_constant(self, array: Array, name: str) -> None:
+        self._constant_labels[id(array)] = array, name
+
+    def label_of_constant(self, array: Array) -> str:
+        _, name = self._constant_labels.get(id(array), (None, ""))
+        return name
+
     def call(self, f: Callable[..., Any], args: Sequence[Any]) -> Any:
-        outer = len(internals.current_scopes())
+        outer_depth = len(internals.current_scopes())
 
         def listen(primitive: Any, operands: Sequence[Array], params: dict[str, Any]) -> Any:
             def bind() -> Sequence[Array]:
                 results = primitive.bind(*operands, **internals.with_own_lines(params))
                 return results if primitive.multiple_results else [results]
 
-            parent = self.within(self._root, internals.current_scopes()[outer:])
+            parent = self.within(self._root, internals.current_scopes()[outer_depth:])
             with trace.suspended():
                 results = self._step(primitive.name, params, operands, bind, parent, calling_line())
             return list(results) if primitive.multiple_results else results[0]
@@ -57,6 +72,7 @@ class Tagger:
             return f(*args)
 
     def within(self, region: Region, entries: Sequence[Any]) -> Region:
+        """The region of the user's scopes among the name stack's `entries`, inside `region`."""
         for entry in entries:
             if not entry.name.startswith(markers.PREFIX):
                 self._entries.append(entry)
@@ -87,45 +103,47 @@ class Tagger:
         parent: Region,
         line: Line | None,
     ) -> Sequence[Array]:
-        region = parent.new(*_described(name, params), line)
+        region = parent.new(*_kind_and_name(name, params), line)
         self.regions.append(region)
 
         def run(closed: Any, inputs: Sequence[Array]) -> Sequence[Array]:
             if name != "cond":
                 return self._body(region, closed, inputs)
-            number = [body is closed for body in params["branches"]].index(True)
-            return self._body(branch(region, number), closed, inputs)
+            number = next(i for i, body in enumerate(params["branches"]) if body is closed)
+            return self._body(branch_region(region, number), closed, inputs)
 
         if region.kind == "jit":
             return run(internals.body_of(name, params), operands)
         with markers.tagged(len(self.regions) - 1):
             results: Sequence[Array] | None = None
             if region.kind == "checkpoint":
-                again = jax.checkpoint(
+                checkpointed = jax.checkpoint(
                     lambda *inputs: run(params["jaxpr"], inputs), policy=params["policy"]
                 )
-                results = again(*operands)
-            elif name in KINDS and params.get("branches_platforms") is None:
+                results = checkpointed(*operands)
+            elif name in CONTROL_KINDS and params.get("branches_platforms") is None:
                 results = open_up(name, params, operands, run, TRACED)
-            results = bind() if results is None else results
+            if results is None:
+                results = bind()
             if self._adjoints and name != "copy":
-                return [_followed(y, position) for position, y in enumerate(results)]
+                return [_marked_if_floating(y, position) for position, y in enumerate(results)]
             return results
 
 
-def _followed(array: Array, position: int) -> Array:
+def _marked_if_floating(array: Array, position: int) -> Array:
     floating = is_floating(jax.typeof(array))
     return markers.labelled(array, "", position) if floating else array
 
 
-def _described(name: str, params: dict[str, Any]) -> tuple[str, str]:
+def _kind_and_name(name: str, params: dict[str, Any]) -> tuple[str, str]:
     """A primitive's kind of region, and its name."""
-    if name in KINDS:
-        return KINDS[name], KINDS[name]
+    if name in CONTROL_KINDS:
+        return CONTROL_KINDS[name], CONTROL_KINDS[name]
     if (body := internals.body_of(name, params)) is not None:
         title = str(params.get("name", name))
-        return ("op", title.strip("_")) if is_librarys(body) else ("jit", title)
+        return ("op", title.strip("_")) if is_jaxs_own(body) else ("jit", title)
     if name.startswith(internals.CUSTOM):
         title, file = internals.custom_function(params)
-        return "op" if file is not None and in_package(file, "jax") else "custom", title
+        kind = "op" if file is not None and in_package(file, "jax") else "custom"
+        return kind, title
     return "op", name

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from derivant._backends.jax.core import internals, selftest
-from derivant._backends.jax.ragged.cache import use_cache
 from derivant._backends.jax.ragged.resize import is_on_host, placement
-from derivant._backends.jax.ragged.tracing import JaxTracing, Signature
-from derivant._backends.ragged import RaggedBackend, Unsuited
+from derivant._backends.jax.ragged.tracing import JaxTracedFunction, Signature
+from derivant._backends.ragged import CannotGroupError, RaggedBackend
+from derivant._backends.selftest import SelfTest
 from derivant._ir.specs import Array, Shape
+from derivant._util.store import Store
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -25,29 +27,31 @@ def _svd(matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any) ->
     return (u, s, vh), jnp.isfinite(matrix).all()
 
 
+class _JaxSettings(NamedTuple):
+    x64: bool
+    matmul_precision: Any
+
+
 class _JaxRagged:
     signature = staticmethod(Signature.of)
-    subject = JaxTracing
-    on_host = staticmethod(is_on_host)
-    is_followed = staticmethod(internals.is_tracer)
+    wrap = JaxTracedFunction
+    is_on_host = staticmethod(is_on_host)
+    is_tracked = staticmethod(internals.is_tracer)
 
     def shapes(self, signature: Any) -> list[Shape]:
         return [leaf.shape for leaf in signature.arrays]
 
-    def mode(self) -> Hashable:
+    def thread_settings(self) -> Hashable:
         if not selftest.TRANSFORMS.works():
-            raise Unsuited(selftest.TRANSFORMS.problem)
+            raise CannotGroupError(selftest.TRANSFORMS.problem)
         if internals.is_staging() or not internals.is_eager():
-            raise Unsuited("a JAX transform cannot follow work into it")
-        return jax.enable_x64.value, jax.default_matmul_precision.value
+            raise CannotGroupError("a JAX transform cannot follow work into it")
+        return _JaxSettings(jax.enable_x64.value, jax.default_matmul_precision.value)
 
     @contextmanager
-    def in_mode(self, mode: Any) -> Iterator[None]:
-        with jax.enable_x64(mode[0]), jax.default_matmul_precision(mode[1]):
+    def using_settings(self, settings: _JaxSettings) -> Iterator[None]:
+        with jax.enable_x64(settings.x64), jax.default_matmul_precision(settings.matmul_precision):
             yield
-
-    def to_numpy(self, array: Array) -> Any:
-        return np.asarray(array)
 
     def placer(self, like: Array) -> Callable[[Any], Array]:
         where = placement(like)
@@ -59,12 +63,30 @@ class _JaxRagged:
         self, matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any, device: Any
     ) -> tuple[Array, Array, Array] | None:
         wide = dtype in ("float64", "complex128") or jax.enable_x64.value
-        with jax.enable_x64(wide):  # which another thread has not inherited
+        with jax.enable_x64(wide):  # a worker thread does not inherit the caller's setting
             matrix = matrix if device is None else jax.device_put(matrix, device)
             factors, finite = _svd(matrix, dtype, rank, full, signs)
         return factors if internals.is_tracer(finite) or finite else None
 
-    use_cache = staticmethod(use_cache)
+    def use_cache(self, folder: Path, limit: int, *, writable: bool) -> None:
+        """The store is ours: to keep a limit, JAX's own reads every entry's date at each write."""
+        settings = {
+            "jax_enable_compilation_cache": True,
+            "jax_compilation_cache_dir": str(folder),
+            "jax_persistent_cache_min_compile_time_secs": 0 if writable else float("inf"),
+            "jax_persistent_cache_min_entry_size_bytes": -1,
+        }
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        store = Store(folder, limit, writable=writable)
+        if writable:
+            store.reserve(0)
+        internals.store_programs_in(store)
+        purpose = "keep compiled programs within a limit"
+        probe = SelfTest(selftest.FRAMEWORK, purpose, lambda: internals.stores_programs_in(store))
+        if not probe.works():
+            jax.config.update("jax_compilation_cache_dir", None)
+        probe.require("dv.enable_compile_cache")
 
 
 BACKEND: RaggedBackend = _JaxRagged()

@@ -15,11 +15,14 @@ import numpy as np
 from jax import lax
 
 from derivant._backends.jax.core import internals
-from derivant._backends.ragged import Unsuited
+from derivant._backends.ragged import CannotGroupError
 from derivant._ir.specs import Array, Shape
 
 Size = Any
-"""An `int` if it is the same for all items, and otherwise a traced scalar. Equal ones are one."""
+"""An `int` if it is the same for all items, and otherwise a traced scalar.
+
+Sizes that are equal in every item are the same tracer.
+"""
 
 
 def varies(*sizes: Size) -> bool:
@@ -27,6 +30,7 @@ def varies(*sizes: Size) -> bool:
 
 
 def same(first: Size, second: Size) -> bool:
+    """Whether they are equal in every item."""
     return first is second if varies(first, second) else first == second
 
 
@@ -35,6 +39,7 @@ def positions(shape: Shape, axis: int) -> Array:
 
 
 def valid(shape: Shape, sizes: Sequence[Size]) -> Array:
+    """True at the real entries of a padded array. Some size must vary."""
     tests = [positions(shape, axis) < size for axis, size in enumerate(sizes) if varies(size)]
     return reduce(lax.bitwise_and, tests)
 
@@ -52,8 +57,11 @@ def taken(x: Array, axis: int, index: Array) -> Array:
 
 
 def window(x: Array, axis: int, start: Size, count: int, step: int = 1) -> Array:
-    if not varies(start) and (stop := start + (count - 1) * step + 1) <= x.shape[axis]:
-        return lax.slice_in_dim(x, start, stop, step, axis)
+    """`count` entries along an axis, from `start` on. Any past the end repeat the last."""
+    if not varies(start):
+        stop = start + (count - 1) * step + 1
+        if stop <= x.shape[axis]:
+            return lax.slice_in_dim(x, start, stop, step, axis)
     return taken(x, axis, start + step * np.arange(count, dtype=np.int32))
 
 
@@ -73,12 +81,14 @@ def spread(
 
 def neutral(kind: str, dtype: Any) -> Any:
     """What a sum, a maximum or the like ignores."""
-    if kind in ("sum", "or", "xor", "prod"):
-        return int(kind == "prod")
+    if kind in ("sum", "or", "xor"):
+        return 0
+    if kind == "prod":
+        return 1
     if kind == "and":
         return ~np.zeros((), dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        raise Unsuited("orders complex numbers along a padded axis")
+        raise CannotGroupError("orders complex numbers along a padded axis")
     if jnp.issubdtype(dtype, jnp.floating):
         return np.inf if kind == "min" else -np.inf
     if dtype == np.bool_:
@@ -95,26 +105,31 @@ class PaddedCall:
     sizes: list[Sequence[Size]]
     """The true shape of each operand."""
     results: list[Sequence[Size]]
+    """The true shape of each result."""
     settings: dict[str, Any]
     """The true values of the parameters that may change with a size."""
-    fixed: list[bool]
-    """Whether each operand is a literal, which has no gradient."""
+    is_literal: list[bool]
+    """For each operand. A literal has no gradient."""
 
     def __getitem__(self, name: str) -> Any:
+        """The true value of a parameter."""
         return self.settings[name] if name in self.settings else self.eqn.params[name]
 
     @property
     def shape(self) -> Shape:
+        """The padded shape of the first result."""
         return self.eqn.outvars[0].aval.shape
 
     def bind(self, *operands: Array, **changes: Any) -> Sequence[Array]:
+        """Run the equation, with other operands or parameters if they are given."""
         params = self.eqn.params | changes
         return internals.bind_equation(self.eqn, operands or self.operands, params)
 
-    def masked(self, position: int = 0, fill: Any = 0) -> Array:
+    def masked_operand(self, position: int = 0, fill: Any = 0) -> Array:
         return masked(self.operands[position], self.sizes[position], fill)
 
-    def sealed(self, results: Sequence[Array]) -> list[Array]:
+    def mask_results(self, results: Sequence[Array]) -> list[Array]:
+        """So that the cotangent of their padding reaches no operand."""
         return [
             masked(y, sizes) if jnp.issubdtype(y.dtype, jnp.inexact) else y
             for y, sizes in zip(results, self.results, strict=True)

@@ -16,203 +16,286 @@ from derivant._backends.jax.core.jaxprs import TRACED, open_up
 from derivant._backends.jax.core.values import is_floating
 from derivant._backends.jax.ragged import rules
 from derivant._backends.jax.ragged.masks import PaddedCall, Size, varies
-from derivant._backends.jax.ragged.outline import Body, Op, Outline
+from derivant._backends.jax.ragged.numbering import (
+    FUNCTION,
+    JVP_RULE,
+    NumberedBody,
+    NumberedEquation,
+    NumberedJaxpr,
+)
 from derivant._backends.jax.ragged.resize import resize, stacked
-from derivant._backends.ragged import Sketch, Unsuited, Variation
-from derivant._ir.specs import Array
+from derivant._backends.ragged import CannotGroupError, ItemTrace, Variation
+from derivant._ir.specs import Array, Shape
+from derivant._util.text import described
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
+_REJECTIONS = (TypeError, ValueError, IndexError, NotImplementedError)
+"""What JAX raises if a masking rule gives it a shape or dtype that it does not take."""
 
 
-class Traced(NamedTuple):
-    """What only this back end reads of a sketch."""
+class JaxItemTrace(NamedTuple):
+    """The `native` part of an `ItemTrace`."""
 
-    outline: Outline
-    shared: int
+    jaxpr: NumberedJaxpr
+    shared_count: int
     """How many inputs come before the item's arrays."""
     rebuild: Callable[[Sequence[Array]], Any]
+    """From the jaxpr's outputs to the result of `f`."""
     sharded: bool
 
 
-class _Interpreter:
-    def __init__(self, outline: Outline, numbers: Sequence[Size], given: dict[int, Array]) -> None:
-        self._outline, self._numbers, self._given = outline, numbers, given
+def _is_key(aval: Any) -> bool:
+    return str(aval.dtype).startswith("key")
 
-    def run(self, body: Body, inputs: Sequence[Array]) -> list[Array]:
+
+class _MaskingInterpreter:
+    """Runs a template's equations on padded arrays, given one item's numbers and values."""
+
+    def __init__(
+        self, jaxpr: NumberedJaxpr, numbers: Sequence[Size], given: dict[int, Array]
+    ) -> None:
+        self._jaxpr, self._numbers, self._given = jaxpr, numbers, given
+
+    def run(self, body: NumberedBody, inputs: Sequence[Array]) -> list[Array]:
         values = self._given | dict(zip(body.inputs, inputs, strict=True))
-        for op in body.ops:
-            results = self._apply(op, [values[x] for x in op.inputs])
-            values.update(zip(op.outputs, results, strict=True))
+        for equation in body.equations:
+            results = self._apply(equation, [values[x] for x in equation.inputs])
+            values.update(zip(equation.outputs, results, strict=True))
         return [jnp.asarray(values[y]) for y in body.outputs]
 
-    def _custom(self, op: Op, operands: list[Array]) -> Sequence[Array]:
-        """A rule may be traced long after, so the tracers that it needs are its arguments."""
-        outline, moving = self._outline, [is_floating(var.aval) for var in op.eqn.invars]
-        tree: Any
-        known, tree = jax.tree.flatten((self._numbers, self._given))
-        traced = list({id(x): x for x in known if internals.is_tracer(x)}.values())
-        places = {id(x): i for i, x in enumerate(traced)}
-        parts = [(places.get(id(x)), None if id(x) in places else x) for x in known]
-
-        def run(body: int, traced: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
-            numbers, given = tree.unflatten([x if i is None else traced[i] for i, x in parts])
-            return _Interpreter(outline, numbers, given).run(op.bodies[body], inputs)
-
-        def rule(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-            found = run(1, primals[0], [*primals[1], *compress(tangents[1], moving)])
-            return found[: len(op.outputs)], found[len(op.outputs) :]
-
-        function = jax.custom_jvp(lambda traced, inputs: run(0, traced, inputs))
-        function.defjvp(rule)
-        return function(traced, operands)
+    def _apply(self, equation: NumberedEquation, operands: list[Array]) -> Sequence[Array]:
+        if equation.name in CHECKPOINTS:
+            (body,) = equation.bodies.values()
+            policy = equation.eqn.params["policy"]
+            return jax.checkpoint(partial(self.run, body), policy=policy)(operands)
+        if not equation.bodies:
+            return self._primitive(equation, operands)
+        if equation.name in CUSTOM:
+            return self._custom_jvp(equation, operands)
+        return self._control_flow(equation, operands)
 
     def _read(self, slots: Any) -> Any:
-        many = isinstance(slots, range | np.ndarray)
-        return [*map(self._read, slots)] if many else self._numbers[slots]
+        """The number in a slot, or nested lists of those in a range or array of slots."""
+        if isinstance(slots, range | np.ndarray):
+            return [self._read(slot) for slot in slots]
+        return self._numbers[slots]
 
-    def _apply(self, op: Op, operands: list[Array]) -> Sequence[Array]:
-        outline, params = self._outline, op.eqn.params
-        sizes, results = ([self._read(outline.slots[x]) for x in xs] for xs in op[2:4])
-        settings = {name: self._read(slots[()]) for name, slots in op.settings.items()}
-        c = PaddedCall(
-            op.eqn, operands, sizes, results, settings, [x in outline.literals for x in op.inputs]
+    def _settings(self, equation: NumberedEquation) -> dict[str, Any]:
+        # Indexing by () turns an array without axes into a single slot.
+        return {name: self._read(slots[()]) for name, slots in equation.settings.items()}
+
+    def _primitive(self, equation: NumberedEquation, operands: list[Array]) -> Sequence[Array]:
+        jaxpr = self._jaxpr
+        call = PaddedCall(
+            equation.eqn,
+            operands,
+            sizes=[self._read(jaxpr.slots[x]) for x in equation.inputs],
+            results=[self._read(jaxpr.slots[y]) for y in equation.outputs],
+            settings=self._settings(equation),
+            is_literal=[x in jaxpr.literals for x in equation.inputs],
         )
-        if op.name in CHECKPOINTS:
-            run = partial(self.run, *op.bodies.values())
-            return jax.checkpoint(run, policy=params["policy"])(operands)
-        if op.bodies and op.name in CUSTOM:
-            return self._custom(op, operands)
-        if op.bodies:
-            flow = TRACED._replace(scan=partial(rules.scan, settings.get("length")))
-            found = open_up(
-                op.name, params, operands, lambda b, xs: self.run(op.bodies[id(b)], xs), flow
-            )
-            assert found is not None
-            return found
-        chosen = [self._numbers[slot] for slots in op.settings.values() for slot in slots.flat]
-        if not varies(*chosen, *(size for shape in (*sizes, *results) for size in shape)):
-            return c.bind()
-        rule = rules.RULES.get(op.name)
-        if op.elementwise:
-            rule = rules.custom_elementwise if op.name in CUSTOM else rules.elementwise
+        settings = [self._numbers[i] for slots in equation.settings.values() for i in slots.flat]
+        sizes = [size for shape in (*call.sizes, *call.results) for size in shape]
+        if not varies(*settings, *sizes):
+            return call.bind()
+        rule = rules.RULES.get(equation.name)
+        if equation.elementwise:
+            rule = rules.custom_elementwise if equation.name in CUSTOM else rules.elementwise
+        if rule is None or any(_is_key(var.aval) for var in equation.eqn.invars):
+            raise CannotGroupError(f"{equation} has no rule for a padded axis")
         try:
-            if rule is None or any(str(v.aval.dtype).startswith("key") for v in op.eqn.invars):
-                raise Unsuited("has no rule for a padded axis")
-            return rule(c)
-        except Unsuited as reason:
-            raise Unsuited(f"{op} {reason}") from None
-        except Exception as error:
-            raise Unsuited(f"{op} cannot be masked: its rule raised {error!r:.80}") from error
+            return rule(call)
+        except CannotGroupError as reason:
+            raise CannotGroupError(f"{equation} {reason}") from None
+        except _REJECTIONS as error:
+            problem = f"{equation} cannot be masked: its rule raised {error!r:.80}"
+            raise CannotGroupError(problem) from error
+
+    def _control_flow(self, equation: NumberedEquation, operands: list[Array]) -> Sequence[Array]:
+        def run_body(closed: Any, inputs: Sequence[Array]) -> list[Array]:
+            return self.run(equation.bodies[id(closed)], inputs)
+
+        flow = TRACED._replace(scan=partial(rules.scan, self._settings(equation).get("length")))
+        results = open_up(equation.name, equation.eqn.params, operands, run_body, flow)
+        assert results is not None
+        return results
+
+    def _custom_jvp(self, call: NumberedEquation, operands: list[Array]) -> Sequence[Array]:
+        """Its rule may be traced long after this trace ends, so it must close over no tracer.
+
+        The tracers among the numbers and values are therefore passed as an argument.
+        """
+        jaxpr, result_count = self._jaxpr, len(call.outputs)
+        has_tangent = [is_floating(var.aval) for var in call.eqn.invars]
+        tree: Any
+        leaves, tree = jax.tree.flatten((self._numbers, self._given))
+        # Each tracer is passed once, because `same` tells equal sizes by their identity.
+        distinct = {id(leaf): leaf for leaf in leaves if internals.is_tracer(leaf)}
+        position_of = {identity: i for i, identity in enumerate(distinct)}
+        positions = [position_of.get(id(leaf)) for leaf in leaves]
+        untraced = [None if id(leaf) in distinct else leaf for leaf in leaves]
+
+        def run(body: str, tracers: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+            pairs = zip(untraced, positions, strict=True)
+            numbers, given = tree.unflatten([x if i is None else tracers[i] for x, i in pairs])
+            return _MaskingInterpreter(jaxpr, numbers, given).run(call.bodies[body], inputs)
+
+        def rule(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+            tracers, inputs = primals
+            _, input_tangents = tangents
+            outputs = run(JVP_RULE, tracers, [*inputs, *compress(input_tangents, has_tangent)])
+            return outputs[:result_count], outputs[result_count:]
+
+        function = jax.custom_jvp(lambda tracers, inputs: run(FUNCTION, tracers, inputs))
+        function.defjvp(rule)
+        return function(list(distinct.values()), operands)
 
 
-class _Form:
-    """A template and a layout. Equal forms share one compiled function, whatever their weights."""
+class _ProgramLayout:
+    """How a program gets each of its template's values: built in, or by which argument.
 
-    def __init__(self, template: Sketch, layout: Variation, batch: int) -> None:
-        self.outline, self.shared = template.native[:2]
-        self.batch, self.columns, self.numbers = batch, layout.columns, template.numbers
-        self.literals: dict[int, Any] = {}
+    Equal layouts share one compiled function, whatever arrays their functions close over. The
+    lists hold positions in `ItemTrace.values`.
+    """
+
+    def __init__(self, template: ItemTrace, variation: Variation, batch: int) -> None:
+        self.jaxpr: NumberedJaxpr = template.native.jaxpr
+        self.shared_count: int = template.native.shared_count
+        self.batch = batch
+        self.value_numbers = list(self.jaxpr.given)
+        """For each of the trace's values, its number in the jaxpr."""
         self.constants: list[int] = []
-        """Positions among a sketch's values, as are the next two."""
-        self.arrays: list[int] = []
-        self.scalars: dict[Any, list[int]] = {}
-        self.ids = list(self.outline.given)
-        for i, (value, varying) in enumerate(zip(self.ids, layout.varying, strict=True)):
-            if value not in self.outline.literals:
-                (self.arrays if varying else self.constants).append(i)
-            elif varying:
-                self.scalars.setdefault(self.outline.avals[value].dtype, []).append(i)
+        """Arrays that are the same for all items."""
+        self.varying_arrays: list[int] = []
+        self.varying_scalars: dict[Any, list[int]] = {}
+        """By dtype. Those of one dtype are passed as one vector."""
+        self._literals: dict[int, Any] = {}
+        """Those that are built in, by their numbers in the jaxpr."""
+        self._columns, self._numbers = variation.columns, template.numbers
+        for i, value in enumerate(self.value_numbers):
+            is_literal, is_varying = value in self.jaxpr.literals, variation.varying[i]
+            if is_literal and is_varying:
+                self.varying_scalars.setdefault(self.jaxpr.avals[value].dtype, []).append(i)
+            elif is_literal:
+                self._literals[value] = template.values[i]
+            elif is_varying:
+                self.varying_arrays.append(i)
             else:
-                self.literals[value] = template.values[i]
-        literals = tuple(np.asarray(x).tobytes() for x in self.literals.values())
-        sizes = self.numbers.tobytes(), self.columns.tobytes()
-        self._key = template.skeleton, sizes, layout.varying, literals, self.shared, batch
+                self.constants.append(i)
+        literals = tuple(np.asarray(x).tobytes() for x in self._literals.values())
+        sizes = self._numbers.tobytes(), self._columns.tobytes()
+        self._key = template.skeleton, sizes, variation.varying, literals, self.shared_count, batch
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Form) and self._key == other._key
+        return isinstance(other, _ProgramLayout) and self._key == other._key
 
-    def one(self, shared: Any, constants: Any, arrays: Any, table: Any) -> list[Array]:
-        sizes, *scalars = table
-        places = list(sizes)
-        pairs = zip(self.columns.tolist(), self.numbers.tolist(), strict=True)
-        numbers = [number if column < 0 else places[column] for column, number in pairs]
-        count = len(arrays) - len(self.arrays)
-        order = [*self.constants, *self.arrays, *(i for row in self.scalars.values() for i in row)]
-        values = [*constants, *arrays[count:], *(x for row in scalars for x in row)]
-        given = self.literals | {self.ids[i]: x for i, x in zip(order, values, strict=True)}
-        interpreter = _Interpreter(self.outline, numbers, given)
-        return interpreter.run(self.outline.body, [*shared, *arrays[:count]])
+    def run_item(self, shared: Any, constants: Any, arrays: Any, vectors: Any) -> list[Array]:
+        """`arrays` are the item's own, then `varying_arrays`. For `vectors`, see `_ItemData`."""
+        number_vector, *scalar_vectors = vectors
+        varying_numbers = list(number_vector)
+        pairs = zip(self._columns.tolist(), self._numbers.tolist(), strict=True)
+        numbers = [number if column < 0 else varying_numbers[column] for column, number in pairs]
+        own_count = len(arrays) - len(self.varying_arrays)
+        passed = dict(zip(self.constants, constants, strict=True))
+        passed.update(zip(self.varying_arrays, arrays[own_count:], strict=True))
+        for positions, vector in zip(self.varying_scalars.values(), scalar_vectors, strict=True):
+            passed.update(zip(positions, vector, strict=True))
+        given = self._literals | {self.value_numbers[i]: x for i, x in passed.items()}
+        interpreter = _MaskingInterpreter(self.jaxpr, numbers, given)
+        return interpreter.run(self.jaxpr.body, [*shared, *arrays[:own_count]])
 
 
 @lru_cache(maxsize=4096)
-def _compiled(form: _Form) -> Any:
-    def ragged(shared: Any, constants: Any, arrays: Any, table: Any) -> list[list[Array]]:
-        one = partial(form.one, shared, constants)
-        if form.batch == 1:
-            return [one([x[0] for x in arrays], [x[0] for x in table])]
+def _compiled(layout: _ProgramLayout) -> Any:
+    """Takes `arrays` and `vectors` for a whole batch, and gives a list of outputs for each item."""
+
+    def ragged(shared: Any, constants: Any, arrays: Any, vectors: Any) -> list[list[Array]]:
+        run_item = partial(layout.run_item, shared, constants)
+        if layout.batch == 1:
+            return [run_item([x[0] for x in arrays], [x[0] for x in vectors])]
         arrays = [jnp.stack(x) if isinstance(x, list) else x for x in arrays]
-        results = [jnp.unstack(y) for y in jax.vmap(one, axis_size=form.batch)(arrays, table)]
-        return [[ys[i] for ys in results] for i in range(form.batch)]
+        batched = jax.vmap(run_item, axis_size=layout.batch)(arrays, vectors)
+        outputs = [jnp.unstack(y) for y in batched]
+        return [[ys[i] for ys in outputs] for i in range(layout.batch)]
 
     return jax.jit(ragged)
 
 
+class _ItemData(NamedTuple):
+    """What is the same for all items of one signature."""
+
+    vectors: list[Any]
+    """The numbers that vary, and then the varying scalars of each dtype."""
+    output_shapes: list[Shape]
+    """Without padding."""
+
+
 class MaskedProgram:
-    def __init__(self, template: Sketch, layout: Variation, batch: int) -> None:
-        self._template, self._form = template, (form := _Form(template, layout, batch))
-        self._run, outline = _compiled(form), form.outline
-        self._constants = [_resident(template.values[i]) for i in form.constants]
-        values = [*outline.body.inputs[form.shared :], *(form.ids[i] for i in form.arrays)]
-        self._avals = [outline.avals[value] for value in values]
-        places, self._slots = np.unique(layout.columns, return_index=True)
-        self._slots = self._slots[places >= 0]
-        self._rows: WeakKeyDictionary[Sketch, Any] = WeakKeyDictionary()
+    def __init__(self, template: ItemTrace, variation: Variation, batch: int) -> None:
+        layout = _ProgramLayout(template, variation, batch)
+        self._template, self._layout, self._run = template, layout, _compiled(layout)
+        self._constants = [_on_device(template.values[i]) for i in layout.constants]
+        own = layout.jaxpr.body.inputs[layout.shared_count :]
+        varying = [layout.value_numbers[i] for i in layout.varying_arrays]
+        self._padded_avals = [layout.jaxpr.avals[value] for value in (*own, *varying)]
+        columns, first_slots = np.unique(variation.columns, return_index=True)
+        self._varying_slots = first_slots[columns >= 0]
+        """One for each of the numbers that vary."""
+        self._item_data: WeakKeyDictionary[ItemTrace, _ItemData] = WeakKeyDictionary()
 
     def verify(self) -> None:
-        form, outline = self._form, self._form.outline
+        layout, jaxpr = self._layout, self._layout.jaxpr
         if self._template.native.sharded:
-            raise Unsuited("the items are sharded over devices")
-        if any(str(aval.dtype).startswith("key") and aval.shape for aval in self._avals):
-            raise Unsuited("an item holds an array of random keys")
-        shared = [outline.avals[x] for x in outline.body.inputs[: form.shared]]
-        table = self._row(self._template)[0]
-        jax.eval_shape(form.one, shared, self._constants, self._avals, table)
+            raise CannotGroupError("the items are sharded over devices")
+        if any(_is_key(aval) and aval.shape for aval in self._padded_avals):
+            raise CannotGroupError("an item holds an array of random keys")
+        shared = [jaxpr.avals[x] for x in jaxpr.body.inputs[: layout.shared_count]]
+        vectors = self._data_of(self._template).vectors
+        jax.eval_shape(layout.run_item, shared, self._constants, self._padded_avals, vectors)
 
-    def _row(self, sketch: Sketch) -> tuple[list[Any], list[Any]]:
-        """What the program is told about an item, and the true shapes of its results."""
-        if sketch not in self._rows:
-            table = [sketch.numbers[self._slots].astype(np.int32)]
-            for dtype, row in self._form.scalars.items():
-                table.append(np.array([np.asarray(sketch.values[i]) for i in row]).astype(dtype))
-            outline = sketch.native.outline
-            self._rows[sketch] = table, [outline.avals[y].shape for y in outline.body.outputs]
-        return self._rows[sketch]
+    def _data_of(self, trace: ItemTrace) -> _ItemData:
+        if trace not in self._item_data:
+            vectors = [trace.numbers[self._varying_slots].astype(np.int32)]
+            for dtype, positions in self._layout.varying_scalars.items():
+                scalars = [np.asarray(trace.values[i]) for i in positions]
+                vectors.append(np.array(scalars).astype(dtype))
+            jaxpr = trace.native.jaxpr
+            shapes = [jaxpr.avals[y].shape for y in jaxpr.body.outputs]
+            self._item_data[trace] = _ItemData(vectors, shapes)
+        return self._item_data[trace]
 
     def __call__(
-        self, shared: Sequence[Array], items: Sequence[Any], sketches: Sequence[Sketch]
+        self, shared: Sequence[Array], items: Sequence[Any], traces: Sequence[ItemTrace]
     ) -> list[Any]:
-        batch, own = self._form.batch, self._form.arrays
-        leaves = [
+        """A short batch is filled up with copies of its last item, whose results are dropped."""
+        batch = self._layout.batch
+        by_item = [
             [x for x in jax.tree.leaves(item) if isinstance(x, ARRAYS)]
-            + [sketch.values[i] for i in own]
-            for item, sketch in zip(items, sketches, strict=True)
+            + [trace.values[i] for i in self._layout.varying_arrays]
+            for item, trace in zip(items, traces, strict=True)
         ]
-        columns = zip(zip(*leaves, strict=True), self._avals, strict=True)
-        arrays = [stacked(column, aval.shape, batch) for column, aval in columns]
-        rows = list(map(self._row, sketches))
-        tables = [row[0] for row in rows] + [rows[-1][0]] * (batch - len(rows))
-        table = [np.array(column) for column in zip(*tables, strict=True)]
-        results = self._run(shared, self._constants, arrays, table)
+        by_array = zip(zip(*by_item, strict=True), self._padded_avals, strict=True)
+        arrays = [stacked(column, aval.shape, batch) for column, aval in by_array]
+        data = list(map(self._data_of, traces))
+        filled = data + [data[-1]] * (batch - len(data))
+        vectors = [np.array(column) for column in zip(*(d.vectors for d in filled), strict=True)]
+        try:
+            outputs = self._run(shared, self._constants, arrays, vectors)
+        except CannotGroupError:
+            raise
+        except Exception as error:  # under an outer transform, this runs the user's custom rules
+            raise CannotGroupError(described(error)) from error
         return [
-            sketch.native.rebuild(list(map(resize, ys, row[1])))
-            for sketch, row, ys in zip(sketches, rows, results, strict=False)
+            trace.native.rebuild(list(map(resize, padded, own.output_shapes)))
+            for trace, own, padded in zip(traces, data, outputs, strict=False)
         ]
 
 
-def _resident(value: Any) -> Array:
+def _on_device(value: Any) -> Array:
+    """So that a NumPy constant is copied once, and not at each call."""
     if isinstance(value, jax.Array):
         return value
     with internals.eagerly():

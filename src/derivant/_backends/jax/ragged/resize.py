@@ -30,9 +30,9 @@ def _eagerly(x: Array, *, shape: Shape) -> Array:
         return _on_device(x, shape=shape)
     values = np.asarray(x)[tuple(map(slice, shape))]
     padding = [(0, new - old) for new, old in zip(shape, values.shape, strict=True)]
-    return jax.device_put(
-        values if values.shape == shape else np.pad(values, padding), placement(x)
-    )
+    if values.shape != shape:
+        values = np.pad(values, padding)
+    return jax.device_put(values, placement(x))
 
 
 def _traced(x: Array, *, shape: Shape) -> Array:
@@ -51,12 +51,13 @@ def resize(x: Array, shape: Shape) -> Array:
 
 def stacked(arrays: Sequence[Array], shape: Shape, count: int) -> Any:
     """One padded array, or a list for a program to stack. The last is repeated up to `count`."""
-    out_of_reach = any(internals.is_tracer(x) or not is_on_host(x) for x in arrays)
-    if out_of_reach or all(np.shape(x) == shape for x in arrays):
+    beyond_numpy = any(internals.is_tracer(x) or not is_on_host(x) for x in arrays)
+    if beyond_numpy or all(np.shape(x) == shape for x in arrays):
         padded = [resize(x, shape) if shape else x for x in arrays]
         return padded + padded[-1:] * (count - len(arrays))
     whole = np.zeros((count, *shape), arrays[0].dtype)
     for i, x in enumerate(arrays):
         whole[i][tuple(map(slice, x.shape))] = x
     whole[len(arrays) :] = whole[len(arrays) - 1]
-    return whole if (where := placement(arrays[0])) is None else jax.device_put(whole, where)
+    where = placement(arrays[0])
+    return whole if where is None else jax.device_put(whole, where)

@@ -12,11 +12,17 @@ from derivant._backends.devices import Device, speeds
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.internals import CUSTOM
 from derivant._backends.jax.core.values import NEEDS_VALUES
-from derivant._backends.jax.ragged.outline import Op, Outline
-from derivant._backends.jax.ragged.program import ARRAYS, MaskedProgram, Traced
+from derivant._backends.jax.ragged.numbering import NumberedEquation, NumberedJaxpr
+from derivant._backends.jax.ragged.program import ARRAYS, JaxItemTrace, MaskedProgram
 from derivant._backends.jax.ragged.resize import placement
 from derivant._backends.jax.ragged.rules import RULES
-from derivant._backends.ragged import CostPolynomial, Sketch, Unsuited, Variation
+from derivant._backends.ragged import (
+    CannotGroupError,
+    CostPolynomial,
+    ItemTrace,
+    TraceDifference,
+    Variation,
+)
 from derivant._ir.specs import Array, Shape
 from derivant._util.randomness import Randomness
 from derivant._util.reachable import reachable
@@ -25,166 +31,198 @@ from derivant._util.source import raised_at
 _ONE_LEAF = jax.tree.structure(0)
 
 
-class Leaf(NamedTuple):
+class _ArrayLeaf(NamedTuple):
     shape: Shape
     dtype: Any
-    weak: bool
-    where: Any
+    weak_type: bool = False
+    placement: Any = None
+
+
+class _StaticLeaf(NamedTuple):
+    """Python's numbers are kept as they are, since `f` may compute with all their digits."""
+
+    kind: type
+    value: Any
+    float_repr: str = ""
+    """It tells 0.0 from -0.0."""
+
+
+def _input_leaf(x: Any) -> _ArrayLeaf | _StaticLeaf:
+    if isinstance(x, jax.Array):
+        return _ArrayLeaf(x.shape, x.dtype, x.aval.weak_type, placement(x))
+    if isinstance(x, ARRAYS):
+        return _ArrayLeaf(x.shape, x.dtype)
+    return _StaticLeaf(type(x), x, repr(x) if isinstance(x, float) else "")
+
+
+def _result_leaf(y: Any) -> _ArrayLeaf | _StaticLeaf:
+    if isinstance(y, jax.Array):
+        return _ArrayLeaf(y.shape, y.dtype)
+    if not isinstance(y, Number | str | bytes | np.generic):
+        raise CannotGroupError(f"f returns a {type(y).__name__}, which is no JAX array")
+    return _StaticLeaf(type(y), y)
 
 
 class Signature(NamedTuple):
+    """A pytree without the entries of its arrays."""
+
     tree: Any
-    leaves: tuple[Any, ...]
-    """A `Leaf` for each array. Any other comes with its type."""
-    orders: Any
-    """Of the keys of its dicts, which JAX would sort."""
+    leaves: tuple[_ArrayLeaf | _StaticLeaf, ...]
+    key_orders: Any
+    """The order of the keys in its dicts, which JAX would sort."""
 
     @classmethod
-    def of(cls, tree: Any, leaf: Callable[[Any], Any] | None = None) -> "Signature":
+    def of(cls, tree: Any, describe: Callable[[Any], Any] = _input_leaf) -> "Signature":
         if isinstance(tree, ARRAYS):
-            return cls(_ONE_LEAF, ((leaf or _leaf)(tree),), ())
+            return cls(_ONE_LEAF, (describe(tree),), ())
         leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(map(leaf or _leaf, leaves)), _orders(tree))
+        return cls(structure, tuple(map(describe, leaves)), _key_orders(tree))
 
     @property
-    def arrays(self) -> list[Leaf]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Leaf)]
+    def arrays(self) -> list[_ArrayLeaf]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, _ArrayLeaf)]
 
     def filled(self, arrays: Sequence[Array]) -> Any:
+        """The pytree, with these arrays in it."""
         given = iter(arrays)
-        leaves = [next(given) if isinstance(x, Leaf) else x[1] for x in self.leaves]
-        return _reordered(self.tree.unflatten(leaves), self.orders)
+        leaves = [next(given) if isinstance(x, _ArrayLeaf) else x.value for x in self.leaves]
+        tree = self.tree.unflatten(leaves)
+        _restore_key_orders(tree, self.key_orders)
+        return tree
 
 
-def _dicts(tree: Any) -> list[Any]:
+def _outermost_dicts(tree: Any) -> list[dict[Any, Any]]:
     return [x for x in jax.tree.leaves(tree, lambda x: type(x) is dict) if type(x) is dict]
 
 
-def _orders(tree: Any) -> Any:
-    return tuple((tuple(found), _orders([*found.values()])) for found in _dicts(tree))
+def _key_orders(tree: Any) -> Any:
+    """For each outermost dict, its keys and the key orders of its values."""
+    return tuple((tuple(d), _key_orders(list(d.values()))) for d in _outermost_dicts(tree))
 
 
-def _reordered(tree: Any, orders: Any) -> Any:
-    for found, (keys, inner) in zip(_dicts(tree) if orders else (), orders, strict=True):
+def _restore_key_orders(tree: Any, orders: Any) -> None:
+    if not orders:
+        return
+    for dictionary, (keys, inner_orders) in zip(_outermost_dicts(tree), orders, strict=True):
         for key in keys:
-            found[key] = found.pop(key)
-        _reordered([*found.values()], inner)
-    return tree
+            dictionary[key] = dictionary.pop(key)
+        _restore_key_orders(list(dictionary.values()), inner_orders)
 
 
-def _leaf(x: Any) -> Any:
-    """Python's numbers stay as they are, since `f` may compute with all their digits."""
-    if not isinstance(x, ARRAYS):
-        return type(x), x, isinstance(x, float) and repr(x)
-    if isinstance(x, jax.Array):
-        return Leaf(x.shape, x.dtype, x.aval.weak_type, placement(x))
-    return Leaf(x.shape, x.dtype, False, None)
-
-
-class JaxTracing:
+class JaxTracedFunction:
     """The arrays of a `partial`, or of a function that is a pytree, are read at each call."""
 
     def __init__(self, f: Callable[[Any], Any], device: Device) -> None:
         parts = (f.func, f.args, f.keywords) if type(f) is partial else (f, (), {})
         try:
-            hash(signature := Signature.of(parts))
+            signature = Signature.of(parts)
+            hash(signature)
             self.shared = [x for x in jax.tree.leaves(parts) if isinstance(x, ARRAYS)]
-        except (TypeError, ValueError):
-            signature, self.shared = Signature.of((lambda item: f(item), (), {})), []
-        self._f, self._function, self._speeds = f, signature, speeds(device)
+        except (TypeError, ValueError):  # it cannot be a key, so a new function stands in for it
+            signature = Signature.of((lambda item: f(item), (), {}))
+            self.shared = []
+        self._f, self._signature_of_f, self._speeds = f, signature, speeds(device)
         self.key: Hashable = signature, internals.trace_context(), self._speeds
 
     @cached_property
     def _reached(self) -> list[Any]:
         return list(reachable({"f": self._f}).values())
 
-    def sketch(self, signature: Any, shapes: Sequence[Shape] | None = None) -> Sketch:
+    def trace(self, signature: Any, shapes: Sequence[Shape] | None = None) -> ItemTrace:
         if not selftest.JAXPRS.works():
-            raise Unsuited(selftest.JAXPRS.problem)
-        leaves, count, results = signature.arrays, len(self.shared), list[Signature]()
+            raise CannotGroupError(selftest.JAXPRS.problem)
+        leaves = signature.arrays
         if shapes is not None:
             leaves = [leaf._replace(shape=s) for leaf, s in zip(leaves, shapes, strict=True)]
+        closed, result = self._make_jaxpr(signature, leaves)
+        jaxpr = NumberedJaxpr(closed)
+        equations = jaxpr.equations
+        placements = tuple(leaf.placement for leaf in leaves)
+        sharded = any(where is not None and len(where.device_set) > 1 for where in placements)
+        per_multiply_add, per_entry = 2 / self._speeds.small_flops, 4 / self._speeds.cached_bytes
+        work = [(per_multiply_add if w.is_contraction else per_entry, w.slots) for w in jaxpr.work]
+        return ItemTrace(
+            skeleton=(tuple(jaxpr.tokens), placements, tuple(leaf.weak_type for leaf in leaves)),
+            numbers=np.array(jaxpr.numbers, np.int64),
+            is_size=np.array(jaxpr.is_size),
+            values=list(jaxpr.given.values()),
+            operations=len(equations),
+            seconds=CostPolynomial.of(work),
+            nbytes=CostPolynomial.of(list(jaxpr.memory_terms())),
+            batchable=not sharded and all(map(_is_batchable, equations)),
+            holds_tracers=any(map(internals.is_tracer, jaxpr.given.values())),
+            native=JaxItemTrace(jaxpr, len(self.shared), result.filled, sharded),
+        )
+
+    def _make_jaxpr(
+        self, signature: Signature, item_leaves: Sequence[_ArrayLeaf]
+    ) -> tuple[Any, Signature]:
+        """A jaxpr of the shared arrays and the item's, and the signature of the result."""
+        shared_count, results = len(self.shared), list[Signature]()
 
         def flat(*arrays: Array) -> list[Array]:
-            given = self._function.filled(arrays[:count]), signature.filled(arrays[count:])
-            (f, args, kwargs), item = given
-            before = jax.tree.leaves(given)
+            parts = self._signature_of_f.filled(arrays[:shared_count])
+            item = signature.filled(arrays[shared_count:])
+            before = jax.tree.leaves((parts, item))
+            f, args, kwargs = parts
             result = f(*args, item, **kwargs)
-            if [*map(id, before)] != [*map(id, jax.tree.leaves(given))]:
-                raise Unsuited("f changes its own state, or its item")
-            results.append(Signature.of(result, _result))
+            if list(map(id, before)) != list(map(id, jax.tree.leaves((parts, item)))):
+                raise CannotGroupError("f changes its own state, or its item")
+            results.append(Signature.of(result, _result_leaf))
             return [y for y in jax.tree.leaves(result) if isinstance(y, jax.Array)]
 
-        for leaf in (*self._function.arrays, *leaves):
-            if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True):
-                raise Unsuited(f"tracing would narrow NumPy's {leaf.dtype}: convert it first")
+        inputs = [_abstract(leaf) for leaf in (*self._signature_of_f.arrays, *item_leaves)]
         randomness = Randomness(self._reached)
-        like = (
-            jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak)
-            for x in (*self._function.arrays, *leaves)
-        )
         with randomness.replay():
             try:
-                closed = jax.make_jaxpr(flat)(*like)
-            except Unsuited:
+                closed = jax.make_jaxpr(flat)(*inputs)
+            except CannotGroupError:
                 raise
-            except Exception as error:
+            except Exception as error:  # the user's function may raise anything on a tracer
                 what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
                 line = raised_at(error)
-                raise Unsuited(f"f {what}" + (f" at {line}" if line else "")) from None
-            drew = randomness.has_moved()
-        if drew:
-            raise Unsuited("f draws random numbers in Python")
+                raise CannotGroupError(f"f {what} at {line}" if line else f"f {what}") from None
+            if randomness.has_moved():
+                raise CannotGroupError("f draws random numbers in Python")
         if closed.effects:
-            raise Unsuited("f has effects, which keep their order")
-        outline, places = Outline(closed), tuple(leaf.where for leaf in leaves)
-        ops = list(filter(None, outline.ops))
-        seconds = {False: 4 / self._speeds.cached_bytes, True: 2 / self._speeds.small_flops}
-        sharded = any(where is not None and len(where.device_set) > 1 for where in places)
-        return Sketch(
-            (tuple(outline.tokens), places, tuple(leaf.weak for leaf in leaves)),
-            np.array(outline.numbers, np.int64),
-            np.array(outline.is_size),
-            list(outline.given.values()),
-            len(ops),
-            CostPolynomial.of([(seconds[is_product], slots) for is_product, slots in outline.work]),
-            CostPolynomial.of(list(outline.nbytes)),
-            not sharded and all(map(_is_batchable, ops)),
-            any(map(internals.is_tracer, outline.given.values())),
-            Traced(outline, count, results[0].filled, sharded),
-        )
+            raise CannotGroupError("f has effects, which keep their order")
+        return closed, results[0]
 
-    def program(self, template: Sketch, layout: Variation, batch: int) -> MaskedProgram:
-        return MaskedProgram(template, layout, batch)
+    def program(self, template: ItemTrace, variation: Variation, batch: int) -> MaskedProgram:
+        return MaskedProgram(template, variation, batch)
 
-    def same(self, first: Any, second: Any) -> bool:
+    def are_equal(self, first: Any, second: Any) -> bool:
         if first is second or isinstance(first, jax.Array) or isinstance(second, jax.Array):
             return first is second
         first, second = np.asarray(first), np.asarray(second)
         return first.shape == second.shape and first.tobytes() == second.tobytes()
 
-    def difference(self, first: Sketch, second: Sketch) -> tuple[str, bool]:
-        ours, theirs = first.native.outline, second.native.outline
-        for a, b, op, other in zip(ours.tokens, theirs.tokens, ours.ops, theirs.ops, strict=False):
-            if a != b and op and other and op.name == other.name and a[2] == b[2]:
-                what = "its custom rule" if op.name in CUSTOM else "it"
-                return f"{op} changes with the size, and {what} cannot be masked", True
-            if a != b and (op or other):
-                return f"f does other operations at other sizes, from {op or other}", False
-            if a != b:
-                break
-        return "f takes or returns other things at other sizes", False
+    def difference(self, first: ItemTrace, second: ItemTrace) -> TraceDifference:
+        ours, theirs = first.native.jaxpr, second.native.jaxpr
+        for i, (our_token, their_token) in enumerate(zip(ours.tokens, theirs.tokens, strict=False)):
+            if our_token == their_token:
+                continue
+            one, other = ours.token_sources[i], theirs.token_sources[i]
+            if one and other and one.name == other.name and our_token.wiring == their_token.wiring:
+                what = "its custom rule" if one.name in CUSTOM else "it"
+                reason = f"{one} changes with the size, and {what} cannot be masked"
+                return TraceDifference(reason, is_unmaskable=True)
+            if one or other:
+                reason = f"f does other operations at other sizes, from {one or other}"
+                return TraceDifference(reason, is_unmaskable=False)
+            break
+        reason = "f takes or returns other things at other sizes"
+        return TraceDifference(reason, is_unmaskable=False)
 
 
-def _is_batchable(op: Op) -> bool:
-    """A custom backward need not be linear, and would be given the sum over a batch."""
-    opened = op.name in CUSTOM and bool(op.bodies)
-    return (op.elementwise or opened or op.name in RULES) and op.name != "custom_vjp_call"
+def _abstract(leaf: _ArrayLeaf) -> jax.ShapeDtypeStruct:
+    if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True):
+        raise CannotGroupError(f"tracing would narrow NumPy's {leaf.dtype}: convert it first")
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)
 
 
-def _result(y: Any) -> Any:
-    if isinstance(y, jax.Array):
-        return Leaf(y.shape, y.dtype, False, None)
-    if not isinstance(y, Number | str | bytes | np.generic):
-        raise Unsuited(f"f returns a {type(y).__name__}, which is no JAX array")
-    return type(y), y
+def _is_batchable(equation: NumberedEquation) -> bool:
+    if equation.name == "custom_vjp_call":
+        return False  # its backward need not be linear, and would be given the sum over a batch
+    is_opened = equation.name in CUSTOM and bool(equation.bodies)
+    return equation.elementwise or is_opened or equation.name in RULES

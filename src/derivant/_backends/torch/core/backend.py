@@ -34,7 +34,10 @@ class _TorchCore:
 
     def to_numpy(self, array: Array) -> Any:
         array = array.detach().to_dense()
-        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+        is_float8 = array.is_floating_point() and array.itemsize == 1
+        if array.dtype == torch.bfloat16 or is_float8:  # NumPy lacks these
+            array = array.float()
+        return array.numpy(force=True)
 
     def compile_counter(self) -> AbstractContextManager[Callable[[], int]]:
         return nullcontext(internals.compile_count)

@@ -5,74 +5,75 @@ import shutil
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from derivant._backends.devices import Device
-from derivant._backends.ragged import RaggedBackend, Unsuited
+from derivant._backends.ragged import CannotGroupError, RaggedBackend
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.backend import CORE
 from derivant._backends.torch.core.precision import autocast_devices
-from derivant._backends.torch.ragged.batching import Batching
+from derivant._backends.torch.ragged.batching import TorchEagerFunction
 from derivant._ir.specs import Shape
 
 
-def _exact(x: Any) -> Any:
-    return repr(x) if isinstance(x, float) else x  # which tells 0.0 from -0.0
+def _leaf_key(x: Any) -> tuple[Any, ...]:
+    """A plain tuple, because one is made for every item. A tensor's starts with its shape."""
+    if isinstance(x, Tensor):
+        return x.shape, x.dtype, x.device, x.requires_grad
+    return type(x), repr(x) if isinstance(x, float) else x  # `repr` tells 0.0 from -0.0
 
 
-def _leaf(x: Any) -> Any:
-    return (
-        (x.shape, x.dtype, x.device, x.requires_grad)
-        if isinstance(x, Tensor)
-        else (type(x), _exact(x))
-    )
+def _is_tensors_key(key: tuple[Any, ...]) -> bool:
+    return isinstance(key[0], torch.Size)
+
+
+class _TorchSettings(NamedTuple):
+    grad_enabled: bool
+    autocasts: tuple[tuple[str, torch.dtype], ...]
+    default_device: torch.device
 
 
 class _TorchRagged:
     def signature(self, item: Any) -> Hashable:
-        if type(item) is Tensor:
+        if type(item) is Tensor:  # the commonest item, which is worth not flattening
             return item.shape, item.dtype, item.device, item.requires_grad
         leaves, tree = internals.flatten(item)
-        return tree, tuple(map(_leaf, leaves))
+        return tree, tuple(map(_leaf_key, leaves))
 
     def shapes(self, signature: Any) -> list[Shape]:
-        leaves = signature[1] if len(signature) == 2 else [signature]
-        return [tuple(leaf[0]) for leaf in leaves if len(leaf) > 2]
+        if _is_tensors_key(signature):
+            keys = [signature]
+        else:
+            _, keys = signature
+        return [tuple(key[0]) for key in keys if _is_tensors_key(key)]
 
-    def subject(self, f: Callable[[Any], Any], device: Device) -> Batching:
-        return Batching(f)
+    def wrap(self, f: Callable[[Any], Any], device: Device) -> TorchEagerFunction:
+        return TorchEagerFunction(f)
 
-    def mode(self) -> Hashable:
+    def thread_settings(self) -> Hashable:
         if transform := internals.active_transform():
-            raise Unsuited(f"{transform} cannot follow work into it")
-        casts = tuple((kind, torch.get_autocast_dtype(kind)) for kind in autocast_devices())
-        return torch.is_grad_enabled(), casts, torch.get_default_device()
+            raise CannotGroupError(f"{transform} cannot follow work into it")
+        autocasts = tuple((kind, torch.get_autocast_dtype(kind)) for kind in autocast_devices())
+        return _TorchSettings(torch.is_grad_enabled(), autocasts, torch.get_default_device())
 
     @contextmanager
-    def in_mode(self, mode: Any) -> Iterator[None]:
-        tracked, casts, device = mode
+    def using_settings(self, settings: _TorchSettings) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(tracked))
-            for kind, dtype in casts:
+            stack.enter_context(torch.set_grad_enabled(settings.grad_enabled))
+            for kind, dtype in settings.autocasts:
                 stack.enter_context(torch.autocast(kind, dtype))
-            if device != torch.get_default_device():
-                stack.enter_context(device)
+            if settings.default_device != torch.get_default_device():
+                stack.enter_context(settings.default_device)
             yield
 
-    def is_followed(self, array: Tensor) -> bool:
-        return bool(
-            (array.requires_grad and torch.is_grad_enabled()) or internals.active_transform()
-        )
+    def is_tracked(self, array: Tensor) -> bool:
+        needs_gradient = array.requires_grad and torch.is_grad_enabled()
+        return needs_gradient or bool(internals.active_transform())
 
-    def on_host(self, array: Tensor) -> bool:
+    def is_on_host(self, array: Tensor) -> bool:
         return array.device.type == "cpu"
-
-    def to_numpy(self, array: Tensor) -> Any:
-        narrow = array.is_floating_point() and array.itemsize < 4
-        return CORE.to_numpy(array.float() if narrow else array)
 
     def placer(self, like: Tensor) -> Callable[[Any], Tensor]:
         device = like.device
@@ -91,16 +92,16 @@ class _TorchRagged:
         return u, s, vh
 
     def use_cache(self, folder: Path, limit: int, *, writable: bool) -> None:
-        """`torch.compile` builds in its cache, and sets no limit. Its files name each other."""
+        """`torch.compile` sets no limit. Its files refer to each other, so all go or none does."""
         if writable:
             builds = folder / "inductor"
-            if _nbytes(builds) > limit:
+            if _folder_bytes(builds) > limit:
                 shutil.rmtree(builds, ignore_errors=True)
             builds.mkdir(exist_ok=True)
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(builds)
 
 
-def _nbytes(folder: Path) -> int:
+def _folder_bytes(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*"):
         with suppress(OSError):

@@ -1,13 +1,13 @@
-"""Watching one call of a function, and running many as one under `vmap`."""
+"""Profiling one call of a function, and running many as one under `vmap`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from derivant._backends.ragged import CallProfile, Unsuited
+from derivant._backends.ragged import CallProfile, CannotGroupError, UserFunctionError
 from derivant._backends.results import ROUNDINGS
 from derivant._backends.torch.core import internals, selftest
 from derivant._backends.torch.core.calls import overwritten, tensors_within
@@ -20,33 +20,38 @@ from derivant._ir.specs import ROUNDED_FLOAT32, epsilon
 from derivant._util.randomness import Randomness
 from derivant._util.reachable import reachable
 from derivant._util.source import calling_line
+from derivant._util.text import described
 
 _ONE_LEAF = internals.flatten(torch.empty(0))[1]
-
-
 _CUSTOM = "f has a custom backward or a hook, which would see a whole batch,"
 
 
-class _Surveyor(TorchFunctionMode):
+class _CallProfiler(TorchFunctionMode):
+    """Counts the work of a call, and notes the first thing in it that `vmap` would change."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operations = self.flops = self.nbytes = 0
-        self.obstacle, self._made = "", set[int]()
+        self.obstacle = ""
+        self._own_storages: set[int] = set()
+        """The addresses of the memory that the call allocated, and so may overwrite."""
 
-    def _object(self, what: str) -> None:
-        self.obstacle = self.obstacle or what + (f" at {line}" if (line := calling_line()) else "")
+    def _note_obstacle(self, what: str) -> None:
+        if not self.obstacle:
+            line = calling_line()
+            self.obstacle = f"{what} at {line}" if line else what
 
-    def custom(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._object(_CUSTOM)
+    def custom_function(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._note_obstacle(_CUSTOM)
         return proceed(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.register_hook:
-            self._object(_CUSTOM)
+            self._note_obstacle(_CUSTOM)
         return func(*args, **kwargs or {})
 
     def higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
-        self._object(f"f uses `{func.__name__}`")
+        self._note_obstacle(f"f uses `{func.__name__}`")
         return func(*args, **kwargs)
 
     def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -54,104 +59,131 @@ class _Surveyor(TorchFunctionMode):
         schema, outputs = internals.schema(func), tensors_within(result)
         inputs = tensors_within((args, kwargs))
         if not all(map(is_plain, (*inputs, *outputs))):
-            self._object("f uses sparse, nested or subclassed tensors")
+            self._note_obstacle("f uses sparse, nested or subclassed tensors")
             return result
         written = overwritten(func, args, kwargs)
         given = schema.defaults | schema.bound(args, kwargs)
         if schema.draws(given):
-            self._object("f draws random numbers")
+            self._note_obstacle("f draws random numbers")
         elif torch.Tag.dynamic_output_shape in func.tags and schema.name != "index":
-            self._object("a shape depends on values")
+            self._note_obstacle("a shape depends on values")
         elif torch.Tag.data_dependent_output in func.tags:
-            self._object("f reads a value")
+            self._note_obstacle("f reads a value")
         elif given.get("scale_grad_by_freq") or given.get("sparse"):
-            self._object("a gradient would be counted over a whole batch")
+            self._note_obstacle("a gradient would be counted over a whole batch")
         elif _promotes_by_rank(inputs):
-            self._object("a scalar tensor is rounded to a narrower dtype, as a batch would not be,")
-        elif not self._made.issuperset(map(internals.storage_address, written)):
-            self._object("f overwrites its item, or state of its own,")
+            self._note_obstacle(
+                "a scalar tensor is rounded to a narrower dtype, as a batch would not be,"
+            )
+        elif not self._own_storages.issuperset(map(internals.storage_address, written)):
+            self._note_obstacle("f overwrites its item, or state of its own,")
         self.operations += 1
         if not schema.views or schema.name == "lift_fresh":
-            self._made.update(map(internals.storage_address, outputs))
+            self._own_storages.update(map(internals.storage_address, outputs))
             self.nbytes += sum(y.nbytes for y in outputs)
             self.flops += flops(schema.name, args, inputs, outputs)
         return result
 
 
 def _promotes_by_rank(tensors: Sequence[Tensor]) -> bool:
+    """A tensor without axes counts for less in type promotion. Under `vmap` it would have one."""
+    scalars = [x for x in tensors if not x.ndim]
     return any(
-        not x.ndim and y.ndim and torch.result_type(x, y) != torch.promote_types(x.dtype, y.dtype)
-        for x in tensors
-        for y in (tensors if not x.ndim else ())
+        y.ndim and torch.result_type(x, y) != torch.promote_types(x.dtype, y.dtype)
+        for x in scalars
+        for y in tensors
     )
 
 
-class Batching:
+class TorchEagerFunction:
     def __init__(self, f: Callable[[Any], Any]) -> None:
         self._f = f
 
-    def survey(self, item: Any) -> CallProfile:
-        for hook in selftest.OPERATORS, selftest.FUNCTIONS:
-            if not hook.works():
-                return CallProfile(self._f(item), 0, 0, 0, hook.problem)
+    def _call(self, item: Any) -> Any:
+        try:
+            return self._f(item)
+        except Exception as error:  # the user's function may raise anything
+            raise UserFunctionError(described(error)) from error
+
+    def profile(self, item: Any) -> CallProfile:
+        for interface in selftest.OPERATORS, selftest.FUNCTIONS:
+            if not interface.works():
+                return CallProfile(self._call(item), 0, 0, 0, interface.problem)
         randomness = Randomness(list(reachable({"f": self._f}).values()))
-        seen = _Surveyor()
+        profiler = _CallProfiler()
         with (
-            internals.Operators(seen.operator, seen.higher_order),
-            functions.listening(seen.custom),
+            internals.Operators(profiler.operator, profiler.higher_order),
+            functions.listening(profiler.custom_function),
             torch.autograd.set_multithreading_enabled(False),
-            seen,
+            profiler,
         ):
-            result = self._f(item)
-        obstacle = "f draws random numbers in Python" if randomness.has_moved() else seen.obstacle
-        return CallProfile(result, seen.operations, seen.flops, seen.nbytes, obstacle)
+            result = self._call(item)
+        obstacle = profiler.obstacle
+        if randomness.has_moved():
+            obstacle = "f draws random numbers in Python"
+        return CallProfile(result, profiler.operations, profiler.flops, profiler.nbytes, obstacle)
 
     def batched(self, items: Sequence[Any]) -> list[Any]:
-        leaves, tree = internals.flatten(items[0])
-        rows = (
-            [items]
-            if tree is _ONE_LEAF
-            else [*zip(*(internals.flatten(x)[0] for x in items), strict=True)]
-        )
-        stacks = [torch.stack(list(row)) for row in rows if isinstance(row[0], Tensor)]
-        versions, found = list(map(internals.version, stacks)), list[Any]()
+        first_leaves, item_tree = internals.flatten(items[0])
+        by_leaf: Iterable[Sequence[Any]] = [items]
+        if item_tree is not _ONE_LEAF:
+            by_leaf = zip(*(internals.flatten(item)[0] for item in items), strict=True)
+        stacks = [torch.stack(list(leaves)) for leaves in by_leaf if isinstance(leaves[0], Tensor)]
+        versions = list(map(internals.version, stacks))
+        result_leaves: list[Any] = []
+        result_tree: Any = None
 
-        def flat(*tensors: Tensor) -> list[Tensor]:
+        def on_tensors(*tensors: Tensor) -> list[Tensor]:
+            nonlocal result_leaves, result_tree
             given = iter(tensors)
-            item = [next(given) if isinstance(x, Tensor) else x for x in leaves]
-            found.extend(internals.flatten(self._f(tree.unflatten(item))))
-            if not all(isinstance(y, Tensor | int | float | str | None) for y in found[0]):
-                raise Unsuited("f returns something other than tensors")
-            return [y for y in found[0] if isinstance(y, Tensor)]
+            leaves = [next(given) if isinstance(x, Tensor) else x for x in first_leaves]
+            result_leaves, result_tree = internals.flatten(self._f(item_tree.unflatten(leaves)))
+            if not all(isinstance(y, Tensor | int | float | str | None) for y in result_leaves):
+                raise CannotGroupError("f returns something other than tensors")
+            return [y for y in result_leaves if isinstance(y, Tensor)]
 
-        with quiet():
-            batches = iter(torch.vmap(flat)(*stacks))
+        try:
+            with quiet():
+                batches = iter(torch.vmap(on_tensors)(*stacks))
+        except CannotGroupError:
+            raise
+        except Exception as error:  # the user's function may raise anything under `vmap`
+            raise CannotGroupError(described(error)) from error
         if versions != list(map(internals.version, stacks)):
-            raise Unsuited("f overwrites its item")
+            raise CannotGroupError("f overwrites its item")
         columns = [
             next(batches).contiguous().unbind() if isinstance(y, Tensor) else [y] * len(items)
-            for y in found[0]
+            for y in result_leaves
         ]
-        if found[1] is _ONE_LEAF:
+        if result_tree is _ONE_LEAF:
             return list(columns[0])
-        return [found[1].unflatten(row) for row in zip(*columns, strict=True)]
+        return [result_tree.unflatten(row) for row in zip(*columns, strict=True)]
 
-    def on_host(self, results: Any) -> tuple[Any, float | None]:
-        leaves = internals.flatten(results)[0]
-        tensors = [y.detach() for y in leaves if isinstance(y, Tensor)]
+    def batch_tolerance(self, results: Any) -> float | None:
+        if internals.any_autocast():
+            return epsilon("bfloat16") ** 0.5
+        tensors = _tensor_leaves(results)
         device = device_of(tensors)
-        tolerance = epsilon("bfloat16") ** 0.5 if internals.any_autocast() else None
-        rounded = {product_dtype(device, spec_of(y).dtype, layers=True) for y in tensors}
-        if tolerance is None and (rounded := rounded & ROUNDED_FLOAT32):
-            tolerance = ROUNDINGS * epsilon(*rounded)
+        dtypes = {product_dtype(device, spec_of(y).dtype, layers=True) for y in tensors}
+        rounded = dtypes & ROUNDED_FLOAT32
+        return ROUNDINGS * epsilon(*rounded) if rounded else None
+
+    def to_host(self, results: Any) -> Any:
+        tensors = _tensor_leaves(results)
+        device = device_of(tensors)
         if device.type == "cpu" or not tensors:
-            return results, tolerance
-        parts = [
+            return results
+        as_bytes = [
             y.new_empty(y.numel()).copy_(y.flatten()).view(torch.uint8).to(device) for y in tensors
         ]
-        received = iter(torch.cat(parts).cpu().split(list(map(len, parts))))
+        received = iter(torch.cat(as_bytes).cpu().split(list(map(len, as_bytes))))
 
         def copy(y: Tensor) -> Tensor:
             return next(received).clone().view(y.dtype).view(y.shape)
 
-        return internals.map_tensors(copy, results), tolerance
+        return internals.map_tensors(copy, results)
+
+
+def _tensor_leaves(tree: Any) -> list[Tensor]:
+    leaves, _ = internals.flatten(tree)
+    return [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]

@@ -1,9 +1,9 @@
-"""Something like a jaxpr, written down during an eager run. Python may branch on values."""
+"""Recording an eager run in the form of a jaxpr, for a function that branches on values."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import jax
@@ -19,18 +19,29 @@ class _Var:
         self.aval = jax.typeof(array)
 
 
-def shadow(function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> Any:
-    known: dict[int, tuple[Callable[[], Any], _Var]] = {}
-    constvars, consts, eqns = [], [], list[Any]()
+class _Binding(NamedTuple):
+    array: Callable[[], Any]
+    """A weak reference for a JAX array, which is freed as usual, and whose id may be reused."""
+    var: _Var
+
+
+def record_eagerly(function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> Any:
+    """Gives an object with those attributes of a closed jaxpr that `jaxprs.walk` reads."""
+    bindings: dict[int, _Binding] = {}
+    constvars: list[_Var] = []
+    consts: list[Array] = []
+    eqns: list[Any] = []
 
     def define(array: Array) -> _Var:
         var = _Var(array)
-        known[id(array)] = ref(array) if isinstance(array, jax.Array) else lambda: array, var
+        reference = ref(array) if isinstance(array, jax.Array) else lambda: array
+        bindings[id(array)] = _Binding(reference, var)
         return var
 
     def read(array: Array) -> Any:
-        if (entry := known.get(id(array))) and entry[0]() is array:
-            return entry[1]
+        binding = bindings.get(id(array))
+        if binding is not None and binding.array() is array:
+            return binding.var
         if not isinstance(array, jax.Array) and not jax.typeof(array).shape:
             return internals.literal(array)
         consts.append(array)
@@ -44,8 +55,15 @@ def shadow(function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) ->
         with trace.suspended():
             results = primitive.bind(*operands, **params)
         outvars = list(map(define, results if primitive.multiple_results else [results]))
-        fields = {"primitive": primitive, "params": params, "invars": invars, "outvars": outvars}
-        eqns.append(SimpleNamespace(**fields, source_info=source, ctx=_NO_CONTEXT))
+        eqn = SimpleNamespace(
+            primitive=primitive,
+            params=params,
+            invars=invars,
+            outvars=outvars,
+            source_info=source,
+            ctx=_NO_CONTEXT,
+        )
+        eqns.append(eqn)
         return results
 
     invars = list(map(define, inputs))

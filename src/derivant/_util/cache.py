@@ -1,0 +1,40 @@
+"""A cache in memory, with a limit on its number of entries."""
+
+import threading
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+_WRITING = threading.RLock()
+"""One for all caches, so that an object that holds a cache can still be copied and pickled."""
+
+
+class BoundedCache(Generic[K, V]):
+    """When it is full, the entry that was put longest ago is dropped. Threads may share it.
+
+    Reading is a plain dictionary lookup. To keep an entry for longer, put it again.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: dict[K, V] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: K) -> V | None:
+        return self._entries.get(key)
+
+    def put(self, key: K, value: V) -> None:
+        with _WRITING:
+            self._entries.pop(key, None)
+            self._entries[key] = value
+            if len(self._entries) > self._capacity:
+                oldest = next(iter(self._entries))
+                del self._entries[oldest]
+
+    def discard(self, key: K) -> None:
+        with _WRITING:
+            self._entries.pop(key, None)
