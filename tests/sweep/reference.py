@@ -27,7 +27,7 @@ def evaluated(kit, function):
 def rows(kit, function):
     """The Jacobian by one backward pass for each row, which can be differentiated again."""
     if kit is JAX:
-        return jax.jacrev(function)
+        return partial(_jax_rows, function)
 
     def jacobian(x):
         x = x if x.requires_grad else x.detach().requires_grad_()
@@ -41,6 +41,13 @@ def rows(kit, function):
         return torch.stack(gradients).view((*y.shape, *x.shape))
 
     return jacobian
+
+
+def _jax_rows(function, x):
+    y, pull = jax.vjp(function, x)
+    # XLA turns a product with seeds that it can see into a choice, and so 0 × ∞ into 0.
+    seeds = jax.lax.optimization_barrier(np.eye(y.size, dtype=y.dtype)).reshape(-1, *y.shape)
+    return jax.vmap(pull)(seeds)[0].reshape((*y.shape, *x.shape))
 
 
 def differences(function, offsets=(-2, -1, 0, 1, 2)):

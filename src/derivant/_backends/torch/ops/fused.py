@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,24 @@ def _batch_norm(saved: Saved, training: bool | None = None, eps: str = "eps") ->
 def _weight_norm(saved: Saved) -> Respelled:
     v, g = saved("v"), saved("g")
     return Respelled(elementary.weight_norm(v, g, saved("dim")), [v, g])
+
+
+def _padded_transposed_convolution(saved: Saved) -> Respelled | None:
+    """PyTorch raises at the third derivative of one with `output_padding`."""
+    if not saved("transposed") or not any(extra := saved("output_padding")):
+        return None
+    x, weight, groups = saved("input"), saved("weight"), saved("groups")
+    spatial = x.ndim - 2
+    none = [0] * spatial
+    options = saved("stride"), none, saved("dilation"), True, none, groups
+    whole = torch.convolution(x, weight, None, *options)
+    cuts, extras = (
+        np.broadcast_to(option, spatial).tolist() for option in (saved("padding"), extra)
+    )
+    margins = [side for i in reversed(range(spatial)) for side in (-cuts[i], extras[i] - cuts[i])]
+    bias = _zero_bias(x, whole.shape[1:2])
+    y = elementary.affine(torch.constant_pad_nd(whole, margins), x, None, bias, spatial)
+    return Respelled(y, [x, weight, bias])
 
 
 def _hard_sigmoid(saved: Saved) -> Respelled:
@@ -127,6 +146,7 @@ _SPELLINGS: dict[str, Spelling] = {
     "BatchNormNoUpdateBackward0": partial(_batch_norm, training=False),
     "CudnnBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
     "MiopenBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
+    "ConvolutionBackward0": _padded_transposed_convolution,
     "HardsigmoidBackward0": _hard_sigmoid,
     "ScaledDotProductFlashAttentionForCpuBackward0": partial(_attention, mask="attn_mask"),
     "ScaledDotProductFlashAttentionBackward0": partial(_attention, mask=None),
