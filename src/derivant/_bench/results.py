@@ -16,7 +16,7 @@ from derivant._util.text import Printed, aligned, counted, format_seconds, print
 
 FORMAT, VERSION = "derivant.bench", 1
 _IS_OURS = starts_like(rb'\{\s*"format": "%b"' % FORMAT.encode())
-_CONFIDENCE = 0.95
+_RISK = 0.05
 _NEGLIGIBLE = 1.02
 """Code layout and allocation alone move timings by this much, however many rounds are taken."""
 
@@ -55,14 +55,17 @@ def paired_ratio(times: Sequence[float], others: Sequence[float]) -> Ratio:
 
     The interval assumes nothing about the shape of the noise. Under six rounds it is unbounded.
     """
-    from scipy.stats import quantile_test
+    # `scipy.stats` is slow to import, and fails to if a framework is blocked in `sys.modules`.
+    from scipy.special import bdtr as binomial_cdf
 
-    ratios = [a / b for a, b in zip(times, others, strict=True)]
-    median = statistics.median(ratios)
-    low, high = quantile_test(ratios, q=1, p=0.5).confidence_interval(_CONFIDENCE)
-    if math.isnan(low):
+    ratios = sorted(a / b for a, b in zip(times, others, strict=True))
+    median, count = statistics.median(ratios), len(ratios)
+    # The chance that the true median lies below each of the sorted ratios.
+    below = binomial_cdf(range(count), count, 0.5)
+    rank = int((below <= _RISK / 2).sum())
+    if rank == 0:
         return Ratio(median, 0.0, math.inf)
-    return Ratio(median, float(low), float(high))
+    return Ratio(median, ratios[rank - 1], ratios[-rank])
 
 
 @dataclass(frozen=True)

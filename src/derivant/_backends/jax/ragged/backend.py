@@ -27,7 +27,7 @@ def _svd(matrix: Array, dtype: str, rank: int | None, full: bool, signs: Any) ->
     return (u, s, vh), jnp.isfinite(matrix).all()
 
 
-class _JaxSettings(NamedTuple):
+class _JaxThreadSettings(NamedTuple):
     x64: bool
     matmul_precision: Any
 
@@ -46,10 +46,10 @@ class _JaxRagged:
             raise CannotGroupError(selftest.TRANSFORMS.problem)
         if internals.is_staging() or not internals.is_eager():
             raise CannotGroupError("a JAX transform cannot follow work into it")
-        return _JaxSettings(jax.enable_x64.value, jax.default_matmul_precision.value)
+        return _JaxThreadSettings(jax.enable_x64.value, jax.default_matmul_precision.value)
 
     @contextmanager
-    def using_settings(self, settings: _JaxSettings) -> Iterator[None]:
+    def using_settings(self, settings: _JaxThreadSettings) -> Iterator[None]:
         with jax.enable_x64(settings.x64), jax.default_matmul_precision(settings.matmul_precision):
             yield
 

@@ -229,9 +229,8 @@ def _reduction_kind(call: PaddedCall) -> str:
 @_rule("reduce_sum reduce_prod reduce_and reduce_or reduce_xor argmax argmin")
 @_rule("cumsum cumprod cummax cummin cumlogsumexp")
 def _reduction(call: PaddedCall) -> Sequence[Array]:
-    return call.mask_results(
-        call.bind(call.masked_operand(0, neutral(_reduction_kind(call), call.operands[0].dtype)))
-    )
+    fill = neutral(_reduction_kind(call), call.operands[0].dtype)
+    return call.mask_results(call.bind(call.masked_operand(0, fill)))
 
 
 @_rule("reduce_max reduce_min")

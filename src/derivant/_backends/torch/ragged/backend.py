@@ -29,7 +29,7 @@ def _is_tensors_key(key: tuple[Any, ...]) -> bool:
     return isinstance(key[0], torch.Size)
 
 
-class _TorchSettings(NamedTuple):
+class _TorchThreadSettings(NamedTuple):
     grad_enabled: bool
     autocasts: tuple[tuple[str, torch.dtype], ...]
     default_device: torch.device
@@ -56,10 +56,10 @@ class _TorchRagged:
         if transform := internals.active_transform():
             raise CannotGroupError(f"{transform} cannot follow work into it")
         autocasts = tuple((kind, torch.get_autocast_dtype(kind)) for kind in autocast_devices())
-        return _TorchSettings(torch.is_grad_enabled(), autocasts, torch.get_default_device())
+        return _TorchThreadSettings(torch.is_grad_enabled(), autocasts, torch.get_default_device())
 
     @contextmanager
-    def using_settings(self, settings: _TorchSettings) -> Iterator[None]:
+    def using_settings(self, settings: _TorchThreadSettings) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(settings.grad_enabled))
             for kind, dtype in settings.autocasts:
