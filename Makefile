@@ -16,18 +16,36 @@ JAX_BACKEND := backends/test_recording backends/test_selftest operators/test_jax
 # Installs skip byte-compiling. Without a cache, each subprocess of the tests compiles the frameworks anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test downloads versions installs oldest newest-backends lint tools gpu demo bench docs
-test: lint docs oldest newest-backends
+# Installs and linters each use one core, and much of the time none.
+TOGETHER := $(MAKE) --no-print-directory --output-sync=target -j 3
+
+.PHONY: test downloads models jax-alone torch-alone sweep versions installs oldest newest-backends
+.PHONY: lint tools gpu demo bench docs
+test:
+	$(TOGETHER) lint docs .venv-newest/.installed tools jax-alone
+	$(MAKE) --no-print-directory oldest newest-backends
+
+jax-alone:
 	tests/alone/run wheel jax $(PYTHON312)
 
 # The tests that fetch pretrained models. The second follows the README in a new environment.
-downloads: .venv/.installed
+downloads:
+	$(TOGETHER) models torch-alone
+
+models: .venv/.installed
 	$(OLDEST)/$(PYTEST) -m downloads
+
+torch-alone:
 	tests/alone/run clone torch $(PYTHON)
+
+# Every operation through every feature. `oldest` runs a seeded sample.
+sweep: .venv/.installed
+	$(OLDEST)/$(PYTEST) tests/sweep --whole-sweep
 
 oldest: tools .venv/.installed
 	@$(OLDEST)/$(VERSIONS)
 	$(OLDEST)/$(PYTEST) -m "not downloads"
+	$(OLDEST)/$(PYTEST) tests/sweep
 	$(OLDEST)/$(PYTEST) tests/accelerator
 
 # A test's id names its framework, if it uses only one.

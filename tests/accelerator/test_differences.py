@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_catalogue import Cube, Model
 
 import derivant as dv
-from derivant._backends.torch.core.process_group import ProcessGroup
+from derivant._backends.torch.core.distributed import ProcessGroup
 
 aten = torch.ops.aten
 

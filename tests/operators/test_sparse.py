@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import derivant as dv
-from derivant._linear.sparsity.parts import cover
+from derivant._linear.sparsity.colouring import cover
 from derivant._operators import pattern as patterns
 from derivant._operators.tasks import Kind
 

@@ -53,7 +53,7 @@ def _up_to(structure: Any, tree: Any) -> list[Any]:
     return [leaf for key in expected for leaf in _up_to(expected[key], children[key])]
 
 
-class _Tree:
+class _HostTree:
     """Nested tuples, lists and dicts."""
 
     def __init__(self, tree: Any) -> None:
@@ -103,8 +103,8 @@ class _NumPyCore:
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, np.ndarray | np.generic | float | complex)
 
-    def flatten(self, tree: Any) -> tuple[list[Any], _Tree]:
-        return [leaf for _, leaf in _leaves(tree)], _Tree(tree)
+    def flatten(self, tree: Any) -> tuple[list[Any], _HostTree]:
+        return [leaf for _, leaf in _leaves(tree)], _HostTree(tree)
 
     def paths(self, tree: Any) -> list[str]:
         return [path for path, _ in _leaves(tree)]

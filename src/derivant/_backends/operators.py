@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from derivant._backends.arrays import Arrays
-from derivant._backends.device_group import DeviceGroup
-from derivant._backends.sharding import ShardingAdapter
+from derivant._backends.distributed import DeviceGroup, ShardingAdapter
 from derivant._ir.derivative import Derivative, Reason
 from derivant._ir.graph import Graph
 from derivant._ir.specs import Array

@@ -9,8 +9,8 @@ from typing import Any
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.devices import capacity
+from derivant._backends.distributed import ShardingAdapter
 from derivant._backends.operators import Linearization
-from derivant._backends.sharding import ShardingAdapter
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, Spec

@@ -6,17 +6,16 @@ from typing import Any, TypeVar
 
 from derivant import _backends
 from derivant._backends.core import Backend
-from derivant._backends.device_group import DeviceGroup, agree, announcing
 from derivant._backends.devices import default_budget
+from derivant._backends.distributed import DeviceGroup, agree, announcing
 from derivant._backends.numpy_check import is_host_array
 from derivant._backends.operators import Linearization
 from derivant._ir.specs import Array, is_complex
-from derivant._operators.containers import how_to_pass, refuse_iterators
-from derivant._operators.independence import require_independence
+from derivant._operators.coupling import require_independence
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix
 from derivant._operators.structure import structure_of
-from derivant._operators.trees import Leaves, take_apart
+from derivant._operators.trees import Leaves, how_to_pass, refuse_iterators, take_apart
 from derivant._util.arguments import parse_budget, require_flags
 from derivant._util.errors import BadTypeError, BadValueError, DerivantError
 

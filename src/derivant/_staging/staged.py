@@ -25,6 +25,7 @@ from derivant._staging.pipeline import Simplifier
 from derivant._staging.plan import StagingPlan
 from derivant._symbolic.rewrites import DROP, RULES
 from derivant._util.arguments import argument_names, argument_position, function_name
+from derivant._util.cache import BoundedCache
 from derivant._util.errors import BadTypeError, BadValueError, DerivantError
 from derivant._util.reachable import reachable
 from derivant._util.source import raised_at
@@ -61,7 +62,7 @@ class Staged:
         """`orders` pairs argument positions with orders. It is `None` for `simplify`."""
         self._call, self._f, self._orders = call, f, orders
         self._exact, self._native = exact, native
-        self._cache: dict[Hashable, StagedTrace] = {}
+        self._cache = BoundedCache[Hashable, StagedTrace](_MOST_TRACES)
         self._backend: Backend | None = None
         self.__wrapped__ = getattr(f, "forward", f)
         self.__name__ = function_name(f)
@@ -91,9 +92,8 @@ class Staged:
                 trace = self._cache.get(key)
                 if trace is None or not trace.expression.is_current():
                     trace = self._stage(given, args, kwargs, labels=False)
-                    if len(self._cache) >= _MOST_TRACES:
-                        self._cache.pop(next(iter(self._cache)), None)
-                    self._cache[key], self._backend = trace, backend
+                    self._cache.put(key, trace)
+                    self._backend = backend
                 return given, trace
             except Exception as error:  # with no array to go by, each framework is tried
                 first = first or error

@@ -27,6 +27,9 @@ class BoundedCache(Generic[K, V]):
     def get(self, key: K) -> V | None:
         return self._entries.get(key)
 
+    def values(self) -> list[V]:
+        return list(self._entries.values())
+
     def put(self, key: K, value: V) -> None:
         with _WRITING:
             self._entries.pop(key, None)

@@ -14,7 +14,7 @@ from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, Shape, Spec, complex_dtype, is_complex, itemsize
 from derivant._linear.constants import counting, fixed
 from derivant._linear.program import Program
-from derivant._linear.sparsity.parts import Cover, Part, cover
+from derivant._linear.sparsity.colouring import Cover, Part, cover
 from derivant._linear.steps import Use
 from derivant._operators.dense_passes import native_pass, per_sample_pass
 from derivant._operators.pattern import SPARSE_ENOUGH, Pattern, pattern_of
@@ -72,12 +72,14 @@ def candidates(
     unguarded = (
         structure.discards and structure.pure and [p.forward for p in covering.parts] == [recorded]
     )
-    candidate = _Assembler(structure, task, pattern, covering, natively or unguarded).candidate()
+    candidate = _ColourAssembler(
+        structure, task, pattern, covering, natively or unguarded
+    ).candidate()
     yield replace(candidate, route=LOOP) if natively else candidate
 
 
 @dataclass(frozen=True)
-class _Assembler:
+class _ColourAssembler:
     structure: Structure
     task: Task
     pattern: Pattern

@@ -46,7 +46,7 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
         program = program.between(program.sources, [None] * half + list(program.sinks[half:]))
     general = [step.origin for step in program.steps if isinstance(step, SecondDerivative)]
     notes = [Reason("no rule, so the framework differentiates {op}", node) for node in general[:3]]
-    assembler, weighted = _Assembler(structure, task, split is None, notes), task.weighted
+    assembler, weighted = _LaplacianAssembler(structure, task, split is None, notes), task.weighted
 
     sparse: dict[str, Callable[[], Program]] = {
         "all directions at once": partial(seeding.all_at_once, program, n, weighted, split is None)
@@ -66,7 +66,7 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
 
 
 @dataclass(frozen=True)
-class _Assembler:
+class _LaplacianAssembler:
     structure: Structure
     task: Task
     whole: bool

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from derivant._backends.jax.capture.linearize import linearize
 from derivant._backends.jax.capture.second_order import trace
-from derivant._backends.jax.core.explicit_axes import ExplicitAxes
 from derivant._backends.jax.core.mesh import MeshGroup
+from derivant._backends.jax.core.typed_axes import ExplicitAxes
 from derivant._backends.operators import Linearization, OperatorBackend, Traced
 from derivant._ir.specs import Array
 

@@ -115,7 +115,7 @@ def _is_faithful(eqn: Any) -> bool:
 
 
 @dataclass
-class _Nested:
+class _NestedLinearizer:
     """Linearises. An inner backward pass is kept verbatim, so that JAX's own rules apply twice."""
 
     call: str
@@ -148,7 +148,7 @@ def _condition(
 
 
 def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
-    linearized = _Nested(call)
+    linearized = _NestedLinearizer(call)
     selftest.JAXPRS.require(call)
     arrays = ArraysOnly(function)
     try:

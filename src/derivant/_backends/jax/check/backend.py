@@ -14,7 +14,7 @@ from derivant._backends.jax.check.harness import JaxHarness
 from derivant._backends.jax.check.intercept import intercept
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
-from derivant._backends.jax.core.explicit_axes import replicated, type_of, typed
+from derivant._backends.jax.core.typed_axes import replicated, type_of, typed
 from derivant._backends.jax.core.values import NEEDS_VALUES
 from derivant._ir.specs import Array
 

@@ -16,10 +16,10 @@ from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
 from derivant._backends.jax.core import chunk_loops, guard
 from derivant._backends.jax.core.convolution import with_channels_last
-from derivant._backends.jax.core.folding import folded
 from derivant._backends.jax.core.internals import is_tracer
-from derivant._backends.jax.core.manual_axes import alike
+from derivant._backends.jax.core.jaxprs import folded
 from derivant._backends.jax.core.mesh import MeshGroup
+from derivant._backends.jax.core.typed_axes import alike
 from derivant._backends.jax.core.values import spec_of
 from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, Spec, epsilon, with_size
@@ -28,7 +28,7 @@ _IN_BOUNDS = "promise_in_bounds"
 
 
 @dataclass(frozen=True, eq=False)
-class _Arrays:
+class _JaxArrays:
     device: Device
     device_group: MeshGroup | None = None
 
@@ -227,4 +227,6 @@ def _on(device: Any, device_group: MeshGroup | None) -> Arrays:
         stats.get("bytes_limit") if stats else None,
         device_group.size if device_group else 1,
     )
-    return _Arrays(Device(device.platform, device.device_kind, memory, True, workers), device_group)
+    return _JaxArrays(
+        Device(device.platform, device.device_kind, memory, True, workers), device_group
+    )

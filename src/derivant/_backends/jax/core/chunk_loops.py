@@ -12,7 +12,7 @@ from jax import lax
 
 from derivant._backends.arrays import Tick
 from derivant._backends.chunk_loop import ChunkLoop
-from derivant._backends.jax.core.manual_axes import alike
+from derivant._backends.jax.core.typed_axes import alike
 from derivant._ir.specs import Array
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "unique_indices": True}

@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from derivant._backends.jax.core.internals import is_tracer
-from derivant._backends.jax.core.manual_axes import alike
+from derivant._backends.jax.core.typed_axes import alike
 from derivant._ir.specs import Array
 
 

@@ -1,4 +1,4 @@
-"""Running a jaxpr one equation at a time, and opening its control flow."""
+"""Running a jaxpr one equation at a time, opening its control flow, and folding its constants."""
 
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -107,3 +107,32 @@ def open_up(
         carry, ys = flow.scan(step, start, xs, params["length"], params["reverse"])
         return [*carry, *ys]
     return None
+
+
+def folded(array: Array) -> Array | None:
+    values: dict[int, Array | None] = {}
+
+    def fold(x: Array) -> Array | None:
+        if not internals.is_tracer(x):
+            return x
+        if id(x) not in values:
+            values[id(x)] = None
+            if (constant := internals.constant_in(x)) is not None:
+                values[id(x)] = fold(constant)
+            elif making := internals.making_of(x):
+                eqn, operands, position = making
+                values[id(x)] = _partly(eqn, list(map(fold, operands)))[position]
+        return values[id(x)]
+
+    try:
+        return fold(array)
+    except RecursionError:
+        return None
+
+
+def _partly(eqn: Any, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
+    """Those results of an equation that follow from the inputs that are not `None`."""
+    if (body := internals.called(eqn)) is not None:
+        return evaluate(*internals.opened(body), inputs, _partly)
+    unknown = eqn.effects or any(x is None or internals.is_tracer(x) for x in inputs)
+    return [None] * len(eqn.outvars) if unknown else internals.bind_equation(eqn, inputs)

@@ -65,7 +65,7 @@ class MeshGroup:
         assert chunk_loop.split is not None
         size = chunk_loop.loops[chunk_loop.split].size
         each, left = divmod(size, self.size)
-        part_of_loop = partial(_Part, self.mesh, chunk_loop, chunk_loop.split)
+        part_of_loop = partial(_Share, self.mesh, chunk_loop, chunk_loop.split)
         even = part_of_loop(first=0, each=each, active=self.size)
         remainder = part_of_loop(first=size - left, each=1, active=left)
         for part in even, remainder:
@@ -76,7 +76,7 @@ class MeshGroup:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Share:
     """From `first` on, `each` indices of one loop for each of `active` devices."""
 
     mesh: Mesh

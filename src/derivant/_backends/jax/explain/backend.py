@@ -12,7 +12,7 @@ import numpy as np
 from derivant._backends.explain import ExplainBackend, ExplainRequest, Footprint, active_recorder
 from derivant._backends.jax.core import internals, markers, selftest
 from derivant._backends.jax.core.backend import CORE
-from derivant._backends.jax.core.explicit_axes import type_of
+from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES, spec_of
 from derivant._backends.jax.explain import hlo
 from derivant._backends.jax.explain.eager import record_eagerly

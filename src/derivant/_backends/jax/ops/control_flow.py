@@ -20,7 +20,7 @@ from derivant._linear.work import totals
 _GUESSED_TRIPS = 10
 
 
-class _Body(NamedTuple):
+class _BodySummary(NamedTuple):
     varying: set[int]
     """The outputs that depend, linearly, on the varying inputs."""
     zero: set[int]
@@ -30,7 +30,7 @@ class _Body(NamedTuple):
     lowered: Body
 
 
-def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _Body:
+def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _BodySummary:
     graph, _ = record(jaxpr, sorted(zero - varying))
     graph = replace(graph, inputs=tuple(graph.inputs[position] for position in sorted(varying)))
     reached = set(graph.inputs)
@@ -44,7 +44,7 @@ def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _Body:
     zeros = {position for position, value in enumerate(graph.outputs) if value in graph.zeros}
     transposable = lowered.program.obstacle_to_transposing() is None
     body = Body(lowered.program, tuple(sorted(varying)), tuple(outputs))
-    return _Body(set(outputs), zeros, *totals(lowered.program), transposable, body)
+    return _BodySummary(set(outputs), zeros, *totals(lowered.program), transposable, body)
 
 
 def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
@@ -54,7 +54,7 @@ def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
     )
 
 
-def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) -> _Body:
+def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) -> _BodySummary:
     """Inspect a loop body until it is settled which carried values vary, and which stay zero."""
     varying, zero = _classify(operands)
     carry = set(range(fixed, fixed + carried))
@@ -73,7 +73,7 @@ def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) 
 
 
 def _native(
-    call: LinearCall, body: _Body, bodies: Sequence[_Body], skipped: int, **shape: Any
+    call: LinearCall, body: _BodySummary, bodies: Sequence[_BodySummary], skipped: int, **shape: Any
 ) -> list[Linear | None]:
     """The bodies do not take the first `skipped` operands. `shape` is the rest of `Nested`."""
     op, kept = call.op, sorted(body.varying)

@@ -6,9 +6,8 @@ from typing import Any
 
 from derivant._backends.jax.core import internals
 from derivant._backends.jax.core.convolution import channels_last
-from derivant._backends.jax.core.explicit_axes import Types
 from derivant._backends.jax.core.keys import structure
-from derivant._backends.jax.core.manual_axes import varying
+from derivant._backends.jax.core.typed_axes import Types, varying
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops.solvers import with_fixed_solvers
 from derivant._backends.jax.ops.table import FACTS

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from derivant._backends.jax.core import internals
-from derivant._backends.jax.core.explicit_axes import Types, untyped
 from derivant._backends.jax.core.jaxprs import walk
+from derivant._backends.jax.core.typed_axes import Types, untyped
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops.primitive import Primitive
 from derivant._ir.derivative import Derivative, derivative_of
@@ -29,7 +29,7 @@ _MARKS = {
 
 
 @dataclass(frozen=True, eq=False)
-class _Site:
+class _EquationSite:
     eqns: tuple[Any, ...]
     """The calls that enclose an equation, outermost first, and then the equation."""
     rule: str = ""
@@ -84,7 +84,7 @@ class JaxprRecorder:
         marks |= Mark.EFFECT if eqn.effects else Mark.NONE
         varies = tuple(internals.varying_axes(var.aval) for var in eqn.invars)
         op = Primitive(eqn.primitive, eqn.params, Types.of(eqn), varies if any(varies) else ())
-        self.nodes.append(Node(op, inputs, tuple(outputs), _Site(path), marks))
+        self.nodes.append(Node(op, inputs, tuple(outputs), _EquationSite(path), marks))
         if _keeps_zeros(op) and inputs[0] in self.zeros:
             self.zeros.update(outputs)
         return outputs

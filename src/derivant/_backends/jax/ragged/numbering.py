@@ -16,8 +16,10 @@ from derivant._backends.jax.core.internals import CHECKPOINTS, CUSTOM
 from derivant._backends.jax.core.jaxprs import walk
 from derivant._backends.jax.core.keys import structure
 from derivant._backends.jax.core.values import is_floating, spec_of
-from derivant._backends.jax.ragged.rules import ELEMENTWISE, SETTINGS
-from derivant._ir.specs import itemsize
+from derivant._backends.jax.ops.primitive import Primitive
+from derivant._backends.jax.ragged.rules import SETTINGS
+from derivant._ir.operations import Call
+from derivant._ir.specs import Spec, itemsize
 
 _RULE_DEPTH = 3
 FUNCTION, JVP_RULE = "function", "rule"
@@ -181,7 +183,7 @@ class NumberedJaxpr:
         name, params = eqn.primitive.name, eqn.params
         outputs = tuple(self._add_value(var.aval) for var in eqn.outvars)
         equation = NumberedEquation(eqn, call_site, tuple(inputs), outputs)
-        equation.elementwise = name in ELEMENTWISE
+        equation.elementwise = Primitive(eqn.primitive, params).facts.elementwise
         for key in SETTINGS.get(name, ()):
             setting = np.asarray(params[key])
             slots = self._add_numbers(setting.ravel().tolist(), are_sizes=key == "length")
@@ -228,17 +230,16 @@ class NumberedJaxpr:
         return True
 
     def _work(self, equation: NumberedEquation, trips: Sequence[int]) -> WorkTerm:
-        name, params, inputs = equation.name, equation.eqn.params, equation.inputs
-        result = [*trips, *self.slots[equation.outputs[0]]]
-        if name == "dot_general":
-            (summed_axes, _), _ = params["dimension_numbers"]
-            return WorkTerm(True, [*result, *(self.slots[inputs[0]][i] for i in summed_axes)])
-        if name == "conv_general_dilated":
-            _, *summed_axes = params["dimension_numbers"].rhs_spec
-            return WorkTerm(True, [*result, *(self.slots[inputs[1]][i] for i in summed_axes)])
-        if name.startswith(("reduce", "arg")):
-            return WorkTerm(False, [*trips, *self.slots[inputs[0]]])
-        return WorkTerm(False, result)
+        op = Primitive(equation.eqn.primitive, equation.eqn.params)
+        # The facts only pick sizes out of shapes, so slots can stand in for the sizes.
+        inputs, outputs = (
+            [Spec(tuple(self.slots[value]), "") for value in values]
+            for values in (equation.inputs, equation.outputs)
+        )
+        if op.facts.multiply_adds is not None:
+            return WorkTerm(True, [*trips, *op.facts.multiply_adds(Call(op, inputs, outputs))])
+        largest = inputs[0] if equation.name.startswith(("reduce", "arg")) else outputs[0]
+        return WorkTerm(False, [*trips, *largest.shape])
 
 
 def _control_flow(eqn: Any) -> tuple[Sequence[Any], Hashable]:

@@ -24,22 +24,12 @@ from derivant._backends.jax.ragged.masks import (
     window,
 )
 from derivant._backends.ragged import CannotGroupError
-from derivant._ir.functions import FUNCTIONS
 from derivant._ir.specs import Array
 
 MaskingRule = Callable[[PaddedCall], Sequence[Array]]
 RULES: dict[str, MaskingRule] = {}
 SETTINGS: dict[str, tuple[str, ...]] = {"scan": ("length",)}
 """The integer parameters that may change with a size. Any other must be the same for all items."""
-ELEMENTWISE = {
-    *FUNCTIONS,
-    *("add_any", "integer_pow", "square", "cbrt", "exp2", "rem", "floor", "ceil", "round", "clamp"),
-    *("select_n", "convert_element_type", "reduce_precision", "stop_gradient", "copy", "name"),
-    *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("population_count", "clz", "is_finite", "nextafter", "real", "imag", "conj", "complex"),
-    *("lgamma", "digamma", "polygamma", "igamma", "igammac", "zeta", "erf_inv", "eq_to", "lt_to"),
-    *("le_to", "bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "one_minus_square"),
-}
 _MODES = lax.GatherScatterMode
 _UNSORTED = {"indices_are_sorted": False, "unique_indices": False}
 

@@ -3,8 +3,7 @@
 from derivant._backends.operators import OperatorBackend
 from derivant._backends.torch.capture.linearize import linearize
 from derivant._backends.torch.capture.second_order import trace
-from derivant._backends.torch.core.process_group import ProcessGroup
-from derivant._backends.torch.core.sharding import sharding_adapter
+from derivant._backends.torch.core.distributed import ProcessGroup, sharding_adapter
 
 
 class _TorchOperators:

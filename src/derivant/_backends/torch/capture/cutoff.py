@@ -79,7 +79,7 @@ class Cutoffs:
     @contextmanager
     def following(self) -> Iterator[None]:
         """For a backward pass."""
-        with _Methods(self._method), internals.Operators(self._operator, _run):
+        with _CutoffMode(self._method), internals.Operators(self._operator, _run):
             yield
 
     @contextmanager
@@ -183,7 +183,7 @@ class Cutoffs:
         return cut if tensor.is_leaf and not any(is_alias(tensor, x) for x in leaves) else None
 
 
-class _Methods(TorchFunctionMode):
+class _CutoffMode(TorchFunctionMode):
     def __init__(self, note: Callable[[str, Sequence[Any]], None]) -> None:
         super().__init__()
         self._note = note

@@ -98,7 +98,7 @@ class Recorder:
             internals.Operators(self._handle) if backward or self._sees_forward else nullcontext()
         )
         try:
-            with _Methods(self, inner), operators:
+            with _RecorderMode(self, inner), operators:
                 yield
         finally:
             self._base = None
@@ -354,7 +354,7 @@ def _operator(
     return Operator.of(func, given)
 
 
-class _Methods(TorchFunctionMode):
+class _RecorderMode(TorchFunctionMode):
     def __init__(self, recorder: Recorder, inner: InnerPasses | None) -> None:
         super().__init__()
         self.recorder, self._inner = recorder, inner

@@ -15,9 +15,9 @@ from derivant._backends.arrays import Arrays, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
 from derivant._backends.torch.core import chunk_loops, reads
+from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.einsum import einsum
 from derivant._backends.torch.core.precision import product_dtype
-from derivant._backends.torch.core.process_group import ProcessGroup
 from derivant._backends.torch.core.quiet import quiet
 from derivant._backends.torch.core.tensors import device_of, spec_of
 from derivant._ir.specs import Array, Shape, Spec, epsilon, with_size
@@ -48,7 +48,7 @@ def vmap(
 
 
 @dataclass(frozen=True, eq=False)
-class _Arrays:
+class _TorchArrays:
     device: Device
     place: torch.device
     device_group: ProcessGroup | None = None
@@ -239,7 +239,7 @@ def _on(place: torch.device, device_group: ProcessGroup | None) -> Arrays:
     if place.type == "cuda":
         properties = torch.cuda.get_device_properties(place)
         name, memory = properties.name, properties.total_memory
-    return _Arrays(
+    return _TorchArrays(
         Device(place.type, name, memory, False, device_group.size if device_group else 1),
         place,
         device_group,

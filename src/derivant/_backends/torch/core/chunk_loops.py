@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from derivant._backends.arrays import Tick
 from derivant._backends.chunk_loop import ChunkLoop
+from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.precision import full_precision
-from derivant._backends.torch.core.process_group import ProcessGroup
 from derivant._util.errors import BadStateError
 
 

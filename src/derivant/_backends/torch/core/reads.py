@@ -14,13 +14,13 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class _Thread(threading.local):
+class _Assumptions(threading.local):
     assumed: list[Tensor] | None = None
     """The tests that have been taken to pass. `None` while each is read."""
     is_retrying = False
 
 
-_thread = _Thread()
+_thread = _Assumptions()
 
 
 def attempt() -> object | None:

@@ -57,7 +57,7 @@ def template(argument: Any, arrays: list[Any], kind: type = Tensor) -> Any:
     return argument
 
 
-class _Arguments(dict[str, Any]):
+class _ByName(dict[str, Any]):
     """Overloads differ in their arguments, so one that an overload lacks reads as `None`."""
 
     def __missing__(self, name: str) -> None:
@@ -118,7 +118,7 @@ class Operator(NamedTuple):
         return {name: _fill(argument, inputs) for name, argument in self.bound}
 
     def arguments(self, inputs: Sequence[Any]) -> Mapping[str, Any]:
-        return _Arguments(internals.schema(self.func).defaults | self._filled(inputs))
+        return _ByName(internals.schema(self.func).defaults | self._filled(inputs))
 
     def setting(self, name: str) -> Any:
         """An argument that is not an input."""

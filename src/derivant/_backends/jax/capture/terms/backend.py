@@ -14,7 +14,7 @@ from jax import lax
 from derivant._backends.jax.capture.terms.lift import lift
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
-from derivant._backends.jax.core.explicit_axes import type_of
+from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
 from derivant._backends.staging import Flat, StagingBackend, UntraceableError
 from derivant._ir.specs import Array, Spec, is_complex, is_inexact

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from derivant._backends.staging import Flat, StagingBackend
 from derivant._ir.terms import Expression, in_order
+from derivant._util.cache import BoundedCache
 from derivant._util.text import first_line
+
+_MOST_SHAPES = 64
 
 
 class _Mapped:
@@ -24,17 +27,16 @@ class _Mapped:
     ) -> None:
         self._staging, self._count, self._call, self._native = staging, count, call, native
         self._scalar = staging.compiled(expression, like, native=False)
-        self._programs: dict[Hashable, Flat] = {}
+        self._programs = BoundedCache[Hashable, Flat](_MOST_SHAPES)
 
     def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
         key = tuple(x.shape for x in arrays[: self._count])
         if not any(key):
             return self._scalar(*arrays)
-        if key not in self._programs:
-            if len(self._programs) >= 64:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = self._program(arrays)
-        return self._programs[key](*arrays)
+        if (program := self._programs.get(key)) is None:
+            program = self._program(arrays)
+            self._programs.put(key, program)
+        return program(*arrays)
 
     def _mapped(self, mapper: Callable[..., Flat], *arrays: Tensor) -> list[Tensor]:
         shape = torch.broadcast_tensors(*arrays[: self._count])[0].shape

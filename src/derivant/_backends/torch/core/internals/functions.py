@@ -36,7 +36,7 @@ _READ_BY_APPLY = (
 _ABSENT = object()
 
 
-class _Thread(threading.local):
+class _Listening(threading.local):
     listeners: tuple[ApplyListener, ...] = ()
     applying: type | None = None
     """The function that PyTorch is really applying, which the listeners have heard of."""
@@ -46,7 +46,7 @@ class _Thread(threading.local):
     """The function that `apply` is to take for `_HandOver`."""
 
 
-_thread = _Thread()
+_thread = _Listening()
 
 
 def real_apply(cls: type) -> Callable[..., Any]:

@@ -94,11 +94,11 @@ class _Copies:
     manual_seed = manual_seed_all
 
 
-class _Thread(threading.local):
+class _PrivateGenerators(threading.local):
     copies: _Copies | None = None
 
 
-_thread = _Thread()
+_thread = _PrivateGenerators()
 
 
 class Deferring:

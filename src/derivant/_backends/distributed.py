@@ -1,10 +1,10 @@
-"""Devices or processes that share chunk loops, and making sure that they do the same thing."""
+"""Devices or processes that share chunk loops, and the sharded arrays that they hold."""
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -77,3 +77,30 @@ def announcing(device_group: DeviceGroup | None) -> Iterator[None]:
         if device_group is not None and not isinstance(error, DisagreementError):
             _exchange(device_group, described(error), failed=True)
         raise
+
+
+T = TypeVar("T")
+
+
+class ShardingAdapter:
+    """This one changes nothing."""
+
+    def ours(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function of ours on the user's arrays, and give the user its result."""
+        given = self.inward(args)
+        with self.inside():
+            result = function(*given)
+        return self.outward(result)
+
+    def inside(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def inward(self, tree: T) -> T:
+        return tree
+
+    def outward(self, tree: T) -> T:
+        return tree
+
+    def theirs(self, function: Callable[[Sequence[Array]], T], inputs: Sequence[Array]) -> T:
+        """From inside, call the user's function at a point like x."""
+        return function(inputs)

@@ -1,7 +1,11 @@
-"""Meshes with explicit axes, on which an array's type says how it is sharded.
+"""Mesh axes that are part of an array's type.
 
-Such types forbid most gathers and reshapes. So `f` runs as it was written, and the operator on the
-same mesh with its axes made automatic. No data moves in between.
+Inside `shard_map`, an array's type says along which axes of the mesh it varies. JAX makes types
+agree in its functions, but not in primitives, carries, branches or tangents.
+
+On a mesh with explicit axes, the type says how the array is sharded. Such types forbid most gathers
+and reshapes. So `f` runs as it was written, and the operator on the same mesh with its axes made
+automatic. No data moves in between.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +16,28 @@ import jax
 from jax.sharding import AxisType, NamedSharding, get_abstract_mesh, reshard, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
+from derivant._backends.distributed import ShardingAdapter
 from derivant._backends.jax.core import internals
-from derivant._backends.sharding import ShardingAdapter
 from derivant._ir.specs import Array
+
+
+def axes_of(*arrays: Any) -> frozenset[Any]:
+    return frozenset().union(*(internals.varying_axes(jax.typeof(x)) for x in arrays))
+
+
+def varying(x: Array, axes: frozenset[Any]) -> Array:
+    if not axes or x.dtype == jax.dtypes.float0 or not (missing := axes - axes_of(x)):
+        return x
+    return jax.lax.pcast(x, tuple(missing), to="varying")
+
+
+def alike(arrays: Sequence[Array], *others: Array) -> list[Array]:
+    """`arrays`, each varying wherever any of them or of `others` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return list(arrays)
+    axes = axes_of(*arrays, *others)
+    return [varying(x, axes) for x in arrays]
+
 
 T = TypeVar("T")
 _PLACEMENTS = ("sharding", "out_sharding")
