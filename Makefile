@@ -16,21 +16,20 @@ JAX_BACKEND := backends/test_recording backends/test_selftest operators/test_jax
 # Installs skip byte-compiling. Without a cache, each subprocess of the tests compiles the frameworks anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Installs and linters each use one core, and much of the time none.
+# An install mostly waits for its downloads, so tests run beside it.
 TOGETHER := $(MAKE) --no-print-directory --output-sync=target -j 3
 
 .PHONY: test downloads models jax-alone torch-alone sweep versions installs oldest newest-backends
 .PHONY: lint tools gpu demo bench docs
 test:
-	$(TOGETHER) lint docs .venv-newest/.installed tools jax-alone
-	$(MAKE) --no-print-directory oldest newest-backends
+	$(TOGETHER) .venv-newest/.installed lint docs jax-alone oldest
+	$(MAKE) --no-print-directory newest-backends
 
 jax-alone:
 	tests/alone/run wheel jax $(PYTHON312)
 
 # The tests that fetch pretrained models. The second follows the README in a new environment.
-downloads:
-	$(TOGETHER) models torch-alone
+downloads: models torch-alone
 
 models: .venv/.installed
 	$(OLDEST)/$(PYTEST) -m downloads

@@ -40,7 +40,7 @@ class Source(NamedTuple):
     """Whether the graph shows an unweighted sum over the batch."""
 
 
-def doubt(structure: Structure, forward: bool) -> Source | None:
+def doubt_of(structure: Structure, forward: bool) -> Source | None:
     """Why the graph, in this mode, does not prove that samples are independent, if it does not."""
     layout, program = structure.layout, structure.program(forward)
     if layout.samples == 1 or layout.is_empty:
@@ -60,9 +60,9 @@ def doubt(structure: Structure, forward: bool) -> Source | None:
     return next(iter(guesses), None)
 
 
-def suspect(structure: Structure) -> Source | None:
+def suspect_of(structure: Structure) -> Source | None:
     """The likeliest source, by the graph alone."""
-    return doubt(structure, _has_forward_mode(structure))
+    return doubt_of(structure, _has_forward_mode(structure))
 
 
 def locate(structure: Structure, slots: Sequence[Array]) -> Source | None:
@@ -83,7 +83,7 @@ def locate(structure: Structure, slots: Sequence[Array]) -> Source | None:
         (fate,) = per_sample(program.between(program.sources, step.outputs), count).fates
         if isinstance(fate, Lost | Pooled):
             return Source(Reason(_MOVED, fate.origin))
-    return suspect(structure)
+    return suspect_of(structure)
 
 
 def advice(source: Source, graph: Graph | None) -> str:
@@ -170,7 +170,7 @@ _NEED = "batched=True needs independent samples, but one sample's output depends
 
 
 def require_independence(structure: Structure, linearization: Linearization, call: str) -> None:
-    doubt = structure.remember("doubt", lambda: doubt(structure, structure.forward))
+    doubt = structure.remember("doubt", lambda: doubt_of(structure, structure.forward))
     if doubt is None:
         return
     xp, graph, line = structure.xp, linearization.graph, calling_line()
@@ -188,7 +188,7 @@ def require_independence(structure: Structure, linearization: Linearization, cal
             xp.require(measure(slots), lambda size: error(locate(structure, slots) or doubt, size))
             return
         # A traced test outlives this call, so its error must not hold this call's arrays.
-        suspect = structure.remember("suspect", lambda: suspect(structure)) or doubt
+        suspect = structure.remember("suspect", lambda: suspect_of(structure)) or doubt
         if doubt.plain:
             raise error(suspect, None)
         xp.require(measure(slots), partial(error, suspect))
