@@ -39,7 +39,13 @@ def test_its_record_changes_the_route_and_no_number(kit, described, monkeypatch)
     close(kit.numpy(dv.jacobian(softplus, x).diagonal()), first)
     close(kit.numpy(dv.laplacian(softplus, x).laplacian), second)
 
-    # Taylor mode may follow a mask only with an operation whose slope is known to be bounded.
-    third = dv.derivative(lambda t: softplus(kit.relu(t)), 3)
-    close(kit.numpy(third(x)), np.where(kit.numpy(x) > 0, second * (1 - 2 * first), 0))
-    assert third.plan(x).route.startswith("Taylor mode" if described else "reverse mode")
+    # Taylor mode may take a root only of what is known to drop no entries.
+    root = dv.derivative(lambda t: kit.xp.sqrt(softplus(t)), 3)
+    y, third = np.logaddexp(0, kit.numpy(x)), second * (1 - 2 * first)
+    wanted = third / 2 / y**0.5 - 3 * first * second / 4 / y**1.5 + 3 * first**3 / 8 / y**2.5
+    close(kit.numpy(root(x)), wanted)
+    assert root.plan(x).route.startswith("Taylor mode" if described else "reverse mode")
+
+
+def test_every_torch_record_names_an_operator():
+    assert [name for name in TORCH_FACTS.entries if not hasattr(torch.ops.aten, name)] == []

@@ -261,3 +261,24 @@ def test_weights_may_be_lists_and_numbers(kit):
     total = lambda weights: dv.laplacian(f, (kit.array(x), kit.array(t)), weights=weights).laplacian
     close(kit.numpy(total(([0, 1], 0.1))), 6 * x[1] + 0.6 * t, 1e-14)
     close(kit.numpy(kit.grad(lambda w: total(([0.5, w], 0)), kit.array(2.0))), 6 * x[1])
+
+
+def test_a_jitted_jax_laplacian_survives_a_fill_that_overflows():
+    mask, x = np.array([False, True]), jnp.array([0.3, 0.5])
+    f = lambda x: jnp.exp(-jnp.exp(jnp.where(mask, 1e9, x))).sum()
+    e = np.exp(0.3)
+    close(jax.jit(lambda x: dv.laplacian(f, x).laplacian)(x), (e * e - e) * np.exp(-e))
+
+
+def test_a_torch_distance_has_no_laplacian_at_zero():
+    centre = torch.tensor([1.0, 2.0, 2.0], dtype=torch.float64)
+    laplacian = lambda x: dv.laplacian(lambda x: torch.dist(x, centre), x).laplacian
+    close(laplacian(0 * centre).numpy(), 2 / 3)
+    assert not laplacian(centre).isfinite()
+
+
+@pytest.mark.parametrize("operator", [dv.jacobian, dv.laplacian])
+def test_every_torch_operator_names_batch_normalisation(operator):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Tanh())
+    with pytest.raises(dv.CoupledBatchError, match="evaluation mode"):
+        operator(model, torch.randn(4, 2), batched=True)

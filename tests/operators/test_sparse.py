@@ -134,6 +134,7 @@ BLOCKWISE = {
     "solve": (TORCH, lambda x: torch.linalg.solve(systems(x), x.sin())),
     "solve for vectors": (TORCH, lambda x: torch.linalg.solve(systems(x), x[:, 0].sin())),
     "cholesky": (TORCH, lambda x: torch.linalg.cholesky(systems(x @ x.mT))),
+    "cholesky_solve": (TORCH, lambda x: torch.cholesky_solve(x.sin(), systems(x).tril())),
     "matrix_exp": (TORCH, lambda x: torch.linalg.matrix_exp(x * torch.arange(12)[:, None, None])),
     "JAX cross": (JAX, lambda x: jnp.cross(x[:, 0], jnp.sin(x[:, 1]))),
     "JAX inv": (JAX, lambda x: jnp.linalg.inv(systems(x))),

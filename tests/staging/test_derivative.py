@@ -16,6 +16,7 @@ from oracles import close
 from torch import nn
 
 import derivant as dv
+from derivant._backends.torch.ops.matrix_functions import determinant
 
 UNSHRUNK = [Phase.generate]
 
@@ -178,10 +179,16 @@ DROPPED = {
     "guard, at a pole": lambda kit, v: kit.xp.arccos(kit.xp.where(v < 1, v, 1.0)),
     "underflow": lambda kit, v: kit.xp.sqrt(kit.xp.exp(kit.xp.where(v > 1, v, -1e9))),
     "infinite fill": lambda kit, v: kit.xp.exp(-(kit.xp.where(v > 1, v, np.inf) ** 2)),
+    "overflow": lambda kit, v: 1 / (1 + kit.xp.exp(kit.xp.where(v > 1, v, 1e9))),
+    "log of an underflow": lambda kit, v: kit.xp.exp(
+        kit.xp.log(kit.xp.exp(kit.xp.where(v > 1, v, -1e9)) + 1e-300)
+    ),
     "atan2": lambda kit, v: kit.xp.arctan2(kit.relu(v - 1), kit.relu(v - 1) ** 2),
 }
 DROPPED_IN_ONE = {
     "softshrink": (TORCH, lambda v: nn.functional.softshrink(v, 1.0).sqrt()),
+    "masked_fill": (TORCH, lambda v: 1 / (1 + v.masked_fill(v < 1, 1e9).exp())),
+    "masked row": (TORCH, lambda v: v.masked_fill(v < 1, -np.inf)[:, None].logsumexp(1).exp()),
     "lgamma": (TORCH, lambda v: (-torch.lgamma(torch.relu(v - 1))).exp()),
     "written row": (TORCH, lambda v: v.clone().index_fill_(0, torch.tensor([0]), 0).sqrt()),
     "cbrt": (JAX, lambda v: jnp.cbrt(jax.nn.relu(v - 1))),
@@ -212,6 +219,68 @@ def test_entries_that_reverse_mode_drops(kit, name):
 @pytest.mark.parametrize("name", DROPPED_IN_ONE)
 def test_entries_that_one_framework_drops(name):
     assert_as_by_reverse_mode(*DROPPED_IN_ONE[name])
+
+
+class KeptSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 3 * x * x
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slope
+
+
+class OnceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, g):
+        return 3 * g * ctx.saved_tensors[0] ** 2
+
+
+@pytest.mark.parametrize("cube", [KeptSlope.apply, OnceOnly.apply], ids=["kept", "once"])
+def test_a_derivative_that_torch_would_lose_is_refused(cube):
+    x, w = TORCH.array(2.0), TORCH.array(1.0).requires_grad_()
+    with pytest.raises(dv.DerivantError, match="cannot be differentiated"):
+        dv.derivative(lambda x: cube(x) + x**2, 2)(x)
+    first = dv.derivative(lambda x: cube(w * x))(x)
+    assert first == 12
+    with pytest.raises(dv.DerivantError, match="cannot be differentiated"):
+        first.backward()
+    # Its first derivative is all that the weight needs here.
+    second = dv.derivative(lambda x: cube(w) * x**2, 2)(x)
+    assert (second, *torch.autograd.grad(second, w)) == (2, 6)
+
+
+def test_a_gradient_without_a_graph_is_refused_in_torch():
+    with pytest.raises(dv.DerivantError, match="without create_graph=True"):
+        dv.derivative(lambda x: torch.autograd.grad(x**4, x)[0] + x)(TORCH.array(2.0))
+
+
+def test_looking_for_lost_derivatives_has_no_effect_in_torch():
+    calls = TORCH.array(0.0)
+
+    def f(x):
+        calls.add_(1)
+        return x.detach() * x**2
+
+    assert dv.derivative(f, 2).plan(TORCH.array(2.0)).after and calls == 0
+
+
+def test_a_determinant_of_fourth_order_gives_no_silent_zero():
+    t = TORCH.array(0.0).requires_grad_()
+    y, derivatives = determinant(t * torch.eye(4)), []
+    for _ in range(4):
+        derivatives += torch.autograd.grad(
+            derivatives[-1] if derivatives else y, t, create_graph=True
+        )
+    assert derivatives[:3] == [0, 0, 0] and derivatives[3].isnan()  # it is 24
 
 
 def test_an_unknown_operation_may_drop_its_own_infinity():

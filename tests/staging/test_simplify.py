@@ -401,3 +401,12 @@ def test_labels_stay_text_in_formulas(kit):
     shown = dv.formula(lambda x: dv.label(x + 1, "$\\input{a}<b>\x1b") * x, kit.array(1.0))
     assert "\x1b" not in str(shown)
     assert r"\mathrm{\$\backslash input\{a\}\lt b\gt \backslash x1b}" in shown.latex()
+
+
+def test_torch_dropout_draws_in_the_order_of_its_inputs_layout():
+    f, x = lambda x: torch.nn.functional.dropout(x.T, 0.5), torch.ones(4, 6)
+    masks = []
+    for function in f, dv.simplify(f, exact=True):
+        torch.manual_seed(0)
+        masks.append(function(x))
+    assert torch.equal(*masks)

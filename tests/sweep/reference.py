@@ -93,6 +93,9 @@ class Expected(NamedTuple):
             return bool(is_near(actual, self.differences, _DIFFERENCES).all())
         defined = np.isfinite(self.reverse)
         right = is_near(actual, self.reverse, _ROUNDING)
+        if defined.ndim == 2:
+            # An infinite entry spoils its column in reverse mode, and its row in forward mode.
+            right |= np.isnan(actual) & ~defined.all(1, keepdims=True) & defined.any()
         excused = ~np.isfinite(actual)
         if self.differences is not None:
             excused |= is_near(actual, self.differences, _DIFFERENCES)

@@ -47,8 +47,12 @@ class Trials:
             )
             if not excused:
                 self.faults.append(f"{name} is refused: {message}")
-        except Exception:  # whatever it is, a user would meet it raw
-            self.faults.append(f"{name} raises {traceback.format_exc(-3)}")
+        except Exception as error:  # whatever it is, a user would meet it raw
+            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+            is_ours = any(file.startswith(dv.__path__[0]) for file in files)
+            # The user's own backward pass may raise where plain reverse mode does too.
+            if is_ours or expected.reverse is not None:
+                self.faults.append(f"{name} raises {traceback.format_exc(-3)}")
 
     def _evaluate(self, function, *arrays):
         return evaluated(self.kit, function)(*arrays)

@@ -10,6 +10,14 @@ from derivant._util.source import Line
 
 Flat = Callable[..., Sequence[Array]]
 """Takes arrays, and gives a list of arrays."""
+Orders = Sequence[tuple[int, int]]
+"""Pairs of an input's position and an order, applied in turn."""
+Guard = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
+"""From one call's arguments and results, to results that refuse any derivative that is lost."""
+
+
+def unguarded(arrays: Sequence[Array], results: Sequence[Array]) -> Sequence[Array]:
+    return results
 
 
 class UntraceableError(BadStateError):
@@ -42,6 +50,17 @@ class StagingBackend(Protocol):
         smooth: bool = False,
     ) -> Expression:
         """This has no effects. If `smooth`, operations are chosen for their higher derivatives."""
+
+    def guard(
+        self,
+        function: Flat,
+        traced: Expression,
+        like: Sequence[Array],
+        orders: Orders,
+        call: str,
+        reachable: Mapping[str, Any],
+    ) -> Guard:
+        """Raises if the framework would silently lose a derivative that these orders need."""
 
     def runner(self, expression: Expression, like: Sequence[Array]) -> Flat:
         """The operations one by one, which can be traced again."""

@@ -31,6 +31,10 @@ class Site(Protocol):
     def scope(self) -> str: ...
 
     @property
+    def layer(self) -> str:
+        """The kind of the innermost module, as far as the framework tells."""
+
+    @property
     def rule(self) -> str:
         """The derivative rule that ran a backward operation, where the framework names it."""
 

@@ -1,7 +1,7 @@
 """A framework's operations, and the one record of what is known about each.
 
-Every pass reads an operation's `Facts`, and none goes by its name. Each back end keeps its records
-in a `FactTable`, in its `ops/` folder.
+Every pass reads an operation's `Facts`. Each back end keeps its records in a `FactTable`, in its
+`ops/` folder.
 """
 
 from __future__ import annotations
@@ -38,7 +38,10 @@ class Facts:
     sums: bool = False
     """Whether it is a sum or a mean over axes, and so keeps the sign of its operand."""
     apart: Callable[[Any], Sequence[Labels] | None] | None = None
-    """From a `Call` to the axes that it keeps apart. An elementwise operation needs none."""
+    """From a `Call` to the axes that it keeps apart, labelled as in `axes.py`.
+
+    They give sparsity, and chunks of samples. An elementwise operation needs none.
+    """
 
     linear_in: tuple[Group, ...] = ()
     """It is linear in each of these groups of arguments, while the others are held."""
@@ -80,6 +83,11 @@ class Facts:
 
 
 UNKNOWN = Facts()
+
+
+def is_extreme(fill: complex) -> bool:
+    """Whether a mask's fill, such as -1e9, may make even a `bounded` operation overflow."""
+    return not abs(fill) <= 30
 
 
 class LinearPart(NamedTuple):

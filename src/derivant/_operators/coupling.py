@@ -30,7 +30,7 @@ _MIXED = "the samples are mixed by the operation whose derivative is {op}"
 _MOVED = "the samples are first moved or mixed by the operation whose derivative is {op}"
 _REDUCED = "the samples are mixed by a reduction over the batch, whose derivative is {op}"
 _ONE_NUMBER = "the samples are mixed by a reduction to one number, whose derivative is {op}"
-_BATCH_NORM_MODULE = re.compile(r"batch_?norm(_\d+)?$", re.IGNORECASE)
+_BATCH_NORM_MODULE = re.compile(r"batch_?norm(_\d+|\dd)?$", re.IGNORECASE)
 _WHOLE_BATCH = "leave out batched=True to get the Jacobian of the whole batch."
 
 
@@ -127,9 +127,9 @@ def _is_sum(step: Step) -> bool:
 
 
 def _is_batch_norm(node: Node) -> bool:
-    """PyTorch has operators for it. In JAX only the innermost module's name tells."""
-    scope = "" if node.site is None else node.site.scope
-    return "batch_norm" in node.op.name or _BATCH_NORM_MODULE.search(scope) is not None
+    """Where it runs as elementary operations, only the innermost module tells."""
+    layer = "" if node.site is None else node.site.layer
+    return "batch_norm" in node.op.name or _BATCH_NORM_MODULE.search(layer) is not None
 
 
 def _first_meeting(

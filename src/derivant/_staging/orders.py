@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from derivant._backends.staging import Flat
+from derivant._backends.staging import Flat, Orders
 from derivant._ir.specs import Array, is_inexact
 from derivant._ir.terms import Expression, Term, called, number_in
 from derivant._staging.pipeline import Simplifier
@@ -15,8 +15,6 @@ from derivant._util.errors import BadStateError, DerivantError
 from derivant._util.source import calling_line
 from derivant._util.text import described
 
-Orders = Sequence[tuple[int, int]]
-"""Pairs of an input's position and an order, applied in turn."""
 TAYLOR, NESTED = "Taylor mode", "reverse mode, simplified between orders"
 _MOST_NESTED = 2
 """Above this order, reverse mode is not tried unless Taylor mode cannot be used."""

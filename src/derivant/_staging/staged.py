@@ -8,7 +8,7 @@ import numpy as np
 
 from derivant._backends import candidates, for_staging
 from derivant._backends.core import Backend
-from derivant._backends.staging import Flat
+from derivant._backends.staging import Flat, Guard, unguarded
 from derivant._ir.specs import Array, is_real
 from derivant._ir.terms import Expression
 from derivant._staging.arguments import (
@@ -44,6 +44,7 @@ class StagedTrace:
     """Of the outputs."""
     rebuild: Callable[[Sequence[Array]], Any]
     constants: dict[int, str]
+    guard: Guard
     run: Flat | None = None
 
 
@@ -73,7 +74,7 @@ class Staged:
             trace.run = self._compiled(given, trace.expression)
         if len(given.points) > 1:
             self._require_broadcast(given.arrays[: len(given.points)])
-        return trace.rebuild(trace.run(*given.arrays))
+        return trace.rebuild(trace.guard(given.arrays, trace.run(*given.arrays)))
 
     def plan(self, *args: Any, **kwargs: Any) -> StagingPlan:
         """The operation counts before and after, and the rules that were applied."""
@@ -154,9 +155,11 @@ class Staged:
                 "write f for one point, as in lambda x, t: net(stack([x, t])).",
             ) from error
         simplifier, route = Simplifier(staging, like, self._exact, labels), ""
+        guard: Guard = unguarded
         if orders is None:
             simple = simplifier(traced)
         else:
+            guard = staging.guard(flat, traced, like, orders, self._call, reached)
             simple, simplifier, route = differentiate(traced, orders, simplifier, self._call)
         if not labels:
             simple = simplifier.precomputed(simple)
@@ -166,7 +169,7 @@ class Staged:
         inputs = ["x"] if inputs == ["args[0]"] else inputs
         constants = {id(value): name for name, value in reversed(list(closed_over))}
         simple = replace(simple, is_current=traced.is_current)
-        return StagedTrace(simple, plan, inputs, results.paths, results.rebuild, constants)
+        return StagedTrace(simple, plan, inputs, results.paths, results.rebuild, constants, guard)
 
     def _input(self, given: TracedArguments, wrt: int, names: Sequence[str]) -> int:
         position = argument_position(self._call, "wrt", wrt, len(names))

@@ -9,6 +9,7 @@ from enum import IntEnum
 from math import isfinite
 
 from derivant._ir.functions import FUNCTIONS
+from derivant._ir.operations import is_extreme
 from derivant._ir.specs import is_complex, is_inexact
 from derivant._ir.terms import Expression, Term, number_in
 from derivant._symbolic.builder import TermBuilder
@@ -37,7 +38,7 @@ _REGULAR_FROM = {
 
 
 def why_modes_may_differ(expression: Expression, variable: Term) -> str | None:
-    moving, dropped, infinite = {variable}, set[Term](), set[Term]()
+    moving, dropped, extreme = {variable}, set[Term](), set[Term]()
     signs: dict[Term, _Sign] = {}
     for term in expression.terms:
         signs[term] = _sign(term, [signs[x] for x in term.args])
@@ -45,18 +46,23 @@ def why_modes_may_differ(expression: Expression, variable: Term) -> str | None:
             continue
         moving.add(term)
         name = term.attr.name if term.op == "call" else term.op
+        if term.op == "call" and not term.attr.forward:
+            return f"`{name}` has no forward mode"
         if _is_singular_where_dropped(term, dropped, signs):
             return f"`{name}` may have an infinite slope at entries that reverse mode drops"
-        if _drops(term, moving) or not dropped.isdisjoint(term.args):
+        # A mask may also fill in an infinity, or what becomes one, as in exp(where(m, x, 1e9)).
+        if not extreme.isdisjoint(term.args):
+            if not _only_carries(term, moving):
+                return f"`{name}` may overflow at entries that reverse mode drops"
+            extreme.add(term)
+        if _drops(term, moving):
             dropped.add(term)
-        # A mask may also fill in an infinity, as in exp(-where(mask, r, inf) ** 2).
-        if not infinite.isdisjoint(term.args):
-            if term.op in ("mul", "power") and moving.issuperset(term.args):
-                return f"`{name}` may read an infinity at entries that reverse mode drops"
-            if term.op in (*_LINEAR, "mul", "div") or (term.op == "call" and term.attr.linear):
-                infinite.add(term)
-        if term in dropped and _has_infinite_operand(term):
-            infinite.add(term)
+            if _has_extreme_fill(term):
+                extreme.add(term)
+        elif not dropped.isdisjoint(term.args):
+            dropped.add(term)
+            if any(_is_infinite(number_in(x)) for x in term.args):
+                extreme.add(term)
     return None
 
 
@@ -76,11 +82,30 @@ def _drops(term: Term, moving: set[Term]) -> bool:
     return term.attr.facts.drops or fills or not all(x.spec.size for x in term.args)
 
 
-def _has_infinite_operand(term: Term) -> bool:
-    numbers = [number_in(x) for x in term.args]
+def _only_carries(term: Term, moving: set[Term]) -> bool:
+    """Whether its derivatives are the same whatever the values of its moving operands."""
+    if term.op == "call":
+        return len(term.attr.linear) == 1 or term.attr.facts.flat
+    if term.op == "div":
+        return term.args[1] not in moving
+    if term.op == "mul":
+        return not moving.issuperset(term.args)
+    return term.op in (*_LINEAR, *_DROPS)
+
+
+def _is_infinite(number: complex | None) -> bool:
+    return number is not None and not isfinite(abs(number))
+
+
+def _has_extreme_fill(term: Term) -> bool:
+    """A scalar that is read at each call may hold anything."""
+    operands = [x.args[0] if x.op == "broadcast" else x for x in term.args]
+    operands = [x for x in operands if is_inexact(x.spec.dtype)]
+    numbers = [x.attr for x in operands if x.op == "number"]
     if term.op == "call":
         numbers += [number for _, number in term.attr.settings]
-    return any(number is not None and not isfinite(abs(number)) for number in numbers)
+    is_unknown = any(x.op == "constant" and not x.spec.shape for x in operands)
+    return is_unknown or any(map(is_extreme, numbers))
 
 
 def _is_singular_where_dropped(term: Term, dropped: set[Term], signs: dict[Term, _Sign]) -> bool:

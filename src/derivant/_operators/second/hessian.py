@@ -48,12 +48,16 @@ def _from_trace(subject: Subject, trace: Trace) -> "Hessian":
         outputs = subject.outputs
         if subject.layout(outputs).outputs.size != 1 or len(outputs.specs) != 1:
             shapes = ", ".join(str(spec.shape) for spec in outputs.specs)
-            each = "" if subject.batch is None else " for each sample"
+            each, fix = " for each sample", "reduce it over all axes but the first"
+            if subject.batch is None:
+                each, fix = (
+                    "",
+                    "reduce it to a scalar; or, for a number per sample, pass batched=True",
+                )
             raise BadValueError._at(
                 subject.call,
                 f"f has to give one number{each}, but f(x) has shape {shapes}",
-                "reduce it to a scalar; or, for a number per sample, pass batched=True. "
-                "dv.laplacian takes any output.",
+                f"{fix}. dv.laplacian takes any output.",
             )
 
     nesting = Nesting(subject, trace, subject.point)

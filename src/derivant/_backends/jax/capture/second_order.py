@@ -18,13 +18,13 @@ from derivant._backends.jax.ops.primitive import Primitive
 from derivant._backends.jax.ops.record import JaxprRecorder, derivative_in
 from derivant._backends.operators import Linearization, Trace, Traced
 from derivant._ir.graph import Graph, Mark, Node
+from derivant._ir.operations import is_extreme
 from derivant._ir.specs import Array, is_inexact
 from derivant._linear.jets.expansion import RESULT, TANGENT
 from derivant._util.source import raised_at
 
 _RULE_DEPTH = 2
 """A rule that calls its own function is opened once more, for the slope of that call."""
-_FILLING = ("select_n", "pad", "concatenate", "scatter", "dynamic_update_slice")
 _COLLECTIVES = ("pvary", "psum", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
 
 
@@ -33,20 +33,20 @@ class _UnfaithfulError(Exception):
 
 
 @dataclass
-class _Forward(JaxprRecorder):
+class _ForwardRecorder(JaxprRecorder):
     varying: set[int] = field(default_factory=set)
     depth: int = 0
     in_rules: dict[Any, bool] = field(default_factory=dict)
     """For each operation of an opened rule, whether JAX itself wrote that rule."""
-    infinite: set[int] = field(default_factory=set)
-    """Constants that are made of a literal infinity or NaN."""
-    fills_with_infinity: bool = False
+    extreme: set[int] = field(default_factory=set)
+    """Constants that are made of a literal such as -1e9, an infinity or NaN."""
+    has_extreme_fill: bool = False
 
     def _given(self, var: Any, array: Array) -> int:
         value = super()._given(var, array)
         is_number = internals.is_literal(var) and is_inexact(self.specs[value].dtype)
-        if is_number and not var.aval.shape and not np.isfinite(self.arrays[value]):
-            self.infinite.add(value)
+        if is_number and not var.aval.shape and is_extreme(self.arrays[value]):
+            self.extreme.add(value)
         return value
 
     def node(self, eqn: Any, inputs: tuple[int, ...], path: tuple[Any, ...]) -> list[int]:
@@ -55,11 +55,13 @@ class _Forward(JaxprRecorder):
         if name == "custom_jvp_call":
             assert isinstance(node.op, Primitive)
             self.nodes[-1] = node._replace(op=replace(node.op, opened=True))
-        infinite = not self.infinite.isdisjoint(inputs)
+        extreme = not self.extreme.isdisjoint(inputs)
         if self.varying.isdisjoint(inputs) or name == "stop_gradient":
-            self.infinite.update(outputs if infinite else ())
+            self.extreme.update(outputs if extreme else ())
             return outputs
-        self.fills_with_infinity |= infinite and name in _FILLING
+        facts = node.op.facts
+        if extreme and facts.linear_in and (facts.drops or facts.moves):
+            self.has_extreme_fill = True
         if self.depth:
             rules = [call for call in path[:-1] if call.primitive.name == "custom_jvp_call"]
             self.in_rules[node.op] = internals.has_jaxs_rule(rules[-1].params)
@@ -79,10 +81,8 @@ class _Forward(JaxprRecorder):
     def _opened(
         self, eqn: Any, inputs: tuple[int, ...], outputs: list[int], path: tuple[Any, ...]
     ) -> list[int]:
-        node, moving = (
-            self.nodes[-1],
-            [i for i, value in enumerate(inputs) if value in self.varying],
-        )
+        node = self.nodes[-1]
+        moving = [i for i, value in enumerate(inputs) if value in self.varying]
         rule = internals.rule_of(eqn, moving)
         if not self.depth and not (
             internals.has_jaxs_rule(eqn.params) or internals.repeats(rule, eqn)
@@ -130,7 +130,10 @@ class _NestedLinearizer:
 
 
 def _condition(
-    recorder: _Forward, forward: Linearization, unchecked: Sequence[Node], inputs: Sequence[Array]
+    recorder: _ForwardRecorder,
+    forward: Linearization,
+    unchecked: Sequence[Node],
+    inputs: Sequence[Array],
 ) -> Array | None:
     """See `Trace.condition`."""
     for node in unchecked:
@@ -144,7 +147,7 @@ def _condition(
                 "where JAX's forward and reverse modes differ"
             )
         return condition
-    return np.True_ if recorder.fills_with_infinity or conditions.may_read_nan(forward) else None
+    return np.True_ if recorder.has_extreme_fill or conditions.may_read_nan(forward) else None
 
 
 def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
@@ -165,7 +168,7 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
         outputs, aux = tree.unflatten(internals.evaluate(jaxpr, closure, inputs))
         return outputs, arrays.restored(aux)
 
-    recorder = _Forward()
+    recorder = _ForwardRecorder()
     sources = tuple(map(recorder.value, jaxpr.invars))
     recorder.varying.update(sources)
     try:

@@ -48,6 +48,10 @@ class _EquationSite:
         names = (name for eqn in self.eqns for name in internals.scopes(eqn))
         return "/".join(name for name, _ in groupby(names))
 
+    @property
+    def layer(self) -> str:
+        return self.scope.rpartition("/")[2]
+
 
 @dataclass
 class JaxprRecorder:

@@ -139,13 +139,11 @@ class Cutoffs:
         result = func(*args, **kwargs)
         if (function := self._running()) is None:
             return result
-        schema = internals.schema(func)
-        name = schema.name
-        operands = (
-            []
-            if FACTS.fixed(name).shape_only or FACTS.fixed(name).constant
-            else [*tensors_in(args, kwargs)]
-        )
+        schema, operands = internals.schema(func), list(tensors_in(args, kwargs))
+        name, facts = schema.name, FACTS.fixed(schema.name)
+        is_constant = facts.constant and not any(x.is_complex() for x in operands)
+        if facts.shape_only or is_constant:
+            operands = []
         cuts = [self._cut_of(x, function) for x in operands]
         if not torch.is_grad_enabled():
             cuts += [_severed(x, function) for x in operands]
@@ -160,7 +158,7 @@ class Cutoffs:
         for tensor in overwritten(func, args, kwargs) or tensors_within(result):
             if cut is not None and is_floating(tensor):
                 self._mark(tensor, cut)
-            elif FACTS.fixed(name).constant and tensor.numel() == internals.base_of(tensor).numel():
+            elif is_constant and tensor.numel() == internals.base_of(tensor).numel():
                 self._cuts.pop(address(tensor), None)  # as after `x.clone().sign_()`
         return result
 

@@ -84,7 +84,8 @@ class InnerPasses:
         if name == "grad" and self._accumulated is not None:
             self._mark(tensors_within(result), self._accumulated)
             return
-        if FACTS.fixed(name).shape_only or FACTS.fixed(name.rstrip("_")).constant:
+        is_real = not any(x.is_complex() for x in tensors_in(args, kwargs))
+        if FACTS.fixed(name).shape_only or (is_real and FACTS.fixed(name.rstrip("_")).constant):
             return
         operands = args[:1] if name in _READ_ONLY_THEIR_FIRST else tensors_in(args, kwargs)
         origin = next(filter(None, map(self._origin, operands)), None)

@@ -22,9 +22,7 @@ from derivant._backends.torch.core import internals, selftest
 from derivant._backends.torch.core.arrays import arrays_for
 from derivant._backends.torch.core.isolation import grad_mode, uncompiled
 from derivant._backends.torch.core.precision import full_precision
-from derivant._backends.torch.ops import (
-    fused,
-)
+from derivant._backends.torch.ops import fused
 from derivant._ir.derivative import Derivative
 from derivant._ir.specs import Array
 from derivant._util.errors import BadStateError, BadValueError, DerivantError
@@ -158,15 +156,18 @@ class Run:
         """`aux` as the user gets it: with a graph only if that leads to something of theirs."""
         return self.aux if self.trainable else internals.map_tensors(Tensor.detach, self.aux)
 
-    def linearization(self, *, uses_inputs: bool = False) -> Linearization:
+    def recording(self) -> Recording:
         self.recorder.ran_python = bool(self.custom)
         with grad_mode(True), full_precision():
             try:
-                recording = record_backward(self.recorder, self.tape, self.cutoffs, self.trainable)
+                return record_backward(self.recorder, self.tape, self.cutoffs, self.trainable)
             except RuntimeError as error:
                 if lacks_formula(error) and not isinstance(error, DerivantError):
                     raise self._no_formula(error) from error
                 raise
+
+    def linearization(self, *, uses_inputs: bool = False) -> Linearization:
+        recording = self.recording()
         check_parameters_are_used(self.inputs, recording.reached or not uses_inputs, self.call)
         tape, connected = self.tape, self.trainable and recording.untrainable is None
         return self.linearization_of(
@@ -175,11 +176,11 @@ class Run:
             obstacle=recording.obstacle,
             linear=not self.recorder.ran_python,
             pull=lambda stacked: tape.pull(stacked, connected),
-            refusals=self._refusals(recording),
+            refusals=self.refusals(recording),
             untrainable=recording.untrainable is not None,
         )
 
-    def _refusals(self, recording: Recording) -> list[Refusal]:
+    def refusals(self, recording: Recording) -> list[Refusal]:
         if recording.untrainable is not None:
             return [recording.untrainable]
         return list(filter(self._matters, [*recording.losses, *refusals_among(self.custom)]))

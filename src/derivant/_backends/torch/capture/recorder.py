@@ -310,7 +310,9 @@ class Recorder:
         elif has_effects:
             problem = "{op} has side effects"
         elif not all(map(is_plain, tensors)):
-            problem = "{op} takes a sparse tensor or a tensor subclass"
+            problem = (
+                "{op} takes a tensor subclass, or a sparse tensor other than a constant matrix"
+            )
         elif len({x.device for x in tensors if x.ndim}) > 1:
             problem = "{op} spans devices"
         if problem:

@@ -1,7 +1,7 @@
 """Running a user's function on stand-ins for its tensors, and undoing what it changed."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +11,18 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import mapped, name_of, works_in_place
+from derivant._backends.torch.core.calls import (
+    mapped,
+    name_of,
+    overwritten,
+    tensors_in,
+    tensors_within,
+    works_in_place,
+)
 from derivant._backends.torch.core.internals import functions, hooks
 from derivant._backends.torch.core.isolation import isolated, private_draws
 from derivant._backends.torch.core.snapshot import Snapshot
+from derivant._backends.torch.core.tensors import address, is_plain
 from derivant._util.errors import BadStateError
 
 
@@ -90,6 +98,23 @@ class Sandbox:
                 for buffer in module.buffers():
                     self.snapshot.keep_tensor(buffer)
             yield
+
+    def undoing_writes(self) -> AbstractContextManager[Any]:
+        """For a run without stand-ins: keeps each older tensor that it overwrites."""
+        made: set[int] = set()
+
+        def handle(func: Any, args: Any, kwargs: Any) -> Any:
+            for argument in (*args, *kwargs.values()):
+                self.keep_generator(argument)
+            for tensor in overwritten(func, args, kwargs):
+                if is_plain(tensor) and address(tensor) not in made:
+                    self.snapshot.keep_tensor(tensor)
+            result = func(*args, **kwargs)
+            given = {address(x) for x in tensors_in(args, kwargs) if is_plain(x)}
+            made.update({address(y) for y in tensors_within(result) if is_plain(y)} - given)
+            return result
+
+        return internals.Operators(handle)
 
     @contextmanager
     def _restoring(self) -> Iterator[None]:

@@ -75,7 +75,7 @@ FACTS.declare("exp2 logaddexp celu addcmul lerp", SMOOTH)
 FACTS.declare("rsub", SMOOTH, flat=True)
 FACTS.declare("reciprocal log2 log10 lgamma digamma polygamma erfinv", ELEMENTWISE)
 FACTS.declare("relu clamp clamp_min clamp_max hardsigmoid frac remainder fmod", PIECEWISE_LINEAR)
-FACTS.declare("sgn", PIECEWISE_LINEAR, bounded=False)
+FACTS.declare("sgn", STEP, bounded=False)  # that of a complex number
 FACTS.declare("floor ceil round trunc floor_divide heaviside bernoulli", STEP)
 
 FACTS.declare("_to_copy", _LINEAR, lowering=identity)

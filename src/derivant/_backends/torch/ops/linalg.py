@@ -6,7 +6,7 @@ from functools import partial
 
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.axes import Labels, Shaped, aligned_axes
-from derivant._ir.operations import EITHER, AnyCall, Facts
+from derivant._ir.operations import EITHER, FIRST, AnyCall, Facts
 from derivant._ir.specs import Array, Shape, Spec
 from derivant._linear.builder import Linear
 from derivant._linear.jets import formulas
@@ -64,7 +64,8 @@ def _is_vector(a: Shaped, b: Shaped) -> bool:
 
 def _solve(call: LinearCall, *, takes_vectors: bool = False) -> Linear:
     """The solution, which is the first result. It keeps the systems of a batch apart."""
-    op, a, b, result = call.op, call.inputs[0], call["B"], call.outputs[0]
+    op, b, result = call.op, call.x, call.outputs[0]
+    a = next(x for x in call.inputs if x is not b)
     inner = 1 if takes_vectors and _is_vector(a, b) else 2
     if inner == 1:
         # Whether `b` counts as vectors must not depend on the size of a chunk.
@@ -87,6 +88,7 @@ def _solve(call: LinearCall, *, takes_vectors: bool = False) -> Linear:
 
 _IN_RIGHT_HAND_SIDE = Facts(linear_in=(("B",),))
 FACTS.declare("linalg_solve_triangular linalg_lu_solve", _IN_RIGHT_HAND_SIDE, lowering=_solve)
+FACTS.declare("cholesky_solve", linear_in=FIRST, lowering=_solve)
 FACTS.declare("_linalg_check_errors", only_validates=True)
 
 

@@ -42,12 +42,16 @@ def determinant(matrices: Tensor, depth: int = 3, *, blind: bool = False) -> Ten
 def _by_logarithm(matrices: Tensor, blind: bool) -> Tensor:
     """PyTorch differentiates `det` itself by an SVD, which fails at equal singular values."""
     value = torch.linalg.det(matrices.detach())
+    remainder: Tensor | float = 0.0
     if blind or _any(value == 0):
+        # What is still singular is of fourth order. That derivative is NaN, and not a silent zero.
+        change = (matrices - matrices.detach()).sum((-2, -1)).real
+        remainder = (change.where(value == 0, 1).abs() ** 3.5).where(value == 0, 0)
         identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
         matrices = matrices.where((value != 0)[..., None, None], identity)
     sign, logarithm = torch.linalg.slogdet(matrices)
     one = torch.exp(logarithm - logarithm.detach())
-    return value * (one * sign / sign.detach() if sign.is_complex() else one)
+    return value * (one * sign / sign.detach() if sign.is_complex() else one) + remainder
 
 
 def _lift(matrices: Tensor, blind: bool) -> Tensor | None:

@@ -198,3 +198,7 @@ class CallSite(NamedTuple):
                 path += f"/{type(module).__name__}" if path else type(module).__name__
             parent = module
         return path
+
+    @property
+    def layer(self) -> str:
+        return type(self.modules[0]).__name__ if self.modules else ""

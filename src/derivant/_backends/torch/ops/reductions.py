@@ -14,7 +14,7 @@ from derivant._linear import constants
 from derivant._linear.builder import Linear, ProgramBuilder
 from derivant._linear.constants import Constant
 from derivant._linear.jets import formulas
-from derivant._linear.jets.builder import Jet
+from derivant._linear.jets.builder import Jet, value_of
 from derivant._linear.jets.rules import JetCall
 from derivant._linear.rules import LinearCall
 
@@ -80,6 +80,16 @@ def _norm(call: JetCall) -> Jet | None:
     if call["ord"] != 2:
         return None
     return formulas.norm(call.builder, call["self"], _reduced_axes(call), call.result)
+
+
+@FACTS.expansion("dist")
+def _distance(call: JetCall) -> Jet | None:
+    if call["p"] != 2:
+        return None
+    builder, a, b = call.builder, call["self"], call["other"]
+    value = builder.pointwise(lambda xp, a, b: a - b, value_of(a), value_of(b))
+    difference = builder.plus([(a, 1), (b, -1)], value)
+    return formulas.norm(builder, difference, range(len(value.shape)), call.result)
 
 
 def softmax_backward(builder: ProgramBuilder, g: Linear, softmax: Constant, axis: int) -> Linear:

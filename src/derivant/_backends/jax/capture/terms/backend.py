@@ -16,7 +16,7 @@ from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
-from derivant._backends.staging import Flat, StagingBackend, UntraceableError
+from derivant._backends.staging import Flat, Guard, StagingBackend, UntraceableError, unguarded
 from derivant._ir.specs import Array, Spec, is_complex, is_inexact
 from derivant._ir.terms import Expression, Term
 from derivant._util.source import raised_at
@@ -115,6 +115,10 @@ class _JaxStaging:
         if any(internals.is_tracer(t.attr) for t in expression.terms if t.op == "constant"):
             return replace(expression, is_current=lambda: False)
         return expression
+
+    def guard(self, *_: Any, **__: Any) -> Guard:
+        """JAX raises by itself where it lacks a derivative."""
+        return unguarded
 
     def runner(self, expression: Expression, like: Sequence[Array]) -> Flat:
         return partial(_run, expression, _constants(expression))

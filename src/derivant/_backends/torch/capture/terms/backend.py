@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from derivant._backends.staging import Flat, StagingBackend
 from derivant._backends.torch.capture.terms.emit import emit
+from derivant._backends.torch.capture.terms.losses import guard
 from derivant._backends.torch.capture.terms.pointwise import pointwise
 from derivant._backends.torch.capture.terms.tracer import Tracer
 from derivant._backends.torch.core import internals, layouts
@@ -168,6 +169,7 @@ class _TorchStaging:
             values = internals.first_sample(array).detach().flatten()
             return values[0] if len(values) else values.new_ones(())
 
+    guard = staticmethod(guard)
     pointwise = pointwise
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from derivant._backends.staging import Flat
 from derivant._backends.torch.capture.terms.aliases import scatter_in_place
+from derivant._backends.torch.core import internals
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.terms import LEAVES, Expression, Term
 
@@ -116,4 +117,5 @@ def emit(expression: Expression, device: torch.device, *, separate: bool) -> Fla
         seen.add(memory)
     graph.output(results)
     module = fx.GraphModule(torch.nn.Module(), graph)
+    internals.forget_source(module)
     return partial(module.forward, *(_tensor_of(term, device) for term in fixed))

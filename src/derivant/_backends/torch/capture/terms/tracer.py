@@ -54,7 +54,7 @@ class Tracer:
         self._examined = set(self.inputs)
         self._leaves = set(map(id, arrays))
         self._tracked_copies: set[int] = set()
-        """The ids of copies that pass gradients on, whether or not they `require_grad`."""
+        """The ids of copies that pass gradients on, whether or not they require grad."""
         self._spoilt: dict[Term, UntraceableError] = {}
         """What cannot be computed again outside the custom function that made it."""
         self._inside: tuple[int, set[Held]] | None = None
@@ -363,7 +363,7 @@ def _on_copies(
     """Terms are never overwritten. A tensor from outside, such as a running mean, is set after."""
     tensors = list(xs)
     for place in places:
-        tensors[place] = tensors[place].clone(memory_format=torch.contiguous_format)
+        tensors[place] = tensors[place].clone()  # in its layout, which decides the order of draws
     results = call(*tensors)
     written = [tensors[place] for place in places]
     for place, tensor in real.items():

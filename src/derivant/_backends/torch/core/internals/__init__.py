@@ -3,6 +3,7 @@
 This module reads and calls them. The others in this package patch them.
 """
 
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -494,3 +495,10 @@ def first_sample(tensor: Tensor) -> Tensor:
 def callable_of(func: Any) -> Callable[..., Any]:
     """An operator without its Python wrapper."""
     return getattr(func, "_op", func)
+
+
+def forget_source(module: torch.fx.GraphModule) -> None:
+    """`torch.fx` would keep the text of every graph for as long as the process runs."""
+    file = module.forward.__code__.co_filename
+    torch.fx.graph_module._loader.eval_cache.pop(file, None)
+    linecache.cache.pop(file, None)
