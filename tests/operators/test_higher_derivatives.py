@@ -121,6 +121,55 @@ def test_round_a_function_transform():
     check_slope(lambda: dv.jacobian(gradient, x).squared_norm(), model.parameters())
 
 
+NORMALISATIONS = [name for name in LAYERS if "norm" in name]
+
+
+@pytest.mark.parametrize("name", NORMALISATIONS)
+def test_round_a_simplified_gradient(name):
+    model, x = network(name)
+    plain = partial(forces, model)
+    wanted = gradient_of(gradient_of(plain, "loop"), "loop")(x)
+    same(gradient_of(gradient_of(dv.simplify(plain), "loop"), "loop")(x), wanted)
+    transformed = dv.simplify(torch.func.grad(lambda x: model(x).sum()))
+    if name != "batch norm":  # `torch.func` refuses to update running statistics
+        check_slope(lambda: dv.jacobian(transformed, x).squared_norm(), model.parameters())
+
+
+def _third_along_a_line(f, x):
+    direction = torch.arange(x.numel(), dtype=x.dtype).view_as(x).sin()
+    third = dv.derivative(lambda t: f(x + t * direction).sin().sum(), 3)
+    return third(x.new_zeros(()))
+
+
+@pytest.mark.parametrize("name", [*NORMALISATIONS, "attention", "cdist"])
+def test_a_third_derivative_of_a_simplified_layer(name):
+    model, x = network(name)
+    same(_third_along_a_line(dv.simplify(model), x), _third_along_a_line(model, x))
+
+
+@pytest.mark.parametrize("f", [torch.det, torch.matrix_exp], ids=["det", "matrix_exp"])
+def test_a_third_derivative_of_a_simplified_matrix_function(f):
+    x = TORCH.random(3, 3)
+    same(_third_along_a_line(dv.simplify(f), x), _third_along_a_line(f, x))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x: torch.native_layer_norm(x, [4], None, None, 1e-5)[0],
+        lambda x: torch.batch_norm(x.T, None, None, None, None, True, 0.1, 1e-5, False).T,
+        lambda x: torch.instance_norm(x[None], None, None, None, None, True, 0.1, 1e-5, False),
+    ],
+    ids=["native_layer_norm", "batch_norm", "instance_norm"],
+)
+def test_a_third_derivative_of_a_normalisation_kernel(kernel):
+    def by_hand(x):
+        return (x - x.mean(1, True)) / (x.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+    x = TORCH.random(3, 4)
+    same(_third_along_a_line(kernel, x), _third_along_a_line(by_hand, x))
+
+
 def checkpointed(reentrant):
     run = lambda x, layer: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=reentrant)
     return partial(Model, run)

@@ -106,9 +106,9 @@ def _cdist(saved: Saved) -> Respelled:
     return Respelled(distances.cdist(x1, x2, saved("p"), same=same), [x1, x2])
 
 
-def _determinant(saved: Saved) -> Respelled:
+def _determinant(saved: Saved, blind: bool = False) -> Respelled:
     matrices = saved("A")
-    return Respelled(determinant(matrices), [matrices])
+    return Respelled(determinant(matrices, blind=blind), [matrices])
 
 
 def _exponential(saved: Saved) -> Respelled:
@@ -153,6 +153,11 @@ _SPELLINGS: dict[str, Spelling] = {
     "ScaledDotProductEfficientAttentionBackward0": partial(_attention, mask="attn_bias"),
     "ScaledDotProductCudnnAttentionBackward0": partial(_attention, mask="attn_bias"),
 }
+_BLIND_SPELLINGS: dict[str, Spelling] = {
+    **_SPELLINGS,
+    "LinalgDetBackward0": partial(_determinant, blind=True),
+    "LinalgMatrixExpBackward0": lambda saved: None,  # PyTorch's own rule is right, if slow
+}
 
 
 def has_spelling(node_name: str) -> bool:
@@ -162,6 +167,11 @@ def has_spelling(node_name: str) -> bool:
 def is_always_spelled(node: Any) -> bool:
     """Whether even a pass that builds no graph needs the spelling."""
     return node.name() in _ALWAYS
+
+
+def is_normalisation(node: Any) -> bool:
+    """Whether PyTorch would give wrong derivatives of this node's gradients, and not raise."""
+    return "Norm" in node.name()
 
 
 def lacks_rule(node: Any) -> bool:
@@ -175,7 +185,9 @@ def lacks_rule(node: Any) -> bool:
 class Respelling:
     """Spells each node once, so that all the chunks of a loop share one graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, blind: bool = False) -> None:
+        """If `blind`, it never branches on a value, so that one trace serves for all."""
+        self._spellings = _BLIND_SPELLINGS if blind else _SPELLINGS
         self._spelled: dict[Any, Respelled | None] = {}
 
     @contextmanager
@@ -191,7 +203,7 @@ class Respelling:
         if not wanted:
             return None
         if node not in self._spelled:
-            self._spelled[node] = _respell(node)
+            self._spelled[node] = _respell(node, self._spellings[node.name()])
         if (spelled := self._spelled[node]) is None:
             return None
         inputs: list[Any] = [spelled.inputs[i] for i in wanted]
@@ -203,7 +215,7 @@ class Respelling:
         return tuple(by_position.get(i) for i in range(len(gradients)))
 
 
-def _respell(node: Any) -> Respelled | None:
+def _respell(node: Any, spelling: Spelling) -> Respelled | None:
     def saved(name: str) -> Any:
         value = internals.saved(node, name)
         # An alias, so that an argument which is computed from another gets only its own gradient.
@@ -216,4 +228,4 @@ def _respell(node: Any) -> Respelled | None:
         internals.no_autocast(),
         torch.enable_grad(),
     ):
-        return _SPELLINGS[node.name()](saved)
+        return spelling(saved)

@@ -1,7 +1,7 @@
 """PyTorch, for `simplify` and `derivative`."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.elementary import Elementary
+from derivant._backends.torch.ops.fused import Respelling
 from derivant._ir.specs import Spec
 from derivant._ir.terms import Expression, unused
 
@@ -68,6 +69,11 @@ def _uncached_casts() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+
+
+def _fused_kernels_respelled(results: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """`Elementary` sees only layers. A simplified function, for one, calls their kernels."""
+    return Respelling(blind=True).of(internals.walk(results, 0))
 
 
 def _gradient(y: Tensor, x: Tensor) -> Tensor:
@@ -139,7 +145,8 @@ class _TorchStaging:
         moving = [i for i, y in enumerate(results) if y.requires_grad]
         dummies = [torch.zeros_like(results[i]).requires_grad_() for i in moving]
         inputs = [arrays[i] for i in tangents]
-        pulled = internals.backward([results[i] for i in moving], dummies, inputs, (), True)
+        with _fused_kernels_respelled(results):
+            pulled = internals.backward([results[i] for i in moving], dummies, inputs, (), True)
         pairs = [(g, t) for g, t in zip(pulled, tangents.values(), strict=True) if g is not None]
         pushed = internals.backward([g for g, _ in pairs], [t for _, t in pairs], dummies, (), True)
         by_result = {i: t for i, t in zip(moving, pushed, strict=True) if t is not None}
@@ -148,7 +155,9 @@ class _TorchStaging:
     def derivative(
         self, function: Flat, arrays: Sequence[Tensor], position: int
     ) -> Sequence[Tensor]:
-        return [_gradient(y, arrays[position]) for y in function(*arrays)]
+        results = function(*arrays)
+        with _fused_kernels_respelled(results):
+            return [_gradient(y, arrays[position]) for y in results]
 
     def points(self, given: Sequence[Any]) -> list[Tensor]:
         tensors = [x for x in given if isinstance(x, Tensor)]
