@@ -162,6 +162,7 @@ def test_torch_kernels_with_awkward_second_derivatives(f):
         lambda x: torch.complex(x * 0, x.relu()).abs(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:derivant.*dense pattern")
 def test_a_torch_backward_that_is_no_transpose_defines_the_derivative(f):
     x, total = TORCH.random(6), lambda x: f(x).sin().sum()
     matrix, hessian = TORCH.jacobian(f, x), TORCH.numpy(torch.autograd.functional.hessian(total, x))

@@ -116,3 +116,11 @@ def test_a_backward_without_a_derivative_raises_in_place_of_a_wrong_gradient(nam
         dv.DerivantError, match=r"cannot be differentiated.*torch_catalogue\.py:\d+"
     ):
         torch.autograd.grad(norm.sum(), model[0].weight)
+
+
+@pytest.mark.parametrize("name", ["solve", "det and slogdet"])
+def test_batched_linear_algebra_when_a_graph_is_kept(name):
+    """PyTorch's backward pass then calls `solve`, and not `lu_solve`."""
+    model, x = build(name)
+    J, matrix = dv.jacobian(model, x, batched=True), TORCH.jacobian(model, x, batched=True)
+    check_candidates(TORCH, J, matrix, Kind.NORM, chunked=True)

@@ -63,6 +63,7 @@ def in_jax(request):
     return apply, weights, JAX.random(3)
 
 
+@pytest.mark.filterwarnings("ignore:derivant.*dense pattern, because `while`")
 def test_jax_operators(in_jax):
     apply, w, x = in_jax
     f, xs = partial(apply, w), jnp.stack([x, -2 * x])

@@ -172,6 +172,19 @@ def test_a_module_that_is_a_pytree_is_read_at_each_call():
     assert traces == [2, 3]
 
 
+def test_a_kernel_that_torch_maps_wrongly_is_called_one_by_one():
+    sides = TORCH.random(3, 2, 2)
+
+    def f(matrix):
+        return torch.linalg.lu_solve(*torch.linalg.lu_factor(matrix), sides)
+
+    items = list(TORCH.random(1000, 2, 2))
+    close(TORCH.flat(dv.ragged.map(f, items)), TORCH.flat([*map(f, items)]))
+    assert "`linalg_lu_solve`, which `vmap` can get wrong" in " ".join(
+        repr(dv.ragged.plan(f, items)).split()
+    )
+
+
 def test_branches_on_values_are_called_one_by_one(kit):
     def f(x):
         return x if x.sum() > 0 else -x

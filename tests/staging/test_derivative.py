@@ -410,3 +410,16 @@ def test_bad_input(kit):
         with pytest.raises(kind, match=message) as raised:
             call()
         assert isinstance(raised.value, dv.DerivantError)
+
+
+def test_a_kernel_that_torch_maps_wrongly_is_looped_over():
+    matrix, sides = TORCH.random(2, 2), TORCH.random(3, 2, 2)
+
+    def f(t):
+        return torch.linalg.lu_solve(*torch.linalg.lu_factor(matrix + t), sides).sum()
+
+    points = TORCH.random(4)
+    with pytest.warns(RuntimeWarning, match="vmap can get `linalg_lu_solve` wrong"):
+        slopes = dv.derivative(f)(points)
+    wanted = [torch.func.grad(f)(t) for t in points]
+    close(TORCH.numpy(slopes), TORCH.numpy(torch.stack(wanted)))

@@ -16,6 +16,8 @@ HOOKED = [name for name in torch_catalogue.CATALOGUE if name.endswith(" hook")]
 UNTRACEABLE = {"boolean mask", "item and branch", "numpy and tolist", "numpy backward", *HOOKED}
 NO_ORACLE = {"reentrant checkpoint", "Hardsigmoid", "callback"}
 """The framework gives these no second derivative."""
+LOST = {"backward through .data", "once differentiable"}
+"""PyTorch would silently drop part of the second derivative."""
 
 
 def loss_of(model):
@@ -42,6 +44,10 @@ def test_torch(name):
     close(TORCH.flat([found, h(other)]), TORCH.flat([wanted, both(other)]))
 
     along, t = lambda t: loss(x + t * v), TORCH.array(0.1)
+    if name in LOST:
+        with pytest.raises(dv.DerivantError, match="the backward leaves autograd"):
+            dv.derivative(along, 2)(t)
+        return
     (d := dv.derivative(along, 2))(-t)
     with sdpa_kernel(SDPBackend.MATH):
         wanted = nested(TORCH, along, 2)(t)

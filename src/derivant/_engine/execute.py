@@ -16,7 +16,7 @@ from derivant._ir.graph import last_uses
 from derivant._ir.specs import Array
 
 
-class _Instruction(NamedTuple):
+class _Wiring(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int]
 
@@ -26,7 +26,7 @@ class Executable:
         self._xp, self._summands = xp, chunking.job.summands
         self._labels: list[Label] = list(chunking.chunk)
         schedule = self._schedule = chunking.job.schedule(frozenset(self._labels))
-        lines = [_Instruction(step.inputs, (i,)) for i, step in enumerate(schedule.instructions)]
+        lines = [_Wiring(step.inputs, (i,)) for i, step in enumerate(schedule.instructions)]
         outside = [line for line in lines if not schedule.in_loop[line.outputs[0]]]
         inside = [line for line in lines if schedule.in_loop[line.outputs[0]]]
 
@@ -99,7 +99,7 @@ class Executable:
         return [self._piece(positions, frame, values) for positions in self._each.values()]
 
     def _run(
-        self, lines: Sequence[tuple[_Instruction, set[int]]], frame: Frame, values: dict[int, Any]
+        self, lines: Sequence[tuple[_Wiring, set[int]]], frame: Frame, values: dict[int, Any]
     ) -> dict[int, Any]:
         for (inputs, (output,)), dead in lines:
             run = self._schedule.instructions[output].run

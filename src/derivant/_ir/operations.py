@@ -58,6 +58,8 @@ class Facts:
     """Whether its derivatives of all orders are finite at all finite operands."""
     has_false_gradient: Callable[[Any], bool] | None = None
     """Whether, in a `Call`, its backward pass may be something other than its derivative."""
+    false_under_vmap: bool = False
+    """Whether the framework's `vmap` is known to give wrong numbers for it."""
 
     shape_only: bool = False
     """Whether it reads only the shapes of its operands."""

@@ -199,6 +199,8 @@ class _JaxArrays:
         return jax.jvp(of_one, [args[position]], [jnp.ones_like(args[position])])[1]
 
     def known(self, array: Array) -> Any | None:
+        if is_tracer(array) and jax.sharding.get_abstract_mesh().manual_axes:
+            return None  # inside `shard_map`, JAX cannot run an operation at once
         with self.at_once():
             values = folded(array)
         return None if values is None else np.asarray(values)

@@ -80,8 +80,11 @@ class Sandbox:
     @contextmanager
     def entered(self, *, discover: bool = True) -> Iterator[None]:
         """One eager run. Without `discover`, only what earlier runs discovered is restored."""
-        watching = hooks.around_modules(self._keep_module) if discover else nullcontext()
-        with isolated(self._call), self._restoring(), watching:
+        with (
+            isolated(self._call),  # which first tests the interfaces that the others use
+            self._restoring(),
+            hooks.around_modules(self._keep_module) if discover else nullcontext(),
+        ):
             self._discovering = discover
             for module in list(self.names.roots):
                 self._keep_module(module)

@@ -1,9 +1,12 @@
 """Matrix products, linear systems and decompositions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from torch import Tensor
+
+from derivant._backends.torch.ops.matrix_functions import lu_solve, solve
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.axes import Labels, Shaped, aligned_axes
 from derivant._ir.operations import EITHER, FIRST, AnyCall, Facts
@@ -62,9 +65,11 @@ def _is_vector(a: Shaped, b: Shaped) -> bool:
     return len(b.shape) == 1 or b.shape == a.shape[:-1]
 
 
-def _solve(call: LinearCall, *, takes_vectors: bool = False) -> Linear:
+def _solve(
+    call: LinearCall, solver: Callable[..., Tensor], *, takes_vectors: bool = False
+) -> Linear:
     """The solution, which is the first result. It keeps the systems of a batch apart."""
-    op, b, result = call.op, call.x, call.outputs[0]
+    b, result = call.x, call.outputs[0]
     a = next(x for x in call.inputs if x is not b)
     inner = 1 if takes_vectors and _is_vector(a, b) else 2
     if inner == 1:
@@ -78,22 +83,32 @@ def _solve(call: LinearCall, *, takes_vectors: bool = False) -> Linear:
         own = 1 if x is call["pivots"] else 2
         return (*aligned_axes([Spec(x.shape[:-own], x.dtype)], batch)[0], *(None,) * own)
 
-    def solve(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
-        return op(*arrays)[:1]
+    def run(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
+        return [solver(*arrays)]
 
     axes = [*map(labels, operands), labels(solution)]
-    (x,) = call.builder.native(solve, operands, [solution], axes, work=a.shape[-1])
+    (x,) = call.builder.native(run, operands, [solution], axes, work=a.shape[-1])
     return call.builder.reshape(x, result.shape)
 
 
+def _triangular_solve(call: LinearCall) -> Linear:
+    op = call.op
+    return _solve(call, lambda *arrays: op(*arrays)[0])
+
+
 _IN_RIGHT_HAND_SIDE = Facts(linear_in=(("B",),))
-FACTS.declare("linalg_solve_triangular linalg_lu_solve", _IN_RIGHT_HAND_SIDE, lowering=_solve)
-FACTS.declare("cholesky_solve", linear_in=FIRST, lowering=_solve)
+FACTS.declare("linalg_solve_triangular", _IN_RIGHT_HAND_SIDE, lowering=_triangular_solve)
+FACTS.declare("cholesky_solve", linear_in=FIRST, lowering=_triangular_solve)
 FACTS.declare("_linalg_check_errors", only_validates=True)
 
 
-# These keep no axes apart for the framework to differentiate: mapped over samples, PyTorch's
-# derivatives of `solve` and `det` are right for the first sample only.
+@FACTS.lowering("linalg_lu_solve", _IN_RIGHT_HAND_SIDE, false_under_vmap=True)
+def _factored_solve(call: LinearCall) -> Linear:
+    return _solve(call, partial(lu_solve, left=call["left"], adjoint=call["adjoint"]))
+
+
+# These keep no axes apart for the framework to differentiate: PyTorch's derivatives of `solve` and
+# `det` call `lu_solve`, which is false under `vmap`.
 @FACTS.expansion("_linalg_slogdet", drops=False)
 def _log_determinant(call: JetCall) -> Jet:
     return formulas.log_determinant(call.builder, call["A"], call.outputs[1])
@@ -114,7 +129,8 @@ def _solution(call: JetCall) -> Jet | None:
 @FACTS.lowering("_linalg_solve_ex", _IN_RIGHT_HAND_SIDE, expansion=_solution, drops=False)
 def _general_solve(call: LinearCall) -> list[Linear | None]:
     """Its other results are the factors of the matrix."""
-    return [_solve(call, takes_vectors=True), None, None, None]
+    solver = partial(solve, left=call["left"])
+    return [_solve(call, solver, takes_vectors=True), None, None, None]
 
 
 # Complex vectors have derivatives only as part of a result that ignores their phase.

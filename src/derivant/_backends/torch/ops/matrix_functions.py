@@ -1,4 +1,4 @@
-"""The determinant and the exponential, in operations whose derivatives can be followed."""
+"""The determinant, the exponential and solves, spelled so that their derivatives are right."""
 
 import torch
 from torch import Tensor
@@ -72,3 +72,18 @@ def _lift(matrices: Tensor, blind: bool) -> Tensor | None:
 def _any(condition: Tensor) -> bool:
     """Under `vmap`, of all the samples, since one sample's value cannot be read."""
     return bool(internals.unwrapped(condition).any())
+
+
+def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, **options: bool) -> Tensor:
+    """Right under `vmap`, where PyTorch's own can be right for the first sample only.
+
+    Its kernel misreads column-major factors to which `vmap` has added an axis of size 1. It copies
+    row-major ones, correctly.
+    """
+    return torch.linalg.lu_solve(LU.contiguous(), pivots, B, **options)
+
+
+def solve(A: Tensor, B: Tensor, *, left: bool) -> Tensor:
+    """For matrices `B`. The backward pass of PyTorch's own has the fault of its `lu_solve`."""
+    LU, pivots, _ = torch.linalg.lu_factor_ex(A)
+    return lu_solve(LU, pivots, B, left=left)

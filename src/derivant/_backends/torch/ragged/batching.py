@@ -16,6 +16,7 @@ from derivant._backends.torch.core.precision import product_dtype
 from derivant._backends.torch.core.quiet import quiet
 from derivant._backends.torch.core.tensors import device_of, is_plain, spec_of
 from derivant._backends.torch.ops.operation import call_of
+from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import ROUNDED_FLOAT32, epsilon
 from derivant._util.randomness import Randomness
 from derivant._util.reachable import reachable
@@ -71,6 +72,8 @@ class _CallProfiler(TorchFunctionMode):
             self._note_obstacle("f reads a value")
         elif given.get("scale_grad_by_freq") or given.get("sparse"):
             self._note_obstacle("a gradient would be counted over a whole batch")
+        elif FACTS.fixed(schema.name).false_under_vmap:
+            self._note_obstacle(f"f uses `{schema.name}`, which `vmap` can get wrong,")
         elif _promotes_by_rank(inputs):
             self._note_obstacle(
                 "a scalar tensor is rounded to a narrower dtype, as a batch would not be,"

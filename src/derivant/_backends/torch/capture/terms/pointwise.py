@@ -27,6 +27,8 @@ class _Mapped:
     ) -> None:
         self._staging, self._count, self._call, self._native = staging, count, call, native
         self._scalar = staging.compiled(expression, like, native=False)
+        natives = (term.attr for term in expression.terms if term.op == "call")
+        self._unmappable = next((op.name for op in natives if op.facts.false_under_vmap), None)
         self._programs = BoundedCache[Hashable, Flat](_MOST_SHAPES)
 
     def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
@@ -51,15 +53,19 @@ class _Mapped:
         return [y.reshape((*shape, *y.shape[1:])) for y in mapper(self._scalar, axes)(*flat)]
 
     def _program(self, arrays: Sequence[Tensor]) -> Flat:
+        if self._unmappable:
+            return self._looping(f"vmap can get `{self._unmappable}` wrong")
         batched = partial(self._mapped, partial(torch.vmap, randomness="different"))
         try:
             expression = self._staging.trace(batched, arrays, self._call, {})
         except RuntimeError as error:
-            reason = first_line(error)
-            message = f"derivant: {self._call} loops over the points, because vmap fails: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
-            return partial(self._mapped, _loop)
+            return self._looping(f"vmap fails: {first_line(error)}")
         return self._staging.compiled(expression, arrays, native=self._native)
+
+    def _looping(self, reason: str) -> Flat:
+        message = f"derivant: {self._call} loops over the points, because {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=6)
+        return partial(self._mapped, _loop)
 
 
 def _loop(function: Flat, axes: Sequence[int | None]) -> Flat:
