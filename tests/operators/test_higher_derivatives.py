@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 import torch.nn.functional as F
 from kits import TORCH
@@ -433,3 +434,36 @@ def test_a_kernel_without_a_second_derivative_is_named(way):
     with pytest.raises(dv.DerivantError, match=REFUSED) as raised:
         SECOND_DERIVATIVES[way](f, TORCH.random(6))
     assert "embedding_bag" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "quantity",
+    [
+        lambda f, x: dv.laplacian(f, x).laplacian,
+        lambda f, x: dv.hessian(f, x).trace(),
+        lambda f, x: next(dv.hessian(f, x).columns())[1].sum(),
+    ],
+    ids=["laplacian", "trace", "columns"],
+)
+def test_a_weight_gradient_that_pytorch_lacks_is_refused(quantity):
+    w = TORCH.random(3).requires_grad_()
+    f = lambda x: (w * x.sin()).to_sparse().to_dense().sin().sum()
+    with pytest.raises(dv.DerivantError, match=REFUSED):
+        quantity(f, TORCH.random(3)).backward()
+
+
+def test_bessel_functions_at_zero():
+    """I₀ is 1 + x²/4 + x⁴/64 + …, and I₁ is its derivative."""
+    zero = TORCH.array(0.0)
+    same(dv.derivative(torch.special.i1, 3)(zero), 3 / 8)
+    same(dv.derivative(torch.special.i0, 4)(zero), 3 / 8)
+    x = TORCH.array([0.0, 0.7, -2.0]).requires_grad_()
+    laplacian = dv.laplacian(lambda x: torch.special.i1(x).sum(), x).laplacian
+    wanted = [scipy.special.ivp(1, point, 3) for point in x.tolist()]
+    same(torch.autograd.grad(laplacian, x)[0], np.array(wanted))
+
+
+def test_a_backward_pass_that_only_places_a_view():
+    base = TORCH.random(6)
+    f = lambda x: torch.as_strided_scatter(base, x, (2, 2), (2, 1), 1)
+    same(dv.jacobian(f, TORCH.random(2, 2)).dense(), np.eye(6)[:, 1:5])

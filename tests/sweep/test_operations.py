@@ -18,9 +18,19 @@ READ_VALUES = {
     *("narrow", "cov", "masked_select", "repeat_interleave", "to_sparse", "sparse.sampled_addmm"),
     *("linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.ctc_loss"),
     *("nn.functional.gaussian_nll_loss", "nn_CTCLoss", "nn_GaussianNLLLoss"),
+    *(f"nn_BatchNorm{axes}d in training" for axes in (1, 2, 3)),  # with `momentum=None`
     *("item and branch", "branching hook", "logging hook"),
 }
 """What `simplify` and `derivative` refuse, since one trace cannot serve for all values."""
+
+FALSE_GRADIENTS = {"cholesky_inverse"}
+"""PyTorch gives a gradient to entries that the kernel never reads, so differences are no guide."""
+
+
+def _is_excused(name, variant, fault):
+    """Whether a NaN at a transform's imaginary zero stays there is up to the kernel."""
+    is_fourier = "fft" in name or "stft" in name
+    return is_fourier and variant == "root of its zeros" and "order 3 is nan" in fault
 
 
 def require_no_fault(name, cases):
@@ -28,7 +38,10 @@ def require_no_fault(name, cases):
     for number, case in enumerate(cases):
         for variant, varied in case.variants():
             trials = Trials(varied, traceable=name not in READ_VALUES)
-            faults += [f"sample {number}, {variant}: {fault}" for fault in trials.run()]
+            if name in FALSE_GRADIENTS:
+                trials.reference.is_true = False
+            found = (fault for fault in trials.run() if not _is_excused(name, variant, fault))
+            faults += [f"sample {number}, {variant}: {fault}" for fault in found]
     assert not faults, "\n".join(faults)
 
 

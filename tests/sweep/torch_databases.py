@@ -1,6 +1,6 @@
 """Cases from the databases of operators and modules that the installed PyTorch tests itself on."""
 
-from itertools import islice
+from itertools import compress, islice
 from unittest import mock
 
 import torch
@@ -19,6 +19,8 @@ OPERATORS = {
     for op in common_methods_invocations.op_db
     if op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")
 }
+# Its backward pass reads the cotangent at an absolute offset, so reverse mode has no one answer.
+del OPERATORS["as_strided_scatter"]
 MODULES = {
     f"{info.formatted_name}{' in training' if training else ''}": (info, training)
     for info in module_db
@@ -53,7 +55,9 @@ def _case(function, arguments):
         sum(tracked).backward()
     except RuntimeError:  # it reads memory outside its arguments, or has no first derivative
         return None
-    return case_of(TORCH, of_varied, arrays)
+    # A statistic that a kernel returns untracked would make differences of the values useless.
+    mask = [y.requires_grad for y in results]
+    return case_of(TORCH, lambda *xs: list(compress(TORCH.floating(of_varied(*xs)), mask)), arrays)
 
 
 def _spread(cases):

@@ -44,7 +44,7 @@ class Linearization:
         """Check that the point still stands, and set up the framework for a computation.
 
         `vector` is what else the computation reads. Gives the function that each result must
-        pass through.
+        pass through as the last thing done to it in the session.
         """
         return nullcontext(lambda result: result)
 

@@ -200,7 +200,7 @@ class Jacobian:
         def block(start: int, task: Task) -> Array:
             with matrix.linearization.session(request.call) as finish:
                 which = matrix.xp.arange(start, start + task.width)
-                return self._unbatched(finish(self._conj(matrix.compute(task, request, [which]))))
+                return finish(self._unbatched(self._conj(matrix.compute(task, request, [which]))))
 
         def iterate() -> Iterator[tuple[slice, Array]]:
             wanted = progress if matrix.xp.is_concrete(matrix.linearization.slots) else False

@@ -9,7 +9,7 @@ from derivant._engine.execute import Executable
 from derivant._engine.jobs import Chunking
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Reason
-from derivant._ir.specs import Array, Spec, complex_dtype, epsilon, is_complex
+from derivant._ir.specs import Array, Spec, complex_dtype, epsilon, is_complex, is_inexact
 from derivant._operators.probes import all_of, is_finite
 from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
 from derivant._operators.structure import Structure
@@ -87,6 +87,9 @@ class Recipe:
         passed = [check.test(slots, pull) for check in self.candidate.checks]
         if self._can_overflow:
             passed.append(is_finite(xp, result))
+        if self._can_overflow and self.structure.discards and self.structure.has_complex_values:
+            # In the result's own gradient, a complex product would spread 0 × ∞ to the kept part.
+            passed += [is_finite(xp, slot) for slot in slots if is_inexact(xp.spec(slot).dtype)]
         if self._can_cancel:
             # The rounding error of a Gram form is about epsilon times the magnitude.
             squares, magnitude = xp.stop_gradient(result), xp.stop_gradient(totals[MAGNITUDE])

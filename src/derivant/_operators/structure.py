@@ -9,7 +9,7 @@ from derivant._backends.arrays import Arrays
 from derivant._backends.operators import Linearization
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Derivative, Reason
-from derivant._ir.specs import Array, working_dtype
+from derivant._ir.specs import Array, is_complex, working_dtype
 from derivant._linear.constants import ancestry
 from derivant._linear.jets.expansion import expand
 from derivant._linear.lowering import Lowered, lower
@@ -72,6 +72,11 @@ class Structure(_Memo):
     @property
     def discards(self) -> bool:
         return isinstance(self.lowered, Lowered) and self.lowered.discards
+
+    @cached_property
+    def has_complex_values(self) -> bool:
+        specs = () if self.derivative is None else self.derivative.graph.specs
+        return any(is_complex(spec.dtype) for spec in specs)
 
     @property
     def dtype(self) -> str:

@@ -90,7 +90,7 @@ class Hessian(Jacobian):
         with matrix.linearization.session(request.call) as finish:
             task, slots = forward.task(gradient=False), matrix.linearization.slots
             result = forward.compute(task, request, [], safe, slots)[:, 0, 0]
-            return self._unbatched(finish(self._conj(result)))
+            return finish(self._unbatched(self._conj(result)))
 
     @member
     def plan(

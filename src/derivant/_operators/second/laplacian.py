@@ -154,7 +154,7 @@ def _by_nesting(
                     (layout.samples, side.sizes[leaf])
                 )
             rows = xp.concatenate([xp.cast(total, layout.dtype)[:, None], *parts], 1)
-            return finish(rows)[:, :, None]
+            return finish(rows[:, :, None])
 
     first = nesting.hessian(0)
     rest = map(nesting.hessian, range(1, subject.layout(subject.outputs).outputs.size))

@@ -117,7 +117,7 @@ def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable:
         missing = _missing_formula(recorder, derivative, gradients, first)
         untrainable = Refusal(missing, REWRITE_THE_OPERATION, tape.outputs) if missing else None
     slots = as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
-    obstacles: list[tuple[str, Node | None]] = list(recorder.obstacles)
+    obstacles = list(recorder.obstacles)
     if trainable and untrainable is None and recorder.second_rule is not None:
         obstacles.append(("{op} has a custom second derivative", recorder.second_rule))
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):

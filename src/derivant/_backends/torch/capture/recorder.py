@@ -69,7 +69,7 @@ class Recorder:
         self.held: dict[int, Any] = {}
         """The arrays that the backward pass combines with the cotangents."""
         self.versions: dict[int, int] = {}
-        self.obstacles: list[tuple[str, Node]] = []
+        self.obstacles: list[tuple[str, Node | None]] = []
         """What makes the recording of the backward pass unfaithful."""
         self.ran_python = False
         self.skipped_work = False
@@ -132,7 +132,9 @@ class Recorder:
         values = self.values
         results = tuple(None if y is None else self._operand(y, values.read(y)) for y in outputs)
         if values.untracked:
-            self.obstacles.append(("{op} writes in place through a view", self._last_write))
+            write = self._last_write
+            culprit = "{op}" if write else "the backward pass"
+            self.obstacles.append((f"{culprit} writes in place through a view", write))
         return Graph(values.specs, self.nodes, tuple(inputs), results, frozenset(values.zeros))
 
     def severed(self, graph: Graph, gradients: Sequence[Tensor | None]) -> Node | None:
@@ -147,9 +149,9 @@ class Recorder:
         return next((self._detached[id(x)][1] for x in arrays if id(x) in self._detached), None)
 
     @property
-    def _last_write(self) -> Node:
+    def _last_write(self) -> Node | None:
         writes = (node for node in reversed(self.nodes) if Mark.EFFECT in node.marks)
-        return next(writes, self.nodes[-1])
+        return next(writes, None)
 
     def _operand(self, array: Any, value: int) -> int:
         """`value`, as an operand of the derivative."""

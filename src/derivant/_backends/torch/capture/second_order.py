@@ -47,7 +47,7 @@ def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]
         name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
         return f"`{name}` at {line} has a custom backward"
     for text, node in recorder.obstacles:
-        return text.replace("{op}", node.describe())
+        return text.replace("{op}", node.describe()) if node else text
     if recorder.values.untracked:
         return "a write in place through a view cannot be followed"
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):

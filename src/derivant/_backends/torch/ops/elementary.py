@@ -20,6 +20,9 @@ from derivant._backends.torch.ops.attention import attention
 from derivant._backends.torch.ops.matrix_functions import determinant
 from derivant._backends.torch.ops.recurrent import STEPWISE, has_dropout, outside_checkpoint
 
+_BESSEL_TERMS = 12
+"""Below 1, the series and its first ten derivatives are then exact in float64."""
+
 
 def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool = True) -> Tensor:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -112,6 +115,16 @@ def _hard_sigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(y) if inplace else y
 
 
+def bessel_i1(input: Tensor) -> Tensor:
+    """By its series near 0, where PyTorch's rule divides by x, and holds the slope constant."""
+    is_small = input.abs() < 1
+    half = torch.where(is_small, input, 0) / 2
+    series = torch.ones_like(half)
+    for k in range(_BESSEL_TERMS, 0, -1):
+        series = 1 + series * half * half / (k * (k + 1))
+    return torch.where(is_small, half * series, torch.special.i1(torch.where(is_small, 1, input)))
+
+
 Spelling = Callable[..., Any]
 _ATTENTION = "scaled_dot_product_attention"
 _CHECKED: dict[Any, Spelling] = {
@@ -156,6 +169,8 @@ class Elementary(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name.endswith(("_norm", "dist")):
             return _CHECKED.get(func)
+        if name == "special_i1" and "out" not in kwargs:
+            return lambda *args, **named: bessel_i1(*args, *named.values())
         if name in ("det", "linalg_det") and "out" not in kwargs:
             return lambda *args, **named: determinant(*args, *named.values(), blind=self._blind)
         return None

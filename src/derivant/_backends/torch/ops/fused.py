@@ -85,6 +85,11 @@ def _hard_sigmoid(saved: Saved) -> Respelled:
     return Respelled((x * slope).masked_fill(slope == 0, 0), [x])
 
 
+def _bessel_i1(saved: Saved) -> Respelled:
+    x = saved("self")
+    return Respelled(elementary.bessel_i1(x), [x])
+
+
 def _attention(saved: Saved, mask: str | None) -> Respelled | None:
     if saved("dropout_p"):
         return None  # the mask that the kernel drew is not at hand
@@ -147,6 +152,7 @@ _SPELLINGS: dict[str, Spelling] = {
     "CudnnBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
     "MiopenBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
     "ConvolutionBackward0": _padded_transposed_convolution,
+    "SpecialI1Backward0": _bessel_i1,
     "HardsigmoidBackward0": _hard_sigmoid,
     "ScaledDotProductFlashAttentionForCpuBackward0": partial(_attention, mask="attn_mask"),
     "ScaledDotProductFlashAttentionBackward0": partial(_attention, mask=None),
