@@ -282,15 +282,3 @@ def test_every_torch_operator_names_batch_normalisation(operator):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Tanh())
     with pytest.raises(dv.CoupledBatchError, match="evaluation mode"):
         operator(model, torch.randn(4, 2), batched=True)
-
-
-@pytest.mark.parametrize("route", [None, "stream"])
-def test_the_weight_gradient_beside_an_infinite_slope_at_an_imaginary_zero(route):
-    x, w = TORCH.random(3).abs(), TORCH.array([1.0, 2.0, 3.0]).requires_grad_()
-
-    def f(x):
-        z = (w * x.exp()).cdouble()
-        return torch.cat([z.real, z.imag])[torch.tensor([0, 1, 2, 4])].sqrt().sum()
-
-    (gradient,) = torch.autograd.grad(dv.hessian(f, x).trace(route=route), w)
-    close(TORCH.numpy(gradient), TORCH.numpy((x / 2).exp() / w.sqrt() / 8))

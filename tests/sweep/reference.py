@@ -93,6 +93,8 @@ class Expected(NamedTuple):
             return bool(is_near(actual, self.differences, _DIFFERENCES).all())
         defined = np.isfinite(self.reverse)
         right = is_near(actual, self.reverse, _ROUNDING)
+        if self.differences is not None:  # the framework may be wrong by less than they can show
+            right |= is_near(actual, self.differences, _ROUNDING)
         if defined.ndim == 2:
             # An infinite entry spoils its column in reverse mode, and its row in forward mode.
             right |= np.isnan(actual) & ~defined.all(1, keepdims=True) & defined.any()

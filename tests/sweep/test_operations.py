@@ -50,6 +50,13 @@ def test_torch_operator(name):
     require_no_fault(name, torch_databases.operator_cases(name))
 
 
+def test_an_infinite_slope_at_an_imaginary_zero():
+    variants = dict(torch_databases.operator_cases("cdouble")[0].variants())
+    trials = Trials(variants["root of its zeros"], traceable=True)
+    trials.second_derivatives()
+    assert not trials.faults
+
+
 @pytest.mark.sampled(3, torch_databases.MODULES)
 def test_torch_module(name):
     require_no_fault(name, torch_databases.module_cases(name))
