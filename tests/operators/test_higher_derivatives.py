@@ -467,3 +467,24 @@ def test_a_backward_pass_that_only_places_a_view():
     base = TORCH.random(6)
     f = lambda x: torch.as_strided_scatter(base, x, (2, 2), (2, 1), 1)
     same(dv.jacobian(f, TORCH.random(2, 2)).dense(), np.eye(6)[:, 1:5])
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_logcumsumexp_under_a_cotangent_that_is_zero(axis):
+    x, w = TORCH.random(5), TORCH.random(5, seed=1).requires_grad_()
+    mask = TORCH.array([0, 0, -np.inf, -np.inf, 0])
+
+    def by_hand(x):
+        return (x + mask).exp().cumsum(0).log()
+
+    def kernel(x):
+        return (x + mask).logcumsumexp(axis)
+
+    target = by_hand(x)
+    hessians = [
+        dv.hessian(lambda x, f=f: ((f(x) - target) ** 2).sum(), x) for f in (kernel, by_hand)
+    ]
+    same(hessians[0].dense(), hessians[1].dense())
+    for route in None, "loop":
+        root = lambda x: (kernel(w * x) - 0.3).relu().square()
+        check_slope(lambda: dv.jacobian(root, x).squared_norm(route=route), [w])  # noqa: B023

@@ -19,6 +19,7 @@ READ_VALUES = {
     *("linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.ctc_loss"),
     *("nn.functional.gaussian_nll_loss", "nn_CTCLoss", "nn_GaussianNLLLoss"),
     *(f"nn_BatchNorm{axes}d in training" for axes in (1, 2, 3)),  # with `momentum=None`
+    *("nn_Transformer", "nn_TransformerEncoder", "nn_TransformerEncoder in training"),
     *("item and branch", "branching hook", "logging hook"),
 }
 """What `simplify` and `derivative` refuse, since one trace cannot serve for all values."""

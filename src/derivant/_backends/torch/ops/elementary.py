@@ -125,6 +125,20 @@ def bessel_i1(input: Tensor) -> Tensor:
     return torch.where(is_small, half * series, torch.special.i1(torch.where(is_small, 1, input)))
 
 
+def log_cumulative_sum(input: Tensor, dim: int) -> Tensor:
+    """By a scan. PyTorch's rule takes the logarithm of the cotangent, which may be zero."""
+    if input.is_complex() or not input.ndim:
+        return torch.logcumsumexp(input, dim)
+    y, shift = input.movedim(dim, 0).clamp(min=torch.finfo(input.dtype).min), 1
+    while shift < len(y):
+        later, earlier = y[shift:], y[:-shift]
+        peak = torch.maximum(later, earlier).detach()
+        total = peak + ((later - peak).exp() + (earlier - peak).exp()).log()
+        y, shift = torch.cat([y[:shift], total]), 2 * shift
+    exact = torch.logcumsumexp(input.detach(), dim)
+    return torch.where(exact.isfinite(), y.movedim(0, dim), exact)
+
+
 Spelling = Callable[..., Any]
 _ATTENTION = "scaled_dot_product_attention"
 _CHECKED: dict[Any, Spelling] = {
@@ -169,9 +183,13 @@ class Elementary(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name.endswith(("_norm", "dist")):
             return _CHECKED.get(func)
-        if name == "special_i1" and "out" not in kwargs:
-            return lambda *args, **named: bessel_i1(*args, *named.values())
-        if name in ("det", "linalg_det") and "out" not in kwargs:
+        if "out" in kwargs:
+            return None
+        if name == "special_i1":
+            return bessel_i1
+        if name == "logcumsumexp" and "axis" not in kwargs:
+            return log_cumulative_sum
+        if name in ("det", "linalg_det"):
             return lambda *args, **named: determinant(*args, *named.values(), blind=self._blind)
         return None
 

@@ -90,6 +90,11 @@ def _bessel_i1(saved: Saved) -> Respelled:
     return Respelled(elementary.bessel_i1(x), [x])
 
 
+def _log_cumulative_sum(saved: Saved) -> Respelled:
+    x = saved("self")
+    return Respelled(elementary.log_cumulative_sum(x, saved("dim")), [x])
+
+
 def _attention(saved: Saved, mask: str | None) -> Respelled | None:
     if saved("dropout_p"):
         return None  # the mask that the kernel drew is not at hand
@@ -138,6 +143,7 @@ _WITHOUT_A_RULE: dict[str, Spelling] = {
     **_ALWAYS,
     "WeightNormInterfaceBackward0": _weight_norm,
     "LinalgDetBackward0": _determinant,
+    "LogcumsumexpBackward0": _log_cumulative_sum,
 }
 """The table has no lowering for what these nodes run."""
 _SPELLINGS: dict[str, Spelling] = {

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from ctypes import c_int64
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -255,7 +256,8 @@ def function_of(node: Any) -> type | None:
 
 def saved(node: Any, name: str) -> Any:
     """What a built-in node has saved for its backward."""
-    return getattr(node, f"_saved_{name}")
+    value = getattr(node, f"_saved_{name}")
+    return c_int64(value).value if type(value) is int else value  # an axis of -1 comes unsigned
 
 
 @contextmanager
