@@ -2,7 +2,7 @@
 
 The normalisation kernels save statistics that are cut off from autograd, which spoils their third
 derivatives, and the second of weight normalisation. Fused attention, recurrent kernels, pairwise
-distances and the hard sigmoid have no second.
+distances and the hard sigmoid have no second. A few other rules lose a term at a zero.
 """
 
 from collections.abc import Callable, Sequence
