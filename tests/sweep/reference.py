@@ -50,14 +50,14 @@ def _jax_rows(function, x):
     return jax.vmap(pull)(seeds)[0].reshape((*y.shape, *x.shape))
 
 
-def differences(function, offsets=(-2, -1, 0, 1, 2)):
+def differences(function, step):
     """The slope at 0 of a function of a number. `None` if it is not smooth there."""
     try:
-        values = np.stack([function(offset * _STEP) for offset in offsets])
+        values = np.stack([function(offset * step) for offset in range(-2, 3)])
     except (RuntimeError, ValueError):  # the step leaves the domain, or changes a shape
         return None
-    near, far = (values[3] - values[1]) / (2 * _STEP), (values[4] - values[0]) / (4 * _STEP)
-    kink = np.tensordot([1, -4, 6, -4, 1], values, 1) / _STEP
+    near, far = (values[3] - values[1]) / (2 * step), (values[4] - values[0]) / (4 * step)
+    kink = np.tensordot([1, -4, 6, -4, 1], values, 1) / step
     allowed = _DIFFERENCES / 8 * (np.abs(near).max(initial=0) + 1e-2)
     is_smooth = (np.abs(near - far) <= allowed).all() and (np.abs(kink) <= allowed).all()
     return near if is_smooth else None
@@ -110,6 +110,7 @@ class Reference:
     def __init__(self, case):
         self.case, self.kit = case, case.kit
         self.direction = self.kit.array(random(len(case.x), seed=2))
+        self.step = _STEP
 
     def _reverse(self, function, *arrays):
         try:
@@ -118,7 +119,7 @@ class Reference:
             return None
 
     def _along(self, function, start, direction):
-        return differences(lambda step: function(start + step * direction))
+        return differences(lambda step: function(start + step * direction), self.step)
 
     def _each_direction(self, function):
         x, columns = self.case.x, []

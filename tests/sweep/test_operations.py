@@ -26,6 +26,8 @@ READ_VALUES = {
 
 FALSE_GRADIENTS = {"cholesky_inverse"}
 """PyTorch gives a gradient to entries that the kernel never reads, so differences are no guide."""
+STEEP = {"logcumsumexp"}
+"""Reverse mode is wrong for these, and a sample is too steep for differences at the usual step."""
 
 
 def _is_excused(name, variant, fault):
@@ -41,6 +43,8 @@ def require_no_fault(name, cases):
             trials = Trials(varied, traceable=name not in READ_VALUES)
             if name in FALSE_GRADIENTS:
                 trials.reference.is_true = False
+            if name in STEEP:
+                trials.reference.step /= 30
             found = (fault for fault in trials.run() if not _is_excused(name, variant, fault))
             faults += [f"sample {number}, {variant}: {fault}" for fault in found]
     assert not faults, "\n".join(faults)

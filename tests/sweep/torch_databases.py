@@ -13,6 +13,8 @@ from sweep.cases import MOST_ENTRIES, case_of
 
 _SAMPLES = 2
 _LOOKED_AT = 40
+_LARGEST = 10**5
+"""Entries in a sample. Those of `grid_sampler_3d` would fill the memory with graphs."""
 
 OPERATORS = {
     op.full_name: op
@@ -47,6 +49,8 @@ def _case(function, arguments):
         return function(*tree.unflatten([given.get(i, x) for i, x in enumerate(others)]))
 
     arrays = [leaves[i] for i in positions]
+    if sum(x.numel() for x in arrays) > _LARGEST:
+        return None
     try:
         results = TORCH.floating(of_varied(*(x.clone().requires_grad_().clone() for x in arrays)))
         tracked = [y.to_dense().sum().real for y in results if y.requires_grad]
