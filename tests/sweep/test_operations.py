@@ -20,7 +20,8 @@ READ_VALUES = {
     *("nn.functional.gaussian_nll_loss", "nn_CTCLoss", "nn_GaussianNLLLoss"),
     *(f"nn_BatchNorm{axes}d in training" for axes in (1, 2, 3)),  # with `momentum=None`
     *("nn_Transformer", "nn_TransformerEncoder", "nn_TransformerEncoder in training"),
-    *("item and branch", "branching hook", "logging hook"),
+    *("item and branch", "boolean mask", "numpy and tolist", "numpy backward"),
+    *(name for name in torch_catalogue.CATALOGUE if name.endswith(" hook")),
 }
 """What `simplify` and `derivative` refuse, since one trace cannot serve for all values."""
 
@@ -31,7 +32,11 @@ STEEP = {"logcumsumexp"}
 
 
 def _is_excused(name, variant, fault):
-    """Whether a NaN at a transform's imaginary zero stays there is up to the kernel."""
+    if (
+        name in torch_catalogue.NO_SECOND_DERIVATIVE
+    ):  # PyTorch would lose a derivative without a word
+        return "is refused" in fault and "the backward leaves autograd" in fault
+    # Whether a NaN at a transform's imaginary zero stays there is up to the kernel.
     is_fourier = "fft" in name or "stft" in name
     return is_fourier and variant == "root of its zeros" and "order 3 is nan" in fault
 
