@@ -32,9 +32,7 @@ STEEP = {"logcumsumexp"}
 
 
 def _is_excused(name, variant, fault):
-    if (
-        name in torch_catalogue.NO_SECOND_DERIVATIVE
-    ):  # PyTorch would lose a derivative without a word
+    if name in torch_catalogue.NO_SECOND_DERIVATIVE:
         return "is refused" in fault and "the backward leaves autograd" in fault
     # Whether a NaN at a transform's imaginary zero stays there is up to the kernel.
     is_fourier = "fft" in name or "stft" in name
