@@ -64,7 +64,7 @@ FEATURES = {
 UNTRACEABLE = {name for name in CATALOGUE if name.endswith(" hook")}
 UNTRACEABLE |= {"item and branch", "numpy and tolist", "boolean mask"}
 REFUSED = dict.fromkeys(["penalty", "laplacian", "hessian"], NO_SECOND_DERIVATIVE)
-REFUSED |= {"simplify": UNTRACEABLE, "derivative": UNTRACEABLE | {"numpy backward"}}
+REFUSED |= {"simplify": UNTRACEABLE, "derivative": UNTRACEABLE | NO_SECOND_DERIVATIVE}
 """As they are on the CPU."""
 
 

@@ -395,7 +395,7 @@ def widened(checked: CheckedFunction) -> Iterator[Problem]:
     for widening in range(1, checked.harness.widenings + 1):
         try:
             problem = Problem(checked, widening)
-        except RunError:  # f insists on its dtypes
+        except (RunError, TypeError):  # f insists on its dtypes, or the device has no float64
             continue
         if np.isfinite(problem.y).all():
             yield problem
