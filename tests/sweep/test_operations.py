@@ -27,6 +27,8 @@ READ_VALUES = {
 
 FALSE_GRADIENTS = {"cholesky_inverse"}
 """PyTorch gives a gradient to entries that the kernel never reads, so differences are no guide."""
+NO_REFERENCE = {"reentrant checkpoint"}
+"""It refuses `autograd.grad`, on which the reference is built."""
 STEEP = {"logcumsumexp"}
 """Reverse mode is wrong for these, and a sample is too steep for differences at the usual step."""
 
@@ -70,7 +72,7 @@ def test_torch_module(name):
     require_no_fault(name, torch_databases.module_cases(name))
 
 
-@pytest.mark.sampled(3, torch_catalogue.CATALOGUE)
+@pytest.mark.sampled(3, torch_catalogue.CATALOGUE.keys() - NO_REFERENCE)
 def test_torch_catalogue(name):
     model, x = torch_catalogue.build(name)
     model.requires_grad_(False)
