@@ -67,7 +67,9 @@ class Tape:
         create_graph = wanted and torch.is_grad_enabled()
 
         def row(*cotangents: Tensor) -> list[Tensor]:
-            pairs = zip(self.backward(cotangents, create_graph), self.inputs, strict=True)
+            # The backward of `as_strided_scatter` reads from the start of the storage.
+            whole = [u.clone() if u.storage_offset() else u for u in cotangents]
+            pairs = zip(self.backward(whole, create_graph), self.inputs, strict=True)
             return [torch.zeros_like(x) if g is None else g.to_dense() for g, x in pairs]
 
         placed = [u.to(y.device) for u, y in zip(stacked, self.outputs, strict=True)]
