@@ -337,6 +337,9 @@ NO_SECOND_DERIVATIVE = {
     "detaching hook",
     "backward through .data",
 }
+UNTRACEABLE = {"boolean mask", "item and branch", "numpy and tolist"}
+UNTRACEABLE |= {name for name in CATALOGUE if name.endswith(" hook")}
+"""One trace of their forward pass cannot serve for all values."""
 SURROGATES = {
     "detach",
     "no_grad region",

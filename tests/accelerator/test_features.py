@@ -9,7 +9,7 @@ from constructs import CATALOGUE, build, energy
 from kits import TORCH
 from oracles import close
 from stand_in import DEVICE, without_float64
-from torch_catalogue import NO_SECOND_DERIVATIVE
+from torch_catalogue import NO_SECOND_DERIVATIVE, UNTRACEABLE
 
 import derivant as dv
 
@@ -61,8 +61,6 @@ FEATURES = {
 }
 
 
-UNTRACEABLE = {name for name in CATALOGUE if name.endswith(" hook")}
-UNTRACEABLE |= {"item and branch", "numpy and tolist", "boolean mask"}
 REFUSED = dict.fromkeys(["penalty", "laplacian", "hessian"], NO_SECOND_DERIVATIVE)
 REFUSED |= {"simplify": UNTRACEABLE, "derivative": UNTRACEABLE | NO_SECOND_DERIVATIVE}
 """As they are on the CPU."""

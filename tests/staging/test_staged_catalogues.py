@@ -12,8 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import derivant as dv
 
-HOOKED = [name for name in torch_catalogue.CATALOGUE if name.endswith(" hook")]
-UNTRACEABLE = {"boolean mask", "item and branch", "numpy and tolist", "numpy backward", *HOOKED}
+UNTRACEABLE = torch_catalogue.UNTRACEABLE | {"numpy backward"}
 NO_ORACLE = {"reentrant checkpoint", "Hardsigmoid", "callback"}
 """The framework gives these no second derivative."""
 LOST = {"backward through .data", "once differentiable"}

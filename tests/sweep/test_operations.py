@@ -20,8 +20,8 @@ READ_VALUES = {
     *("nn.functional.gaussian_nll_loss", "nn_CTCLoss", "nn_GaussianNLLLoss"),
     *(f"nn_BatchNorm{axes}d in training" for axes in (1, 2, 3)),  # with `momentum=None`
     *("nn_Transformer", "nn_TransformerEncoder", "nn_TransformerEncoder in training"),
-    *("item and branch", "boolean mask", "numpy and tolist", "numpy backward"),
-    *(name for name in torch_catalogue.CATALOGUE if name.endswith(" hook")),
+    *torch_catalogue.UNTRACEABLE,
+    "numpy backward",
 }
 """What `simplify` and `derivative` refuse, since one trace cannot serve for all values."""
 

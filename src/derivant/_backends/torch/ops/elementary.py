@@ -21,7 +21,7 @@ from derivant._backends.torch.ops.matrix_functions import determinant
 from derivant._backends.torch.ops.recurrent import STEPWISE, has_dropout, outside_checkpoint
 
 _BESSEL_TERMS = 12
-"""Below 1, the series and its first ten derivatives are then exact in float64."""
+"""Below 1, the series is then exact in float64."""
 
 
 def _standardised(x: Tensor, axes: Sequence[int], eps: float, *, centred: bool = True) -> Tensor:
