@@ -20,7 +20,7 @@ from derivant._backends.jax.core import internals as jax_internals
 from derivant._backends.jax.core import selftest as jax_selftest
 from derivant._backends.selftest import SelfTest
 from derivant._backends.torch.core import internals, selftest
-from derivant._backends.torch.core.internals import functions, generators, hooks
+from derivant._backends.torch.core.internals import autograd, functions, generators, hooks
 
 HOOKS = [
     pytest.param(hook, id=f"{module.__name__.split('.')[-2]}-{name}")
@@ -57,8 +57,8 @@ def test_each_passes_whatever_modes_the_caller_is_in(hook, untested):
         (TORCH, hooks, "around_checkpoints", nothing, {"memory"}),
         (TORCH, hooks, "eager_stance", nothing, WATCHING | OPERATORS),
         (TORCH, generators, "_key", lambda: torch.DispatchKey.BackendSelect, WATCHING),
-        (TORCH, internals, "current_node", lambda: None, WATCHING | OPERATORS),
-        (TORCH, internals, "ENGINE_CODE", None, WATCHING | OPERATORS),
+        (TORCH, autograd, "current_node", lambda: None, WATCHING | OPERATORS),
+        (TORCH, autograd, "ENGINE_CODE", None, WATCHING | OPERATORS),
         (JAX, jax_internals.Listening, "installed", nothing, {"check", "memory"}),
         (JAX, jax_internals, "item_patches", list, {"check"}),
         (JAX, jax_internals, "is_staging", lambda: False, {"memory"}),
@@ -84,7 +84,7 @@ def test_features_refuse_or_are_right(kit, owner, name, broken, refusing, untest
 
 
 def test_a_torch_checkpoint_that_has_changed_is_refused(untested, monkeypatch):
-    monkeypatch.setattr(internals, "_recomputing", nothing)
+    monkeypatch.setattr(autograd, "_recomputing", nothing)
     with pytest.raises(dv.DerivantError, match="cannot differentiate a reentrant checkpoint"):
         dv.jacobian(lambda x: checkpoint(torch.sin, x, use_reentrant=True), TORCH.random(3))
 
@@ -97,11 +97,11 @@ def test_torch_memory_is_not_measured_by_a_profiler_that_sees_nothing(untested, 
 
 
 def test_a_torch_interface_that_is_gone_names_the_version(monkeypatch):
-    monkeypatch.delitem(sys.modules, internals.__name__)
-    monkeypatch.setattr(_backends.torch.core, "internals", internals)  # to undo
+    monkeypatch.delitem(sys.modules, autograd.__name__)
+    monkeypatch.setattr(internals, "autograd", autograd)  # to undo
     monkeypatch.delattr(torch._C, "_current_autograd_node")
     with pytest.raises(dv.DerivantError, match=re.escape(f"PyTorch {torch.__version__} lacks")):
-        _backends._import("torch", "core.internals")
+        _backends._import("torch", "core.internals.autograd")
 
 
 def test_the_manual_lists_every_private_name():

@@ -136,6 +136,22 @@ def test_round_a_simplified_gradient(name):
         check_slope(lambda: dv.jacobian(transformed, x).squared_norm(), model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("f", "point", "expected"),
+    [
+        # The cotangent of the second entry is zero. The first is x₀(x₀ - 1), so H₀₀ = 2.
+        (lambda x: (torch.logcumsumexp(x, 0)[:1] * (x[0] - 1)).sum(), [2.0, 1.0], [2.0, 0.0]),
+        # ad - bc, at a singular matrix.
+        (torch.det, [[1.0, 0.0], [0.0, 0.0]], [[1.0, -1.0], [-1.0, 1.0]]),
+    ],
+    ids=["logcumsumexp", "det"],
+)
+def test_a_simplified_gradient_has_the_slope_that_pytorch_gets_wrong(f, point, expected):
+    x = TORCH.array(point).requires_grad_()
+    summed = dv.simplify(lambda x: torch.autograd.grad(f(x), x, create_graph=True)[0].sum())
+    same(torch.autograd.grad(summed(x), x)[0], expected)
+
+
 def _third_along_a_line(f, x):
     direction = torch.arange(x.numel(), dtype=x.dtype).view_as(x).sin()
     third = dv.derivative(lambda t: f(x + t * direction).sin().sum(), 3)

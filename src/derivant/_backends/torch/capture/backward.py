@@ -15,7 +15,7 @@ from derivant._backends.torch.capture.missing_formulas import (
     OF_BACKWARD_KERNELS,
     without_derivative,
 )
-from derivant._backends.torch.capture.recorder import Recorder
+from derivant._backends.torch.capture.recorder import Obstacle, Recorder
 from derivant._backends.torch.capture.refusal import (
     REWRITE_THE_BACKWARD,
     REWRITE_THE_OPERATION,
@@ -23,6 +23,7 @@ from derivant._backends.torch.capture.refusal import (
 )
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.arrays import arrays_for, vmap
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode
 from derivant._backends.torch.core.reads import holds
 from derivant._backends.torch.ops import fused
@@ -44,21 +45,21 @@ class Tape:
 
     @cached_property
     def checkpoints(self) -> list[Any]:
-        return list(filter(internals.is_reentrant_checkpoint, self.custom))
+        return list(filter(autograd.is_reentrant_checkpoint, self.custom))
 
     @cached_property
     def respelling(self) -> fused.Respelling:
         return fused.Respelling()
 
     def backward(
-        self, cotangents: Sequence[Tensor], create_graph: bool, hooks: internals.Hooks | None = None
+        self, cotangents: Sequence[Tensor], create_graph: bool, hooks: autograd.Hooks | None = None
     ) -> Gradients:
         if hooks is None:
             hooks = partial(
                 self.respelling.of, only=None if create_graph else fused.is_always_spelled
             )
         with hooks([*self.custom, *self.spelled]):
-            return internals.backward(
+            return autograd.backward(
                 self.outputs, cotangents, self.inputs, self.checkpoints, create_graph, hooks
             )
 
@@ -99,7 +100,7 @@ class Recording:
 
 
 def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable: bool) -> Recording:
-    untrainable, losses, first = None, list[Refusal](), internals.next_sequence_number()
+    untrainable, losses, first = None, list[Refusal](), autograd.next_sequence_number()
     if not trainable:
         inputs, gradients = _run_backward(recorder, tape, False)
     else:
@@ -121,18 +122,15 @@ def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable:
     slots = as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
     obstacles = list(recorder.obstacles)
     if trainable and untrainable is None and recorder.second_rule is not None:
-        obstacles.append(("{op} has a custom second derivative", recorder.second_rule))
+        obstacles.append(Obstacle("{op} has a custom second derivative", recorder.second_rule))
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
-        obstacles.append(("the backward pass overwrites a tensor that it has read", None))
+        obstacles.append(Obstacle("the backward pass overwrites a tensor that it has read"))
     if not obstacles and recorder.ran_python:
         if recorder.skipped_work:
             gradients = tape.backward(_probes(tape), False)
         if not _replays(derivative, slots, _probes(tape), gradients):
-            obstacles.append(("a custom backward does work that PyTorch does not see", None))
-    obstacle = None
-    if obstacles:
-        text, node = obstacles[0]
-        obstacle = Reason(text.replace("{op}", node.describe()) if node else text)
+            obstacles.append(Obstacle("a custom backward does work that PyTorch does not see"))
+    obstacle = Reason(str(obstacles[0])) if obstacles else None
     reached = any(g is not None for g in gradients)
     return Recording(derivative, slots, obstacle, untrainable, losses, reached)
 
@@ -194,7 +192,7 @@ def _run_with_graph(
 
 
 def _run_backward(
-    recorder: Recorder, tape: Tape, create_graph: bool, hooks: internals.Hooks | None = None
+    recorder: Recorder, tape: Tape, create_graph: bool, hooks: autograd.Hooks | None = None
 ) -> tuple[list[int], Gradients]:
     cotangents = _probes(tape)
     inputs = [recorder.values.define(u, varying=True, zero=False) for u in cotangents]

@@ -27,6 +27,7 @@ from derivant._backends.torch.core.calls import (
     tensors_in,
     tensors_within,
 )
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import address, is_alias, is_floating, is_plain
 from derivant._backends.torch.ops.table import FACTS
 from derivant._util.source import Line, calling_line, in_package
@@ -64,7 +65,7 @@ class Cutoffs:
         self._stray_views: dict[int, Tensor] = {}
         """Views of cut values. They have a history, but it ends at the cut."""
         self._in_callers_forward = internals.in_custom_forward()
-        self._had_saved_tensor_hooks = internals.has_saved_tensor_hooks()
+        self._had_saved_tensor_hooks = autograd.has_saved_tensor_hooks()
 
     def call(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make a call of the forward pass. A custom operator's whole Function runs inside one."""
@@ -87,11 +88,11 @@ class Cutoffs:
         """Looks at the gradients that each of the user's Functions among `nodes` gives."""
         with ExitStack() as stack:
             for node in filter(_is_followed, nodes):
-                stack.enter_context(internals.first_hook(node, partial(self._check, node, on_loss)))
+                stack.enter_context(autograd.first_hook(node, partial(self._check, node, on_loss)))
             yield
 
     def _check(self, node: Any, on_loss: OnLoss, gradients: Gradients, _: Any) -> Gradients | None:
-        number = internals.sequence_number(node)
+        number = autograd.sequence_number(node)
         with internals.no_function_modes():
             tensors = map(internals.unwrapped, tensors_within(gradients))
             cut = _joined([self._cut_of(gradient, number) for gradient in tensors])
@@ -112,12 +113,12 @@ class Cutoffs:
     def _running(self) -> int | None:
         """The sequence number of the Function whose forward or backward is running."""
         if self._in_forward():
-            return internals.next_sequence_number() - 1
-        node = internals.current_node()
-        recomputing = internals.has_saved_tensor_hooks() and not self._had_saved_tensor_hooks
+            return autograd.next_sequence_number() - 1
+        node = autograd.current_node()
+        recomputing = autograd.has_saved_tensor_hooks() and not self._had_saved_tensor_hooks
         if node is None or recomputing or not _is_followed(node):
             return None
-        return internals.sequence_number(node)
+        return autograd.sequence_number(node)
 
     def _method(self, name: str, args: Sequence[Any]) -> None:
         """Note a call that leaves autograd or PyTorch, and runs no operator that says so."""
@@ -197,14 +198,14 @@ def _run(func: Any, args: Any, kwargs: Any) -> Any:
 
 def may_cut(custom_node: Any) -> bool:
     """Whether a Function of the user's may run in this node's backward."""
-    return _is_followed(custom_node) or internals.is_reentrant_checkpoint(custom_node)
+    return _is_followed(custom_node) or autograd.is_reentrant_checkpoint(custom_node)
 
 
 def _is_followed(node: Any) -> bool:
     """Whether it is the node of a Function of the user's."""
-    function = internals.function_of(node)
+    function = autograd.function_of(node)
     if function is None:
-        return internals.is_custom(node)
+        return autograd.is_custom(node)
     return function is not CheckpointFunction and not function.__module__.startswith("derivant.")
 
 

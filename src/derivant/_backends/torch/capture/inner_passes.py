@@ -14,6 +14,7 @@ from derivant._backends.torch.capture.cutoff import Cutoffs, Gradients, may_cut
 from derivant._backends.torch.capture.refusal import Refusal, refusing
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import STOPS, tensors_in, tensors_within
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.fused import Respelling
 from derivant._backends.torch.ops.table import FACTS
@@ -58,8 +59,8 @@ class InnerPasses:
         if in_package(caller.f_code.co_filename, "derivant") or internals.in_custom_forward():
             return func(*args, **kwargs)
         with internals.no_function_modes():
-            nodes = list(internals.walk(tensors_within(args[0]), self._first))
-            depends_on_x = internals.reaches(nodes, self._anchors)
+            nodes = list(autograd.walk(tensors_within(args[0]), self._first))
+            depends_on_x = autograd.reaches(nodes, self._anchors)
         if kwargs.get("create_graph"):
             with Respelling().of(nodes):
                 if not any(map(may_cut, nodes)):

@@ -20,6 +20,7 @@ from derivant._backends.torch.capture.refusal import Refusal, refusals_among, re
 from derivant._backends.torch.capture.staleness import StalenessCheck
 from derivant._backends.torch.core import internals, selftest
 from derivant._backends.torch.core.arrays import arrays_for
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode, uncompiled
 from derivant._backends.torch.core.precision import full_precision
 from derivant._backends.torch.ops import fused
@@ -87,7 +88,7 @@ class Run:
         with uncompiled(call), grad_mode(True):
             selftest.OPERATORS.require(call)
             selftest.FUSED_NODES.require(call)
-            first = internals.next_sequence_number()
+            first = autograd.next_sequence_number()
             anchors = [_anchor(x, enabled) for x in inputs]
             # Copies, because f may change its argument in place.
             copies = [anchor.clone() for anchor in anchors]
@@ -116,11 +117,11 @@ class Run:
 
     @cached_property
     def nodes(self) -> list[Any]:
-        return list(internals.walk(self._results, self.first))
+        return list(autograd.walk(self._results, self.first))
 
     @cached_property
     def custom(self) -> list[Any]:
-        return list(filter(internals.is_custom, self.nodes))
+        return list(filter(autograd.is_custom, self.nodes))
 
     @cached_property
     def tape(self) -> Tape:
@@ -143,12 +144,12 @@ class Run:
             bool(self.tape.checkpoints)
             or any(x.requires_grad for x in self.inputs)
             or any(y.requires_grad and y.is_leaf for y in tensors)
-            or any(internals.sequence_number(node) < self.first for node in nodes)
+            or any(autograd.sequence_number(node) < self.first for node in nodes)
             or any(id(leaf) not in ours for leaf in leaves)
         )
 
     def _matters(self, refusal: Refusal) -> bool:
-        nodes = list(internals.walk(refusal.sources, self.first))
+        nodes = list(autograd.walk(refusal.sources, self.first))
         return self.trainable and self._leads_to_theirs(refusal.sources, nodes)
 
     @property

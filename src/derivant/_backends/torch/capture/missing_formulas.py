@@ -12,6 +12,7 @@ from torch import Tensor
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import tensors_within
+from derivant._backends.torch.core.internals import autograd
 from derivant._util.text import first_line
 
 OF_BACKWARD_KERNELS = "BackwardBackward|GradBackward|NotImplemented"
@@ -61,7 +62,7 @@ def without_second_derivative(
     for node in set(untried).intersection(own):
         if node.name() in _TWICE_DIFFERENTIABLE:
             continue
-        start = internals.next_sequence_number()
+        start = autograd.next_sequence_number()
         try:
             gradients = _run(node, edges, create_graph=True)
         except RuntimeError:
@@ -75,10 +76,10 @@ def without_second_derivative(
 def _graph(tensors: Sequence[Tensor], first: int) -> tuple[list[Any], set[tuple[Any, int]]]:
     """The built-in nodes that have gradients to give, and the results of theirs that are used."""
     with internals.no_function_modes():
-        nodes = [n for n in internals.walk(tensors, first) if internals.sequence_number(n) >= first]
+        nodes = [n for n in autograd.walk(tensors, first) if autograd.sequence_number(n) >= first]
         edges = {(y.grad_fn, y.output_nr) for y in tensors}
     edges.update(edge for node in nodes for edge in node.next_functions)
-    return [node for node in nodes if node.next_functions and not internals.is_custom(node)], edges
+    return [node for node in nodes if node.next_functions and not autograd.is_custom(node)], edges
 
 
 def _run(node: Any, edges: set[tuple[Any, int]], *, create_graph: bool) -> list[Tensor]:
@@ -87,6 +88,6 @@ def _run(node: Any, edges: set[tuple[Any, int]], *, create_graph: bool) -> list[
             torch.zeros(y.shape, dtype=y.dtype, device=y.device, requires_grad=create_graph)
             if (node, position) in edges
             else None
-            for position, y in enumerate(internals.results_of(node))
+            for position, y in enumerate(autograd.results_of(node))
         ]
         return tensors_within(node(*cotangents))

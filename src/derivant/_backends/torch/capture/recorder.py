@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -24,6 +24,7 @@ from derivant._backends.torch.core.calls import (
     tensors_in,
     tensors_within,
 )
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import is_plain, spec_of
 from derivant._backends.torch.ops.operation import (
     CallSite,
@@ -54,6 +55,17 @@ _SCALINGS = {
 _SKIPPED = {aten.mm.default, aten.bmm.default}
 
 
+class Obstacle(NamedTuple):
+    """What makes a recording unfaithful."""
+
+    problem: str
+    """`{op}` stands for the node."""
+    node: Node | None = None
+
+    def __str__(self) -> str:
+        return self.problem.replace("{op}", self.node.describe()) if self.node else self.problem
+
+
 class Recorder:
     """Only what depends on the cotangents gets a node.
 
@@ -69,8 +81,7 @@ class Recorder:
         self.held: dict[int, Any] = {}
         """The arrays that the backward pass combines with the cotangents."""
         self.versions: dict[int, int] = {}
-        self.obstacles: list[tuple[str, Node | None]] = []
-        """What makes the recording of the backward pass unfaithful."""
+        self.obstacles: list[Obstacle] = []
         self.ran_python = False
         self.skipped_work = False
         """Whether the gradients that the recorded pass gave are meaningless."""
@@ -112,17 +123,17 @@ class Recorder:
 
     def line_of(self, custom: Any) -> Line | None:
         """Where the custom function with this autograd node was applied."""
-        position = bisect_right(self._numbers, internals.sequence_number(custom))
+        position = bisect_right(self._numbers, autograd.sequence_number(custom))
         return self._origins[min(position, len(self._origins) - 1)].line if self._origins else None
 
     def line_of_built_in(self, autograd_node: Any) -> Line | None:
         """The line of the call of the forward pass that made this autograd node."""
-        position = bisect_right(self._numbers, internals.sequence_number(autograd_node)) - 1
+        position = bisect_right(self._numbers, autograd.sequence_number(autograd_node)) - 1
         return self._origins[max(position, 0)].line if self._origins else None
 
     def step_of(self, autograd_node: Any) -> Node | None:
         """The node of the backward pass that made this autograd node, or else the next one."""
-        number = internals.sequence_number(autograd_node)
+        number = autograd.sequence_number(autograd_node)
         return next((node for after, node in self._steps if after > number), None)
 
     def attribute(self, name: str, caller: FrameType) -> None:
@@ -134,7 +145,7 @@ class Recorder:
         if values.untracked:
             write = self._last_write
             culprit = "{op}" if write else "the backward pass"
-            self.obstacles.append((f"{culprit} writes in place through a view", write))
+            self.obstacles.append(Obstacle(f"{culprit} writes in place through a view", write))
         return Graph(values.specs, self.nodes, tuple(inputs), results, frozenset(values.zeros))
 
     def severed(self, graph: Graph, gradients: Sequence[Tensor | None]) -> Node | None:
@@ -173,7 +184,7 @@ class Recorder:
         values, schema = self.values, internals.schema(func)
         if schema.name == "as_strided" and self.backward:
             return func(*args, **kwargs)  # a view is placed in its storage when it is read
-        built_in = caller is None or caller.f_code is internals.ENGINE_CODE
+        built_in = caller is None or caller.f_code is autograd.ENGINE_CODE
         self.ran_python |= self.backward and not built_in
         if self.backward and "c10d" in schema.name:
             # Under create_graph, PyTorch drops the history of what ranks exchange, without a word.
@@ -233,7 +244,7 @@ class Recorder:
 
     def function(self, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType) -> None:
         """Note a call of the forward pass."""
-        self._numbers.append(internals.next_sequence_number())
+        self._numbers.append(autograd.next_sequence_number())
         self._origins.append(self.site(caller))
         for tensor in tensors_in(args, kwargs):
             seen = self.read.get(id(tensor))
@@ -250,7 +261,7 @@ class Recorder:
         if node.inputs[0] not in self.values.varying:
             return
         if mark is Mark.ESCAPES:
-            self.obstacles.append(("{op} takes the cotangent out of PyTorch", node))
+            self.obstacles.append(Obstacle("{op} takes the cotangent out of PyTorch", node))
             self._sever([None], node)
         else:
             self._detached[id(result)] = result, node
@@ -266,18 +277,18 @@ class Recorder:
     ) -> Node:
         if not self.backward:
             site = self.site(caller)
-            number = internals.next_sequence_number() - 1
+            number = autograd.next_sequence_number() - 1
             if not self._numbers or number > self._numbers[-1]:
                 self._numbers.append(number)
                 self._origins.append(site)
         else:
-            running = internals.current_node()
-            custom = running is not None and internals.is_custom(running)
+            running = autograd.current_node()
+            custom = running is not None and autograd.is_custom(running)
             self.ran_python |= custom or not built_in
             marks |= Mark.CUSTOM_RULE if custom else Mark.NONE
             site = CallSite(self._call)
             if running is not None and self._numbers:
-                number = internals.sequence_number(running)
+                number = autograd.sequence_number(running)
                 # A custom function's node is made before the calls of its forward.
                 following = bisect_right(self._numbers, number)
                 position = following if custom else following - 1
@@ -286,7 +297,7 @@ class Recorder:
             site = CallSite(line, site.modules, "" if running is None else running.name())
         self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), site, marks))
         if self.backward:
-            self._steps.append((internals.next_sequence_number(), node))
+            self._steps.append((autograd.next_sequence_number(), node))
         return node
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
@@ -318,7 +329,7 @@ class Recorder:
         elif len({x.device for x in tensors if x.ndim}) > 1:
             problem = "{op} spans devices"
         if problem:
-            self.obstacles.append((problem, node))
+            self.obstacles.append(Obstacle(problem, node))
         culprit = self._detacher(arrays) if torch.is_grad_enabled() else node
         if culprit and self.ran_python:
             self._sever(node.outputs, culprit)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.internals import autograd
 from derivant._util.errors import BadStateError
 
 REWRITE_THE_BACKWARD = (
@@ -51,4 +51,4 @@ def refusing(call: str, refusals: Iterable[Refusal], result: Tensor) -> Tensor:
 
 def refusals_among(custom_nodes: Iterable[Any]) -> Iterator[Refusal]:
     """Those that a nested call has left in the graph."""
-    return (node.refusal for node in custom_nodes if internals.function_of(node) is _Refusing)
+    return (node.refusal for node in custom_nodes if autograd.function_of(node) is _Refusing)

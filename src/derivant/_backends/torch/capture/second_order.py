@@ -10,6 +10,7 @@ from derivant._backends.torch.capture.forward_recorder import ForwardRecorder
 from derivant._backends.torch.capture.linearize import Run, check_parameters_are_used
 from derivant._backends.torch.capture.missing_formulas import without_second_derivative
 from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode
 from derivant._backends.torch.ops.elementary import Elementary
 from derivant._ir.derivative import derivative_of
@@ -24,7 +25,7 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
     run = Run.start(elementary, inputs, call, ForwardRecorder)
     recorder = run.recorder
     assert isinstance(recorder, ForwardRecorder)
-    check_parameters_are_used(inputs, internals.reaches(run.nodes, run.anchors), call)
+    check_parameters_are_used(inputs, autograd.reaches(run.nodes, run.anchors), call)
 
     def again(given: Sequence[Tensor], closure: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
         return run.outputs, run.aux if given is run.anchors else run.given_aux
@@ -46,18 +47,18 @@ def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]
     if run.custom:
         name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
         return f"`{name}` at {line} has a custom backward"
-    for text, node in recorder.obstacles:
-        return text.replace("{op}", node.describe()) if node else text
+    if recorder.obstacles:
+        return str(recorder.obstacles[0])
     if recorder.values.untracked:
         return "a write in place through a view cannot be followed"
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
         return "f overwrites a constant that it has read"
     constants = [x for x in recorder.held.values() if isinstance(x, Tensor)]
     constants += [y for y, value in zip(run.outputs, outputs, strict=True) if value is None]
-    if internals.reaches(internals.walk(constants, run.first), run.anchors):
+    if autograd.reaches(autograd.walk(constants, run.first), run.anchors):
         return "autograd follows x through code that cannot be recorded, such as TorchScript"
     for node in without_second_derivative(run.outputs, run.nodes, run.first):
-        if internals.reaches(internals.walk_from([node], run.first), run.anchors):
+        if autograd.reaches(autograd.walk_from([node], run.first), run.anchors):
             return (
                 f"PyTorch cannot differentiate `{node.name()}` at {recorder.line_of_built_in(node)}"
             )

@@ -15,6 +15,7 @@ from derivant._backends.torch.check.harness import TorchHarness
 from derivant._backends.torch.check.intercept import intercept
 from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.backend import CORE
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import private_draws
 from derivant._backends.torch.core.quiet import quiet
 from derivant._util.source import is_plumbing
@@ -30,7 +31,7 @@ class _TorchCheck:
     checking = staticmethod(private_draws)
     split = staticmethod(layouts.split)
     noncontiguous = staticmethod(layouts.noncontiguous)
-    without_cotangent = staticmethod(internals.undefine)
+    without_cotangent = staticmethod(autograd.undefine)
     intercept = staticmethod(intercept)
 
     def device(self, array: Tensor) -> str:
@@ -89,7 +90,7 @@ class _TorchCheck:
         def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
             # Copies, because a backward may overwrite its cotangent.
             seeds = [layouts.copy(u if nested else u.detach()) for u in cotangents]
-            gradients = internals.differentiate(outputs, seeds, inputs, nested)
+            gradients = autograd.differentiate(outputs, seeds, inputs, nested)
             return [
                 torch.zeros_like(x) if gradient is None else self.dense(gradient)
                 for x, gradient in zip(inputs, gradients, strict=True)

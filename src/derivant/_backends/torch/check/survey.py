@@ -10,6 +10,7 @@ from torch import Tensor
 
 from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.calls import tensors_within
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.precision import product_dtype
 from derivant._backends.torch.core.sandbox import Sandbox, StandIns
 from derivant._backends.torch.core.tensors import spec_of
@@ -79,5 +80,5 @@ class Survey(StandIns):
 
     def unreplaced_leaves(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """The leaves behind `outputs` that reached PyTorch where no mode could replace them."""
-        leaves = (getattr(node, "variable", None) for node in internals.walk(outputs, 0))
+        leaves = (getattr(node, "variable", None) for node in autograd.walk(outputs, 0))
         return [leaf for leaf in leaves if leaf is not None and id(leaf) not in self._local]

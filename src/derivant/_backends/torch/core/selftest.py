@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from derivant._backends.selftest import probes_of
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.internals import functions, generators, hooks
+from derivant._backends.torch.core.internals import autograd, functions, generators, hooks
 
 _hook = probes_of(f"PyTorch {torch.__version__}")
 
@@ -21,8 +21,8 @@ def _point() -> Tensor:
 
 
 def _gradient(y: Tensor, x: Tensor) -> Any:
-    checkpoints = list(internals.walk([y], 0))
-    (gradient,) = internals.backward([y], [torch.ones_like(y)], [x], checkpoints, False)
+    checkpoints = list(autograd.walk([y], 0))
+    (gradient,) = autograd.backward([y], [torch.ones_like(y)], [x], checkpoints, False)
     return None if gradient is None else gradient.tolist()
 
 
@@ -54,19 +54,19 @@ def OPERATORS() -> bool:
 
     def handle(func: Any, args: Any, kwargs: Any) -> Any:
         caller = sys._getframe(1).f_back
-        built_in = caller is None or caller.f_code is internals.ENGINE_CODE
-        facts = internals.current_node(), built_in, internals.in_custom_forward()
+        built_in = caller is None or caller.f_code is autograd.ENGINE_CODE
+        facts = autograd.current_node(), built_in, internals.in_custom_forward()
         seen.setdefault(internals.schema(func).name, facts)
         return func(*args, **kwargs)
 
-    x, first = _point(), internals.next_sequence_number()
+    x, first = _point(), autograd.next_sequence_number()
     with internals.Operators(handle), _Calls() as calls:
         y = _Tripled.apply(x.tanh())
         _gradient(y, x)
-    custom, plain, _ = internals.walk([y], first)
+    custom, plain, _ = autograd.walk([y], first)
     return (
-        [internals.sequence_number(node) - first for node in (plain, custom)] == [0, 1]
-        and [internals.is_custom(node) for node in (plain, custom)] == [False, True]
+        [autograd.sequence_number(node) - first for node in (plain, custom)] == [0, 1]
+        and [autograd.is_custom(node) for node in (plain, custom)] == [False, True]
         and seen["neg"] == (None, False, True)
         and seen["mul"] == (custom, False, False)
         and seen["tanh_backward"] == (plain, True, False)
@@ -109,14 +109,14 @@ def CHECKPOINTS() -> bool:
 @_hook("differentiate a reentrant checkpoint")
 def RECOMPUTATION() -> bool:
     y = CheckpointFunction.apply(torch.square, False, x := _point())
-    return internals.is_reentrant_checkpoint(y.grad_fn) and _gradient(y, x) == [2, 4]
+    return autograd.is_reentrant_checkpoint(y.grad_fn) and _gradient(y, x) == [2, 4]
 
 
 @_hook("differentiate fused layers twice")
 def FUSED_NODES() -> bool:
     node: Any = torch.nn.functional.layer_norm(x := _point(), (2,)).grad_fn
-    with internals.unpacking_again():
-        return node.name() == "NativeLayerNormBackward0" and internals.saved(node, "input") is x
+    with autograd.unpacking_again():
+        return node.name() == "NativeLayerNormBackward0" and autograd.saved(node, "input") is x
 
 
 @_hook("run compiled code eagerly")

@@ -19,7 +19,7 @@ from derivant._backends.torch.core.calls import (
     overwritten,
     tensors_within,
 )
-from derivant._backends.torch.core.internals import functions, hooks
+from derivant._backends.torch.core.internals import autograd, functions, hooks
 from derivant._backends.torch.explain.ledger import Ledger
 from derivant._backends.torch.explain.run import ExplainRun, ExplainStandIns
 from derivant._backends.torch.ops.operation import call_of
@@ -89,10 +89,10 @@ class ExecutionRecorder:
 
     def _backward_region(self) -> Region:
         """The region whose backward pass autograd is in."""
-        node = internals.current_node()
+        node = autograd.current_node()
         if node is None or hasattr(node, "variable"):
             return self.execution.root
-        position = bisect_right(self._first_nodes, internals.sequence_number(node))
+        position = bisect_right(self._first_nodes, autograd.sequence_number(node))
         return self._node_regions[position - 1] if position else self.execution.root
 
     def _top(self) -> _OpenRegion:
@@ -146,7 +146,7 @@ class ExecutionRecorder:
         reentrant = cls is torch.utils.checkpoint.CheckpointFunction
         kind, name = ("checkpoint", "checkpoint") if reentrant else ("custom", cls.__name__)
         region = self._enter(kind, name)
-        self._claim_nodes(region, internals.next_sequence_number())
+        self._claim_nodes(region, autograd.next_sequence_number())
         try:
             result = proceed(cls, *args, **kwargs)
         finally:
@@ -175,7 +175,7 @@ class ExecutionRecorder:
         if self._call_name is not None or self.paused or self._phase() == "backward":
             return call()
         self._call_name = name.strip("_")
-        self._call_first_node = internals.next_sequence_number()
+        self._call_first_node = autograd.next_sequence_number()
         if name in _FUSED and self.run.meta and _UNFUSED not in self.execution.notes:
             self.execution.notes.append(_UNFUSED)
         try:
@@ -208,7 +208,7 @@ class ExecutionRecorder:
                 self._claim_nodes(region, self._call_first_node)
             return region
         # Autograd has made the operator's node already, if it has one.
-        latest_node = internals.next_sequence_number() - 1
+        latest_node = autograd.next_sequence_number() - 1
         is_unclaimed = not self._first_nodes or self._first_nodes[-1] < latest_node
         if is_unclaimed and torch.is_grad_enabled():
             self._claim_nodes(region, latest_node)
@@ -282,7 +282,7 @@ class ExecutionRecorder:
             line = calling_line()
             if line == self._entry_line:  # no backward code of the user's is running
                 line = region.line
-            if not region.rule and (node := internals.current_node()) is not None:
+            if not region.rule and (node := autograd.current_node()) is not None:
                 region.rule = node.name().rpartition("::")[2]
         else:
             region = self._op_region(schema.name)

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from derivant._backends.explain import ExplainRequest
 from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.sandbox import Sandbox, StandIns
 from derivant._backends.torch.core.tensors import is_floating, spec_of
 from derivant._util.errors import BadTypeError
@@ -61,7 +62,7 @@ class ExplainRun:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Cycles are not collected meanwhile, so that only autograd frees memory."""
-        self._first_node = internals.next_sequence_number()
+        self._first_node = autograd.next_sequence_number()
         self.leaves, self.argument_copies = {}, {}
         device = torch.device("meta") if self.meta else nullcontext()
         with no_collection(), self.sandbox.entered(), device:
@@ -112,8 +113,8 @@ class ExplainRun:
     def _computed(self, tensor: Tensor) -> bool:
         """Whether the tensor's autograd node belongs to this run."""
         # Each thread counts its own nodes, so an older one may have any number outside this range.
-        numbers = range(self._first_node, internals.next_sequence_number())
-        return tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) in numbers
+        numbers = range(self._first_node, autograd.next_sequence_number())
+        return tensor.grad_fn is not None and autograd.sequence_number(tensor.grad_fn) in numbers
 
     def _needs_grad(self, tensor: Tensor) -> bool:
         if self._wrt is None:
@@ -130,8 +131,8 @@ class ExplainRun:
             return []
         leaves = {id(loss): loss} if loss.is_leaf else {}
         reentrant = False
-        for node in internals.walk([loss], self._first_node):
-            reentrant |= internals.is_reentrant_checkpoint(node)
+        for node in autograd.walk([loss], self._first_node):
+            reentrant |= autograd.is_reentrant_checkpoint(node)
             if (leaf := getattr(node, "variable", None)) is not None:
                 leaves[id(leaf)] = leaf
         if reentrant:  # such a checkpoint keeps its parameters out of the graph
@@ -140,9 +141,9 @@ class ExplainRun:
         if not inputs:
             return []
         if reentrant:  # and reaches them only in a pass that accumulates
-            gradients = _accumulated(inputs, lambda: internals.consume(loss, seed, None))
+            gradients = _accumulated(inputs, lambda: autograd.consume(loss, seed, None))
         else:
-            gradients = internals.consume(loss, seed, inputs)
+            gradients = autograd.consume(loss, seed, inputs)
         return [(x, g) for x, g in zip(inputs, gradients, strict=True) if g is not None]
 
     def require_scalar(self, result: Any) -> None:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import builtin_name
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.ops import distances
 from derivant._backends.torch.ops.attention import attention
 from derivant._backends.torch.ops.matrix_functions import determinant
@@ -170,7 +171,7 @@ class Elementary(TorchFunctionMode):
         spelling = checked or _unchecked_spelling(func, builtin)
         if spelling is None:
             return func(*args, **kwargs)
-        if not self._blind and internals.has_saved_tensor_hooks() and torch.is_grad_enabled():
+        if not self._blind and autograd.has_saved_tensor_hooks() and torch.is_grad_enabled():
             return _in_checkpoint(func, spelling, args, kwargs)
         if checked is None:
             return spelling(*args, **kwargs)

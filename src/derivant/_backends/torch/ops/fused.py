@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import is_alias
 from derivant._backends.torch.ops import distances, elementary
 from derivant._backends.torch.ops.attention import attention_weights
@@ -133,65 +134,82 @@ def _pdist(saved: Saved) -> Respelled:
 
 Spelling = Callable[[Saved], Respelled | None]
 
-_ALWAYS: dict[str, Spelling] = {
-    "CdistBackward0": _cdist,  # gives wrong gradients under `vmap`
-    "PdistBackward0": _pdist,  # loops under `vmap`
-    "LinalgMatrixExpBackward0": _exponential,  # takes the exponential of the cotangent
+
+class _Kernel(NamedTuple):
+    """How a kernel is spelled, and what is amiss with PyTorch's own backward pass of it."""
+
+    spelling: Spelling
+    has_lowering: bool = True
+    """Whether the table has a lowering for what its node runs."""
+    silently_wrong: bool = False
+    """Whether PyTorch gives wrong derivatives of its gradients, and does not raise."""
+    always: bool = False
+    """Whether even a pass that builds no graph needs the spelling."""
+    blind_spelling: Spelling | None = None
+    """One that reads no value, if `spelling` does."""
+
+
+def _normalisation(spelling: Spelling, **options: Any) -> _Kernel:
+    return _Kernel(partial(spelling, **options), silently_wrong=True)
+
+
+_KERNELS = {
+    # Its backward gives wrong gradients under `vmap`.
+    "CdistBackward0": _Kernel(_cdist, has_lowering=False, always=True),
+    # Its backward loops under `vmap`.
+    "PdistBackward0": _Kernel(_pdist, has_lowering=False, always=True),
+    # Its backward takes the exponential of the cotangent, which is right, if slow.
+    "LinalgMatrixExpBackward0": _Kernel(
+        _exponential, has_lowering=False, always=True, blind_spelling=lambda saved: None
+    ),
+    "LinalgDetBackward0": _Kernel(
+        _determinant,
+        has_lowering=False,
+        silently_wrong=True,
+        blind_spelling=partial(_determinant, blind=True),
+    ),
+    "LogcumsumexpBackward0": _Kernel(_log_cumulative_sum, has_lowering=False, silently_wrong=True),
+    "SpecialI1Backward0": _Kernel(_bessel_i1, silently_wrong=True),
+    "WeightNormInterfaceBackward0": _Kernel(_weight_norm, has_lowering=False, silently_wrong=True),
+    "NativeLayerNormBackward0": _normalisation(_layer_norm),
+    "NativeBatchNormBackward0": _normalisation(_batch_norm),
+    "NativeBatchNormLegitBackward0": _normalisation(_batch_norm),
+    "NativeBatchNormLegitBackward1": _normalisation(_batch_norm),
+    "NativeBatchNormLegitNoTrainingBackward0": _normalisation(_batch_norm, training=False),
+    "BatchNormWithUpdateBackward0": _normalisation(_batch_norm, training=True),
+    "BatchNormNoUpdateBackward0": _normalisation(_batch_norm, training=False),
+    "CudnnBatchNormBackward0": _normalisation(_batch_norm, eps="epsilon"),
+    "MiopenBatchNormBackward0": _normalisation(_batch_norm, eps="epsilon"),
+    "ConvolutionBackward0": _Kernel(_padded_transposed_convolution),
+    "HardsigmoidBackward0": _Kernel(_hard_sigmoid),
+    "ScaledDotProductFlashAttentionForCpuBackward0": _Kernel(partial(_attention, mask="attn_mask")),
+    "ScaledDotProductFlashAttentionBackward0": _Kernel(partial(_attention, mask=None)),
+    "ScaledDotProductEfficientAttentionBackward0": _Kernel(partial(_attention, mask="attn_bias")),
+    "ScaledDotProductCudnnAttentionBackward0": _Kernel(partial(_attention, mask="attn_bias")),
 }
 """By the name of the autograd node."""
-_WITHOUT_A_RULE: dict[str, Spelling] = {
-    **_ALWAYS,
-    "WeightNormInterfaceBackward0": _weight_norm,
-    "LinalgDetBackward0": _determinant,
-    "LogcumsumexpBackward0": _log_cumulative_sum,
-}
-"""The table has no lowering for what these nodes run."""
-_SPELLINGS: dict[str, Spelling] = {
-    **_WITHOUT_A_RULE,
-    "NativeLayerNormBackward0": _layer_norm,
-    "NativeBatchNormBackward0": _batch_norm,
-    "NativeBatchNormLegitBackward0": _batch_norm,
-    "NativeBatchNormLegitBackward1": _batch_norm,
-    "NativeBatchNormLegitNoTrainingBackward0": partial(_batch_norm, training=False),
-    "BatchNormWithUpdateBackward0": partial(_batch_norm, training=True),
-    "BatchNormNoUpdateBackward0": partial(_batch_norm, training=False),
-    "CudnnBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
-    "MiopenBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
-    "ConvolutionBackward0": _padded_transposed_convolution,
-    "SpecialI1Backward0": _bessel_i1,
-    "HardsigmoidBackward0": _hard_sigmoid,
-    "ScaledDotProductFlashAttentionForCpuBackward0": partial(_attention, mask="attn_mask"),
-    "ScaledDotProductFlashAttentionBackward0": partial(_attention, mask=None),
-    "ScaledDotProductEfficientAttentionBackward0": partial(_attention, mask="attn_bias"),
-    "ScaledDotProductCudnnAttentionBackward0": partial(_attention, mask="attn_bias"),
-}
-_BLIND_SPELLINGS: dict[str, Spelling] = {
-    **_SPELLINGS,
-    "LinalgDetBackward0": partial(_determinant, blind=True),
-    "LinalgMatrixExpBackward0": lambda saved: None,  # PyTorch's own rule is right, if slow
-}
 
 
 def has_spelling(node_name: str) -> bool:
-    return node_name in _SPELLINGS
+    return node_name in _KERNELS
+
+
+# These three choose among the nodes that have a spelling.
 
 
 def is_always_spelled(node: Any) -> bool:
-    """Whether even a pass that builds no graph needs the spelling."""
-    return node.name() in _ALWAYS
+    return _KERNELS[node.name()].always
 
 
-def is_normalisation(node: Any) -> bool:
-    """Whether PyTorch would give wrong derivatives of this node's gradients, and not raise."""
-    return "Norm" in node.name()
+def is_silently_wrong(node: Any) -> bool:
+    return _KERNELS[node.name()].silently_wrong
 
 
 def lacks_rule(node: Any) -> bool:
     """Whether a recording of this node would hold a kernel that no route can differentiate."""
-    name = node.name()
-    if "Attention" in name and name in _SPELLINGS:
+    if "Attention" in node.name():
         return any(parent is not None for parent, _ in node.next_functions[3:])  # a learned mask
-    return name in _WITHOUT_A_RULE
+    return not _KERNELS[node.name()].has_lowering
 
 
 class Respelling:
@@ -199,15 +217,15 @@ class Respelling:
 
     def __init__(self, *, blind: bool = False) -> None:
         """If `blind`, it never branches on a value, so that one trace serves for all."""
-        self._spellings = _BLIND_SPELLINGS if blind else _SPELLINGS
+        self._blind = blind
         self._spelled: dict[Any, Respelled | None] = {}
 
     @contextmanager
     def of(self, nodes: Iterable[Any], only: Callable[[Any], bool] | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             for node in nodes:
-                if node.name() in _SPELLINGS and (only is None or only(node)):
-                    stack.enter_context(internals.first_hook(node, partial(self._swap, node)))
+                if has_spelling(node.name()) and (only is None or only(node)):
+                    stack.enter_context(autograd.first_hook(node, partial(self._swap, node)))
             yield
 
     def _swap(self, node: Any, gradients: Gradients, cotangents: Gradients) -> Gradients | None:
@@ -215,28 +233,28 @@ class Respelling:
         if not wanted:
             return None
         if node not in self._spelled:
-            self._spelled[node] = _respell(node, self._spellings[node.name()])
+            kernel = _KERNELS[node.name()]
+            spelling = kernel.blind_spelling if self._blind else None
+            self._spelled[node] = _respell(node, spelling or kernel.spelling)
         if (spelled := self._spelled[node]) is None:
             return None
         inputs: list[Any] = [spelled.inputs[i] for i in wanted]
         cotangent: Any = cotangents[0]
-        ours = internals.backward(
-            [spelled.output], [cotangent], inputs, (), torch.is_grad_enabled()
-        )
+        ours = autograd.backward([spelled.output], [cotangent], inputs, (), torch.is_grad_enabled())
         by_position = dict(zip(wanted, ours, strict=True))
         return tuple(by_position.get(i) for i in range(len(gradients)))
 
 
 def _respell(node: Any, spelling: Spelling) -> Respelled | None:
     def saved(name: str) -> Any:
-        value = internals.saved(node, name)
+        value = autograd.saved(node, name)
         # An alias, so that an argument which is computed from another gets only its own gradient.
         return value.view_as(value) if isinstance(value, Tensor) else value
 
     # The graph outlives the chunk, so it stays out of the checkpoint that a chunk runs in.
     with (
         outside_checkpoint(),
-        internals.unpacking_again(),
+        autograd.unpacking_again(),
         internals.no_autocast(),
         torch.enable_grad(),
     ):

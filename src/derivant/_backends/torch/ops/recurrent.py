@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import builtin_name
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.operations import AnyCall
 
@@ -145,7 +145,7 @@ def twice_differentiable(func: Callable[..., Any], args: Sequence[Any]) -> Calla
     name = builtin_name(func)
     if name not in STEPWISE or (name != "_cudnn_rnn" and (not args or args[0].is_cpu)):
         return func
-    if not internals.has_saved_tensor_hooks():
+    if not autograd.has_saved_tensor_hooks():
         return STEPWISE[name]
     if has_dropout(args):
         return func  # with dropout, a checkpoint would recompute other values than ours
@@ -160,7 +160,7 @@ def has_dropout(args: Sequence[Any]) -> bool:
 
 def outside_checkpoint() -> AbstractContextManager[Any]:
     """What autograd saves meanwhile is kept, and no checkpoint counts it."""
-    if not internals.has_saved_tensor_hooks():
+    if not autograd.has_saved_tensor_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 

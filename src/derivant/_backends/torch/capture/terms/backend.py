@@ -14,6 +14,7 @@ from derivant._backends.torch.capture.terms.losses import guard
 from derivant._backends.torch.capture.terms.pointwise import pointwise
 from derivant._backends.torch.capture.terms.tracer import Tracer
 from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.elementary import Elementary
@@ -73,7 +74,7 @@ def _uncached_casts() -> Iterator[None]:
 
 def _fused_kernels_respelled(results: Sequence[Tensor]) -> AbstractContextManager[None]:
     """`Elementary` sees only layers. A simplified function, for one, calls their kernels."""
-    return Respelling(blind=True).of(internals.walk(results, 0))
+    return Respelling(blind=True).of(autograd.walk(results, 0))
 
 
 def _gradient(y: Tensor, x: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ def _gradient(y: Tensor, x: Tensor) -> Tensor:
     if y.ndim:
         entries = [_gradient(entry, x) for entry in y.flatten()]
         return torch.stack(entries).view(y.shape) if entries else torch.zeros_like(y)
-    (gradient,) = internals.differentiate([y], [torch.ones_like(y)], [x], True)
+    (gradient,) = autograd.differentiate([y], [torch.ones_like(y)], [x], True)
     return torch.zeros_like(y) if gradient is None else gradient.to(y.dtype)
 
 
@@ -146,9 +147,9 @@ class _TorchStaging:
         dummies = [torch.zeros_like(results[i]).requires_grad_() for i in moving]
         inputs = [arrays[i] for i in tangents]
         with _fused_kernels_respelled(results):
-            pulled = internals.backward([results[i] for i in moving], dummies, inputs, (), True)
+            pulled = autograd.backward([results[i] for i in moving], dummies, inputs, (), True)
         pairs = [(g, t) for g, t in zip(pulled, tangents.values(), strict=True) if g is not None]
-        pushed = internals.backward([g for g, _ in pairs], [t for _, t in pairs], dummies, (), True)
+        pushed = autograd.backward([g for g, _ in pairs], [t for _, t in pairs], dummies, (), True)
         by_result = {i: t for i, t in zip(moving, pushed, strict=True) if t is not None}
         return [*results, *(by_result.get(i, torch.zeros_like(y)) for i, y in enumerate(results))]
 

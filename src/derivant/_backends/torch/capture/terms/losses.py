@@ -15,6 +15,7 @@ from derivant._backends.torch.capture.linearize import Run
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusing
 from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.elementary import Elementary
@@ -41,12 +42,12 @@ def guard(
         return unguarded
 
     sources = [source for refusal in refusals for source in refusal.sources]
-    nodes = [*internals.walk(sources, 0), *(x for x in sources if x.is_leaf)]
-    lost_inputs = [i for i, x in enumerate(copies) if internals.reaches(nodes, [x])]
+    nodes = [*autograd.walk(sources, 0), *(x for x in sources if x.is_leaf)]
+    lost_inputs = [i for i, x in enumerate(copies) if autograd.reaches(nodes, [x])]
     if sum(order for _, order in orders) > 1 and not set(variables).isdisjoint(lost_inputs):
         raise refusals[0].error(call)
     constants = [term.attr for term in traced.terms if term.op == "constant"]
-    lost_constants = [x for x in constants if internals.reaches(nodes, [x])]
+    lost_constants = [x for x in constants if autograd.reaches(nodes, [x])]
     why, fix, _ = refusals[0]
 
     def guarded(arrays: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:

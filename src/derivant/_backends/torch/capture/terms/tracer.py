@@ -24,10 +24,10 @@ from derivant._backends.torch.core.calls import (
     scalar_indices,
     tensors_within,
 )
-from derivant._backends.torch.core.internals import functions, hooks
+from derivant._backends.torch.core.internals import autograd, functions, hooks
 from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import spec_of
-from derivant._backends.torch.ops.fused import Respelling, is_normalisation
+from derivant._backends.torch.ops.fused import Respelling, is_silently_wrong
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
 from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
@@ -392,8 +392,8 @@ class _Functions(TorchFunctionMode):
                 problem = "`backward` writes to the parameters' `.grad`"
                 self._tracer.refuse(problem, "use torch.autograd.grad.")
             is_nested = bool(kwargs and kwargs.get("create_graph"))
-            nodes = internals.walk(tensors_within(args[0]), 0) if is_nested else ()
+            nodes = autograd.walk(tensors_within(args[0]), 0) if is_nested else ()
             # A mode is off while it handles a call, and so in any custom backward.
-            with Respelling().of(nodes, only=is_normalisation), self:
+            with Respelling(blind=True).of(nodes, only=is_silently_wrong), self:
                 return redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs or {})
