@@ -149,3 +149,5 @@ def test_a_jax_backward_without_a_derivative_raises(name):
     apply, w, x = jax_catalogue.build(name)
     with pytest.raises(dv.DerivantError, match=r"cannot be differentiated.*catalogue\.py:\d+"):
         dv.hessian(lambda x: jnp.sin(apply(w, x)).sum(), x)
+    with pytest.raises(dv.DerivantError, match=r"cannot be differentiated.*catalogue\.py:\d+"):
+        jax.grad(lambda w: dv.jacobian(partial(apply, w), x).squared_norm())(w)

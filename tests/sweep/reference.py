@@ -47,6 +47,8 @@ def _jax_rows(function, x):
     y, pull = jax.vjp(function, x)
     # XLA turns a product with seeds that it can see into a choice, and so 0 × ∞ into 0.
     seeds = jax.lax.optimization_barrier(np.eye(y.size, dtype=y.dtype)).reshape(-1, *y.shape)
+    if jax.config.jax_disable_jit:  # a backward pass may need real values
+        return jax.numpy.stack([pull(seed)[0] for seed in seeds]).reshape((*y.shape, *x.shape))
     return jax.vmap(pull)(seeds)[0].reshape((*y.shape, *x.shape))
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax_catalogue
 import pytest
 import torch_catalogue
@@ -31,6 +32,10 @@ NO_REFERENCE = {"reentrant checkpoint"}
 """It refuses `autograd.grad`, on which the reference is built."""
 STEEP = {"logcumsumexp"}
 """Reverse mode is wrong for these, and a sample is too steep for differences at the usual step."""
+ON_THE_HOST = {"callback", "numpy backward"}
+"""JAX cannot batch or differentiate these backward passes, so the reference is not compiled."""
+MISCOMPILED = {"linear algebra"} if jax.__version__.startswith("0.10.") else set()
+"""XLA gets even `jit(grad(grad(f)))` wrong here. See "Versions" in docs/devices.md."""
 
 
 def _is_excused(name, variant, fault):
@@ -91,4 +96,5 @@ def test_jax_program(name):
 @pytest.mark.sampled(1, jax_catalogue.CATALOGUE)
 def test_jax_catalogue(name):
     f, weights, x = jax_catalogue.build(name)
-    require_no_fault(name, [case_of(JAX, partial(f, weights), [x])])
+    with jax.disable_jit(name in ON_THE_HOST | MISCOMPILED):
+        require_no_fault(name, [case_of(JAX, partial(f, weights), [x])])

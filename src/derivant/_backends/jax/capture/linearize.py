@@ -1,6 +1,7 @@
 """Running a JAX function once, and recording its derivative."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,36 @@ from derivant._backends.jax.ops.bounds import with_exact_transposes
 from derivant._backends.jax.ops.record import derivative_in, record
 from derivant._backends.operators import Linearization, Traced
 from derivant._ir.derivative import Derivative, Reason
+from derivant._ir.graph import Mark
 from derivant._ir.specs import Array
+from derivant._util.errors import BadStateError
+from derivant._util.source import raised_at
+
+
+class _JaxLinearization(Linearization):
+    @contextmanager
+    def session(
+        self, call: str, vector: Sequence[Array] = ()
+    ) -> Iterator[Callable[[Array], Array]]:
+        """Names a backward pass that runs on the host, when a transform round our call meets it."""
+        fix = "write that rule in JAX operations, or give it a derivative rule of its own."
+        try:
+            yield lambda result: result
+        except NEEDS_VALUES as error:
+            if self.graph is not None:
+                raise
+            problem = (
+                f"the backward pass of f cannot be differentiated at {raised_at(error)}, or "
+                "traced in any way, because it needs concrete values"
+            )
+            raise BadStateError._at(call, problem, fix) from error
+        except ValueError as error:
+            nodes = self.graph.nodes if self.graph else ()
+            callback = next((node for node in nodes if Mark.ESCAPES in node.marks), None)
+            if callback is None or "do not support JVP" not in str(error):
+                raise
+            problem = f"the backward pass of f cannot be differentiated at {callback.describe()}"
+            raise BadStateError._at(call, problem, fix) from error
 
 
 def linearize(
@@ -31,7 +61,7 @@ def linearize(
         return transposed(list(cotangents))[0]
 
     try:
-        return Linearization(xp, outputs, aux, *_derivative(pull, outputs, verbatim))
+        return _JaxLinearization(xp, outputs, aux, *_derivative(pull, outputs, verbatim))
     except NEEDS_VALUES:
 
         def rows(stacked: Sequence[Array]) -> Sequence[Array]:
@@ -39,12 +69,12 @@ def linearize(
             return [jnp.stack(parts) for parts in zip(*gradients, strict=True)]
 
         reason = Reason("a custom backward needs concrete values, so it cannot be recorded")
-        return Linearization(xp, outputs, aux, None, (), obstacle=reason, pull=rows)
+        return _JaxLinearization(xp, outputs, aux, None, (), obstacle=reason, pull=rows)
     except ValueError as error:
         if "while_loop" not in str(error):
             raise
     recorded = _derivative(partial(_with_custom_rules, push), inputs, verbatim)
-    return Linearization(xp, outputs, aux, *recorded, linear=True, forward=True)
+    return _JaxLinearization(xp, outputs, aux, *recorded, linear=True, forward=True)
 
 
 def _with_custom_rules(push: Callable[..., Any], tangents: Sequence[Array]) -> Sequence[Array]:
