@@ -15,7 +15,7 @@ from derivant._backends.torch.capture.missing_formulas import (
     OF_BACKWARD_KERNELS,
     without_derivative,
 )
-from derivant._backends.torch.capture.recorder import Obstacle, Recorder
+from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import (
     REWRITE_THE_BACKWARD,
     REWRITE_THE_OPERATION,
@@ -122,15 +122,15 @@ def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable:
     slots = as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
     obstacles = list(recorder.obstacles)
     if trainable and untrainable is None and recorder.second_rule is not None:
-        obstacles.append(Obstacle("{op} has a custom second derivative", recorder.second_rule))
+        obstacles.append(f"{recorder.second_rule.describe()} has a custom second derivative")
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
-        obstacles.append(Obstacle("the backward pass overwrites a tensor that it has read"))
+        obstacles.append("the backward pass overwrites a tensor that it has read")
     if not obstacles and recorder.ran_python:
         if recorder.skipped_work:
             gradients = tape.backward(_probes(tape), False)
         if not _replays(derivative, slots, _probes(tape), gradients):
-            obstacles.append(Obstacle("a custom backward does work that PyTorch does not see"))
-    obstacle = Reason(str(obstacles[0])) if obstacles else None
+            obstacles.append("a custom backward does work that PyTorch does not see")
+    obstacle = Reason(obstacles[0]) if obstacles else None
     reached = any(g is not None for g in gradients)
     return Recording(derivative, slots, obstacle, untrainable, losses, reached)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
-from derivant._backends.torch.capture.recorder import Obstacle, Recorder
+from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import resolves_view, tensors_in, tensors_within
 from derivant._backends.torch.core.tensors import is_floating, is_plain, spec_of
@@ -56,7 +56,7 @@ class ForwardRecorder(Recorder):
         return active
 
     def _object(self, problem: str, caller: FrameType | None = None) -> None:
-        self.obstacles.append(Obstacle(f"{problem} at {self.site(caller).line}"))
+        self.obstacles.append(f"{problem} at {self.site(caller).line}")
 
     def attribute(self, name: str, caller: FrameType) -> None:
         if name in _HOOKS:
@@ -129,10 +129,10 @@ class ForwardRecorder(Recorder):
             or not all(map(is_plain, tensors))
             or len({x.device for x in tensors if x.ndim}) > 1
         ):
-            self.obstacles.append(Obstacle("{op} cannot be run again", node))
+            self.obstacles.append(f"{node.describe()} cannot be run again")
         if self._has_false_gradient(node):
             self.obstacles.append(
-                Obstacle("the backward pass of {op} may not be its derivative", node)
+                f"the backward pass of {node.describe()} may not be its derivative"
             )
         return result
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import torch
@@ -55,17 +55,6 @@ _SCALINGS = {
 _SKIPPED = {aten.mm.default, aten.bmm.default}
 
 
-class Obstacle(NamedTuple):
-    """What makes a recording unfaithful."""
-
-    problem: str
-    """`{op}` stands for the node."""
-    node: Node | None = None
-
-    def __str__(self) -> str:
-        return self.problem.replace("{op}", self.node.describe()) if self.node else self.problem
-
-
 class Recorder:
     """Only what depends on the cotangents gets a node.
 
@@ -81,7 +70,8 @@ class Recorder:
         self.held: dict[int, Any] = {}
         """The arrays that the backward pass combines with the cotangents."""
         self.versions: dict[int, int] = {}
-        self.obstacles: list[Obstacle] = []
+        self.obstacles: list[str] = []
+        """What makes the recording unfaithful."""
         self.ran_python = False
         self.skipped_work = False
         """Whether the gradients that the recorded pass gave are meaningless."""
@@ -144,8 +134,8 @@ class Recorder:
         results = tuple(None if y is None else self._operand(y, values.read(y)) for y in outputs)
         if values.untracked:
             write = self._last_write
-            culprit = "{op}" if write else "the backward pass"
-            self.obstacles.append(Obstacle(f"{culprit} writes in place through a view", write))
+            culprit = write.describe() if write else "the backward pass"
+            self.obstacles.append(f"{culprit} writes in place through a view")
         return Graph(values.specs, self.nodes, tuple(inputs), results, frozenset(values.zeros))
 
     def severed(self, graph: Graph, gradients: Sequence[Tensor | None]) -> Node | None:
@@ -261,7 +251,7 @@ class Recorder:
         if node.inputs[0] not in self.values.varying:
             return
         if mark is Mark.ESCAPES:
-            self.obstacles.append(Obstacle("{op} takes the cotangent out of PyTorch", node))
+            self.obstacles.append(f"{node.describe()} takes the cotangent out of PyTorch")
             self._sever([None], node)
         else:
             self._detached[id(result)] = result, node
@@ -319,17 +309,15 @@ class Recorder:
         tensors = [x for x in arrays if isinstance(x, Tensor)]
         problem = None
         if Mark.ESCAPES in node.marks:
-            problem = "{op} reads the cotangent's value"
+            problem = "reads the cotangent's value"
         elif has_effects:
-            problem = "{op} has side effects"
+            problem = "has side effects"
         elif not all(map(is_plain, tensors)):
-            problem = (
-                "{op} takes a tensor subclass, or a sparse tensor other than a constant matrix"
-            )
+            problem = "takes a tensor subclass, or a sparse tensor other than a constant matrix"
         elif len({x.device for x in tensors if x.ndim}) > 1:
-            problem = "{op} spans devices"
+            problem = "spans devices"
         if problem:
-            self.obstacles.append(Obstacle(problem, node))
+            self.obstacles.append(f"{node.describe()} {problem}")
         culprit = self._detacher(arrays) if torch.is_grad_enabled() else node
         if culprit and self.ran_python:
             self._sever(node.outputs, culprit)

@@ -48,7 +48,7 @@ def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]
         name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
         return f"`{name}` at {line} has a custom backward"
     if recorder.obstacles:
-        return str(recorder.obstacles[0])
+        return recorder.obstacles[0]
     if recorder.values.untracked:
         return "a write in place through a view cannot be followed"
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
