@@ -152,6 +152,16 @@ def test_a_simplified_gradient_has_the_slope_that_pytorch_gets_wrong(f, point, e
     same(torch.autograd.grad(summed(x), x)[0], expected)
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [torch.det, partial(torch.logcumsumexp, dim=0), partial(F.layer_norm, normalized_shape=[4])],
+    ids=["det", "logcumsumexp", "layer norm"],
+)
+def test_an_exactly_simplified_gradient_keeps_the_bits_of_the_kernel(kernel):
+    gradient, x = torch.func.grad(lambda x: kernel(x).sin().sum()), TORCH.random(4, 4)
+    assert torch.equal(dv.simplify(gradient, exact=True)(x), gradient(x))
+
+
 def _third_along_a_line(f, x):
     direction = torch.arange(x.numel(), dtype=x.dtype).view_as(x).sin()
     third = dv.derivative(lambda t: f(x + t * direction).sin().sum(), 3)

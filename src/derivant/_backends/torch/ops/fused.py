@@ -215,9 +215,12 @@ def lacks_rule(node: Any) -> bool:
 class Respelling:
     """Spells each node once, so that all the chunks of a loop share one graph."""
 
-    def __init__(self, *, blind: bool = False) -> None:
-        """If `blind`, it never branches on a value, so that one trace serves for all."""
-        self._blind = blind
+    def __init__(self, *, blind: bool = False, same_bits: bool = False) -> None:
+        """If `blind`, it never branches on a value, so that one trace serves for all.
+
+        With `same_bits`, gradients keep the kernel's values, and only their derivatives change.
+        """
+        self._blind, self._same_bits = blind, same_bits
         self._spelled: dict[Any, Respelled | None] = {}
 
     @contextmanager
@@ -241,8 +244,17 @@ class Respelling:
         inputs: list[Any] = [spelled.inputs[i] for i in wanted]
         cotangent: Any = cotangents[0]
         ours = autograd.backward([spelled.output], [cotangent], inputs, (), torch.is_grad_enabled())
+        if self._same_bits:
+            ours = [_with_value(g, gradients[i]) for i, g in zip(wanted, ours, strict=True)]
         by_position = dict(zip(wanted, ours, strict=True))
         return tuple(by_position.get(i) for i in range(len(gradients)))
+
+
+def _with_value(ours: Tensor | None, theirs: Tensor | None) -> Tensor | None:
+    """The value of `theirs` with the derivatives of `ours`. An infinity would become NaN."""
+    if ours is None or theirs is None:
+        return ours
+    return torch.where(ours.isfinite(), theirs.detach() + (ours - ours.detach()), ours)
 
 
 def _respell(node: Any, spelling: Spelling) -> Respelled | None:

@@ -394,6 +394,6 @@ class _Functions(TorchFunctionMode):
             is_nested = bool(kwargs and kwargs.get("create_graph"))
             nodes = autograd.walk(tensors_within(args[0]), 0) if is_nested else ()
             # A mode is off while it handles a call, and so in any custom backward.
-            with Respelling(blind=True).of(nodes, only=is_silently_wrong), self:
+            with Respelling(blind=True, same_bits=True).of(nodes, only=is_silently_wrong), self:
                 return redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs or {})
