@@ -175,7 +175,7 @@ DEFINITE = np.array([[3.0, 1], [1, 2]])
     ("f", "is_forward"),
     [
         (lambda x: solve(triangle(x), x[:2], assume_a="pos"), False),
-        (lambda x: solve(np.triu(DEFINITE), jnp.sin(x[:2]), assume_a="pos"), True),
+        (lambda x: solve(np.triu(DEFINITE), jnp.sin(x[:2]), assume_a="pos"), False),
         (lambda x: jax.vmap(partial(solve, triangle(x)))(x.reshape(2, 2)), True),
         (lambda x: cg(DEFINITE, jnp.sin(x[:2]), maxiter=1)[0], False),
     ],
@@ -189,6 +189,46 @@ def test_jax_solvers(f, is_forward):
         return dv.laplacian(g, x).laplacian, nested(JAX, g, x).trace()
 
     close(*both(JAX.random(4)))
+
+
+def positive_solve(matrix, x):
+    return jnp.tanh(np.array([[1.0, 2], [-1, 3]]) @ solve(matrix, jnp.sin(x), assume_a="pos"))
+
+
+def positive_solves(matrix, x):
+    return lax.scan(lambda x, _: (positive_solve(matrix, x), None), x, length=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "order", "direction"),
+    [
+        (positive_solve, 1, [[1, 2], [-3, 1]]),
+        (positive_solves, 1, [[1, 2], [-3, 1]]),
+        (positive_solve, 2, [[1, 2], [2, -3]]),
+    ],
+)
+def test_a_learned_symmetric_matrix_gets_the_gradient_of_reverse_mode(f, order, direction):
+    """JAX's transposed solve would give it the transpose of that gradient."""
+    x, v = jnp.array([0.3, -0.7]), jnp.array([1.0, 2])
+
+    def ours(matrix):
+        g = partial(f, matrix)
+        J, laplacian = dv.jacobian(g, x), dv.laplacian(lambda x: g(x).sum(), x).laplacian
+        return jnp.array([*(J @ v), J.squared_norm(), laplacian])
+
+    def plain(matrix):
+        J = jax.jacrev(f, 1)(matrix, x)
+        H = jax.jacrev(jax.grad(lambda x: f(matrix, x).sum()))(x)
+        return jnp.array([*(J @ v), (J**2).sum(), H.trace()])
+
+    def slopes(quantities):
+        for _ in range(order):
+            quantities = lambda matrix, lower=quantities: (
+                jax.jacrev(lower)(matrix) * np.array(direction)
+            ).sum((1, 2))
+        return jax.jit(quantities)(DEFINITE)
+
+    close(slopes(ours), slopes(plain))
 
 
 def test_conjugate_gradients_whose_cotangent_is_constant():

@@ -95,7 +95,9 @@ STEPS = {
     "complex": lambda a, b: jnp.exp(a + 1j * b) / (2j + a),
     "modulus": lambda a, b: abs(a + 1j * _positive(b)),
     "solve": lambda a, b: jnp.linalg.solve(_regular(a), b),
-    "positive solve": lambda a, b: jsp.linalg.solve(_definite(a), b, assume_a="pos"),
+    "positive solve": lambda a, b: jsp.linalg.solve(
+        _definite(a) + jnp.tril(b, -1) / 10, b, assume_a="pos"
+    ),
     "triangular solve": lambda a, b: jsp.linalg.solve_triangular(_regular(a), b),
     "conjugate gradients": lambda a, b: jsp.sparse.linalg.cg(_definite(a), b[0], tol=1e-14)[0],
     "eigenvectors": lambda a, b: jnp.linalg.eigh(_definite(a))[1] ** 2,

@@ -71,9 +71,9 @@ class _ForwardRecorder(JaxprRecorder):
         if name.startswith(_COLLECTIVES):
             raise _UnfaithfulError(f"{node.describe()} spans devices")
         if name == "custom_linear_solve":
-            moving = [i for i, value in enumerate(inputs) if value in self.varying]
-            if not solvers.modes_agree(eqn.params, moving):
-                raise _UnfaithfulError(f"the solver of {node.describe()} may not be exact")
+            if not solvers.is_lu(eqn.params):
+                problem = f"forward and reverse mode may differ in the solver of {node.describe()}"
+                raise _UnfaithfulError(problem)
         elif not self.depth and not all(map(_is_faithful, equations(eqn))):
             raise _UnfaithfulError(f"{node.describe()} has a custom rule or leaves JAX")
         return outputs
