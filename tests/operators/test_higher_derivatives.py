@@ -1,6 +1,7 @@
 """A derivative of a PyTorch operator's result is right on every route, or is refused."""
 
 import gc
+import math
 import weakref
 from functools import partial
 
@@ -321,7 +322,16 @@ def from_host(array, like):
     return torch.from_numpy(array).to(like.device)
 
 
+def by_entry(function):
+    return lambda x: torch.stack([function.apply(entry) for entry in x])
+
+
+def logged(x):
+    print(x.mean().item())
+
+
 nothing = lambda x: None
+three_squares = lambda x, kept: 3 * kept**2
 Cube = cube(nothing, lambda x, _: 3 * x * x)
 LOSING = {
     "kept": cube(lambda x: 3 * x * x, lambda x, kept: kept).apply,
@@ -337,6 +347,12 @@ LOSING = {
     "kept from numpy": cube(
         lambda x: from_host(3 * x.numpy(force=True) ** 2, x), lambda x, kept: kept
     ).apply,
+    "kept number": by_entry(cube(lambda x: 3 * x.item() ** 2, lambda x, kept: kept)),
+    "kept list": cube(lambda x: (x * x).tolist(), lambda x, a: 3 * x.new_tensor(a)).apply,
+    "kept tensor of a number": by_entry(cube(lambda x: x.new_tensor(float(x)), three_squares)),
+    # At x = 1 the slope equals the literal 3.0.
+    "number": by_entry(cube(nothing, lambda x, _: 3.0 * x.item() ** 2)),
+    "number by keyword": by_entry(cube(nothing, lambda x, _: x.add(x, alpha=3 * x.item() - 1))),
 }
 KEEPING = {
     "input": cube(lambda x: x, lambda x, kept: 3 * kept**2).apply,
@@ -347,6 +363,11 @@ KEEPING = {
     "constant": cube(lambda x: torch.full_like(x, 3), lambda x, kept: kept * x * x).apply,
     "compared": cube(lambda x: x * x, lambda x, kept: 3 * x * x * (kept > 0)).apply,
     "unused": cube(lambda x: np.sin(x.numpy(force=True)), lambda x, _: 3.0 * x * x).apply,
+    "computed number": cube(logged, lambda x, _: math.sqrt(9) * x * x).apply,
+    "literal after a read": cube(nothing, lambda x, _: logged(x) or 3.0 * x * x).apply,
+    "number from before a read": cube(
+        lambda x: math.sqrt(9), lambda x, kept: logged(x) or kept * x * x
+    ).apply,
 }
 SECOND_DERIVATIVES = {
     "hessian": lambda f, x: dv.hessian(lambda x: f(x).sum(), x).diagonal(),

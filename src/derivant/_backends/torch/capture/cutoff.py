@@ -2,12 +2,13 @@
 
 A custom Function's forward runs without a graph. So `3 * x * x`, kept on `ctx`, has no history, and
 the gradient that it scales has a derivative of zero. The same holds for what the backward computes
-under `no_grad`, from a detached tensor or in NumPy. A mask is no such value, for it has no slope.
+under `no_grad`, from a detached tensor, in NumPy or from `x.item()`. A mask is no such value, for
+it has no slope.
 """
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -17,10 +18,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
+from derivant._backends.torch.capture.read_numbers import ValueRead
 from derivant._backends.torch.capture.refusal import Refusal
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
+    SCALAR_ESCAPES,
     STOPS,
     name_of,
     overwritten,
@@ -36,6 +39,8 @@ _FIX = (
     "save the Function's inputs or outputs with ctx.save_for_backward, and compute that value from "
     "them in the backward, in differentiable PyTorch operations."
 )
+
+_LEAVING = STOPS | ESCAPES | SCALAR_ESCAPES
 
 Gradients = Sequence[Tensor | None]
 OnLoss = Callable[[Refusal, Gradients], Gradients | None]
@@ -62,6 +67,10 @@ class Cutoffs:
         """By address, with a claim on it. `None` is a constant that NumPy has only borrowed."""
         self._escapes: dict[int, _Cut] = {}
         """What each Function has taken out of PyTorch."""
+        self._reads: dict[int, tuple[ValueRead, _Cut]] = {}
+        """Each Function's reads of such values, from which it may compute Python numbers."""
+        self._cut_of_numbers: _Cut | None = None
+        """Of the Python numbers that the running call was given."""
         self._stray_views: dict[int, Tensor] = {}
         """Views of cut values. They have a history, but it ends at the cut."""
         self._in_callers_forward = internals.in_custom_forward()
@@ -71,16 +80,16 @@ class Cutoffs:
         """Make a call of the forward pass. A custom operator's whole Function runs inside one."""
         if not self._in_forward() and internals.operator_namespace(func) in (None, "aten"):
             return func(*args, **kwargs)
-        self._method(name, args)
-        if not args or getattr(func, "__name__", "") in ("__get__", "__set__"):
-            return func(*args, **kwargs)
-        with internals.Operators(self._operator, _run):
-            return func(*args, **kwargs)
+        with self._calling(name, args, kwargs):
+            if not args or getattr(func, "__name__", "") in ("__get__", "__set__"):
+                return func(*args, **kwargs)
+            with internals.Operators(self._operator, _run):
+                return func(*args, **kwargs)
 
     @contextmanager
     def following(self) -> Iterator[None]:
         """For a backward pass."""
-        with _CutoffMode(self._method), internals.Operators(self._operator, _run):
+        with _CutoffMode(self._calling), internals.Operators(self._operator, _run):
             yield
 
     @contextmanager
@@ -120,21 +129,47 @@ class Cutoffs:
             return None
         return autograd.sequence_number(node)
 
+    @contextmanager
+    def _calling(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+        self._method(name, args)
+        self._cut_of_numbers = self._numbers_cut([args, kwargs]) if self._reads else None
+        try:
+            yield
+        finally:
+            self._cut_of_numbers = None
+
     def _method(self, name: str, args: Sequence[Any]) -> None:
         """Note a call that leaves autograd or PyTorch, and runs no operator that says so."""
-        if (name not in STOPS and name not in ESCAPES) or not isinstance(args[0], Tensor):
+        if name not in _LEAVING or not isinstance(args[0], Tensor):
             return
         if (function := self._running()) is None:
             return
         with internals.no_function_modes():
             tensor = internals.unwrapped(args[0])
             cut = self._cut_of(tensor, function) or _severed(tensor, function)
+            if cut is not None and name not in STOPS:
+                self._note_read(function, cut)
+            if name in SCALAR_ESCAPES:
+                return
             if name in STOPS or cut is None:
                 self._cuts.setdefault(address(tensor), (_claim(tensor), None))
                 if cut is not None:
                     self._mark(tensor, cut)
             else:
                 self._escapes[function] = _joined([self._escapes.get(function), cut]) or cut
+
+    def _note_read(self, function: int, cut: _Cut) -> None:
+        read, earlier = self._reads.get(function) or (ValueRead(), None)
+        read.in_backward |= not self._in_forward()
+        self._reads[function] = read, _joined([earlier, cut]) or cut
+
+    def _numbers_cut(self, arguments: Sequence[Any]) -> _Cut | None:
+        function = self._running()
+        if function is None or function not in self._reads:
+            return None
+        read, cut = self._reads[function]
+        ctx = None if self._in_forward() else autograd.current_node()
+        return cut if read.may_have_given(arguments, ctx) else None
 
     def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -146,6 +181,8 @@ class Cutoffs:
         if facts.shape_only or is_constant:
             operands = []
         cuts = [self._cut_of(x, function) for x in operands]
+        if not is_constant:
+            cuts.append(self._cut_of_numbers)
         if not torch.is_grad_enabled():
             cuts += [_severed(x, function) for x in operands]
         if name == "lift_fresh" and result.ndim:  # `torch.tensor` of an array or a list
@@ -183,13 +220,13 @@ class Cutoffs:
 
 
 class _CutoffMode(TorchFunctionMode):
-    def __init__(self, note: Callable[[str, Sequence[Any]], None]) -> None:
+    def __init__(self, calling: Callable[..., AbstractContextManager[None]]) -> None:
         super().__init__()
-        self._note = note
+        self._calling = calling
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._note(name_of(func), args)
-        return func(*args, **kwargs or {})
+        with self._calling(name_of(func), args, kwargs or {}):
+            return func(*args, **kwargs or {})
 
 
 def _run(func: Any, args: Any, kwargs: Any) -> Any:
