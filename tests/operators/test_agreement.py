@@ -200,14 +200,9 @@ def positive_solves(matrix, x):
 
 
 @pytest.mark.parametrize(
-    ("f", "order", "direction"),
-    [
-        (positive_solve, 1, [[1, 2], [-3, 1]]),
-        (positive_solves, 1, [[1, 2], [-3, 1]]),
-        (positive_solve, 2, [[1, 2], [2, -3]]),
-    ],
+    ("f", "order"), [(positive_solve, 1), (positive_solves, 1), (positive_solve, 2)]
 )
-def test_a_learned_symmetric_matrix_gets_the_gradient_of_reverse_mode(f, order, direction):
+def test_a_learned_symmetric_matrix_gets_the_gradient_of_reverse_mode(f, order):
     """JAX's transposed solve would give it the transpose of that gradient."""
     x, v = jnp.array([0.3, -0.7]), jnp.array([1.0, 2])
 
@@ -224,11 +219,25 @@ def test_a_learned_symmetric_matrix_gets_the_gradient_of_reverse_mode(f, order, 
     def slopes(quantities):
         for _ in range(order):
             quantities = lambda matrix, lower=quantities: (
-                jax.jacrev(lower)(matrix) * np.array(direction)
+                jax.jacrev(lower)(matrix) * np.array([[1, 2], [-3, 1]])
             ).sum((1, 2))
         return jax.jit(quantities)(DEFINITE)
 
     close(slopes(ours), slopes(plain))
+
+
+def test_nested_products_through_a_symmetric_matrix_that_depends_on_x():
+    x, v = jnp.array([0.3, -0.7]), jnp.array([1.0, 2])
+
+    def gradient(product):
+        def nested(matrix):
+            f = lambda x: positive_solve(matrix + jnp.outer(x, x), x)
+            return product(partial(product, f), x).sum()
+
+        return jax.jit(jax.grad(nested))(DEFINITE)
+
+    ours, plain = lambda f, x: dv.jacobian(f, x) @ v, lambda f, x: jax.jacrev(f)(x) @ v
+    close(gradient(ours), gradient(plain))
 
 
 def test_conjugate_gradients_whose_cotangent_is_constant():

@@ -15,7 +15,7 @@ from derivant._backends.arrays import Arrays, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
 from derivant._backends.jax.core import chunk_loops, guard
-from derivant._backends.jax.core.adjoint import adjoint
+from derivant._backends.jax.core.convolution import with_channels_last
 from derivant._backends.jax.core.internals import is_tracer
 from derivant._backends.jax.core.jaxprs import folded
 from derivant._backends.jax.core.mesh import MeshGroup
@@ -32,7 +32,6 @@ class _JaxArrays:
     device: Device
     device_group: MeshGroup | None = None
 
-    adjoint = staticmethod(adjoint)
     add_at = staticmethod(chunk_loops.add_at)
     holds = staticmethod(bool)
     guarded = staticmethod(guard.guarded)
@@ -170,6 +169,19 @@ class _JaxArrays:
 
     def each(self, function: Callable[..., Sequence[Array]], *stacked: Array) -> Sequence[Array]:
         return lax.map(lambda args: function(*args), stacked)
+
+    def adjoint(
+        self,
+        function: Callable[..., Sequence[Array]],
+        zeros: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> Sequence[Array]:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            # The transpose of making a value vary would sum over the devices.
+            zeros = alike(zeros, *cotangents, *function(*zeros))
+        outputs, pull = jax.vjp(lambda *args: list(function(*args)), *zeros)
+        cotangents = [alike([u], y)[0] for u, y in zip(cotangents, outputs, strict=True)]
+        return with_channels_last(lambda *us: pull(list(us)), cotangents)
 
     def push(
         self,

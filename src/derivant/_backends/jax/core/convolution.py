@@ -1,8 +1,9 @@
 """Convolutions with channels last: inside a loop, XLA has a fast CPU kernel for no other layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -28,7 +29,7 @@ def channels_last(
     return [jnp.transpose(lax.optimization_barrier(result), order)]
 
 
-def with_channels_last(jaxpr: Any, args: Sequence[Array]) -> Sequence[Array]:
+def with_channels_last(function: Callable[..., Any], args: Sequence[Array]) -> Sequence[Array]:
     """Transposing a convolution changes its layout, so the transpose is laid out again."""
 
     def step(eqn: Any, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -36,4 +37,4 @@ def with_channels_last(jaxpr: Any, args: Sequence[Array]) -> Sequence[Array]:
             return channels_last(eqn.params, inputs)
         return internals.bind_equation(eqn, inputs)
 
-    return evaluate(*internals.opened(jaxpr), args, step)
+    return evaluate(*internals.opened(jax.make_jaxpr(function)(*args)), args, step)

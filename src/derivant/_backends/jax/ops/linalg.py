@@ -119,4 +119,8 @@ def _linear_solve(call: LinearCall) -> list[Linear]:
     if len(call.outputs) != len(call.inputs) - fixed:
         raise NotLinearError
     matrix = max((prod(x.shape) for x in call.inputs if isinstance(x, Constant)), default=1)
-    return call.native(work=1 + matrix / max(1, prod(call.shape)), reach=_reach(call.op.params))
+    return call.native(
+        transposable=solvers.is_lu(call.op.params),
+        work=1 + matrix / max(1, prod(call.shape)),
+        reach=_reach(call.op.params),
+    )

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from derivant._backends.jax.core import internals, markers
-from derivant._backends.jax.core.adjoint import is_symmetric_solve
 from derivant._backends.jax.core.jaxprs import equations, walk
-from derivant._backends.jax.core.keys import equation_key, read_rule
+from derivant._backends.jax.core.keys import equation_key, read_rule, structure
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops.primitive import call_of
 from derivant._ir.functions import COMPARISONS
@@ -113,10 +112,10 @@ def _has_forward_mode(eqn: Any) -> bool:
         return False
     if name == "custom_jvp_call":
         return True
-    if is_symmetric_solve(eqn):
-        return False  # the matrix stands for its transpose, even if it is not symmetric
     if name == "custom_linear_solve":
-        product, _ = internals.solve_products(eqn.params)
+        product, transposed = internals.solve_products(eqn.params)
+        if structure(product) == structure(transposed):
+            return False  # a matrix declared symmetric stands for its transpose, even if it is not
         bodies = [internals.opened(product)[0]]  # the solver is never differentiated
     return all(_has_forward_mode(inner) for body in bodies for inner in body.eqns)
 
