@@ -4,6 +4,7 @@ import gc
 import math
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -307,15 +308,16 @@ class Saved(Function):
         return 3 * g * ctx.saved_tensors[0].view_as(g) ** 2
 
 
-@torch.library.custom_op("tests::kept_cube", mutates_args=())
-def kept_cube(x: torch.Tensor) -> torch.Tensor:
-    return x**3
+def cube_operator(name, keep, slope=lambda kept, g: kept):
+    @torch.library.custom_op(f"tests::{name}", mutates_args=())
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return x**3
 
-
-kept_cube.register_autograd(
-    lambda ctx, g: g * ctx.slope,
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "slope", 3 * inputs[0] ** 2),
-)
+    operator.register_autograd(
+        lambda ctx, g: g * slope(ctx.kept, g),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "kept", keep(*inputs)),
+    )
+    return operator
 
 
 def from_host(array, like):
@@ -323,11 +325,45 @@ def from_host(array, like):
 
 
 def by_entry(function):
-    return lambda x: torch.stack([function.apply(entry) for entry in x])
+    apply = getattr(function, "apply", function)
+    return lambda x: torch.stack([apply(entry) for entry in x])
 
 
 def logged(x):
     print(x.mean().item())
+
+
+def slope_of_numbers(x, _):
+    slopes = []
+    for entry in x:
+        slopes.append(3 * math.pow(entry.detach(), 2))
+    array = np.array(slopes)
+    return from_host(array, x)
+
+
+def slope_after_logging(x, kept):
+    norm = x.norm().item()
+    assert math.isfinite(norm)
+    if norm > 100:
+        print(norm)
+    return -kept * x * x * F.normalize(x[:, None].abs())[:, 0]
+
+
+class OnTheHost(Function):
+    """Its forward is NumPy's. What the backward reads from `ctx` is a constant all the same."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        y = x.numpy(force=True) ** 3
+        ctx.peak, ctx.dtype = float(y.max()), x.dtype
+        ctx.power = math.sqrt(9)
+        return from_host(y, x)
+
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        return g * ctx.power * x ** (ctx.power - 1)
 
 
 nothing = lambda x: None
@@ -338,7 +374,11 @@ LOSING = {
     "partly kept": cube(lambda x: 3 * x, lambda x, kept: x * kept).apply,
     "kept detached": cube(torch.Tensor.detach, lambda x, kept: 3 * kept**2).apply,
     "saved view": Saved.apply,
-    "custom operator": kept_cube,
+    "custom operator": cube_operator("kept_cube", lambda x: 3 * x**2),
+    "custom operator's number": by_entry(cube_operator("number_cube", lambda x: 3 * x.item() ** 2)),
+    "custom operator's array": cube_operator(
+        "array_cube", lambda x: 3 * x.numpy(force=True) ** 2, from_host
+    ),
     "detached": cube(nothing, lambda x, _: 3 * x.detach() ** 2).apply,
     "no_grad": cube(nothing, torch.no_grad()(lambda x, _: 3 * x * x)).apply,
     "once differentiable": cube(nothing, lambda x, _: 3 * x * x, once_differentiable).apply,
@@ -350,6 +390,13 @@ LOSING = {
     "kept number": by_entry(cube(lambda x: 3 * x.item() ** 2, lambda x, kept: kept)),
     "kept list": cube(lambda x: (x * x).tolist(), lambda x, a: 3 * x.new_tensor(a)).apply,
     "kept tensor of a number": by_entry(cube(lambda x: x.new_tensor(float(x)), three_squares)),
+    "number in an object": by_entry(
+        cube(lambda x: SimpleNamespace(slope=3 * x.item() ** 2), lambda x, kept: kept.slope)
+    ),
+    "number of a kept array": by_entry(
+        cube(lambda x: x.numpy(force=True), lambda x, kept: float(3 * kept**2))
+    ),
+    "array of numbers": cube(nothing, slope_of_numbers).apply,
     # At x = 1 the slope equals the literal 3.0.
     "number": by_entry(cube(nothing, lambda x, _: 3.0 * x.item() ** 2)),
     "number by keyword": by_entry(cube(nothing, lambda x, _: x.add(x, alpha=3 * x.item() - 1))),
@@ -363,7 +410,8 @@ KEEPING = {
     "constant": cube(lambda x: torch.full_like(x, 3), lambda x, kept: kept * x * x).apply,
     "compared": cube(lambda x: x * x, lambda x, kept: 3 * x * x * (kept > 0)).apply,
     "unused": cube(lambda x: np.sin(x.numpy(force=True)), lambda x, _: 3.0 * x * x).apply,
-    "computed number": cube(logged, lambda x, _: math.sqrt(9) * x * x).apply,
+    "computed numbers after a log": cube(lambda x: -3.0, slope_after_logging).apply,
+    "constant kept after a read": OnTheHost.apply,
     "literal after a read": cube(nothing, lambda x, _: logged(x) or 3.0 * x * x).apply,
     "number from before a read": cube(
         lambda x: math.sqrt(9), lambda x, kept: logged(x) or kept * x * x
@@ -391,6 +439,19 @@ def test_a_backward_that_loses_its_derivative_is_refused(name, way):
 @pytest.mark.parametrize("name", KEEPING)
 def test_what_has_no_slope_may_be_kept(name, way):
     same(SECOND_DERIVATIVES[way](KEEPING[name], TORCH.array([2.0, 1.0])), [12.0, 6.0])
+
+
+@pytest.mark.parametrize(
+    ("kept", "is_lost"), [("3 * x.item() ** 2", True), ("print(x.item()) or 12", False)]
+)
+def test_a_function_without_source_is_judged_by_the_numbers_that_it_keeps(kept, is_lost):
+    keep, x = eval(f"lambda x: {kept}"), TORCH.array(2.0)
+    f = cube(keep, lambda x, kept: kept * x * x / math.sqrt(16)).apply
+    if is_lost:
+        with pytest.raises(dv.DerivantError, match=r"(?s)by way of a Python number.*is a constant"):
+            dv.hessian(f, x).trace()
+    else:
+        same(dv.hessian(f, x).trace(), 12.0)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -18,12 +18,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from derivant._backends.torch.capture.read_numbers import ValueRead
+from derivant._backends.torch.capture.read_numbers import ValueReads
 from derivant._backends.torch.capture.refusal import Refusal
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
-    SCALAR_ESCAPES,
     STOPS,
     name_of,
     overwritten,
@@ -39,8 +38,9 @@ _FIX = (
     "save the Function's inputs or outputs with ctx.save_for_backward, and compute that value from "
     "them in the backward, in differentiable PyTorch operations."
 )
+_FIX_FOR_A_NUMBER = " If the number is a constant, compute it before the value is read."
 
-_LEAVING = STOPS | ESCAPES | SCALAR_ESCAPES
+_READS = frozenset({"item", "_local_scalar_dense"})
 
 Gradients = Sequence[Tensor | None]
 OnLoss = Callable[[Refusal, Gradients], Gradients | None]
@@ -57,6 +57,8 @@ class _Cut(NamedTuple):
     lasting: bool = False
     """Whether it stays cut off with a history, as `g * ctx.slope` does. A Function's own result
     does not: it gets its whole history when the forward returns."""
+    number_line: Line | None = None
+    """Where it came back as a Python number, if it did."""
 
 
 class Cutoffs:
@@ -67,10 +69,11 @@ class Cutoffs:
         """By address, with a claim on it. `None` is a constant that NumPy has only borrowed."""
         self._escapes: dict[int, _Cut] = {}
         """What each Function has taken out of PyTorch."""
-        self._reads: dict[int, tuple[ValueRead, _Cut]] = {}
+        self._reads: dict[int, tuple[ValueReads, _Cut]] = {}
         """Each Function's reads of such values, from which it may compute Python numbers."""
         self._cut_of_numbers: _Cut | None = None
         """Of the Python numbers that the running call was given."""
+        self._in_custom_operator = False
         self._stray_views: dict[int, Tensor] = {}
         """Views of cut values. They have a history, but it ends at the cut."""
         self._in_callers_forward = internals.in_custom_forward()
@@ -78,11 +81,13 @@ class Cutoffs:
 
     def call(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make a call of the forward pass. A custom operator's whole Function runs inside one."""
-        if not self._in_forward() and internals.operator_namespace(func) in (None, "aten"):
+        is_custom = internals.operator_namespace(func) not in (None, "aten")
+        if not self._in_forward() and not is_custom:
             return func(*args, **kwargs)
         with self._calling(name, args, kwargs):
             if not args or getattr(func, "__name__", "") in ("__get__", "__set__"):
                 return func(*args, **kwargs)
+            self._in_custom_operator = is_custom
             with internals.Operators(self._operator, _run):
                 return func(*args, **kwargs)
 
@@ -109,7 +114,11 @@ class Cutoffs:
             return None
         name = node.name().removesuffix("Backward")
         why = f"the backward of `{name}` reads a value that left autograd at {cut.line}"
-        return on_loss(Refusal(why, _FIX, list(cut.sources.values())), gradients)
+        fix = _FIX
+        if cut.number_line is not None:
+            why += f", by way of a Python number at {cut.number_line}"
+            fix += _FIX_FOR_A_NUMBER
+        return on_loss(Refusal(why, fix, list(cut.sources.values())), gradients)
 
     def _in_forward(self) -> bool:
         if self._in_callers_forward or not internals.in_custom_forward():
@@ -136,40 +145,52 @@ class Cutoffs:
         try:
             yield
         finally:
-            self._cut_of_numbers = None
+            self._cut_of_numbers, self._in_custom_operator = None, False
 
     def _method(self, name: str, args: Sequence[Any]) -> None:
         """Note a call that leaves autograd or PyTorch, and runs no operator that says so."""
-        if name not in _LEAVING or not isinstance(args[0], Tensor):
+        if (name not in STOPS and name not in ESCAPES) or not isinstance(args[0], Tensor):
             return
         if (function := self._running()) is None:
             return
         with internals.no_function_modes():
             tensor = internals.unwrapped(args[0])
             cut = self._cut_of(tensor, function) or _severed(tensor, function)
-            if cut is not None and name not in STOPS:
-                self._note_read(function, cut)
-            if name in SCALAR_ESCAPES:
-                return
             if name in STOPS or cut is None:
                 self._cuts.setdefault(address(tensor), (_claim(tensor), None))
                 if cut is not None:
                     self._mark(tensor, cut)
             else:
-                self._escapes[function] = _joined([self._escapes.get(function), cut]) or cut
+                self._note_escape(function, cut)
+
+    def _note_escape(self, function: int, cut: _Cut) -> None:
+        self._escapes[function] = _joined([self._escapes.get(function), cut]) or cut
+        self._note_read(function, cut)
 
     def _note_read(self, function: int, cut: _Cut) -> None:
-        read, earlier = self._reads.get(function) or (ValueRead(), None)
-        read.in_backward |= not self._in_forward()
-        self._reads[function] = read, _joined([earlier, cut]) or cut
+        reads, earlier = self._reads.get(function) or (ValueReads(), None)
+        reads.note(self._in_forward())
+        self._reads[function] = reads, _joined([earlier, cut]) or cut
+
+    def _ctx(self) -> Any:
+        """That of the running backward."""
+        return None if self._in_forward() else autograd.current_node()
 
     def _numbers_cut(self, arguments: Sequence[Any]) -> _Cut | None:
         function = self._running()
         if function is None or function not in self._reads:
             return None
-        read, cut = self._reads[function]
-        ctx = None if self._in_forward() else autograd.current_node()
-        return cut if read.may_have_given(arguments, ctx) else None
+        reads, cut = self._reads[function]
+        if not reads.may_have_given(arguments, self._ctx()):
+            return None
+        return cut._replace(number_line=calling_line())
+
+    def _arrays_cut(self, function: int) -> _Cut | None:
+        """Of an array or a list that comes back as a tensor."""
+        if function in self._escapes or function not in self._reads:
+            return self._escapes.get(function)
+        reads, cut = self._reads[function]
+        return cut if reads.may_reach_here(self._ctx()) else None
 
     def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -177,6 +198,8 @@ class Cutoffs:
             return result
         schema, operands = internals.schema(func), list(tensors_in(args, kwargs))
         name, facts = schema.name, FACTS.fixed(schema.name)
+        if name in _READS or (name == "detach" and self._in_custom_operator):
+            self._operator_reads(name, args[0], function)
         is_constant = facts.constant and not any(x.is_complex() for x in operands)
         if facts.shape_only or is_constant:
             operands = []
@@ -186,7 +209,7 @@ class Cutoffs:
         if not torch.is_grad_enabled():
             cuts += [_severed(x, function) for x in operands]
         if name == "lift_fresh" and result.ndim:  # `torch.tensor` of an array or a list
-            cuts.append(self._escapes.get(function))
+            cuts.append(self._arrays_cut(function))
         cut = _joined(cuts)
         if cut is not None and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
             if schema.views:  # the storage may be that of a tensor whose history is whole
@@ -200,6 +223,15 @@ class Cutoffs:
                 self._cuts.pop(address(tensor), None)  # as after `x.clone().sign_()`
         return result
 
+    def _operator_reads(self, name: str, tensor: Tensor, function: int) -> None:
+        cut = self._cut_of(tensor, function) or _severed(tensor, function)
+        if cut is None:
+            return
+        if name in _READS:
+            self._note_read(function, cut)
+        else:  # no function mode hears `numpy()` in a custom operator's `setup_context`
+            self._note_escape(function, cut)
+
     def _mark(self, tensor: Tensor, cut: _Cut) -> None:
         self._cuts[address(tensor)] = _claim(tensor), cut
 
@@ -208,8 +240,8 @@ class Cutoffs:
             return None
         known = self._cuts.get(address(tensor))
         cut = known[1] if known else None
-        if not known and function in self._escapes and _is_from_numpy(tensor):
-            cut = self._escapes[function]
+        if not known and function in self._reads and _is_from_numpy(tensor):
+            cut = self._arrays_cut(function)
         if cut is None or cut.function < function:
             return None
         if cut.lasting or id(tensor) in self._stray_views or not _has_history(tensor):
@@ -283,4 +315,5 @@ def _joined(cuts: Iterable[_Cut | None]) -> _Cut | None:
         present[0].line,
         max(cut.function for cut in present),
         any(cut.lasting for cut in present),
+        next((cut.number_line for cut in present if cut.number_line), None),
     )
