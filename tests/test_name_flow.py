@@ -27,6 +27,10 @@ FORMS = [
     "for k in [{value}]:\n        {to} = k",
     "if (k := {value}):\n        {to} = k",
     "print({value}); {to} = 7",
+    "def get():\n        return {value}\n    {to} = get()",
+    "for k in (1, 2):\n        if {value} > 500:\n            {to} = k",
+    "dict.update(table, d={value})",
+    "{to} = getattr(box, 'c')",
 ]
 
 
@@ -47,7 +51,7 @@ def outcome(statements, number):
         path.write_text(PROGRAM.format(body="\n    ".join(statements)))
         runpy.run_path(str(path))["run"](read, use)
         assert has_source(points)
-        return used[0], reaches(points[:1], points[1:], [])
+        return used[0], reaches(points[:1], points[1:])
 
 
 @given(NAMES, st.lists(st.tuples(st.sampled_from(FORMS), NAMES, NAMES), max_size=5), NAMES)
@@ -60,3 +64,8 @@ def test_a_value_that_changes_with_the_read_is_reached(first, steps, last):
 
 def test_a_logged_value_reaches_nothing_else():
     assert outcome(["a = read(); log.append(a); box.c = -b", "use(box.c)"], 10) == (-2, False)
+
+
+def test_a_count_or_a_comparison_has_no_slope():
+    statements = ["log = [read()]", "a = len(log) + (log[0] > 0)", "use(a)"]
+    assert outcome(statements, 10) == (2, False)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from kits import TORCH
 from oracles import close
+from scipy.integrate import quad
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
@@ -341,6 +342,53 @@ def slope_of_numbers(x, _):
     return from_host(array, x)
 
 
+def slope_by_quadrature(x, _):
+    value = x.item()
+
+    def integrand(t):
+        return 6 * value**2 * t
+
+    area, _ = quad(integrand, 0, 1)
+    return area
+
+
+class Solver:
+    def run(self, value):
+        self.slope = 3 * value**2
+
+
+def slope_of_a_solver(x):
+    solver = Solver()
+    solver.run(x.item())
+    return solver
+
+
+def bisected(read):
+    def find(x):
+        low, high, target = 0.0, 9.0, read(x)
+        for _ in range(60):
+            middle = (low + high) / 2
+            if middle < target:
+                low = middle
+            else:
+                high = middle
+        return middle
+
+    return find
+
+
+def bisected_by_masks(x):
+    low, high = torch.zeros_like(x), torch.full_like(x, 9)
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = torch.where(middle < x, middle, low), torch.where(middle < x, high, middle)
+    return middle
+
+
+def many_masks(x):
+    return sum((x > -k).to(x) for k in range(20)) / 20
+
+
 def slope_after_logging(x, kept):
     norm = x.norm().item()
     assert math.isfinite(norm)
@@ -355,9 +403,9 @@ class OnTheHost(Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        y = x.numpy(force=True) ** 3
-        ctx.peak, ctx.dtype = float(y.max()), x.dtype
-        ctx.power = math.sqrt(9)
+        y = np.add(x.numpy(force=True) ** 3, 0)
+        ctx.peaks = [entry.item() for entry in x]
+        ctx.power = np.sqrt(9) * len(y) / y.size
         return from_host(y, x)
 
     @staticmethod
@@ -366,6 +414,32 @@ class OnTheHost(Function):
         return g * ctx.power * x ** (ctx.power - 1)
 
 
+class Fetched(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 3 * x.item() ** 2
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        slope = fetch(ctx)
+        return g * slope
+
+
+class SavedNumbers(Function):
+    @staticmethod
+    def forward(ctx, x):
+        slopes = np.array([3 * entry.item() ** 2 for entry in x])
+        ctx.save_for_backward(torch.from_numpy(slopes))
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        (slopes,) = ctx.saved_tensors
+        return g * slopes.to(g.device)
+
+
+fetch = lambda ctx: ctx.slope
 nothing = lambda x: None
 three_squares = lambda x, kept: 3 * kept**2
 Cube = cube(nothing, lambda x, _: 3 * x * x)
@@ -397,6 +471,13 @@ LOSING = {
         cube(lambda x: x.numpy(force=True), lambda x, kept: float(3 * kept**2))
     ),
     "array of numbers": cube(nothing, slope_of_numbers).apply,
+    "number of a local function": by_entry(cube(nothing, slope_by_quadrature)),
+    "number of a solver": by_entry(cube(slope_of_a_solver, lambda x, kept: kept.slope)),
+    "number that a helper fetches": by_entry(Fetched),
+    "saved array of numbers": SavedNumbers.apply,
+    "bisection of a number": by_entry(cube(bisected(float), three_squares)),
+    "bisection by branches": by_entry(cube(bisected(lambda x: x), three_squares)),
+    "bisection by masks": cube(bisected_by_masks, three_squares).apply,
     # At x = 1 the slope equals the literal 3.0.
     "number": by_entry(cube(nothing, lambda x, _: 3.0 * x.item() ** 2)),
     "number by keyword": by_entry(cube(nothing, lambda x, _: x.add(x, alpha=3 * x.item() - 1))),
@@ -411,6 +492,7 @@ KEEPING = {
     "compared": cube(lambda x: x * x, lambda x, kept: 3 * x * x * (kept > 0)).apply,
     "unused": cube(lambda x: np.sin(x.numpy(force=True)), lambda x, _: 3.0 * x * x).apply,
     "computed numbers after a log": cube(lambda x: -3.0, slope_after_logging).apply,
+    "many masks": cube(many_masks, lambda x, kept: 3 * x * x * kept).apply,
     "constant kept after a read": OnTheHost.apply,
     "literal after a read": cube(nothing, lambda x, _: logged(x) or 3.0 * x * x).apply,
     "number from before a read": cube(

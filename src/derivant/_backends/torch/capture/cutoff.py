@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from derivant._backends.torch.capture.read_numbers import ValueReads
 from derivant._backends.torch.capture.refusal import Refusal
+from derivant._backends.torch.capture.searches import Searches
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
@@ -38,9 +39,13 @@ _FIX = (
     "save the Function's inputs or outputs with ctx.save_for_backward, and compute that value from "
     "them in the backward, in differentiable PyTorch operations."
 )
-_FIX_FOR_A_NUMBER = " If the number is a constant, compute it before the value is read."
+_FIX_FOR_A_NUMBER = (
+    " If the number is a constant, compute it before the value is read, and keep it in an "
+    "attribute of its own."
+)
 
 _READS = frozenset({"item", "_local_scalar_dense"})
+"""The operators behind `item()`, `float(x)` and `if x`."""
 
 Gradients = Sequence[Tensor | None]
 OnLoss = Callable[[Refusal, Gradients], Gradients | None]
@@ -73,7 +78,10 @@ class Cutoffs:
         """Each Function's reads of such values, from which it may compute Python numbers."""
         self._cut_of_numbers: _Cut | None = None
         """Of the Python numbers that the running call was given."""
+        self._searches: dict[int, Searches[_Cut]] = {}
+        """Of each Function whose forward has compared such a value."""
         self._in_custom_operator = False
+        """No function mode hears its `setup_context`, so a `detach` there may be a `numpy()`."""
         self._stray_views: dict[int, Tensor] = {}
         """Views of cut values. They have a history, but it ends at the cut."""
         self._in_callers_forward = internals.in_custom_forward()
@@ -88,8 +96,11 @@ class Cutoffs:
             if not args or getattr(func, "__name__", "") in ("__get__", "__set__"):
                 return func(*args, **kwargs)
             self._in_custom_operator = is_custom
-            with internals.Operators(self._operator, _run):
-                return func(*args, **kwargs)
+            try:
+                with internals.Operators(self._operator, _run):
+                    return func(*args, **kwargs)
+            finally:
+                self._in_custom_operator = False
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -145,7 +156,7 @@ class Cutoffs:
         try:
             yield
         finally:
-            self._cut_of_numbers, self._in_custom_operator = None, False
+            self._cut_of_numbers = None
 
     def _method(self, name: str, args: Sequence[Any]) -> None:
         """Note a call that leaves autograd or PyTorch, and runs no operator that says so."""
@@ -161,11 +172,8 @@ class Cutoffs:
                 if cut is not None:
                     self._mark(tensor, cut)
             else:
-                self._note_escape(function, cut)
-
-    def _note_escape(self, function: int, cut: _Cut) -> None:
-        self._escapes[function] = _joined([self._escapes.get(function), cut]) or cut
-        self._note_read(function, cut)
+                self._escapes[function] = _joined([self._escapes.get(function), cut]) or cut
+                self._note_read(function, cut)
 
     def _note_read(self, function: int, cut: _Cut) -> None:
         reads, earlier = self._reads.get(function) or (ValueReads(), None)
@@ -199,11 +207,15 @@ class Cutoffs:
         schema, operands = internals.schema(func), list(tensors_in(args, kwargs))
         name, facts = schema.name, FACTS.fixed(schema.name)
         if name in _READS or (name == "detach" and self._in_custom_operator):
-            self._operator_reads(name, args[0], function)
+            self._operator_reads(args[0], function)
         is_constant = facts.constant and not any(x.is_complex() for x in operands)
+        results = list(overwritten(func, args, kwargs) or tensors_within(result))
+        cuts = []
+        if not facts.shape_only and self._in_forward():
+            cuts.append(self._search_cut(function, operands, results, is_constant))
         if facts.shape_only or is_constant:
             operands = []
-        cuts = [self._cut_of(x, function) for x in operands]
+        cuts += [self._cut_of(x, function) for x in operands]
         if not is_constant:
             cuts.append(self._cut_of_numbers)
         if not torch.is_grad_enabled():
@@ -216,21 +228,33 @@ class Cutoffs:
                 self._stray_views.update({id(view): view for view in tensors_within(result)})
                 return result
             cut = cut._replace(lasting=True)
-        for tensor in overwritten(func, args, kwargs) or tensors_within(result):
+        for tensor in results:
             if cut is not None and is_floating(tensor):
                 self._mark(tensor, cut)
             elif is_constant and tensor.numel() == internals.base_of(tensor).numel():
                 self._cuts.pop(address(tensor), None)  # as after `x.clone().sign_()`
         return result
 
-    def _operator_reads(self, name: str, tensor: Tensor, function: int) -> None:
+    def _operator_reads(self, tensor: Tensor, function: int) -> None:
         cut = self._cut_of(tensor, function) or _severed(tensor, function)
-        if cut is None:
-            return
-        if name in _READS:
+        searches = self._searches.get(function)
+        if cut is None and searches is not None and searches.branch(tensor):
+            cut = searches.origin
+        if cut is not None:
             self._note_read(function, cut)
-        else:  # no function mode hears `numpy()` in a custom operator's `setup_context`
-            self._note_escape(function, cut)
+
+    def _search_cut(
+        self, function: int, operands: list[Tensor], results: list[Tensor], is_constant: bool
+    ) -> _Cut | None:
+        compared = None
+        if is_constant:
+            compared = _joined(self._cut_of(x, function) or _severed(x, function) for x in operands)
+        if compared is not None and function not in self._searches:
+            self._searches[function] = Searches(compared)
+        searches = self._searches.get(function)
+        if searches is None or not searches.follow(operands, results, compared is not None):
+            return None
+        return None if is_constant else searches.origin
 
     def _mark(self, tensor: Tensor, cut: _Cut) -> None:
         self._cuts[address(tensor)] = _claim(tensor), cut
@@ -241,7 +265,8 @@ class Cutoffs:
         known = self._cuts.get(address(tensor))
         cut = known[1] if known else None
         if not known and function in self._reads and _is_from_numpy(tensor):
-            cut = self._arrays_cut(function)
+            reads, cut_of_reads = self._reads[function]
+            cut = cut_of_reads if reads.may_be_in_a_tensor() else self._arrays_cut(function)
         if cut is None or cut.function < function:
             return None
         if cut.lasting or id(tensor) in self._stray_views or not _has_history(tensor):
