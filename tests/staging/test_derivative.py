@@ -99,7 +99,7 @@ def test_a_network_with_several_inputs_and_outputs(kit):
 def test_a_network_takes_one_product_for_each_order_and_layer(kit):
     weights, apply = kit.mlp(1, 8, 8, 8, 1)
     d = dv.derivative(lambda x: apply(weights, x[None])[0], 6)
-    terms = d._staged((kit.array(0.1),), {})[1].expression.terms
+    terms = d._trace((kit.array(0.1),), {}).expression.terms
     products = [t for t in terms if t.op == "call" and t.attr.name in ("dot_general", "mm")]
     assert len(products) <= 2 + 7 + 7 + 1
 

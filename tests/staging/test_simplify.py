@@ -22,7 +22,7 @@ from derivant._symbolic.rewrites import RULES
 
 
 def names(g, *args):
-    terms = g._staged(args, {})[1].expression.terms
+    terms = g._trace(args, {}).expression.terms
     return [t.attr.name if t.op == "call" else t.op for t in terms]
 
 

@@ -121,11 +121,20 @@ class Arrays(Protocol):
     def is_concrete(self, arrays: Sequence[Array]) -> bool:
         """Whether the values are known now, as they are not inside `jax.jit`."""
 
+    def is_traced(self) -> bool:
+        """Whether values are at hand, but what is done with them has to hold for others too."""
+
     def known(self, array: Array) -> Any | None:
         """The values in NumPy, unless they depend on an argument of a compiled function."""
 
     def at_once(self) -> AbstractContextManager[Any]:
         """Inside it, operations on known values give known values."""
+
+    def within_budget(self, peak: float, budget: float, batch: int | None) -> None:
+        """Tell a trace that may serve other batch sizes how much memory a plan needs at this one."""
+
+    def reveal(self, shape: Shape) -> None:
+        """Tell such a trace that the user's code has been given a shape."""
 
     def guarded(
         self,

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from derivant._backends.arrays import Arrays
 from derivant._ir.specs import Array, Spec
+from derivant._util.state.reads import Habits
 
 
 class Tree(Protocol):
@@ -41,6 +42,8 @@ class Core(Protocol):
 
 class Backend(Core, Protocol):
     """The core of a framework that has devices and a compiler."""
+
+    habits: Habits
 
     def arrays(self, leaves: Sequence[Any], device_group: Any = None) -> Arrays:
         """Operations on the device of `leaves`, whose chunk loops `device_group` shares."""

@@ -1,12 +1,16 @@
 """The protocol by which `simplify` and `derivative` see a framework."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Protocol
 
 from derivant._ir.specs import Array, Spec
 from derivant._ir.terms import Expression
 from derivant._util.errors import BadStateError
 from derivant._util.source import Line
+from derivant._util.state.watch import Watch
 
 Flat = Callable[..., Sequence[Array]]
 """Takes arrays, and gives a list of arrays."""
@@ -14,6 +18,7 @@ Orders = Sequence[tuple[int, int]]
 """Pairs of an input's position and an order, applied in turn."""
 Guard = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 """From one call's arguments and results, to results that refuse any derivative that is lost."""
+Applies = Callable[[Sequence[Array]], bool]
 
 
 def unguarded(arrays: Sequence[Array], results: Sequence[Array]) -> Sequence[Array]:
@@ -34,22 +39,108 @@ class UntraceableError(BadStateError):
         )
 
 
-class StagingBackend(Protocol):
-    def is_array(self, leaf: Any) -> bool:
-        """Whether an argument's leaf is traced. Any other is part of the signature."""
+class Caution(IntEnum):
+    """How a trace treats a fast route whose result is tested."""
 
-    def signature(self, arrays: Sequence[Array], *, shapes: bool = True) -> Hashable: ...
+    TRUSTING = 0
+    """It takes every one."""
+    TESTING = 1
+    """It takes those that pass now."""
+    SAFE = 2
+    """It takes none."""
 
-    def trace(
+
+class AssumptionFailedError(Exception):
+    """A test that the trace took to pass has failed. Nothing has been stored."""
+
+    def __init__(self, same_draws: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Within `same_draws()`, another attempt draws the random numbers that this one did."""
+        super().__init__()
+        self.same_draws = same_draws
+
+
+class SizeWatcher(Protocol):
+    follows: bool
+    """Whether `f` is given stand-ins for sizes. Its trace then counts only if it generalises."""
+
+    def clear(self) -> None:
+        """Before `f` is traced again."""
+
+    def installed(self, scopes: Sequence[dict[str, Any]]) -> AbstractContextManager[None]:
+        """`scopes` are the globals of the code that may call `len`."""
+
+
+class SizeStudy(Protocol):
+    """Traces that differ only in the sizes of their inputs."""
+
+    def observer(self, arrays: Sequence[Array], *, follows: bool) -> Any:
+        """A `SizeWatcher` for the next trace."""
+
+    def generalised(
         self,
-        function: Flat,
+        observer: Any,
+        expression: Expression,
         arrays: Sequence[Array],
-        call: str,
-        reachable: Mapping[str, Any],
+        identity: Hashable,
         *,
-        smooth: bool = False,
-    ) -> Expression:
-        """This has no effects. If `smooth`, operations are chosen for their higher derivatives."""
+        native: bool,
+    ) -> tuple[Applies, Flat] | None:
+        """Adds a trace. Those of one `identity` may give a program for other sizes, and its test."""
+
+
+@dataclass
+class Trial:
+    """How a function is to be traced. The default suits one of our own."""
+
+    reached: Mapping[str, Any] = field(default_factory=dict)
+    """What it is known to reach, by name."""
+    watch: Watch | None = None
+    smooth: bool = False
+    """Whether to choose operations for their higher derivatives."""
+    caution: Caution = Caution.TRUSTING
+    mirrors_modes: bool = False
+    """Whether to run it in the modes of the call, and not in those that serve every call."""
+    keeps_effects: bool = False
+    """Whether what it assigns to a module stays."""
+    in_transform: bool = False
+    sizes: Any = None
+    """From `SizeStudy.observer`."""
+    stand_ins: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+    """By identity, arrays of its state, each with the one that the trace holds in its place."""
+
+    def held_for(self, array: Array) -> Array:
+        return self.stand_ins.get(id(array), (array, array))[1]
+
+
+class StagingBackend(Protocol):
+    mode_names: frozenset[str]
+    """The names by which code can ask for what `modes` gives."""
+
+    def is_array(self, leaf: Any) -> bool:
+        """Whether an argument's leaf is traced. Any other is part of the state."""
+
+    def static_parts(self, tree: Any) -> list[Any]:
+        """What the structure of a pytree holds beside its leaves."""
+
+    def signature(
+        self, arrays: Sequence[Array], points: int, state: Sequence[Array]
+    ) -> tuple[Hashable, Hashable]:
+        """All that a trace depends on but sizes; and the sizes, except of the first `points`."""
+
+    def modes(self, arrays: Sequence[Array]) -> Hashable:
+        """The settings that matter only if `f` asks for them. `None` if they are the usual ones."""
+
+    def in_transform(self) -> bool:
+        """Whether arrays in the state may need stand-ins."""
+
+    def is_tracing(self) -> bool:
+        """Whether a trace of ours is being made, which can follow `f` itself."""
+
+    def size_study(self) -> SizeStudy | None:
+        """`None` if each shape needs a program of its own in any case."""
+
+    def trace(self, function: Flat, arrays: Sequence[Array], call: str, trial: Trial) -> Expression:
+        """This has no effects in the framework. It pins on `trial.watch` what it has frozen."""
 
     def guard(
         self,
@@ -58,9 +149,14 @@ class StagingBackend(Protocol):
         like: Sequence[Array],
         orders: Orders,
         call: str,
-        reachable: Mapping[str, Any],
+        trial: Trial,
     ) -> Guard:
         """Raises if the framework would silently lose a derivative that these orders need."""
+
+    def untraced(self, function: Flat, arrays: Sequence[Array], count: int, orders: Orders) -> Any:
+        """The derivative at the first `count` arrays' entries, with no trace. Or `NotImplemented`."""
+
+    def scalar(self, value: Any, spec: Spec, like: Sequence[Array]) -> Array: ...
 
     def runner(self, expression: Expression, like: Sequence[Array]) -> Flat:
         """The operations one by one, which can be traced again."""

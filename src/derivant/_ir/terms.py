@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -53,7 +53,8 @@ class NativeOp:
     name: str
     key: Hashable
     """Equal for operations that compute the same function, with the same derivatives."""
-    run: Callable[..., Sequence[Array]]
+    run: Any
+    """How its back end runs it."""
     specs: Sequence[Spec]
     effect: bool = False
     """Whether it draws, prints or writes, and so runs exactly once and in its turn."""
@@ -134,8 +135,6 @@ class Expression:
     inputs: Sequence[Term]
     outputs: Sequence[Term]
     effects: Sequence[Term] = ()
-    is_current: Callable[[], bool] = field(default=lambda: True)
-    """Whether tracing again would give the same, as far as can be told."""
     dead: int = 0
     """The operations that were traced, and that nothing needs."""
 
@@ -154,3 +153,29 @@ class Expression:
     @property
     def cost(self) -> int:
         return sum(map(work, self.terms))
+
+    @property
+    def constants(self) -> list[Term]:
+        return [term for term in self.terms if term.op == "constant"]
+
+    def substituted(self, swaps: Mapping[Term, Term]) -> Expression:
+        made = dict(swaps)
+        for term in in_order([*self.effects, *self.outputs], lambda term: term not in swaps):
+            if term not in made:
+                args = [made[x] for x in term.args]
+                made[term] = Term(term.op, args, term.spec, term.attr) if args else term
+        outputs, effects = ([made[x] for x in roots] for roots in (self.outputs, self.effects))
+        return replace(self, outputs=outputs, effects=effects)
+
+    def with_inputs(self, groups: Sequence[Sequence[Term]], specs: Sequence[Spec]) -> Expression:
+        """With one more input for each group of terms, in their place."""
+        added = [Term("input", (), spec, len(self.inputs) + i) for i, spec in enumerate(specs)]
+        swaps = {term: x for terms, x in zip(groups, added, strict=True) for term in terms}
+        return replace(self.substituted(swaps) if swaps else self, inputs=[*self.inputs, *added])
+
+    def with_arrays(self, arrays: Sequence[Array], specs: Sequence[Spec]) -> Expression:
+        """With one more input for each array, in the place of any constant that is that array."""
+        constants: dict[int, list[Term]] = {}
+        for term in self.constants:
+            constants.setdefault(id(term.attr), []).append(term)
+        return self.with_inputs([constants.pop(id(array), []) for array in arrays], specs)

@@ -87,6 +87,10 @@ class Estimator:
     def least_bytes(self) -> float:
         return self._bytes(1)
 
+    @property
+    def peak_bytes(self) -> float:
+        return self._bytes(self.chunk)
+
     @cached_property
     def chunk(self) -> int:
         cache = speeds(self.structure.xp.device).cache / itemsize(self.structure.dtype)

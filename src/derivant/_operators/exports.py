@@ -93,6 +93,7 @@ def estimate(
     estimator, compiled = structure.remember(("estimate", kind, probes, matrix.budget), plan)
     if estimator.least_bytes > matrix.budget:
         raise over_budget(request.call, "estimate", matrix.budget, estimator.least_bytes)
+    matrix.budget_note(estimator.peak_bytes)
     wanted = request.progress if xp.is_concrete(slots) else False
     with progress_bar(wanted, request.call, estimator.trips, estimator.seconds) as tick:
         if estimator.pure and tick is None:
@@ -117,9 +118,10 @@ def linear_operator(matrix: Matrix, transposed: bool, conjugated: bool, call: st
     from scipy.sparse.linalg import LinearOperator  # slow to import
 
     xp, layout = matrix.xp, matrix.structure.layout
-    if not xp.is_concrete(matrix.linearization.slots):
-        problem = "SciPy needs values, and inside a JAX transform there are none"
-        raise BadStateError._at(call, problem, "call it outside jit, grad and vmap, or use J @ v.")
+    if not xp.is_concrete(matrix.linearization.slots) or xp.is_traced():
+        problem = "SciPy needs values, and inside a JAX transform or a trace there are none"
+        fix = "call it outside jit, grad, vmap and dv.simplify, or use J @ v."
+        raise BadStateError._at(call, problem, fix)
 
     def times(transposed: bool, conjugated: bool, vector: Any) -> Any:
         side, vector = layout.sides(transposed)[1], np.asarray(vector)

@@ -98,6 +98,8 @@ class Matrix:
         choice, pull = self.choose(task, request), self.linearization.pull
         recipe, slots = choice.recipe, [*self.linearization.slots, *extras]
         assert recipe is not None
+        fits = self.budget_note
+        fits(recipe.cost.peak_bytes)
         fast = runner(recipe, pull, request)
         if not recipe.claims:
             return fast(slots)[0]
@@ -107,9 +109,15 @@ class Matrix:
         def safe(slots: Sequence[Array]) -> Array:
             if warn is not None:
                 warn(choice.fallback)
+            fits(choice.fallback.cost.peak_bytes)
             return runner(choice.fallback, pull, request)(slots)[0]
 
         return self.xp.guarded(fast, safe, slots)
+
+    @property
+    def budget_note(self) -> Callable[[float], None]:
+        """Takes the bytes of a plan that is about to run. It holds none of this call's arrays."""
+        return partial(self.xp.within_budget, budget=self.budget, batch=self.structure.layout.batch)
 
     def column_tasks(self, transposed: bool, request: MemberCall) -> Iterator[tuple[int, Task]]:
         """The first column within its leaf, and the task, of each block of columns."""

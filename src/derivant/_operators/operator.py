@@ -73,6 +73,11 @@ class Jacobian:
     @property
     def shape(self) -> tuple[int, ...]:
         """`(m, n)`, or `(B, m, n)` for a batch."""
+        self._matrix.xp.reveal(self._shape)
+        return self._shape
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
         batch = self._matrix.structure.layout.batch
         m, n = (side.size for side in self._sides)
         return (m, n) if batch is None else (batch, m, n)
@@ -91,7 +96,7 @@ class Jacobian:
 
     def __repr__(self) -> str:
         return (
-            f"<{type(self).__name__} of shape {self.shape}, {self._matrix.structure.layout.dtype}>"
+            f"<{type(self).__name__} of shape {self._shape}, {self._matrix.structure.layout.dtype}>"
         )
 
     @member
@@ -160,7 +165,7 @@ class Jacobian:
         with matrix.linearization.session(request.call) as finish:
             values, entries = exports.sparse_entries(matrix, self._transposed, request)
             values = finish(self._conj(values))
-        return matrix.xp.sparse(self._unbatched(values), *entries, self.shape)
+        return matrix.xp.sparse(self._unbatched(values), *entries, self._shape)
 
     @member
     def estimate(
@@ -247,14 +252,14 @@ class Jacobian:
             lost = pattern if isinstance(pattern, Reason) else pattern.lost
             notes = [lost] if lost and task.kind is Kind.DENSE and route is None else []
         choice = self._matrix.choose(task, request)
-        return explain(choice, self.shape, self._matrix.linearization.graph, notes)
+        return explain(choice, self._shape, self._matrix.linearization.graph, notes)
 
     @property
     def _sides(self) -> tuple[Side, Side]:
         return self._matrix.structure.layout.sides(self._transposed)
 
     def _task(self, kind: Kind, request: MemberCall) -> Task:
-        m, n = self.shape[-2:]
+        m, n = self._shape[-2:]
         if kind in (Kind.TRACE, Kind.DIAGONAL) and m != n:
             raise BadValueError._at(
                 request.call,
@@ -287,7 +292,7 @@ class Jacobian:
         return array
 
     def _unbatched(self, result: Array) -> Array:
-        return result if len(self.shape) == 3 else result[0]
+        return result if len(self._shape) == 3 else result[0]
 
 
 def _look_up(table: dict[Any, T], name: object, option: str, request: MemberCall) -> T:

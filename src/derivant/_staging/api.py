@@ -6,6 +6,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
+from derivant._staging.request import StagingRequest
 from derivant._staging.staged import Staged
 from derivant._util.arguments import require_callable, require_flags, whole_number
 from derivant._util.errors import BadTypeError, BadValueError
@@ -27,7 +28,7 @@ def simplify(f: Callable[..., Any], *, exact: bool = False, compile: bool = Fals
     """
     require_callable("dv.simplify", {"f": f})
     require_flags("dv.simplify", exact=exact, compile=compile)
-    return Staged("dv.simplify", f, None, exact=exact, native=compile)
+    return Staged(StagingRequest("dv.simplify", f, None, exact, compile))
 
 
 def derivative(
@@ -53,13 +54,11 @@ def derivative(
     if isinstance(wrt, bool) or not isinstance(wrt, Integral):
         raise BadTypeError._at(call, f"wrt is {wrt!r}", "give one position, and nest for more.")
     orders = [(int(wrt), order)]
-    if isinstance(f, Staged) and f._orders is not None:
-        *earlier, (position, before) = f._orders
-        orders = (
-            [*earlier, (position, before + order)] if position == wrt else [*f._orders, *orders]
-        )
-        f = f._f
-    return Staged(call, f, orders, exact=False, native=compile)
+    if isinstance(f, Staged) and (inner := f._request.orders) is not None:
+        *earlier, (position, before) = inner
+        orders = [*earlier, (position, before + order)] if position == wrt else [*inner, *orders]
+        f = f._request.f
+    return Staged(StagingRequest(call, f, tuple(orders), exact=False, native=compile))
 
 
 def formula(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Formula:
@@ -71,5 +70,5 @@ def formula(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Formula:
 
     require_callable("dv.formula", {"f": f})
     if not isinstance(f, Staged):
-        f = Staged("dv.formula", f, None, exact=False, native=False)
-    return Formula(f._formula_of(args, kwargs))
+        f = Staged(StagingRequest("dv.formula", f, None, exact=False, native=False))
+    return Formula(*f._labelled(args, kwargs))

@@ -1,6 +1,7 @@
 """The arguments and results of a traced function, as flat lists of arrays."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -11,57 +12,45 @@ from derivant._backends.core import Backend
 from derivant._backends.staging import StagingBackend
 from derivant._ir.specs import Array, is_inexact
 from derivant._util.errors import BadTypeError
+from derivant._util.state.walk import as_token
 
 
 class TracedArguments(NamedTuple):
     """The arguments of one call. Arrays that are broadcast come first."""
 
     backend: Backend
-    arrays: list[Array]
+    staging: StagingBackend
+    arrays: Sequence[Array]
     points: tuple[int, ...]
     """The positions of the arguments that are broadcast."""
     tree: Any
-    static: tuple[Any, ...]
-    """The other leaves, with `_TRACED` for each array."""
+    static: Sequence[Any]
+    """The leaves that are not arrays. They are part of the state of `f`."""
+    is_traced: Sequence[bool]
+    """For each leaf of `tree`."""
+    structure: Hashable
+    """All but the arrays and `static`."""
 
 
-class _Traced:
-    pass
-
-
-_TRACED = _Traced()
+_TRACED = object()
 
 
 def flatten(backend: Backend, args: Any, kwargs: Any, *, broadcasts: bool) -> TracedArguments:
     staging, owns = for_staging(backend.name), backend.owns
     if not kwargs and all(map(owns, args)):
         points = tuple(range(len(args))) if broadcasts else ()
-        return TracedArguments(backend, list(args), points, None, ())
+        return TracedArguments(backend, staging, args, points, None, (), (), (backend, len(args)))
     points, arrays = (), []
     if broadcasts:
         points = tuple(i for i, x in enumerate(args) if owns(x) or _is_number(x))
         arrays = staging.points([args[i] for i in points])
     rest = [x for i, x in enumerate(args) if i not in points]
     leaves, tree = backend.flatten((rest, kwargs))
-    arrays += filter(staging.is_array, leaves)
-    static = tuple(_TRACED if staging.is_array(leaf) else leaf for leaf in leaves)
-    return TracedArguments(backend, arrays, points, tree, static)
-
-
-def signature(given: TracedArguments, call: str) -> Hashable:
-    staging, count = for_staging(given.backend.name), len(given.points)
-    if given.tree is None:
-        return staging.signature(given.arrays, shapes=not count)
-    arrays = given.arrays
-    signatures = staging.signature(arrays[:count], shapes=False), staging.signature(arrays[count:])
-    static = tuple((type(x), repr(x) if isinstance(x, float) else x) for x in given.static)
-    try:
-        hash(static)
-    except TypeError as error:
-        problem = f"an argument is neither an array nor hashable ({error})"
-        raise BadTypeError._at(call, problem, "make it an array, or close over it.") from None
-    key: Any = signatures, given.points, given.tree, static
-    return key
+    is_traced = tuple(map(staging.is_array, leaves))
+    arrays += compress(leaves, is_traced)
+    static = [leaf for leaf, traced in zip(leaves, is_traced, strict=True) if not traced]
+    structure = backend, points, tree, is_traced
+    return TracedArguments(backend, staging, arrays, points, tree, static, is_traced, structure)
 
 
 def _is_number(x: Any) -> bool:
@@ -72,21 +61,22 @@ def unflatten(given: TracedArguments, arrays: Sequence[Array], count: int) -> tu
     if given.tree is None:
         return arrays, {}
     points, others = iter(arrays), iter(arrays[len(given.points) :])
-    rest, kwargs = given.tree.unflatten([next(others) if x is _TRACED else x for x in given.static])
+    static = iter(given.static)
+    rest, kwargs = given.tree.unflatten([next(others if x else static) for x in given.is_traced])
     remaining = iter(rest)
     return [next(points if i in given.points else remaining) for i in range(count)], kwargs
 
 
 def input_names(
-    given: TracedArguments, names: Sequence[str], args: Any, kwargs: Any
+    given: TracedArguments, names: Sequence[str], args: Any, kwargs: Any, *, traced: bool
 ) -> Iterator[str]:
-    """Of the arrays that are not broadcast, in their order."""
-    backend, staging = given.backend, for_staging(given.backend.name)
+    """Of the arrays that are not broadcast, in their order; or else of the other leaves."""
+    backend, staging = given.backend, given.staging
     rest = [(names[i], x) for i, x in enumerate(args) if i not in given.points]
     keys = backend.flatten({key: key for key in kwargs})[0]
     for name, tree in (*rest, *((key, kwargs[key]) for key in keys)):
         for leaf, path in zip(backend.flatten(tree)[0], backend.paths(tree), strict=True):
-            if staging.is_array(leaf):
+            if staging.is_array(leaf) == traced:
                 yield name + path
 
 
@@ -130,6 +120,11 @@ class TracedResults:
             p for p, y in zip(backend.paths(result), leaves, strict=True) if backend.owns(y)
         ]
         return list(filter(backend.owns, leaves))
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for results that differ only in their arrays."""
+        return self._tree, tuple(map(as_token, self._static))
 
     def rebuild(self, arrays: Sequence[Array]) -> Any:
         if self._single:

@@ -15,8 +15,10 @@ from sympy.core.parameters import distribute
 
 from derivant._ir.functions import COMPARISONS, FUNCTIONS
 from derivant._ir.terms import LEAVES, Term, in_order
+from derivant._staging.arguments import named_arrays
 from derivant._staging.latex import typeset
-from derivant._staging.staged import StagedTrace
+from derivant._staging.tracing import StagedTrace, Staging
+from derivant._util.reachable import reachable
 from derivant._util.text import Printed, printable
 
 _SHORT, _LONGEST = 40, 24
@@ -130,13 +132,15 @@ _ALGEBRA: dict[str, Callable[[Any, Any], Any]] = {
 class Formula(Printed):
     """It prints as text, and renders in a notebook."""
 
-    def __init__(self, trace: StagedTrace) -> None:
-        self._staging = trace
+    def __init__(self, staging: Staging, trace: StagedTrace) -> None:
+        self._expression, self._results = trace.expression, staging.results
+        self._names = staging.input_names
+        closed_over = named_arrays(staging.backend, reachable({"f": staging.request.f}))
+        self._constants = {id(value): name for name, value in reversed(list(closed_over))}
 
     def _converted(self, named: bool) -> tuple[list[tuple[Any, Any]], list[Any]]:
         """Definitions, and then the results."""
-        trace, terms = self._staging, self._staging.expression.terms
-        outputs = trace.expression.outputs
+        terms, outputs = self._expression.terms, self._expression.outputs
         uses = Counter(x for term in terms for x in term.args) + Counter(outputs)
         last = set(
             in_order(outputs, lambda t: t.op in _UNSEEN or (t.op == "where" and _is_guard(t)))
@@ -145,9 +149,9 @@ class Formula(Printed):
         for term in terms:
             sizes[term] = min(10**6, _size(term, sizes))
         is_long = named and sum(sizes[y] for y in outputs) > _SHORT
-        taken = {*trace.names, *trace.constants.values()}
+        taken = {*self._names, *self._constants.values()}
         taken |= {term.attr for term in terms if term.op == "label"}
-        claimed: set[str] = set(trace.names)
+        claimed: set[str] = set(self._names)
 
         def fresh(stem: str) -> Any:
             name = next(n for i in range(1, 10**9) if (n := f"{stem}{i}") not in taken)
@@ -160,9 +164,9 @@ class Formula(Printed):
         for term in terms:
             if term.op in ("input", "constant"):
                 name = (
-                    trace.names[term.attr]
+                    self._names[term.attr]
                     if term.op == "input"
-                    else trace.constants.get(id(term.attr))
+                    else self._constants.get(id(term.attr))
                 )
                 values[term] = sympy.Symbol(printable(name)) if name else fresh("c")
                 sizes[term] = 1
@@ -191,12 +195,12 @@ class Formula(Printed):
         definitions, results = self._converted(True)
         if len(results) == 1 and not definitions:
             return [(None, results[0])]
-        names = (sympy.Symbol(printable("result" + path)) for path in self._staging.paths)
+        names = (sympy.Symbol(printable("result" + path)) for path in self._results.paths)
         return [*definitions, *zip(names, results, strict=True)]
 
     def sympy(self) -> Any:
         """An expression in the arguments for each result, in the structure that `f` returns."""
-        return self._staging.rebuild(self._converted(False)[1])
+        return self._results.rebuild(self._converted(False)[1])
 
     def latex(self) -> str:
         if len(self._lines) == 1 and self._lines[0][0] is None:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from derivant._ir.terms import Expression
+from derivant._staging.pipeline import Simplifier
+from derivant._symbolic.rewrites import DROP, RULES
 from derivant._util.text import Printed, aligned, counted, printable
 
 
@@ -16,6 +19,8 @@ class StagingPlan(Printed):
         rules: How often each rule was applied, by name.
         exact: Whether none of them can change rounding.
         finished: False if the work limit was reached.
+        resizes: Whether it serves other batch sizes too.
+        plain: Why calls run `f` the plain way, and not this trace. Otherwise empty.
     """
 
     before: int
@@ -26,6 +31,8 @@ class StagingPlan(Printed):
     finished: bool
     _title: str
     _rounding: frozenset[str]
+    resizes: bool = False
+    plain: str = ""
 
     def __repr__(self) -> str:
         if self.route:
@@ -42,4 +49,25 @@ class StagingPlan(Printed):
         lines += [f"  {line}" for line in aligned(rows, " r")]
         if not self.finished:
             lines.append("  stopped at the work limit")
+        if self.resizes:
+            lines.append("  it serves other sizes too")
+        if self.plain:
+            lines.append(f"  but f is run the plain way, because {self.plain}")
         return "\n".join(map(printable, lines))
+
+
+def plan_of(
+    name: str, traced: Expression, simple: Expression, by: Simplifier, route: str
+) -> StagingPlan:
+    used = by.used.copy()
+    if not route:
+        used[DROP] += traced.dead
+    rules = [rule for rule in RULES if used[rule] > 0]
+    rounding = frozenset(rule.name for rule in rules if not rule.exact)
+    specs = [str(x.spec) for x in traced.inputs]
+    title = f"{name}({', '.join([*specs[:4], '…'] if len(specs) > 4 else specs)})"
+    counts = {rule.name: used[rule] for rule in rules}
+    exact, finished = not rounding and not route, by.work.left >= 0
+    return StagingPlan(
+        traced.written, simple.operations, route, counts, exact, finished, title, rounding
+    )

@@ -1,9 +1,19 @@
 """Errors. Each names the call, the offending thing, the user's line and the fix."""
 
-from typing import Self
+import warnings
+from typing import Any, Self
 
 from derivant._util.source import Line, calling_line
 from derivant._util.text import for_stdout, printable
+
+_WARNED: dict[Any, Any] = {}
+
+
+def warn_at_callers_line(problem: str) -> None:
+    """Python's default filter then shows it once for each line."""
+    file, number = calling_line() or (__file__, 0)
+    message = printable(f"derivant: {problem}")
+    warnings.warn_explicit(message, RuntimeWarning, file, number, registry=_WARNED)
 
 
 class DerivantError(Exception):

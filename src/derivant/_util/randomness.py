@@ -23,9 +23,10 @@ def _state_of(source: Any) -> Any:
     return source.getstate()
 
 
-def _real_states() -> bytes:
+def _real_states() -> list[bytes]:
     """The states of the real global generators, which a library can draw from in a replay too."""
-    return pickle.dumps([vars(random)["getstate"](), vars(np.random)["get_state"](legacy=False)])
+    states = vars(random)["getstate"](), vars(np.random)["get_state"](legacy=False)
+    return list(map(pickle.dumps, states))
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -62,6 +63,7 @@ _NAMES = {
     np.random: _generator_functions(np.random, np.random.RandomState),
 }
 _OVERRIDES = {module: Override(module, *names) for module, names in _NAMES.items()}
+_TITLES = {random: "random", np.random: "np.random"}
 _thread = threading.local()
 
 
@@ -134,7 +136,7 @@ class Randomness:
 
     def __init__(self, objects: Sequence[Any]) -> None:
         owners = (x.__self__ if _is_bound(x) else x for x in objects)
-        self._held = [x for x in owners if _is_generator(x) and x not in _GLOBAL_GENERATORS]
+        self._held = [x for x in owners if _is_generator(x) and not is_global_generator(x)]
         self._aliases = _aliases(objects)
         self._states = {source: _state_of(source) for source in (*_OVERRIDES, *self._held)}
         self._real = _real_states()
@@ -146,12 +148,16 @@ class Randomness:
             _set_state(self._copies[module], self._states[module])
         return self._copies[module]
 
-    def has_moved(self) -> bool:
-        """Whether anything may have been drawn. Another thread's draw can look like ours."""
-        return _real_states() != self._real or any(
-            pickle.dumps(_state_of(source)) != pickle.dumps(state)
-            for source, state in self._states.items()
-        )
+    def moved(self) -> str | None:
+        """A global generator that may have drawn. Another thread's draw can look like ours."""
+        for (module, name), now, before in zip(
+            _TITLES.items(), _real_states(), self._real, strict=True
+        ):
+            if now != before or pickle.dumps(_state_of(module)) != pickle.dumps(
+                self._states[module]
+            ):
+                return name
+        return None
 
     def _rewind(self) -> None:
         self._copies.clear()
@@ -178,6 +184,11 @@ class Randomness:
                 return function(arrays)
 
         return run
+
+
+def is_global_generator(value: Any) -> bool:
+    """Or what stands in for one of its functions during a replay."""
+    return isinstance(value, _Redirected) or any(value is x for x in _GLOBAL_GENERATORS)
 
 
 def _is_generator(value: Any) -> bool:

@@ -109,7 +109,7 @@ class Hessian(Jacobian):
             plan = super().plan(quantity, route=route)
             return replace(plan, rejected=[*plan.rejected, (LAPLACIAN.name, choice)])
         assert isinstance(self._forward, ForwardLaplacian)
-        plan = explain(choice, self.shape, self._forward.matrix.linearization.graph)
+        plan = explain(choice, self._shape, self._forward.matrix.linearization.graph)
         if claims := self._forward.claims:
             plan = replace(plan, tested=claims, fallback="the other routes")
         return replace(plan, quantity="trace")

@@ -56,6 +56,12 @@ class _JaxArrays:
 
     spec = staticmethod(spec_of)
 
+    def within_budget(self, peak: float, budget: float, batch: int | None) -> None:
+        """JAX traces each shape."""
+
+    def reveal(self, shape: Shape) -> None:
+        """JAX traces each shape."""
+
     def with_one_read(self, work: Callable[[], Any]) -> Any:
         return work()  # under `jit` there is none
 
@@ -197,6 +203,9 @@ class _JaxArrays:
             return function(*args[:position], x, *args[position + 1 :])
 
         return jax.jvp(of_one, [args[position]], [jnp.ones_like(args[position])])[1]
+
+    def is_traced(self) -> bool:
+        return False
 
     def known(self, array: Array) -> Any | None:
         if is_tracer(array) and jax.sharding.get_abstract_mesh().manual_axes:

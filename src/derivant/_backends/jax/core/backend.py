@@ -10,6 +10,7 @@ import numpy as np
 
 from derivant._backends.core import Backend, Tree
 from derivant._backends.jax.core.arrays import arrays_for
+from derivant._backends.jax.core.state import HABITS
 from derivant._backends.jax.core.values import spec_of
 from derivant._ir.specs import Array
 
@@ -18,6 +19,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 class _JaxCore:
     name = "jax"
+    habits = HABITS
     arrays = staticmethod(arrays_for)
     spec = staticmethod(spec_of)
 

@@ -1,10 +1,11 @@
 """Everything that reads JAX's unstable or version-dependent structures."""
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from operator import is_
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -367,6 +368,18 @@ def is_staging() -> bool:
 
 def is_eager() -> bool:
     return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def value_readers() -> dict[CodeType, str]:
+    """The code through which Python reads a concrete array, each with the name of that argument."""
+    from jax._src import array, core
+
+    functions = {
+        array.ArrayImpl._value.fget: "self",  # type: ignore[attr-defined]
+        core.concrete_or_error: "val",
+        core.to_concrete_value: "x",
+    }
+    return {inspect.unwrap(function).__code__: name for function, name in functions.items()}
 
 
 def trace_context() -> Hashable:

@@ -21,7 +21,7 @@ from derivant._backends.torch.capture.refusal import (
     REWRITE_THE_OPERATION,
     Refusal,
 )
-from derivant._backends.torch.core import internals
+from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.arrays import arrays_for, vmap
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode
@@ -29,7 +29,10 @@ from derivant._backends.torch.core.reads import holds
 from derivant._backends.torch.ops import fused
 from derivant._ir.derivative import Derivative, Reason, extract_derivative
 from derivant._ir.graph import Mark, Node
+from derivant._util.state.reads import CannotKeep
 from derivant._util.text import first_line
+
+_UNSEEN_WORK = "a custom backward does work that PyTorch does not see"
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +120,8 @@ def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable:
 
     derivative, filled = extract_derivative(graph)
     if trainable and untrainable is None:
-        missing = _missing_formula(recorder, derivative, gradients, first)
+        with tracing.unseen():
+            missing = _missing_formula(recorder, derivative, gradients, first)
         untrainable = Refusal(missing, REWRITE_THE_OPERATION, tape.outputs) if missing else None
     slots = as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
     obstacles = list(recorder.obstacles)
@@ -129,7 +133,7 @@ def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable:
         if recorder.skipped_work:
             gradients = tape.backward(_probes(tape), False)
         if not _replays(derivative, slots, _probes(tape), gradients):
-            obstacles.append("a custom backward does work that PyTorch does not see")
+            obstacles.append(_UNSEEN_WORK)
     obstacle = Reason(obstacles[0]) if obstacles else None
     reached = any(g is not None for g in gradients)
     return Recording(derivative, slots, obstacle, untrainable, losses, reached)
@@ -217,7 +221,13 @@ def _replays(
             for ours, theirs in zip(results, gradients, strict=True)
             if theirs is not None and theirs.numel()
         ]
-        return not verdicts or holds(torch.stack(verdicts).all())
+        if not verdicts:
+            return True
+        if tracing.enclosing() is None:
+            return holds(torch.stack(verdicts).all())
+        if not tracing.peek(torch.stack(verdicts)):
+            raise CannotKeep(_UNSEEN_WORK, "register that kernel with torch.library.custom_op")
+        return True
 
 
 def _is_close(ours: Tensor | None, theirs: Tensor) -> Tensor:

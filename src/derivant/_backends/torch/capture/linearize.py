@@ -18,7 +18,7 @@ from derivant._backends.torch.capture.missing_formulas import lacks_formula, wit
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusals_among, refusing
 from derivant._backends.torch.capture.staleness import StalenessCheck
-from derivant._backends.torch.core import internals, selftest
+from derivant._backends.torch.core import internals, selftest, tracing
 from derivant._backends.torch.core.arrays import arrays_for
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode, uncompiled
@@ -86,8 +86,9 @@ class Run:
         adopting = torch.is_inference_mode_enabled() or any(x.is_inference() for x in inputs)
         adopt: AbstractContextManager[Any] = AdoptInferenceTensors() if adopting else nullcontext()
         with uncompiled(call), grad_mode(True):
-            selftest.OPERATORS.require(call)
-            selftest.FUSED_NODES.require(call)
+            with tracing.unseen():
+                selftest.OPERATORS.require(call)
+                selftest.FUSED_NODES.require(call)
             first = autograd.next_sequence_number()
             anchors = [_anchor(x, enabled) for x in inputs]
             # Copies, because f may change its argument in place.
@@ -128,7 +129,8 @@ class Run:
         spelled = [node for node in self.nodes if fused.has_spelling(node.name())]
         tape = Tape(self.anchors, self.outputs, self.custom, spelled)
         if tape.checkpoints:
-            selftest.RECOMPUTATION.require(self.call)
+            with tracing.unseen():
+                selftest.RECOMPUTATION.require(self.call)
         return tape
 
     @cached_property

@@ -1,9 +1,10 @@
 """Array operations in PyTorch."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from numbers import Integral
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from derivant._backends.arrays import Arrays, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
-from derivant._backends.torch.core import chunk_loops, reads
+from derivant._backends.torch.core import chunk_loops, reads, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.einsum import einsum
 from derivant._backends.torch.core.precision import product_dtype
@@ -45,6 +46,28 @@ def vmap(
         return [torch.stack(parts) for parts in zip(*rows, strict=True)]
 
     return vectorised
+
+
+def _noise(shape: Shape, dtype: torch.dtype, place: torch.device, seed: int) -> Tensor:
+    generator = torch.Generator(place).manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=dtype, device=place)
+
+
+def _words(seed: Any) -> Tensor:
+    return torch.tensor(np.random.SeedSequence(int(seed)).generate_state(4).tolist(), device="cpu")
+
+
+def _signs(
+    seed: Tensor, stream: int, draws: Tensor, shape: Shape, dtype: torch.dtype, place: torch.device
+) -> Tensor:
+    # PyTorch's own generator keeps 32 bits of a seed, too few for a stream for each draw.
+    words, count = seed.tolist(), prod(shape)
+    size = -(-count // 8)
+    drawn = [np.random.default_rng([*words, stream, i]).bytes(size) for i in draws.tolist()]
+    packed = torch.as_tensor(np.frombuffer(b"".join(drawn), np.uint8).copy(), device="cpu")
+    packed = packed.to(place, non_blocking=True).view(len(drawn), size, 1)
+    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=place) & 1).flatten(1)
+    return bits[:, :count].to(dtype).reshape(len(drawn), *shape) * 2 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,25 +119,18 @@ class _TorchArrays:
         return torch.arange(count, device="cpu")
 
     def noise(self, spec: Spec, seed: int) -> Array:
-        generator = torch.Generator(self.place).manual_seed(seed)
-        dtype = getattr(torch, spec.dtype)
-        return torch.randn(spec.shape, generator=generator, dtype=dtype, device=self.place)
+        return tracing.whole(_noise, spec.shape, getattr(torch, spec.dtype), self.place, seed)
 
     def seed(self, seed: Any) -> Array | None:
         if isinstance(seed, torch.Generator):
-            seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
-        if not isinstance(seed, Integral):
-            return None
-        words = np.random.SeedSequence(int(seed)).generate_state(4)
-        return torch.tensor(words.tolist(), device="cpu")
+            return tracing.whole(
+                _words, torch.randint(2**62, (), generator=seed, device=seed.device)
+            )
+        return _words(seed) if isinstance(seed, Integral) else None
 
     def signs(self, seed: Array, stream: int, draws: Array, spec: Spec) -> Array:
-        # PyTorch's own generator keeps 32 bits of a seed, too few for a stream for each draw.
-        words, size = seed.tolist(), -(-spec.size // 8)
-        drawn = [np.random.default_rng([*words, stream, i]).bytes(size) for i in draws.tolist()]
-        packed = self.asarray(np.frombuffer(b"".join(drawn), np.uint8)).view(len(drawn), size, 1)
-        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=self.place) & 1).flatten(1)
-        return self.cast(bits[:, : spec.size], spec.dtype).reshape(len(drawn), *spec.shape) * 2 - 1
+        dtype = getattr(torch, spec.dtype)
+        return tracing.whole(_signs, seed, stream, draws, spec.shape, dtype, self.place)
 
     def cast(self, array: Array, dtype: str) -> Array:
         wanted = getattr(torch, dtype)
@@ -191,11 +207,28 @@ class _TorchArrays:
             ones = y.new_ones(()).expand_as(y)
             return torch.autograd.grad(y, x, ones, True, tracked, materialize_grads=True)[0]
 
-    def known(self, array: Array) -> Any | None:
-        return None if array.is_meta else array.numpy(force=True)
+    def is_traced(self) -> bool:
+        return tracing.enclosing() is not None
 
-    def at_once(self) -> AbstractContextManager[Any]:
-        return torch.no_grad()
+    def known(self, array: Array) -> Any | None:
+        trace = tracing.enclosing()
+        if array.is_meta or (trace is not None and not trace.is_fixed([array])):
+            return None
+        with tracing.unseen():
+            return array.numpy(force=True)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        with torch.no_grad(), tracing.unseen():
+            yield
+
+    def within_budget(self, peak: float, budget: float, batch: int | None) -> None:
+        if (trace := tracing.enclosing()) is not None:
+            trace.within_budget(peak, budget, batch)
+
+    def reveal(self, shape: Shape) -> None:
+        if (trace := tracing.enclosing()) is not None:
+            trace.reveal([shape])
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
@@ -209,10 +242,12 @@ class _TorchArrays:
         safe: Callable[[Sequence[Array]], Array],
         arrays: Sequence[Array],
     ) -> Array:
-        result, sound = fast(arrays)
-        if reads.holds(sound):
-            return result
-        del result
+        trace = tracing.enclosing()
+        if trace is None or trace.tries_fast_routes():
+            result, sound = fast(arrays)
+            if reads.holds(sound) if trace is None else trace.accepts(sound):
+                return result
+            del result
         return safe(arrays)
 
     def with_one_read(self, work: Callable[[], Any]) -> Any:
@@ -226,7 +261,8 @@ class _TorchArrays:
 
     def require(self, size: Array, error: Callable[[float], Exception]) -> None:
         if not reads.holds(size == 0):
-            raise error(float(size))
+            with tracing.unseen():
+                raise error(float(size))
 
 
 def arrays_for(leaves: Sequence[Any], device_group: ProcessGroup | None = None) -> Arrays:

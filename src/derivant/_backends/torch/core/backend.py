@@ -11,10 +11,18 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.arrays import arrays_for
 from derivant._backends.torch.core.tensors import spec_of
 from derivant._ir.specs import Array
+from derivant._util.state.reads import Habits
 
 
 class _TorchCore:
     name = "torch"
+    habits = Habits(
+        (torch.Tensor,),
+        internals.is_tree,
+        internals.global_hooks,
+        internals.derived_attributes,
+        internals.scripted_attributes,
+    )
     arrays = staticmethod(arrays_for)
     spec = staticmethod(spec_of)
 

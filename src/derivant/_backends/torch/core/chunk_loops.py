@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from derivant._backends.arrays import Tick
 from derivant._backends.chunk_loop import ChunkLoop
+from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.precision import full_precision
 from derivant._util.errors import BadStateError
@@ -30,7 +31,7 @@ def add_at(total: Tensor, starts: Sequence[Any], piece: Tensor) -> Tensor:
     return total
 
 
-def _windows(
+def windows(
     chunk_loop: ChunkLoop, operands: Sequence[Any], starts: Sequence[int], sizes: Sequence[int]
 ) -> list[Any]:
     return [
@@ -43,17 +44,33 @@ def _run(
     chunk_loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
 ) -> None:
     for starts, sizes in chunk_loop.chunks():
-        windows = _windows(chunk_loop, operands, starts, sizes)
+        parts = windows(chunk_loop, operands, starts, sizes)
         pieces: Any
         if torch.is_grad_enabled() and not chunk_loop.pure:
-            pieces = checkpoint(chunk_loop.body, sizes, windows, use_reentrant=False)
+            pieces = checkpoint(chunk_loop.body, sizes, parts, use_reentrant=False)
         else:
-            pieces = chunk_loop.body(sizes, windows)
+            pieces = chunk_loop.body(sizes, parts)
         for write, piece in zip(chunk_loop.writes, pieces, strict=True):
             add_at(totals[write.total], write.starts(starts), piece)
         del pieces, piece
         if tick is not None:
             tick()
+
+
+def _unrolled(
+    chunk_loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor]
+) -> list[Tensor]:
+    """Without writes in place, which `vmap` refuses, and without recomputing."""
+    totals = list(totals)
+    for starts, sizes in chunk_loop.chunks():
+        pieces = chunk_loop.body(sizes, windows(chunk_loop, operands, starts, sizes))
+        for write, piece in zip(chunk_loop.writes, pieces, strict=True):
+            total = totals[write.total]
+            ends = zip(write.starts(starts), piece.shape, total.shape, strict=True)
+            margins = [side for i, n, size in reversed(list(ends)) for side in (i, size - i - n)]
+            padded = torch.constant_pad_nd(piece, margins) if any(margins) else piece
+            totals[write.total] = (total + padded).to(total.dtype)
+    return totals
 
 
 def _run_shared(
@@ -79,6 +96,11 @@ def chunk_loop(
     tick: Tick | None,
     device_group: ProcessGroup | None,
 ) -> list[Tensor]:
+    trace = tracing.enclosing()
+    if internals.in_functorch() or (trace is not None and chunk_loop.trips == 1):
+        return _unrolled(chunk_loop, operands, totals)
+    if trace is not None:
+        return trace.loop(chunk_loop, operands, totals)
     if torch.is_grad_enabled() and not chunk_loop.pure:
         device_group = (
             None  # its gradient does not pass through its operands, so it could not be summed
@@ -121,7 +143,7 @@ class _Recomputed(torch.autograd.Function):
                     chunk_loop, operands, wanted, cotangents, starts, sizes
                 )
                 for window, gradient in zip(
-                    _windows(chunk_loop, sums, starts, sizes), gradients, strict=True
+                    windows(chunk_loop, sums, starts, sizes), gradients, strict=True
                 ):
                     if gradient is not None:
                         window.add_(gradient)
@@ -142,16 +164,16 @@ def _chunk_gradients(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, so that an operand computed from another does not pass its gradient on twice.
-        windows = [x.view_as(x) for x in _windows(chunk_loop, operands, starts, sizes)]
-        pieces = chunk_loop.body(sizes, windows)
+        aliases = [x.view_as(x) for x in windows(chunk_loop, operands, starts, sizes)]
+        pieces = chunk_loop.body(sizes, aliases)
     pairs = [
         (piece, _under(total, write.starts(starts), piece))
         for write, piece in zip(chunk_loop.writes, pieces, strict=True)
         if piece.requires_grad and (total := cotangents[write.total]) is not None
     ]
-    inputs = {i: window for i, window in enumerate(windows) if wanted[i]}
+    inputs = {i: window for i, window in enumerate(aliases) if wanted[i]}
     if not pairs:
-        return [None] * len(windows)
+        return [None] * len(aliases)
     gradients = torch.autograd.grad(
         [piece for piece, _ in pairs],
         list(inputs.values()),
@@ -160,4 +182,4 @@ def _chunk_gradients(
         allow_unused=True,
     )
     by_operand = dict(zip(inputs, gradients, strict=True))
-    return [by_operand.get(i) for i in range(len(windows))]
+    return [by_operand.get(i) for i in range(len(aliases))]

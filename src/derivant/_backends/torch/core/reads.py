@@ -11,6 +11,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from derivant._backends.torch.core import tracing
+
 T = TypeVar("T")
 
 
@@ -29,6 +31,9 @@ def attempt() -> object | None:
 
 
 def holds(condition: Tensor) -> bool:
+    if (trace := tracing.enclosing()) is not None:
+        trace.assume(condition, outcome := tracing.peek(condition))
+        return outcome
     if _thread.assumed is None or condition.is_cpu:
         return bool(condition)
     _thread.assumed.append(condition)
@@ -43,7 +48,7 @@ def _all_hold(conditions: list[Tensor]) -> bool:
 
 def with_one_read(work: Callable[[], T]) -> T:
     """`work` must be safe to run twice."""
-    if _thread.assumed is not None or _thread.is_retrying:
+    if _thread.assumed is not None or _thread.is_retrying or tracing.enclosing():
         return work()
     assumed: list[Tensor] = []
     try:

@@ -68,9 +68,11 @@ class Sandbox:
     A tensor that it overwrites needs either a copy as its stand-in, or `snapshot.keep_tensor`.
     """
 
-    def __init__(self, call: str, reached: Iterable[tuple[str, Any]]) -> None:
+    def __init__(
+        self, call: str, reached: Iterable[tuple[str, Any]], *, restores_modules: bool = True
+    ) -> None:
         """`reached` has the values that the function is known to reach, with their names."""
-        self._call = call
+        self._call, self._restores_modules = call, restores_modules
         self._discovering = False
         self.snapshot = Snapshot()
         self.names = Names()
@@ -127,7 +129,7 @@ class Sandbox:
             self.snapshot.restore()
 
     def _keep_module(self, module: Module) -> None:
-        if self.snapshot.keep_module(module):
+        if self._restores_modules and self.snapshot.keep_module(module):
             with internals.no_function_modes():
                 self.names.add(type(module).__name__, module)
 

@@ -29,6 +29,12 @@ def device_of(leaves: Sequence[Any]) -> torch.device:
     return next(devices, None) or torch.get_default_device()
 
 
+def main_device(tensors: Sequence[Tensor]) -> torch.device:
+    """That of the first tensor on an accelerator, since scalars may stay on the CPU beside it."""
+    devices = [x.device for x in tensors] or [torch.empty(0).device]
+    return next((device for device in devices if device.type != "cpu"), devices[0])
+
+
 def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

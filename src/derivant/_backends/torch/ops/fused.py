@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.core import internals
+from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import is_alias
 from derivant._backends.torch.ops import distances, elementary
@@ -122,7 +122,9 @@ def _determinant(saved: Saved, blind: bool = False) -> Respelled:
     return Respelled(determinant(matrices, blind=blind), [matrices])
 
 
-def _exponential(saved: Saved) -> Respelled:
+def _exponential(saved: Saved) -> Respelled | None:
+    if tracing.enclosing() is not None:
+        return None  # the number of squarings depends on the values
     matrices = saved("self")
     return Respelled(exponential(matrices), [matrices])
 
@@ -159,9 +161,7 @@ _KERNELS = {
     # Its backward loops under `vmap`.
     "PdistBackward0": _Kernel(_pdist, has_lowering=False, always=True),
     # Its backward takes the exponential of the cotangent, which is right, if slow.
-    "LinalgMatrixExpBackward0": _Kernel(
-        _exponential, has_lowering=False, always=True, blind_spelling=lambda saved: None
-    ),
+    "LinalgMatrixExpBackward0": _Kernel(_exponential, has_lowering=False, always=True),
     "LinalgDetBackward0": _Kernel(
         _determinant,
         has_lowering=False,

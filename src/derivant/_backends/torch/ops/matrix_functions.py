@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.core import internals
+from derivant._backends.torch.core import internals, tracing
 
 _TAYLOR_DEGREE = 18
 """Up to a norm of 1, the series is then exact in float64."""
@@ -71,6 +71,8 @@ def _lift(matrices: Tensor, blind: bool) -> Tensor | None:
 
 def _any(condition: Tensor) -> bool:
     """Under `vmap`, of all the samples, since one sample's value cannot be read."""
+    if (trace := tracing.enclosing()) is not None:
+        return not trace.accepts(~condition.any())
     return bool(internals.unwrapped(condition).any())
 
 

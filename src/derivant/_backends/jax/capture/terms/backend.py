@@ -1,25 +1,37 @@
 """JAX, for `simplify` and `derivative`."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from derivant._backends.jax.capture.terms.lift import lift
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
+from derivant._backends.jax.core.state import pin_frozen_arrays
 from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
-from derivant._backends.staging import Flat, Guard, StagingBackend, UntraceableError, unguarded
+from derivant._backends.staging import (
+    Flat,
+    Guard,
+    Orders,
+    StagingBackend,
+    Trial,
+    UntraceableError,
+    unguarded,
+)
 from derivant._ir.specs import Array, Spec, is_complex, is_inexact
 from derivant._ir.terms import Expression, Term
 from derivant._util.source import raised_at
+
+_KIND, _SHAPE = attrgetter("dtype", "weak_type"), attrgetter("shape")
 
 
 def _operation(term: Term, *xs: Any) -> Any:
@@ -74,47 +86,82 @@ def _constants(expression: Expression) -> list[Array]:
         return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in constants]
 
 
-def _mapped(expression: Expression, count: int, constants: Any, *arrays: Array) -> list[Array]:
+def _mapped(run: Flat, count: int, *arrays: Array) -> list[Array]:
     shape = jnp.broadcast_shapes(*(x.shape for x in arrays[:count]))
-    run = partial(_run, expression, constants)
     if not shape:
-        return run(*arrays)
-    axes = [0 if i < count and x.ndim else None for i, x in enumerate(map(jnp.asarray, arrays))]
+        return list(run(*arrays))
+    axes = [0 if i < count and x.ndim else None for i, x in enumerate(arrays)]
     flat = [
         x if axis is None else jnp.broadcast_to(x, shape).reshape(prod(shape))
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    return [y.reshape(*shape, *y.shape[1:]) for y in jax.vmap(run, axes)(*flat)]
+    return [y.reshape((*shape, *y.shape[1:])) for y in jax.vmap(run, axes)(*flat)]
+
+
+def _jitted(function: Callable[..., list[Array]], expression: Expression, count: int = 0) -> Flat:
+    """`function` takes the constants and the inputs. Unused ones may be on other devices."""
+    run, used = partial(jax.jit(function), _constants(expression)), set(expression.terms)
+    wanted = [i < count or term in used for i, term in enumerate(expression.inputs)]
+    if all(wanted) or not any(wanted):
+        return run
+    return lambda *arrays: run(*[x if w else None for x, w in zip(arrays, wanted, strict=True)])
 
 
 class _JaxStaging:
+    mode_names: frozenset[str] = frozenset()
+
     def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, ARRAYS)
 
-    def signature(self, arrays: Sequence[Array], *, shapes: bool = True) -> Hashable:
-        avals = [jax.typeof(x) for x in arrays]
-        return *(
-            (a.shape if shapes else (), a.dtype, a.weak_type) for a in avals
-        ), jax.enable_x64.value
+    def static_parts(self, tree: Any) -> list[Any]:
+        node, children = tree.node_data(), tree.children()
+        own = [] if node is None else [node[1]]
+        return [*own, *(part for child in children for part in self.static_parts(child))]
 
-    def trace(
-        self,
-        function: Flat,
-        arrays: Sequence[Array],
-        call: str,
-        reachable: Mapping[str, Any],
-        *,
-        smooth: bool = False,
-    ) -> Expression:
+    def signature(
+        self, arrays: Sequence[Array], points: int, state: Sequence[Array]
+    ) -> tuple[Hashable, Hashable]:
+        avals = list(map(jax.typeof, (*arrays, *state)))
+        kinds = *map(_KIND, avals), jax.enable_x64.value, jax.default_matmul_precision.value
+        return kinds, tuple(map(_SHAPE, avals[points:]))
+
+    def modes(self, arrays: Sequence[Array]) -> Hashable:
+        return None
+
+    def in_transform(self) -> bool:
+        """A tracer can be a constant of a jaxpr, so it needs no stand-in."""
+        return False
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def size_study(self) -> None:
+        return None
+
+    def trace(self, function: Flat, arrays: Sequence[Array], call: str, trial: Trial) -> Expression:
         selftest.JAXPRS.require(call)
         try:
             closed = jax.make_jaxpr(lambda *xs: list(function(*xs)))(*arrays)
         except NEEDS_VALUES as error:
             raise UntraceableError.because(call, "Python reads a value", raised_at(error)) from None
-        expression = lift(closed, smooth=smooth)
-        if any(internals.is_tracer(t.attr) for t in expression.terms if t.op == "constant"):
-            return replace(expression, is_current=lambda: False)
+        expression = lift(closed, smooth=trial.smooth)
+        if (watch := trial.watch) is not None:
+            pin_frozen_arrays(watch, closed)
+            hidden = [x.attr for x in expression.constants if not watch.has_reached(x.attr)]
+            watch.holds_tracers |= any(map(internals.is_tracer, hidden))
         return expression
+
+    def untraced(self, function: Flat, arrays: Sequence[Array], count: int, orders: Orders) -> Any:
+        def derivative(inner: Flat, position: int, *xs: Array) -> Sequence[Array]:
+            return self.derivative(inner, xs, position)
+
+        for position, order in orders:
+            for _ in range(order):
+                function = partial(derivative, function, position)
+        return _mapped(function, count, *arrays)
+
+    def scalar(self, value: Any, spec: Spec, like: Sequence[Array]) -> Array:
+        return np.asarray(value).astype(jnp.dtype(spec.dtype))
 
     def guard(self, *_: Any, **__: Any) -> Guard:
         """JAX raises by itself where it lacks a derivative."""
@@ -127,7 +174,7 @@ class _JaxStaging:
         def simplified(constants: Sequence[Array], *arrays: Array) -> list[Array]:
             return _run(expression, constants, *arrays)
 
-        return partial(jax.jit(simplified), _constants(expression))
+        return _jitted(simplified, expression)
 
     def evaluate(self, expression: Expression, like: Sequence[Array]) -> Sequence[Array]:
         with internals.eagerly():
@@ -161,7 +208,11 @@ class _JaxStaging:
             if single:
                 derivatives = tree.unflatten(pull(tree.unflatten([jnp.ones_like(leaves[0])])))
             else:
-                derivatives = jax.jacrev(parts)(x)
+                flat, unravel = ravel_pytree(values)
+                rows = jax.vmap(lambda unit: pull(unravel(unit))[0])(
+                    jnp.eye(len(flat), dtype=flat.dtype)
+                )
+                derivatives = unravel(rows.astype(flat.dtype))
         except ValueError as error:
             if "while_loop" not in str(error):
                 raise
@@ -183,9 +234,9 @@ class _JaxStaging:
         self, expression: Expression, like: Sequence[Array], count: int, call: str, *, native: bool
     ) -> Flat:
         def derivative(constants: Sequence[Array], *arrays: Array) -> list[Array]:
-            return _mapped(expression, count, constants, *arrays)
+            return _mapped(partial(_run, expression, constants), count, *arrays)
 
-        return partial(jax.jit(derivative), _constants(expression))
+        return _jitted(derivative, expression, count)
 
 
 BACKEND: StagingBackend = _JaxStaging()

@@ -25,10 +25,11 @@ from derivant._ir.terms import (
     slice_text,
     unused,
 )
+from derivant._util.state.watch import is_reached
 
 
 def lift(closed: Any, *, smooth: bool) -> Expression:
-    lifter = _Lifter(smooth)
+    lifter = _Lifter(smooth, internals.opened(closed)[1])
     variables = internals.opened(closed)[0].invars
     inputs = [Term("input", (), spec_of(var.aval), i) for i, var in enumerate(variables)]
     outputs = lifter.jaxpr(closed, inputs)
@@ -36,16 +37,9 @@ def lift(closed: Any, *, smooth: bool) -> Expression:
     return Expression(inputs, outputs, lifter.effects, dead=dead)
 
 
-def _constant(array: Array, aval: Any) -> Term:
-    spec = spec_of(aval)
-    numeric = is_inexact(spec.dtype) or spec.dtype.startswith(("int", "uint", "bool"))
-    if spec.shape or not numeric or internals.is_tracer(array):
-        return Term("constant", (), spec, array)
-    return filled(np.asarray(array).astype(aval.dtype).item(), spec)
-
-
 class _Lifter:
-    def __init__(self, smooth: bool) -> None:
+    def __init__(self, smooth: bool, closure: Sequence[Array]) -> None:
+        self._closure = set(map(id, closure))
         self.effects: list[Term] = []
         self.made: list[Term] = []
         self._smooth = smooth
@@ -56,7 +50,18 @@ class _Lifter:
             self.made += results
             return results
 
-        return walk(closed, inputs, step, lambda var, array: _constant(array, var.aval))
+        return walk(closed, inputs, step, self._constant)
+
+    def _constant(self, var: Any, array: Array) -> Term:
+        """A scalar that the function closes over may be rebound, so it is not made a number."""
+        spec = spec_of(var.aval)
+        numeric = is_inexact(spec.dtype) or spec.dtype.startswith(("int", "uint", "bool"))
+        is_variable = (
+            isinstance(array, jax.Array) and id(array) in self._closure and is_reached(array)
+        )
+        if spec.shape or not numeric or is_variable or internals.is_tracer(array):
+            return Term("constant", (), spec, array)
+        return filled(np.asarray(array).astype(var.aval.dtype).item(), spec)
 
     def _equation(self, eqn: Any, args: list[Term]) -> Sequence[Term]:
         name, specs = eqn.primitive.name, [spec_of(var.aval) for var in eqn.outvars]

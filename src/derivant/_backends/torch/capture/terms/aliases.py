@@ -1,18 +1,21 @@
 """The term that each tensor holds now, through views and in-place writes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from derivant._backends.torch.capture.terms.kernels import applied
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import MemoryLayout, address, is_plain, spec_of
 from derivant._backends.torch.ops.table import INDEX_MAP, SMOOTH
-from derivant._ir.specs import Spec
-from derivant._ir.terms import NativeOp, Term, called
+from derivant._ir.terms import Term, in_order
+from derivant._util.state.watch import is_reached
 
+aten = torch.ops.aten
 _GATHER, _SCATTER = INDEX_MAP, replace(INDEX_MAP, drops=True)
 
 
@@ -25,12 +28,18 @@ class Held:
     parent: "Held | None" = None
     derive: Callable[[Term], Term] | None = None
     """For a view, its term from that of its parent."""
+    index: tuple[Any, ...] | None = None
+    """For a selection or a slice, where it lies in its parent, as `_assign` takes it."""
     given: bool = False
     sealed: str = ""
     """How it shares memory, if a write could not be followed through that."""
     version: int = 0
     """Of a base, its writes. Of a view, those of its base when its term was derived."""
     views: dict[Hashable, "Held"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.first = self.term
+        """Before any write."""
 
     @property
     def base(self) -> "Held":
@@ -63,33 +72,45 @@ def _positions(view: Tensor, base: Held) -> Tensor:
     return places.as_strided(view.shape, view.stride(), view.storage_offset()).clone()
 
 
-def _take(base: Tensor, positions: Tensor) -> list[Tensor]:
-    return [torch.take(base, positions)]
+def _scatter(base: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    return base.flatten().index_copy(0, positions, values.flatten()).view(base.shape)
 
 
-def _scatter(base: Tensor, positions: Tensor, values: Tensor) -> list[Tensor]:
-    return [base.flatten().index_copy(0, positions, values.flatten()).view(base.shape)]
-
-
-def scatter_in_place(base: Tensor, positions: Tensor, values: Tensor) -> list[Tensor]:
-    """For the result of another scatter, which nothing else reads."""
+def _scatter_in_place(base: Tensor, positions: Tensor, values: Tensor) -> Tensor:
     if internals.in_functorch():
         return _scatter(base, positions, values)
     base.view(-1).index_copy_(0, positions, values.flatten())
-    return [base]
+    return base
 
 
-def _overwrite(old: Tensor, new: Tensor) -> list[Tensor]:
+def _assign(base: Tensor, index: Sequence[Any], values: Tensor) -> Tensor:
+    """`index` is an axis, and either a position or the start, end and step of a slice."""
+    scatter = torch.select_scatter if len(index) == 2 else torch.slice_scatter
+    return scatter(base.contiguous(), values, *index)
+
+
+def _assign_in_place(base: Tensor, index: Sequence[Any], values: Tensor) -> Tensor:
+    if internals.in_functorch():
+        return _assign(base, index, values)
+    (aten.select if len(index) == 2 else aten.slice)(base, *index).copy_(values)
+    return base
+
+
+IN_PLACE = {_scatter: _scatter_in_place, _assign: _assign_in_place}
+"""For a write into the result of another, which nothing else reads."""
+
+
+def _overwrite(old: Tensor, new: Tensor) -> Tensor:
     result = old.clone()
     with torch.no_grad():
         result.copy_(new)
-    return [result]
+    return result
 
 
 def straight_through(old: Term, new: Term) -> Term:
     """The value of `new`, whose cotangent goes to `old`: a write under `no_grad`."""
-    overwrite = NativeOp("overwrite", "overwrite", _overwrite, [old.spec], facts=SMOOTH)
-    return called(overwrite, [old, Term("stop", [new], new.spec)])[1][0]
+    args = old, Term("stop", [new], new.spec)
+    return applied("overwrite", _overwrite, args, old.spec, facts=SMOOTH, compiles=False)
 
 
 def _indices(positions: Tensor) -> Term:
@@ -100,7 +121,11 @@ class Aliases:
     def __init__(self) -> None:
         self._tensors: dict[int, Held] = {}
         self._bases: dict[int, Held] = {}
-        self.constants: list[Tensor] = []
+        self.constants: dict[int, Tensor] = {}
+        """The tensors from outside, by identity."""
+
+    def is_closed_over(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.constants
 
     def find(self, tensor: Tensor) -> Held:
         """What has not been seen is a constant, unless it lies in memory that has been."""
@@ -110,10 +135,11 @@ class Aliases:
         base = self._bases.get(address(tensor))
         closed_over = base is None or (base.given and base.term.op != "input" and not base.version)
         twin = base and base.views.get(_layout(tensor))
-        if twin and not (closed_over and tensor.requires_grad and tensor.is_leaf):
+        is_distinct = (tensor.requires_grad and tensor.is_leaf) or is_reached(tensor)
+        if twin and not (closed_over and is_distinct):
             return twin
         if base is None or closed_over:
-            self.constants.append(tensor)
+            self.constants[id(tensor)] = tensor
             return self.define(tensor, Term("constant", (), spec_of(tensor), tensor), given=True)
         return self.strided(tensor, base)
 
@@ -138,9 +164,15 @@ class Aliases:
         return held
 
     def view(
-        self, tensor: Tensor, parent: Held, derive: Callable[[Term], Term], term: Term
+        self,
+        tensor: Tensor,
+        parent: Held,
+        derive: Callable[[Term], Term],
+        term: Term,
+        index: tuple[Any, ...] | None = None,
     ) -> Held:
-        held = Held(tensor, term, _layout(tensor), parent, derive, version=parent.base.version)
+        version = parent.base.version
+        held = Held(tensor, term, _layout(tensor), parent, derive, index, version=version)
         self._tensors[id(tensor)] = held
         parent.base.views.setdefault(held.layout, held)
         return held
@@ -148,20 +180,40 @@ class Aliases:
     def strided(self, tensor: Tensor, base: Held) -> Held:
         """A view by its place in memory, which a rewritten program need not keep."""
         positions = _indices(_positions(tensor, base))
-        take = NativeOp("take", "take", _take, [spec_of(tensor)], facts=_GATHER, linear=((0,),))
+        spec = spec_of(tensor)
 
         def derive(term: Term) -> Term:
-            return called(take, [term, positions])[1][0]
+            return applied(
+                "take", torch.take, (term, positions), spec, facts=_GATHER, linear=((0,),)
+            )
 
         return self.view(tensor, base, derive, derive(base.term))
 
     def write(self, held: Held, term: Term) -> None:
-        base = held.base
-        if held.layout != base.layout:
-            positions = _indices(_positions(held.tensor, base).flatten())
-            specs: list[Spec] = [base.term.spec]
-            scatter = NativeOp(
-                "scatter", "scatter", _scatter, specs, facts=_SCATTER, linear=((0, 2),)
+        base, chain = held.base, [held]
+        while chain[-1].layout != base.layout and chain[-1].index is not None:
+            chain.append(chain[-1].parent or base)
+        if chain[-1].layout != base.layout:
+            args = base.term, _indices(_positions(held.tensor, base).flatten()), term
+            term = applied(
+                "scatter", _scatter, args, base.term.spec, facts=_SCATTER, linear=((0, 2),)
             )
-            term = called(scatter, [base.term, positions, term])[1][0]
+        else:
+            for view, parent in pairwise(chain):
+                whole = base.term if parent.layout == base.layout else parent.current()
+                given = whole, view.index, term
+                term = applied(
+                    "scatter", _assign, given, whole.spec, facts=_SCATTER, linear=((0, 1),)
+                )
         base.term, base.version = term, base.version + 1
+
+    def forget(self, inputs: Sequence[Term]) -> None:
+        """Free the tensors that were computed from these terms."""
+        first, derived = inputs[0].id, set(inputs)
+        recent = [held.term for held in self._tensors.values() if held.term.id >= first]
+        for term in in_order(recent, lambda term: term.id >= first):
+            if not derived.isdisjoint(term.args):
+                derived.add(term)
+        for table in self._tensors, self._bases:
+            for key in [key for key, held in table.items() if held.base.term in derived]:
+                del table[key]

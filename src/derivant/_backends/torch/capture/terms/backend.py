@@ -1,64 +1,37 @@
 """PyTorch, for `simplify` and `derivative`."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from derivant._backends.staging import Flat, StagingBackend
-from derivant._backends.torch.capture.terms.emit import emit
+from derivant._backends.staging import Flat, StagingBackend, Trial
+from derivant._backends.torch.capture.terms import trials
+from derivant._backends.torch.capture.terms.function_mode import TracedFunctions
+from derivant._backends.torch.capture.terms.listing import listing_of
 from derivant._backends.torch.capture.terms.losses import guard
+from derivant._backends.torch.capture.terms.own_calls import OwnCalls
 from derivant._backends.torch.capture.terms.pointwise import pointwise
+from derivant._backends.torch.capture.terms.running import program
+from derivant._backends.torch.capture.terms.sizes.study import new_study
 from derivant._backends.torch.capture.terms.tracer import Tracer
-from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.sandbox import Sandbox
-from derivant._backends.torch.core.tensors import is_floating
+from derivant._backends.torch.core.tensors import is_floating, main_device
 from derivant._backends.torch.ops.elementary import Elementary
 from derivant._backends.torch.ops.fused import Respelling
 from derivant._ir.specs import Spec
 from derivant._ir.terms import Expression, unused
+from derivant._util.state.reads import CannotKeep
 
-
-def _device(arrays: Sequence[Tensor]) -> torch.device:
-    devices = [x.device for x in arrays]
-    return next(
-        (d for d in devices if d.type != "cpu"), devices[0] if devices else torch.empty(0).device
-    )
-
-
-def _metadata(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
-
-
-def _currency_test(modules: Sequence[Module], tensors: Sequence[Tensor]) -> Callable[[], bool]:
-    """Parameters are read live. Replacing or converting one, or `eval()`, needs a new trace."""
-    flags = [(module, module.training) for module in modules]
-    tables = [table for module in modules for table in internals.members_of(module)]
-    entries = [(table, key, value) for table in tables for key, value in table.items()]
-    metadata = [(tensor, _metadata(tensor)) for tensor in tensors]
-
-    def is_current() -> bool:
-        return (
-            all(module.training is flag for module, flag in flags)
-            and all(table.get(key) is value for table, key, value in entries)
-            and all(_metadata(tensor) == known for tensor, known in metadata)
-        )
-
-    return is_current if flags or metadata else lambda: True
-
-
-def _without_autocast(function: Flat) -> Flat:
-    """The trace holds the casts already."""
-
-    def run(*arrays: Tensor) -> Sequence[Tensor]:
-        with internals.no_autocast():
-            return function(*arrays)
-
-    return run if internals.any_autocast() else function
+_KIND = attrgetter("dtype", "device", "layout")
+_KIND_AND_RANK = attrgetter("dtype", "device", "layout", "ndim")
+_KIND_IN_STATE = attrgetter("dtype", "device", "layout", "ndim", "requires_grad")
+_SHAPE = attrgetter("shape")
 
 
 @contextmanager
@@ -88,46 +61,87 @@ def _gradient(y: Tensor, x: Tensor) -> Tensor:
 
 
 class _TorchStaging:
+    mode_names = frozenset({"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"})
+    static_parts = staticmethod(internals.static_parts)
+    size_study = staticmethod(new_study)
+
     def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, Tensor)
 
-    def signature(self, arrays: Sequence[Tensor], *, shapes: bool = True) -> Hashable:
-        key: list[Any] = [(x.dtype, x.device, x.layout, shapes and x.shape) for x in arrays]
+    def signature(
+        self, arrays: Sequence[Tensor], points: int, state: Sequence[Tensor]
+    ) -> tuple[Hashable, Hashable]:
+        """This runs at every call, so it keeps to functions written in C."""
+        kinds: tuple[Any, ...] = *map(_KIND, arrays[:points]), torch.get_default_dtype()
+        shapes: tuple[Any, ...] = ()
+        if shaped := [*arrays[points:], *state]:
+            kinds += *map(_KIND_AND_RANK, arrays[points:]), *map(_KIND_IN_STATE, state)
+            shapes = tuple(map(_SHAPE, shaped))
+            if any(map(internals.has_hooks, shaped)):
+                kinds += tuple(map(bool, map(internals.has_hooks, shaped)))
+            if self.in_transform():
+                kinds += (tuple(map(trials.is_in_transform, state)),)
         if internals.any_autocast():
-            kinds = "cpu", _device(arrays).type
-            key += [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
-        return *key, torch.get_default_dtype()
+            devices = "cpu", main_device([*arrays, *state]).type
+            kinds += tuple(
+                torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices
+            )
+        return kinds, shapes
+
+    def modes(self, arrays: Sequence[Tensor]) -> Hashable:
+        tracked = tuple(
+            x.requires_grad or not is_floating(x) or self.in_transform() for x in arrays
+        )
+        if torch.is_grad_enabled() and all(tracked):
+            return None
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tracked
+
+    def in_transform(self) -> bool:
+        return internals.active_transform() is not None
+
+    def is_tracing(self) -> bool:
+        return tracing.enclosing() is not None
 
     def trace(
-        self,
-        function: Flat,
-        arrays: Sequence[Tensor],
-        call: str,
-        reachable: Mapping[str, Any],
-        *,
-        smooth: bool = False,
+        self, function: Flat, arrays: Sequence[Tensor], call: str, trial: Trial
     ) -> Expression:
-        sandbox = Sandbox(call, reachable.items())
+        sandbox = Sandbox(call, trial.reached.items(), restores_modules=not trial.keeps_effects)
+        modes: Any = self.modes(arrays) if trial.mirrors_modes else None
+        enabled, is_inference, tracked = modes or (True, False, [True] * len(arrays))
+        if is_inference and trial.watch and "is_inference_mode_enabled" in trial.watch.names:
+            raise CannotKeep("f asks whether it runs in inference mode", "use torch.no_grad")
         with internals.at_top_level(), sandbox.entered(), _uncached_casts():
-            copies = [layouts.copy(internals.first_sample(x).detach()) for x in arrays]
-            copies = [x.requires_grad_(is_floating(x)) for x in copies]
-            tracer = Tracer(call, sandbox, copies, _device(arrays))
-            with tracer.installed(), Elementary(blind=True) if smooth else nullcontext():
+            copies = [trials.example_of(x, tracked=t) for x, t in zip(arrays, tracked, strict=True)]
+            tracer = Tracer(call, sandbox, copies, main_device(arrays), trial.sizes)
+            with (
+                torch.set_grad_enabled(enabled),
+                tracer.installed(TracedFunctions(tracer, trial.sizes)),
+                tracing.enclosed_by(OwnCalls(tracer, trial.caution)),
+                Elementary(blind=True) if trial.smooth else nullcontext(),
+                trials.outside_transforms(trial, sandbox),
+            ):
                 results = function(*copies)
-            outputs = list(map(tracer.read, results))
-        tracer.require_sound([*tracer.effects, *outputs])
-        is_current = _currency_test(sandbox.snapshot.modules, tracer.aliases.constants)
-        dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
-        return Expression(tracer.inputs, outputs, tracer.effects, is_current, dead)
+            outputs = [tracer.read(trial.held_for(y)) for y in results]
+            tracer.require_sound([*tracer.effects, *outputs])
+            dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
+            expression = Expression(tracer.inputs, outputs, tracer.effects, dead)
+            if trial.watch is not None:
+                trials.audit(trial.watch, expression, tracer.aliases, trial)
+        return expression
+
+    def untraced(self, *_: Any) -> Any:
+        """Only a trace has the repairs that PyTorch's higher derivatives need."""
+        return NotImplemented
+
+    def scalar(self, value: Any, spec: Spec, like: Sequence[Tensor]) -> Tensor:
+        with internals.at_top_level():
+            return torch.tensor(value, dtype=getattr(torch, spec.dtype), device=main_device(like))
 
     def runner(self, expression: Expression, like: Sequence[Tensor]) -> Flat:
-        with internals.at_top_level():
-            return _without_autocast(emit(expression, _device(like), separate=False))
+        return program(listing_of(expression, main_device(like), separate=False))
 
     def compiled(self, expression: Expression, like: Sequence[Tensor], *, native: bool) -> Flat:
-        with internals.at_top_level():
-            function = emit(expression, _device(like), separate=True)
-        return _without_autocast(torch.compile(function) if native else function)
+        return program(listing_of(expression, main_device(like), separate=True), compiled=native)
 
     def evaluate(self, expression: Expression, like: Sequence[Tensor]) -> Sequence[Tensor]:
         with internals.at_top_level(), torch.inference_mode(False):
@@ -135,7 +149,9 @@ class _TorchStaging:
 
     def example(self, spec: Spec, like: Sequence[Tensor]) -> Tensor:
         with internals.at_top_level():
-            zeros = torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=_device(like))
+            zeros = torch.zeros(
+                spec.shape, dtype=getattr(torch, spec.dtype), device=main_device(like)
+            )
             return zeros + 0.5 if is_floating(zeros) else zeros
 
     def push(
@@ -167,7 +183,7 @@ class _TorchStaging:
         dtype = next((x.dtype for x in tensors if x.is_floating_point()), torch.get_default_dtype())
         return [
             torch.as_tensor(
-                x, dtype=dtype if type(x) in (int, float) else None, device=_device(tensors)
+                x, dtype=dtype if type(x) in (int, float) else None, device=main_device(tensors)
             )
             if not isinstance(x, Tensor)
             else x

@@ -1,102 +1,37 @@
 """One call of an ATen operator as terms."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from derivant._backends.torch.capture.terms.kernels import Arrangement, Kernel, applied, frozen
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
-from derivant._backends.torch.core.tensors import MemoryLayout, is_floating, is_plain
+from derivant._backends.torch.core.tensors import is_floating, spec_of
 from derivant._backends.torch.ops.indexing import permutation
 from derivant._backends.torch.ops.operation import Operator
 from derivant._backends.torch.ops.table import SMOOTH
 from derivant._ir.functions import COMPARISONS, PLAIN_FLOATS
 from derivant._ir.operations import UNKNOWN, AnyCall, Call
 from derivant._ir.specs import Spec, is_inexact
-from derivant._ir.terms import NativeOp, Term, called, filled, linear_arguments, slice_text
+from derivant._ir.terms import NativeOp, Term, filled, linear_arguments, slice_text
 
-Run = Callable[..., list[Tensor]]
 _SAVES_IF_TRACKED = ("mkldnn_rnn_layer", "_sparse_mm_reduce_impl")
 """They leave out what their backward operators read, unless autograd is recording them."""
 
 
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, Term):
-        return Term
-    if isinstance(value, dict):
-        return tuple((key, _frozen(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    if isinstance(value, float | complex):
-        return repr(value)  # which tells 0.0 from -0.0
-    return (type(value), value) if isinstance(value, Hashable) else id(value)
+def _as_if_tracked(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_within((args, kwargs))):
+        return tensors_within(func(*args, **kwargs))
 
+    def tracked(x: Any) -> Any:
+        return x.detach().clone().requires_grad_(is_floating(x)) if isinstance(x, Tensor) else x
 
-def terms_within(value: Any) -> list[Term]:
-    terms: list[Term] = []
-    mapped(lambda x: terms.append(x) if isinstance(x, Term) else None, value)
-    return terms
-
-
-def bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Run:
-    """A function of the tensors that are to replace the terms among these arguments."""
-    count, direct = len(terms_within((args, kwargs))), internals.callable_of(function)
-    rest = args[count:]
-    if all(isinstance(x, Term) for x in args[:count]) and len(args) >= count:
-
-        def leading(*tensors: Tensor) -> list[Tensor]:
-            result = (function if is_dynamo_compiling() else direct)(*tensors, *rest, **kwargs)
-            return [result] if type(result) is Tensor else tensors_within(result)
-
-        return leading
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        given = iter(tensors)
-        filled_in = mapped(lambda x: next(given) if isinstance(x, Term) else x, (args, kwargs))
-        return tensors_within(function(*filled_in[0], **filled_in[1]))
-
-    return run
-
-
-def in_traced_layouts(run: Run, tensors: Sequence[Tensor]) -> Run:
-    """Terms have no layout, but a kernel may count on the `contiguous()` that came before it."""
-    restorers = list(map(_layout_restorer, tensors))
-
-    def laid_out(*given: Tensor) -> list[Tensor]:
-        return run(*[restore(x) for restore, x in zip(restorers, given, strict=True)])
-
-    return laid_out
-
-
-def _layout_restorer(traced: Tensor) -> Callable[[Tensor], Tensor]:
-    if not is_plain(traced) or traced.is_conj() or traced.is_neg():
-        return lambda x: x
-    if traced.is_contiguous():
-        if traced.is_complex():
-            return lambda x: x.resolve_conj().contiguous()
-        return lambda x: x.contiguous()
-    axes = sorted(range(traced.ndim), key=traced.stride, reverse=True)
-    layout = MemoryLayout.of(traced)
-    permuted = layout._replace(
-        shape=tuple(layout.shape[axis] for axis in axes),
-        strides=tuple(layout.strides[axis] for axis in axes),
-    )
-    if not permuted.is_contiguous:
-        return lambda x: x.resolve_conj()
-    inverse = [axes.index(axis) for axis in range(traced.ndim)]
-    return lambda x: x.resolve_conj().permute(axes).contiguous().permute(inverse)
-
-
-def _as_if_tracked(run: Run, *tensors: Tensor) -> list[Tensor]:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return run(*tensors)
     with torch.inference_mode(False), torch.enable_grad():
-        copies = [x.detach().clone().requires_grad_(is_floating(x)) for x in tensors]
-        return [y.detach() for y in run(*copies)]
+        args, kwargs = mapped(tracked, (args, kwargs))
+        return [y.detach() for y in tensors_within(func(*args, **kwargs))]
 
 
 def native(
@@ -108,25 +43,50 @@ def native(
     **traits: Any,
 ) -> NativeOp:
     """`given` is the arguments and keywords, and `operands` the tensors behind their terms."""
-    args, kwargs = given
-    run, facts, index = bound(function, args, kwargs), UNKNOWN, ""
+    facts, index = UNKNOWN, ""
     linear: tuple[tuple[int, ...], ...] = ()
-    if internals.operator_namespace(function) == "aten":
+    is_aten = internals.operator_namespace(function) == "aten"
+    if is_aten:
         call = _call_of(function, given, specs)
         facts, linear, index = call.facts, linear_arguments(call), _subscript(call)
-        if name in _SAVES_IF_TRACKED:
-            run = partial(_as_if_tracked, run)
+    arrangements = () if facts.any_strides else list(map(Arrangement.of, operands))
+    if is_aten and name in _SAVES_IF_TRACKED:
+        kernel = Kernel.of(_as_if_tracked, ((function, *given), {}), single=False, compiles=False)
+    else:
+        kernel = Kernel.of(function, given, single=is_aten and internals.gives_one(function))
     return NativeOp(
         name,
-        (function, _frozen(given)),
-        run if facts.any_strides else in_traced_layouts(run, operands),
+        (function, frozen(given)),
+        kernel._replace(arrangements=arrangements),
         specs,
         facts=facts,
         linear=linear,
-        settings=tuple((i, x) for i, x in enumerate(args) if type(x) in (int, float)),
+        settings=tuple((i, x) for i, x in enumerate(given[0]) if type(x) in (int, float)),
         index=index,
         **traits,
     )
+
+
+def overwriting(
+    func: Any,
+    given: Any,
+    operands: Sequence[Tensor],
+    written: Sequence[Tensor],
+    returned: Sequence[Tensor],
+    *,
+    effect: bool,
+) -> NativeOp:
+    """Terms are never overwritten, so it is run on copies. They are its first results."""
+    fresh = [i for i, y in enumerate(returned) if not any(y is x for x in written)]
+    kernel = Kernel.of(
+        func,
+        given,
+        arrangements=list(map(Arrangement.of, operands)),
+        written=tuple(next(i for i, x in enumerate(operands) if x is y) for y in written),
+        fresh=tuple(fresh),
+    )
+    specs = list(map(spec_of, (*written, *(returned[i] for i in fresh))))
+    return NativeOp(internals.schema(func).name, (func, frozen(given)), kernel, specs, effect)
 
 
 def _call_of(func: Any, given: Any, specs: Sequence[Spec]) -> AnyCall:
@@ -137,10 +97,8 @@ def _call_of(func: Any, given: Any, specs: Sequence[Spec]) -> AnyCall:
 def _converted(x: Term, dtype: str) -> Term:
     if x.spec.dtype == dtype:
         return x
-    run = bound(torch.Tensor.to, (x, getattr(torch, dtype)), {})
-    specs = [Spec(x.spec.shape, dtype)]
-    cast = NativeOp("to", ("to", dtype), run, specs, facts=SMOOTH, linear=((0,),))
-    return called(cast, [x])[1][0]
+    args, spec = (x, getattr(torch, dtype)), Spec(x.spec.shape, dtype)
+    return applied("to", torch.Tensor.to, args, spec, facts=SMOOTH, linear=((0,),))
 
 
 def _subscript(call: AnyCall) -> str:

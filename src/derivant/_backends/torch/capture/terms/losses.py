@@ -4,22 +4,22 @@ A trace shows where a gradient stops, but not whether the user meant it to. So a
 stop or a custom rule is run once more, as the operators run it, and they are asked.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from derivant._backends.staging import Flat, Guard, Orders, unguarded
+from derivant._backends.staging import Flat, Guard, Orders, Trial, unguarded
 from derivant._backends.torch.capture.linearize import Run
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusing
-from derivant._backends.torch.core import internals, layouts
+from derivant._backends.torch.capture.terms.trials import example_of, outside_transforms
+from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.sandbox import Sandbox
-from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.elementary import Elementary
 from derivant._ir.terms import Expression
+from derivant._util.state.watch import pin
 
 
 def guard(
@@ -28,16 +28,15 @@ def guard(
     like: Sequence[Tensor],
     orders: Orders,
     call: str,
-    reachable: Mapping[str, Any],
+    trial: Trial,
 ) -> Guard:
     variables = sorted({position for position, order in orders if order})
     may_lose = any(x.op == "stop" or (x.op == "call" and x.attr.custom) for x in traced.terms)
     if not variables or not may_lose:
         return unguarded
     with internals.at_top_level():
-        copies = [layouts.copy(internals.first_sample(x).detach()) for x in like]
-        copies = [x.requires_grad_(is_floating(x)) for x in copies]
-        refusals = _refusals(function, copies, variables, call, reachable)
+        copies = [example_of(x, tracked=True) for x in like]
+        refusals = _refusals(function, copies, variables, call, trial)
     if not refusals:
         return unguarded
 
@@ -48,6 +47,8 @@ def guard(
         raise refusals[0].error(call)
     constants = [term.attr for term in traced.terms if term.op == "constant"]
     lost_constants = [x for x in constants if autograd.reaches(nodes, [x])]
+    for constant in lost_constants:
+        pin(constant)
     why, fix, _ = refusals[0]
 
     def guarded(arrays: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -64,14 +65,14 @@ def _refusals(
     arrays: Sequence[Tensor],
     variables: Sequence[int],
     call: str,
-    reachable: Mapping[str, Any],
+    trial: Trial,
 ) -> list[Refusal]:
     """Where the gradient in the `variables` lacks a derivative. Raises if it is wrong itself."""
-    sandbox = Sandbox(call, reachable.items())
+    sandbox = Sandbox(call, trial.reached.items())
 
     def of_variables(values: Sequence[Tensor]) -> tuple[Sequence[Tensor], None]:
         given = dict(zip(variables, values, strict=True))
-        with Elementary():
+        with Elementary(), outside_transforms(trial, sandbox):
             return function(*(given.get(i, x) for i, x in enumerate(arrays))), None
 
     with sandbox.entered(), sandbox.undoing_writes():

@@ -1,18 +1,25 @@
 """Running a program of scalars on arrays."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from derivant._backends.staging import Flat, StagingBackend
+from derivant._backends.staging import Applies, Flat, SizeStudy, StagingBackend, Trial
+from derivant._backends.torch.capture.terms import kernels
+from derivant._backends.torch.capture.terms.sizes.study import new_study
+from derivant._backends.torch.capture.terms.trials import example_of
+from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.tensors import spec_of
 from derivant._ir.terms import Expression, in_order
 from derivant._util.cache import BoundedCache
 from derivant._util.text import first_line
 
-_MOST_SHAPES = 64
+_MOST_SHAPES, _MOST_GENERAL = 64, 4
 
 
 class _Mapped:
@@ -30,13 +37,26 @@ class _Mapped:
         natives = (term.attr for term in expression.terms if term.op == "call")
         self._unmappable = next((op.name for op in natives if op.facts.false_under_vmap), None)
         self._programs = BoundedCache[Hashable, Flat](_MOST_SHAPES)
+        self._studies: dict[tuple[int, ...], SizeStudy] = {}
+        self._general = deque[tuple[tuple[int, ...], Applies, Flat]](maxlen=_MOST_GENERAL)
+        """Programs for many sizes. Like the studies, each is for points of certain ranks."""
+        used = set(expression.terms)
+        written = {x.args[0] for x in expression.effects if x.attr.name == kernels.STORE}
+        self._others = [(x in used, x not in written) for x in expression.inputs[count:]]
+        """For each input that is passed whole: whether it is used, and whether only read."""
 
     def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
         key = tuple(x.shape for x in arrays[: self._count])
         if not any(key):
             return self._scalar(*arrays)
         if (program := self._programs.get(key)) is None:
-            program = self._program(arrays)
+            ranks = tuple(map(len, key))
+            general = (
+                run
+                for known, applies, run in list(self._general)
+                if known == ranks and applies(arrays)
+            )
+            program = next(general, None) or self._program(arrays, ranks)
             self._programs.put(key, program)
         return program(*arrays)
 
@@ -52,15 +72,35 @@ class _Mapped:
             return [y.expand(*shape, *y.shape).clone() for y in self._scalar(*ones)]
         return [y.reshape((*shape, *y.shape[1:])) for y in mapper(self._scalar, axes)(*flat)]
 
-    def _program(self, arrays: Sequence[Tensor]) -> Flat:
+    def _program(self, arrays: Sequence[Tensor], ranks: tuple[int, ...]) -> Flat:
         if self._unmappable:
             return self._looping(f"vmap can get `{self._unmappable}` wrong")
-        batched = partial(self._mapped, partial(torch.vmap, randomness="different"))
+        study = self._studies.setdefault(ranks, new_study())
+        observer = study.observer(arrays, follows=True)
         try:
-            expression = self._staging.trace(batched, arrays, self._call, {})
+            expression = self._trace(arrays, observer)
         except RuntimeError as error:
             return self._looping(f"vmap fails: {first_line(error)}")
+        if general := study.generalised(observer, expression, arrays, None, native=self._native):
+            self._general.appendleft((ranks, *general))
+            return general[1]
         return self._staging.compiled(expression, arrays, native=self._native)
+
+    def _trace(self, arrays: Sequence[Tensor], observer: Any) -> Expression:
+        """The other inputs are closed over, since a trace may write only to what is outside it."""
+        with internals.at_top_level(), torch.inference_mode(False):
+            others = [
+                example_of(x, tracked=only_read) if is_used else x
+                for x, (is_used, only_read) in zip(arrays[self._count :], self._others, strict=True)
+            ]
+        vmap = partial(torch.vmap, randomness="different")
+
+        def batched(*points: Tensor) -> list[Tensor]:
+            return self._mapped(vmap, *points, *others)
+
+        trial = Trial(sizes=observer)
+        expression = self._staging.trace(batched, arrays[: self._count], self._call, trial)
+        return expression.with_arrays(others, list(map(spec_of, others)))
 
     def _looping(self, reason: str) -> Flat:
         message = f"derivant: {self._call} loops over the points, because {reason}"

@@ -2,57 +2,62 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
 
 from derivant._backends.explain import recorded_by
 from derivant._backends.staging import UntraceableError
-from derivant._backends.torch.capture.terms import lift
+from derivant._backends.torch.capture.terms import kernels, lift
 from derivant._backends.torch.capture.terms.aliases import Aliases, Held, straight_through
+from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
-    ESCAPES,
     mapped,
-    name_of,
     overwritten,
     resolves_view,
     scalar_indices,
     tensors_within,
 )
-from derivant._backends.torch.core.internals import autograd, functions, hooks
+from derivant._backends.torch.core.internals import functions, hooks
 from derivant._backends.torch.core.sandbox import Sandbox
-from derivant._backends.torch.core.tensors import spec_of
-from derivant._backends.torch.ops.fused import Respelling, is_silently_wrong
+from derivant._backends.torch.core.tensors import address, spec_of
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
 from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
 from derivant._util.errors import BadStateError
 from derivant._util.source import calling_line
+from derivant._util.state.reads import CannotKeep
+from derivant._util.state.watch import pin
 
 aten = torch.ops.aten
 _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
 """PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
-_NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
+_DISTRIBUTED = ("torch.nn.parallel", "torch.distributed")
+NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
 class Tracer:
     def __init__(
-        self, call: str, sandbox: Sandbox, arrays: Sequence[Tensor], device: torch.device
+        self,
+        call: str,
+        sandbox: Sandbox,
+        arrays: Sequence[Tensor],
+        device: torch.device,
+        sizes: SizeObserver | None,
     ) -> None:
-        self._call, self._device = call, device
+        self._call, self.device, self.sizes = call, device, sizes
         self.aliases = Aliases()
         self.effects: list[Term] = []
         self._sandbox = sandbox
-        self.inputs = [Term("input", (), spec_of(x), i) for i, x in enumerate(arrays)]
-        self._live = {term for term in self.inputs if is_inexact(term.spec.dtype)}
+        self._live: set[Term] = set()
         """What a gradient can flow to, and all that has been found to lead there."""
-        self._examined = set(self.inputs)
+        self._examined: set[Term] = set()
         self._leaves = set(map(id, arrays))
         self._tracked_copies: set[int] = set()
         """The ids of copies that pass gradients on, whether or not they require grad."""
@@ -61,23 +66,52 @@ class Tracer:
         self._inside: tuple[int, set[Held]] | None = None
         """In a custom function: the first term made there, and its arguments."""
         self._trouble: UntraceableError | None = None
-        for array, term in zip(arrays, self.inputs, strict=True):
-            self.aliases.define(array, term, given=True)
+        self._is_paused = False
+        self._unseen: set[int] = set()
+        """The addresses of what was made while it was paused."""
+        self._mode = internals.Operators(self._operator, self._higher_order)
+        self.inputs = self.add_inputs(arrays)
+
+    def add_inputs(self, tensors: Sequence[Tensor]) -> list[Term]:
+        terms = [Term("input", (), spec_of(x), i) for i, x in enumerate(tensors)]
+        for tensor, term in zip(tensors, terms, strict=True):
+            self.aliases.define(tensor, term, given=True)
+            if tensor.requires_grad:
+                self._live.add(term)
+        self._examined.update(terms)
+        return terms
+
+    def is_hearing(self) -> bool:
+        return not self._is_paused and internals.is_on(self._mode)
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    @contextmanager
+    def installed(self, function_mode: TorchFunctionMode) -> Iterator[None]:
         with (
             recorded_by(self),
-            hooks.around_modules(self._refuse_backward_hooks),
+            hooks.around_modules(self._enter_module),
             functions.listening(self._apply),
-            _Functions(self),
-            internals.Operators(self._operator, self._higher_order),
+            function_mode,
+            self._mode,
         ):
             yield
 
-    def _refuse_backward_hooks(self, module: Module) -> None:
+    def _enter_module(self, module: Module) -> None:
+        name = type(module).__name__
+        if any(base.__module__.startswith(_DISTRIBUTED) for base in type(module).__mro__):
+            fix = f"call the simplified function inside the module that {name} wraps"
+            raise CannotKeep(f"f calls {name}, which works with other processes at each call", fix)
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+            raise CannotKeep(f"{name} has no parameters yet", "run it once first", may_pass=True)
         if internals.has_backward_hooks(module):
-            self.refuse(f"{type(module).__name__} has a backward hook", _NO_HOOKS)
+            self.refuse(f"{name} has a backward hook", NO_HOOKS)
 
     def refuse(self, what: str, fix: str | None = None) -> None:
         error = UntraceableError.because(self._call, what, calling_line(), fix)
@@ -86,6 +120,14 @@ class Tracer:
         self._trouble = self._trouble or error
 
     def require_sound(self, roots: Sequence[Term]) -> None:
+        for term in in_order(roots) if self._unseen else ():
+            if (
+                term.op == "constant"
+                and self.aliases.is_closed_over(term.attr)
+                and address(term.attr) in self._unseen
+            ):
+                why = "an operator reads what it has computed outside the trace"
+                raise CannotKeep(why, "give it a larger memory=", may_pass=True)
         for term in in_order(roots) if self._spoilt else ():
             if term in self._spoilt:
                 raise self._spoilt[term]
@@ -125,6 +167,10 @@ class Tracer:
             raise BadStateError._at(self._call, problem, "pass that tensor to apply.")
         return self._stopper(tensor, held)(term)
 
+    def meet(self, tensor: Tensor) -> None:
+        with internals.no_dispatch_modes():
+            self.aliases.find(internals.unwrapped(tensor))
+
     def label(self, tensor: Tensor, name: str) -> None:
         held = self.aliases.find(internals.unwrapped(tensor))
         held.term = Term("label", [held.current()], held.term.spec, name)
@@ -132,10 +178,9 @@ class Tracer:
     def is_fixed(self, tensors: Sequence[Tensor]) -> bool:
         """Whether their values are the same at every call."""
         terms = in_order(self.aliases.find(internals.unwrapped(x)).current() for x in tensors)
-        closed_over = set(map(id, self.aliases.constants))
         return not any(
             term.op == "input"
-            or (term.op == "constant" and id(term.attr) in closed_over)
+            or (term.op == "constant" and self.aliases.is_closed_over(term.attr))
             or (term.op == "call" and (term.attr.effect or term.attr.custom))
             for term in terms
         )
@@ -155,9 +200,12 @@ class Tracer:
         return table[tuple(items)]
 
     def _apply(self, proceed: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._inside is not None or internals.in_functorch():
+        if self._inside is not None or self._is_paused or internals.in_functorch():
             return proceed(cls, *args, **kwargs)
+        if self.sizes is not None and self.sizes.follows:
+            args, kwargs = self.sizes.uses.unwrapped((args, kwargs), None)
         given = mapped(self.read, (args, kwargs))
+        mapped(_pin_object, (args, kwargs))
         bases = {self.aliases.find(x).base for x in tensors_within((args, kwargs))}
         self._inside, self._trouble, effects = (next_id(), bases), None, len(self.effects)
         versions = {base: base.version for base in bases}
@@ -187,7 +235,7 @@ class Tracer:
         return result
 
     def _called(self, native: NativeOp, args: Any) -> list[Term]:
-        call, results = called(native, lift.terms_within(args))
+        call, results = called(native, kernels.terms_within(args))
         if native.effect:
             self.effects.append(call)
         return results
@@ -204,7 +252,7 @@ class Tracer:
         """`given` is the call's arguments and keywords, with a term for each of `operands`."""
         args, specs = given[0], list(map(spec_of, outputs))
         if len(specs) == 1 and not traits.get("effect") and func.namespace == "aten":
-            plain = outputs[0].layout is torch.strided and outputs[0].device == self._device
+            plain = outputs[0].layout is torch.strided and outputs[0].device == self.device
             plain = plain and not resolves_view(name, operands)
             if plain and (term := lift.common(func, given, specs[0])):
                 return [term]
@@ -219,6 +267,19 @@ class Tracer:
     def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
+        if "c10d" in func.namespace:
+            raise CannotKeep("f exchanges tensors with other processes", "do that outside it")
+        if self._is_paused:
+            result = func(*args, **kwargs)
+            if not internals.schema(func).views and not internals.schema(func).written:
+                self._unseen.update(map(address, tensors_within(result)))
+            return result
+        result = self._traced(func, args, kwargs)
+        if self.sizes is not None:
+            self.sizes.operator(func, args, kwargs, result)
+        return result
+
+    def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
         schema, aliases = internals.schema(func), self.aliases
         name, tensors = schema.name, tensors_within((args, kwargs))
         if name == "lift_fresh" and not aliases.knows(args[0]):
@@ -262,7 +323,7 @@ class Tracer:
 
     def _literal(self, tensor: Tensor) -> Tensor:
         spec = spec_of(tensor)
-        if tensor.ndim or tensor.device != self._device:
+        if tensor.ndim or tensor.device != self.device:
             term = Term("constant", (), spec, tensor.clone())
         else:
             term = filled(tensor.item(), spec)
@@ -285,8 +346,12 @@ class Tracer:
             args = stopper(term), *given[0][1:]
             return self._terms(functional, name, (args, given[1]), operands, outputs, views=True)
 
+        index = None
+        if name in ("select", "slice") and len(given[0]) > 1:
+            defaults = (None, None, 1)[len(given[0]) - 2 :] if name == "slice" else ()
+            index = (*given[0][1:], *defaults)
         for i, (tensor, term) in enumerate(zip(outputs, derive(parent.current()), strict=True)):
-            self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term)  # type: ignore[misc]
+            self.aliases.view(tensor, parent, lambda term, i=i: derive(term)[i], term, index)  # type: ignore[misc]
 
     def _kept_histories(
         self, name: str, written: Sequence[Tensor], helds: Sequence[Held]
@@ -308,7 +373,6 @@ class Tracer:
     def _write(self, func: Any, args: Any, kwargs: Any, given: Any, written: list[Tensor]) -> Any:
         schema, helds = internals.schema(func), list(map(self.aliases.find, written))
         operands = tensors_within((args, kwargs))
-        places = [i for i, x in enumerate(operands) if any(x is y for y in written)]
         outside = [held for held in helds if held.base.given]
         for held in helds:
             if held.base.sealed:
@@ -334,21 +398,15 @@ class Tracer:
         ):
             terms = self._terms(schema.functional, schema.name, given, operands, written)
         else:
-            real = {
-                place: x
-                for place, x, held in zip(places, written, helds, strict=False)
-                if held.base.given
-            }
-            call = lift.bound(func, *given)
-            on_copies = partial(_on_copies, call, places[: len(written)], real)
-            run = lift.in_traced_layouts(on_copies, operands)
-            specs = list(map(spec_of, (*written, *fresh)))
-            effect = bool(outside) or schema.random
-            terms = self._called(NativeOp(schema.name, object(), run, specs, effect), given)
+            effect, returned = bool(outside) or schema.random, tensors_within(result)
+            op = lift.overwriting(func, given, operands, written, returned, effect=effect)
+            terms = self._called(op, given)
         for held, term in zip(helds, terms, strict=False):
             self.aliases.write(held, self._checked(term))
         for base, before in histories.items():
             base.term = straight_through(before, base.term)
+        for held in outside:
+            self.effects.append(kernels.store(held.base.first, held.base.term))
         for tensor, term in zip(fresh, terms[len(written) :], strict=True):
             self.aliases.define(tensor, self._checked(term))
         return result
@@ -358,42 +416,7 @@ def _unchanged(term: Term) -> Term:
     return term
 
 
-def _on_copies(
-    call: Callable[..., list[Tensor]], places: Sequence[int], real: dict[int, Tensor], *xs: Tensor
-) -> list[Tensor]:
-    """Terms are never overwritten. A tensor from outside, such as a running mean, is set after."""
-    tensors = list(xs)
-    for place in places:
-        tensors[place] = tensors[place].clone()  # in its layout, which decides the order of draws
-    results = call(*tensors)
-    written = [tensors[place] for place in places]
-    for place, tensor in real.items():
-        tensor.data.copy_(tensors[place].detach())
-    return [*written, *(y for y in results if not any(y is x for x in written))]
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(func)
-        if name in ESCAPES and not self._tracer.is_fixed(args[:1]):
-            self._tracer.refuse(f"`{name}` takes a value out of PyTorch")
-        if func is Tensor.__getitem__:
-            return self._tracer.subscript(*args)
-        if name == "detach_":
-            self._tracer.detached(args[0])
-        if name == "register_hook":
-            self._tracer.refuse("a hook may change the backward pass", _NO_HOOKS)
-        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-            if name == "backward" and any(x.requires_grad for x in self._tracer.aliases.constants):
-                problem = "`backward` writes to the parameters' `.grad`"
-                self._tracer.refuse(problem, "use torch.autograd.grad.")
-            is_nested = bool(kwargs and kwargs.get("create_graph"))
-            nodes = autograd.walk(tensors_within(args[0]), 0) if is_nested else ()
-            # A mode is off while it handles a call, and so in any custom backward.
-            with Respelling(blind=True, same_bits=True).of(nodes, only=is_silently_wrong), self:
-                return redispatch_function(func, types, args, kwargs)
-        return func(*args, **kwargs or {})
+def _pin_object(argument: Any) -> None:
+    """A custom function is applied again to the very objects that it was given."""
+    if not isinstance(argument, Tensor | int | float | str | None):
+        pin(argument)

@@ -7,8 +7,9 @@ import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,11 @@ import torch.utils._device
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 from derivant._backends.torch.core.internals import functions, generators
 
@@ -178,7 +183,8 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+    everywhere = (hooks for name, hooks in _GLOBAL_HOOKS.items() if "backward" in name)
+    return bool(module._backward_hooks or module._backward_pre_hooks or any(everywhere))
 
 
 def state_of(module: torch.nn.Module) -> list[dict[str, Any]]:
@@ -187,10 +193,51 @@ def state_of(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [state for state in held if isinstance(state, dict)]
 
 
-def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dictionaries that hold its parameters, buffers and children."""
-    held = (module._parameters, module._buffers, module._modules)
-    return [table for table in held if isinstance(table, dict)]
+_GLOBAL_HOOKS = {
+    name.removeprefix("_"): hooks
+    for name, hooks in vars(torch.nn.modules.module).items()
+    if name.startswith("_global") and name.endswith(("ward_hooks", "pre_hooks"))
+}
+
+
+def global_hooks(value: Any) -> dict[str, Any]:
+    """The hooks that every module runs, if `value` is one."""
+    return _GLOBAL_HOOKS if isinstance(value, torch.nn.Module) else {}
+
+
+def derived_attributes(value: Any) -> list[str]:
+    """The weights that `weight_norm`, `spectral_norm` and pruning assign before each call."""
+    if not isinstance(value, torch.nn.Module):
+        return []
+    hooks = vars(value).get("_forward_pre_hooks", {}).values()
+    theirs = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
+    return [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in theirs]
+
+
+def scripted_attributes(value: Any) -> list[str]:
+    kind = vars(value).get("_concrete_type") if isinstance(value, torch.jit.ScriptModule) else None
+    return [] if kind is None else list(kind.get_attributes())
+
+
+def is_tree(value: Any) -> bool:
+    return type(value) in _pytree.SUPPORTED_NODES
+
+
+def static_parts(tree: Any) -> list[Any]:
+    """What the structure of a pytree holds beside its leaves."""
+    return [tree.context, *(part for child in tree.children() for part in static_parts(child))]
+
+
+has_hooks = attrgetter("_backward_hooks")
+"""What it gives is true if a tensor has hooks."""
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_on(mode: TorchDispatchMode) -> bool:
+    return any(other is mode for other in _get_current_dispatch_mode_stack())
 
 
 def operator_namespace(func: Any) -> str | None:
@@ -198,6 +245,15 @@ def operator_namespace(func: Any) -> str | None:
     if isinstance(func, torch._ops.OpOverloadPacket):
         return str(func).partition(".")[0]
     return func.namespace if isinstance(func, torch._ops.OpOverload) else None
+
+
+def is_operator(func: Any) -> bool:
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def gives_one(func: Any) -> bool:
+    """Whether an operator returns one tensor."""
+    return [str(result.type) for result in func._schema.returns] == ["Tensor"]
 
 
 def gradcheck_error() -> type[Exception]:
@@ -260,14 +316,17 @@ def allocations(run: Callable[[], Any]) -> list[int]:
     return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
 
 
+def outside_transforms() -> AbstractContextManager[Any]:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack() if in_functorch() else nullcontext()
+
+
 @contextmanager
 def at_top_level() -> Iterator[None]:
     """Steps outside every mode and `torch.func` transform."""
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-
     with ExitStack() as stack:
-        if in_functorch():
-            stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(outside_transforms())
         for mode in reversed(torch.overrides._get_current_function_mode_stack()):
             if not isinstance(mode, torch.utils._device.DeviceContext):
                 stack.enter_context(torch.overrides._pop_mode_temporarily())

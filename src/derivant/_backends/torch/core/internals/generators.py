@@ -242,3 +242,25 @@ def private_draws() -> Iterator[None]:
         _thread.copies = _Copies(_thread.copies)
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_key()))
         yield
+
+
+def _generator(source: Any) -> Any:
+    """The generator itself, or the one in use here for a device. `None` for an accelerator's own."""
+    if not isinstance(source, torch.device):
+        if not is_default(source):
+            return source
+        source = _CPU
+    if _thread.copies is not None:
+        return _thread.copies.of(source)
+    return torch.default_generator if source.type == "cpu" else None
+
+
+def state_of(source: Any) -> Tensor:
+    """Of a generator, or of the default one of a device."""
+    generator = _generator(source)
+    return _real(source, "get_rng_state")(source) if generator is None else generator.get_state()
+
+
+def set_state(source: Any, state: Tensor) -> None:
+    """Only inside `private_draws`."""
+    _generator(source).set_state(state)

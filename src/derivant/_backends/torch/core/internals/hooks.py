@@ -71,6 +71,13 @@ def in_compiled_code() -> bool:
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
 
 
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when it cannot compile, as without a C++ compiler."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return (TorchDynamoException,)
+
+
 def would_compile() -> bool:
     """What a compiled function asks at each call."""
     from torch._dynamo.eval_frame import _callback_from_stance

@@ -1,0 +1,1 @@
+"""One program for every batch size, made from the traces of three."""

@@ -1,0 +1,139 @@
+"""Copies of mutable things, to tell whether a run has changed them and to put them back."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Mapping
+from operator import is_
+from types import CellType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from derivant._util.state.walk import ABSENT, Namespace, as_token, in_cell
+
+
+class Saved(NamedTuple):
+    change: Callable[[], str | None]
+    """`None` if it is as it was, and otherwise what to add to its name, such as `.ema`."""
+    restore: Callable[[], None]
+
+
+def _is_unchanged(new: Any, old: Any) -> bool:
+    return new is old or as_token(new) == as_token(old)
+
+
+def _saved(read: Callable[[], Any], write: Callable[[Any], Any], same: Callable[..., Any]) -> Saved:
+    before = read()
+    return Saved(lambda: None if same(read(), before) else "", lambda: write(before))
+
+
+def _same_items(new: list[Any], old: list[Any]) -> bool:
+    return len(new) == len(old) and (all(map(is_, new, old)) or all(map(_is_unchanged, new, old)))
+
+
+def _assign(owner: Any, members: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, type):
+        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+    elif value is ABSENT:
+        del members[name]
+    else:
+        members[name] = value
+
+
+def saved_variable(name: str, holder: dict[str, Any] | CellType) -> Saved:
+    if isinstance(holder, dict):
+        return _saved(
+            lambda: holder.get(name, ABSENT),
+            lambda x: _assign(None, holder, name, x),
+            _is_unchanged,
+        )
+
+    def write(value: Any) -> None:
+        if value is ABSENT:
+            del holder.cell_contents
+        else:
+            holder.cell_contents = value
+
+    return _saved(lambda: in_cell(holder), write, _is_unchanged)
+
+
+def saved_slot(owner: Any, name: str) -> Saved:
+    def write(value: Any) -> None:
+        if value is ABSENT:
+            object.__delattr__(owner, name)
+        else:
+            object.__setattr__(owner, name, value)
+
+    saved = _saved(lambda: getattr(owner, name, ABSENT), write, _is_unchanged)
+    return saved._replace(change=lambda: None if saved.change() is None else f".{name}")
+
+
+def saved_attributes(namespace: Namespace, matters: Callable[[str], bool]) -> Saved:
+    """Those that do not matter are left alone, since another thread may be the writer."""
+    owner, members, before = namespace.owner, namespace.members, dict(namespace.members)
+
+    def changed() -> list[str]:
+        return [name for name in _changed_keys(members, before) if matters(name)]
+
+    def restore() -> None:
+        for name in changed():
+            _assign(owner, members, name, before.get(name, ABSENT))
+
+    return Saved(lambda: next((f".{name}" for name in changed()), None), restore)
+
+
+def _changed_keys(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:
+    keys = dict.fromkeys([*before, *now])
+    return [k for k in keys if not _is_unchanged(now.get(k, ABSENT), before.get(k, ABSENT))]
+
+
+def _saved_dict(items: dict[Any, Any]) -> Saved:
+    before = dict(dict.items(items))
+
+    def change() -> str | None:
+        keys = _changed_keys(dict(dict.items(items)), before)
+        return f"[{keys[0]!r}]" if keys else None
+
+    def restore() -> None:
+        for key in _changed_keys(dict(dict.items(items)), before):
+            _assign(None, items, key, before.get(key, ABSENT))
+
+    return Saved(change, restore)
+
+
+def _refill(items: Any, contents: list[Any]) -> None:
+    items.clear()
+    items.update(contents) if isinstance(items, set) else items.extend(contents)
+
+
+def saved_contents(value: Any) -> Saved | None:
+    """`None` for what has no contents that can change."""
+    if isinstance(value, dict):
+        return _saved_dict(value)
+    if isinstance(value, list | set | deque | bytearray):
+        return _saved(lambda: list(value), lambda items: _refill(value, items), _same_items)
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        return _saved(
+            value.copy, lambda x: np.copyto(value, x), lambda x, y: x.tobytes() == y.tobytes()
+        )
+    return None
+
+
+def saved_generator(value: Any) -> Saved | None:
+    """`None` for what is no generator of Python's or NumPy's."""
+    if isinstance(value, random.SystemRandom):
+        return Saved(lambda: "", lambda: None)  # it has no state to compare
+    if isinstance(value, random.Random):
+        return _saved(value.getstate, value.setstate, tuple.__eq__)
+    if isinstance(value, np.random.RandomState):
+        return _saved(lambda: value.get_state(legacy=False), value.set_state, _same_state)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return _saved(lambda: bits.state, lambda x: setattr(bits, "state", x), _same_state)
+    return None
+
+
+def _same_state(new: Any, old: Any) -> bool:
+    if isinstance(new, dict):
+        return all(_same_state(new[key], old[key]) for key in new)
+    return bool(np.array_equal(new, old))
