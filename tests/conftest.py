@@ -15,6 +15,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from kits import KITS
 
+from derivant._backends.jax.ragged import history
+from derivant._staging import finder, store
+from derivant._util.cache import BoundedCache
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "allow")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -68,3 +72,24 @@ def set_precision():
 def _few_executables():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_traces(monkeypatch):
+    """Functions of one code share their traces, and so their history, across a process."""
+    for name in "_families", "_shared":
+        monkeypatch.setattr(store, name, BoundedCache(64))
+    monkeypatch.setattr(history, "_histories", BoundedCache(32))
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows by one for each trace that `simplify` or `derivative` makes of a user's function."""
+    made, original = [], finder.watched_trace
+
+    def counting(staging, *args, **kwargs):
+        made.append(staging.request.call)
+        return original(staging, *args, **kwargs)
+
+    monkeypatch.setattr(finder, "watched_trace", counting)
+    return made

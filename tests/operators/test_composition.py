@@ -172,10 +172,7 @@ def test_a_compiled_module(model):
     assert model[0].weight.grad.abs().sum() > 0
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_inside_torch_compile(model):
+def test_with_the_compiler_disabled_by_the_user(model):
     x, norm = torch.randn(3, 6), lambda x: dv.jacobian(model, x, batched=True).squared_norm()
-    with pytest.raises(dv.DerivantError, match=r"torch\.compiler\.disable"):
-        torch.compile(norm, backend="eager")(x)
     outside = torch.compiler.disable(norm)
     assert torch.allclose(torch.compile(lambda x: 2 * outside(x), backend="eager")(x), 2 * norm(x))

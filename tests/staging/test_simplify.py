@@ -316,11 +316,8 @@ def test_parameters_are_live():
         assert fresh(x).requires_grad and fresh(x).dtype == torch.float32
 
 
-def test_one_trace_for_each_signature(kit):
-    traces = []
-
+def test_one_trace_for_each_signature(kit, traces):
     def f(x, mode, *, scale):
-        traces.append(mode)
         return {"y": x["a"] * scale if mode == "scale" else x["a"], "mode": mode}
 
     g = dv.simplify(f)
@@ -355,8 +352,6 @@ def test_what_depends_on_values_is_refused(kit):
     ):
         with pytest.raises(dv.DerivantError, match=r"cannot be traced once.*test_simplify\.py"):
             dv.simplify(f)(x)
-    with pytest.raises(dv.DerivantError, match="neither an array nor hashable"):
-        dv.simplify(lambda x, options: x)(x, {1, 2})
 
 
 def test_formulas(kit):

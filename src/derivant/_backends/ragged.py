@@ -118,6 +118,9 @@ class TracedFunction(Protocol):
     def shared(self) -> Sequence[Array]:
         """The arrays in `f` that are arguments of its programs."""
 
+    def planning(self) -> AbstractContextManager[None]:
+        """Round all calls of `trace`, and before `shared` is read."""
+
     def trace(self, signature: Hashable, shapes: Sequence[Shape] | None = None) -> ItemTrace:
         """At a signature, with other shapes if they are given. May raise `CannotGroupError`."""
 

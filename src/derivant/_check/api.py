@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+from derivant._backends.compiler import outside_compiler
 from derivant._check.report import Report
 from derivant._check.request import CheckRequest, Options
 from derivant._check.run import run_check
@@ -21,6 +22,7 @@ _OPTIONS = ("wrt", "order", "vjp", "jvp", "reference", "project", "seed")
 Projection = Callable[[Any], Any] | Mapping[int, Callable[[Any], Any]]
 
 
+@outside_compiler
 def check(
     f: Callable[..., Any],
     *args: Any,

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from derivant import _backends
+from derivant._backends.compiler import outside_compiler
 from derivant._check.api import check_with_options
 from derivant._check.findings import KINDS, Mode
 from derivant._check.report import Report
@@ -23,6 +24,7 @@ class GradientError(DerivantError, AssertionError):
     """A check did not give "correct"."""
 
 
+@outside_compiler
 def assert_gradients(
     f: Callable[..., Any], *args: Any, allow: Collection[str] = (), **options: Any
 ) -> Report:
@@ -45,6 +47,7 @@ def assert_gradients(
     return report
 
 
+@outside_compiler
 def gradcheck(
     func: Callable[..., Any],
     inputs: Any,
@@ -104,6 +107,7 @@ def gradcheck(
     return _torch_verdict(func, inputs, options, raise_exception)
 
 
+@outside_compiler
 def gradgradcheck(
     func: Callable[..., Any],
     inputs: Any,

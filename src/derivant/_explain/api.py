@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from derivant._backends import candidates, for_explain, mixed
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.core import Backend
 from derivant._backends.explain import ExplainBackend, ExplainRequest
 from derivant._explain.memory import Memory, ratio_of
@@ -24,6 +25,7 @@ from derivant._util.reachable import reachable
 _STAGES = ("traced", "compiled")
 
 
+@outside_compiler
 def grad_graph(f: Callable[..., Any], *args: Any, wrt: Any = None, values: bool = False) -> Picture:
     """A picture of the gradient of `f` at `args`: forward, backward, and what is saved between.
 
@@ -42,6 +44,7 @@ def grad_graph(f: Callable[..., Any], *args: Any, wrt: Any = None, values: bool 
         return Picture(backend.gradient(request), f"Gradient of {function_name(f)}", gradient=True)
 
 
+@outside_compiler
 def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
     """A picture of `f` at `args`.
 
@@ -61,6 +64,7 @@ def graph(f: Callable[..., Any], *args: Any, stage: str = "traced") -> Picture:
         return Picture(backend.traced(request), function_name(f), gradient=False)
 
 
+@outside_compiler
 def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
     """What reverse mode keeps for the gradient of `f` at `args`, and what is worth recomputing.
 
@@ -70,6 +74,7 @@ def memory(f: Callable[..., Any], *args: Any, wrt: Any = None) -> Memory:
         return Memory(backend.footprint(request), function_name(f))
 
 
+@outside_compiler
 def memory_ratio(f: Callable[..., Any], *args: Any, wrt: Any = None) -> float:
     """The bytes that reverse mode saves, over the most that a plain evaluation needs at once."""
     with _prepared("dv.memory_ratio", f, args, wrt) as (backend, request):

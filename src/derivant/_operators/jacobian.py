@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from derivant._backends.compiler import outside_compiler
 from derivant._operators.operator import Jacobian
 from derivant._operators.subject import Subject, with_subject
 
 
+@outside_compiler
 def jacobian(
     f: Callable[[Any], Any],
     x: Any,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, Literal, TypeVar, cast
 
+from derivant._backends.compiler import outside_compiler
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, complex_dtype, is_complex
 from derivant._operators import exports
@@ -47,7 +48,7 @@ def member(method: F) -> F:
 
         return self._matrix.sharding_adapter.ours(run, args, kwargs)
 
-    return cast(F, call)
+    return cast(F, outside_compiler(call))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,6 +72,7 @@ class Jacobian:
     __array_ufunc__ = None
 
     @property
+    @outside_compiler
     def shape(self) -> tuple[int, ...]:
         """`(m, n)`, or `(B, m, n)` for a batch."""
         self._matrix.xp.reveal(self._shape)
@@ -83,6 +85,7 @@ class Jacobian:
         return (m, n) if batch is None else (batch, m, n)
 
     @property
+    @outside_compiler
     def T(self) -> "Jacobian":
         """The transpose, as an operator."""
         return replace(
@@ -90,6 +93,7 @@ class Jacobian:
         )
 
     @property
+    @outside_compiler
     def H(self) -> "Jacobian":
         """The conjugate transpose, as an operator."""
         return replace(self.T, _conjugated=not self._conjugated)
@@ -186,6 +190,7 @@ class Jacobian:
             return Estimate(*(self._columns.split(part, self._sides[1]) for part in parts))
         return Estimate(*(self._unbatched(part[:, 0]) for part in parts))
 
+    @outside_compiler
     def as_linear_operator(self) -> Any:
         """A SciPy `LinearOperator` on flat NumPy vectors. A batch is block diagonal."""
         call = "J.as_linear_operator"
@@ -221,7 +226,7 @@ class Jacobian:
                     if tick is not None:
                         tick()
 
-        return iterate()
+        return iter(partial(outside_compiler(next), iterate(), None), None)
 
     @member
     def plan(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.devices import host_budget
 from derivant._backends.ragged import CannotGroupError
 from derivant._ragged.executors import map_on_executor, require_executor
@@ -14,6 +15,7 @@ from derivant._util.arguments import is_boolean, parse_budget, require_callable,
 from derivant._util.errors import BadValueError
 
 
+@outside_compiler
 def map(
     f: Callable[[Any], Any],
     items: Any,
@@ -48,6 +50,7 @@ def map(
     return source.with_keys(results)
 
 
+@outside_compiler
 def plan(
     f: Callable[[Any], Any], items: Any, *, pad: Pad = "auto", memory: int | str | None = None
 ) -> RaggedPlan:

@@ -1,6 +1,5 @@
 """Planning and running a map over items that are all in memory."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from derivant._ragged.eager import EagerPlanner
 from derivant._ragged.groups import SINGLY, BatchRunner, Group, Pad, not_grouped
 from derivant._ragged.items import ItemFailedError
 from derivant._ragged.traced import TracedPlanner
+from derivant._util.errors import warn_at_callers_line
 from derivant._util.progress import progress_bar
-from derivant._util.text import described, printable
+from derivant._util.text import described
 
 _SECONDS_PER_TRACE, _SECONDS_PER_CALL = 0.01, 1e-3
 _MOST_REASONS = 3
@@ -75,8 +75,7 @@ class Mapper:
                         tick()
             self._call_singly(sorted(singles), results, tick)
         if first_failure:
-            message = f"derivant: some items ran one by one, since a batch failed: {first_failure}"
-            warnings.warn(printable(message), RuntimeWarning, stacklevel=3)
+            warn_at_callers_line(f"some items ran one by one, since a batch failed: {first_failure}")
         return results
 
     def _call_singly(
@@ -122,7 +121,12 @@ class Mapper:
         device = core.arrays(core.flatten(self._items[0])[0]).device
         self.budget = default_budget(device) if self._given_budget is None else self._given_budget
         backend = _backends.for_ragged(core.name)
-        function = backend.wrap(self._f, device)
+        try:
+            function = backend.wrap(self._f, device)
+        except CannotGroupError as reason:
+            if self._pad is True:
+                raise
+            return [not_grouped(str(reason))]
         if isinstance(function, EagerFunction):
             eager = EagerPlanner(function, backend, self._items, self.budget, speeds(device))
             self._known_results = eager.known_results

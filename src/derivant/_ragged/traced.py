@@ -116,7 +116,7 @@ class TracedPlanner:
     def groups(self, by_signature: Mapping[Hashable, list[int]], tick: Tick | None) -> list[Group]:
         """With `pad=True`, this raises `CannotGroupError` in place of falling back."""
         record = self._record
-        with record.lock:
+        with record.lock, self._function.planning():
             try:
                 unassigned: dict[_Family, dict[Hashable, int]] = {}
                 for signature, positions in by_signature.items():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
+from derivant._backends.compiler import outside_compiler
 from derivant._staging.request import StagingRequest
 from derivant._staging.staged import Staged
 from derivant._util.arguments import require_callable, require_flags, whole_number
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from derivant._staging.formula import Formula
 
 
+@outside_compiler
 def simplify(f: Callable[..., Any], *, exact: bool = False, compile: bool = False) -> Staged:
     """A function with the values and derivatives of `f`, in fewer operations.
 
@@ -31,6 +33,7 @@ def simplify(f: Callable[..., Any], *, exact: bool = False, compile: bool = Fals
     return Staged(StagingRequest("dv.simplify", f, None, exact, compile))
 
 
+@outside_compiler
 def derivative(
     f: Callable[..., Any], order: int = 1, wrt: int = 0, *, compile: bool = False
 ) -> Staged:
@@ -61,6 +64,7 @@ def derivative(
     return Staged(StagingRequest(call, f, tuple(orders), exact=False, native=compile))
 
 
+@outside_compiler
 def formula(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Formula:
     """The simplified `f`, for arguments like these, as text, `latex()` or `sympy()`.
 

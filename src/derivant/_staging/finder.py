@@ -54,7 +54,8 @@ class TraceFinder:
                 structure == given.structure
                 and (state := snapshot.current_arrays(roots)) is not None
             ):
-                if found := _look_up(given, snapshot, traces, state, caution):
+                found = _look_up(given, snapshot, traces, state, caution)
+                if found is not None:
                     return found
         return self._find_slowly(given, args, kwargs, caution, is_sure)
 

@@ -1,9 +1,9 @@
 """What `simplify` or `derivative` was asked to make of a function."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
-from types import MethodType
 from typing import Any, NamedTuple
+
+from derivant._util.arguments import code_of
 
 
 class StagingRequest(NamedTuple):
@@ -16,8 +16,4 @@ class StagingRequest(NamedTuple):
 
     @property
     def family(self) -> Hashable:
-        """Equal for requests that one line of a program makes again and again."""
-        f = self.f
-        while isinstance(f, partial | MethodType):
-            f = f.func if isinstance(f, partial) else f.__func__
-        return self.call, getattr(f, "__code__", type(f)), self.orders, self.exact, self.native
+        return self.call, code_of(self.f), self.orders, self.exact, self.native

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from derivant._backends import candidates
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.core import Backend
 from derivant._backends.staging import AssumptionFailedError, Caution
 from derivant._ir.specs import Array
@@ -19,7 +20,6 @@ from derivant._staging.request import StagingRequest
 from derivant._staging.tracing import StagedTrace, Staging, unkept_trace
 from derivant._util.arguments import function_name
 from derivant._util.closures import copied_function
-from derivant._util.compiler import outside_compiler
 from derivant._util.errors import BadValueError
 from derivant._util.state.reads import CannotKeep
 
@@ -115,7 +115,10 @@ class Staged:
         if not self._broadcasts:
             return self._request.f(*args, **kwargs)
         staging = Staging(self._request, given, args, kwargs)
-        return derivative_anew(staging, self._finder.store.family.anew)
+        try:
+            return derivative_anew(staging, self._finder.store.family.anew)
+        except CannotKeep as obstacle:
+            raise obstacle.error(self._request.call) from None
 
     def _staging(self, backend: Backend, args: Any, kwargs: Any) -> Staging:
         given = flatten(backend, args, kwargs, broadcasts=self._broadcasts)

@@ -3,9 +3,11 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Integral, Real
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,13 @@ from derivant._util.text import printable
 
 def function_name(f: Any) -> str:
     return printable(str(getattr(getattr(f, "func", f), "__name__", type(f).__name__)))
+
+
+def code_of(f: Any) -> Hashable:
+    """Equal for the functions that one line of a program makes again and again."""
+    while isinstance(f, partial | MethodType):
+        f = f.func if isinstance(f, partial) else f.__func__
+    return f.__code__ if isinstance(f, FunctionType) else type(f)
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.operators import Trace
 from derivant._ir.specs import Array
 from derivant._operators.matrix import MemberCall
@@ -21,6 +22,7 @@ _WORTH_COMPARING = 0.05
 """Seconds. A forward Laplacian that takes longer is weighed against the other routes."""
 
 
+@outside_compiler
 def hessian(
     f: Callable[[Any], Any],
     x: Any,

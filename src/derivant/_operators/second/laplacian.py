@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from derivant._backends.arrays import Arrays
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.numpy_check import is_host_array
 from derivant._backends.operators import Trace
 from derivant._ir.specs import Array, Spec, is_complex, working_dtype
@@ -31,6 +32,7 @@ class Laplacian(NamedTuple):
     """Shaped like f(x)."""
 
 
+@outside_compiler
 def laplacian(
     f: Callable[[Any], Any],
     x: Any,

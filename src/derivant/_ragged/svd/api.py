@@ -16,6 +16,7 @@ import numpy as np
 
 from derivant import _backends
 from derivant._backends.arrays import Tick
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.devices import host_budget
 from derivant._ir.specs import Array, Spec, is_complex, is_real
 from derivant._ragged.executors import ExecutorTask, completed, require_executor
@@ -37,6 +38,7 @@ class Factors(NamedTuple):
     Vh: Array
 
 
+@outside_compiler
 def svd(
     matrices: Any,
     rank: int | None = None,

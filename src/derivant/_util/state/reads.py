@@ -90,5 +90,7 @@ def is_trusted(file: str) -> bool:
 @lru_cache(maxsize=4096)
 def is_trusted_module(name: str) -> bool:
     package = name.partition(".")[0]
+    if package == "__main__":  # which `python -m pdb` or `cProfile` may have started
+        return False
     file = getattr(sys.modules.get(package), "__file__", None)
     return package in sys.builtin_module_names or (isinstance(file, str) and is_trusted(file))

@@ -26,6 +26,7 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any, NamedTuple
 from weakref import ReferenceType
@@ -41,6 +42,7 @@ from derivant._util.state.reads import (
     is_trusted,
     is_trusted_module,
 )
+from derivant._util.text import described
 
 Getter = Callable[[], Any]
 ABSENT = object()
@@ -48,6 +50,7 @@ PLAIN = frozenset({type(None), bool, int, str, bytes})
 _ARRAY, _EMPTY = "array", "empty"
 _MOST_PLACES, _MOST_HOST_BYTES = 200_000, 2**28
 _NO_PARENT = -1
+_TRANSPARENT = {object, SimpleNamespace, dict, OrderedDict, list, tuple, set, frozenset, deque}
 _HEAP_TYPE = 1 << 9
 _INNER_DICTS = ("._modules", "._parameters", "._buffers")
 
@@ -103,6 +106,13 @@ def _inherited_names(kind: type) -> frozenset[str]:
     """What trusted code may read of an instance, since that code is not listened to."""
     trusted = (base for base in kind.__mro__ if is_trusted_module(str(base.__module__)))
     return frozenset().union(*map(names_in_methods, trusted))
+
+
+@lru_cache(maxsize=4096)
+def _hides_state(kind: type) -> bool:
+    """Whether a base is written in C, as a generator's is. Its state belongs to the very object."""
+    in_c = (base for base in kind.__mro__ if getattr(base.__new__, "__self__", None) is base)
+    return not _TRANSPARENT.issuperset(in_c)
 
 
 def _summary_of(array: Any) -> tuple[Any, ...]:
@@ -235,13 +245,20 @@ class Walk:
             elif (first := self.places.get(id(value))) is not None:
                 token = first
             else:
-                token = _visitor(kind)(self, place, value)
+                token = self._visit(place, value)
             tokens[place] = (token, SameObject(value)) if place in self._pinned else token
             if place > _MOST_PLACES:
                 raise CannotKeep(
                     f"f can reach more than {_MOST_PLACES:,} values, such as `{self.path(place)}`",
                     "give it only what it needs, or put those values in an array",
                 )
+
+    def _visit(self, place: int, value: Any) -> Hashable:
+        try:
+            return _visitor(type(value))(self, place, value)
+        except (AttributeError, TypeError, RuntimeError) as error:  # a proxy, or a thread's write
+            why = f"`{self.path(place)}` cannot be looked into ({described(error)})"
+            raise CannotKeep(why, "give f only what it needs of that", may_pass=True) from error
 
     def _array(self, place: int, array: Any, getter: Getter) -> Hashable:
         if (position := self._positions.get(id(array))) is not None:
@@ -410,15 +427,8 @@ class Walk:
         for name in (*slots_of(kind), *self.habits.hidden(value)):
             self._follow(place, f".{name}", partial(getattr, value, name, ABSENT))
         if kind.__dictoffset__ or isinstance(value, threading.local):
-            self._namespace(place, value, object.__getattribute__(value, "__dict__"), always)
-        # A state that is kept in C, such as a generator's, belongs to the very object.
-        is_pure = all(base is object or base.__flags__ & _HEAP_TYPE for base in kind.__mro__)
-        is_container = isinstance(value, dict | list | tuple | set)
-        return (
-            kind
-            if (is_pure and hasattr(kind, "__weakref__")) or is_container
-            else SameObject(value)
-        )
+            self._namespace(place, value, vars(value), always)
+        return SameObject(value) if _hides_state(kind) else kind
 
     def _ours(self, place: int, value: Any) -> Hashable:
         """One of Derivant's functions, whose caches are no part of the state."""

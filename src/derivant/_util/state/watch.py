@@ -19,7 +19,7 @@ from derivant._util.reachable import reachable
 from derivant._util.source import is_users
 from derivant._util.state import changes
 from derivant._util.state.code import names_in
-from derivant._util.state.reads import CannotKeep, Habits, Reads, SameObject, is_trusted
+from derivant._util.state.reads import CannotKeep, Habits, Reads, SameObject, is_trusted, is_trusted_module
 from derivant._util.state.snapshot import StateSnapshot
 from derivant._util.state.walk import Namespace, Walk, slots_of
 
@@ -38,10 +38,10 @@ class _Watches(threading.local):
 _thread = _Watches()
 
 
-def pin(value: Any) -> None:
-    """The traces being made hold this very object, and may use all that it leads to later."""
+def pin(value: Any, *, deep: bool = True) -> None:
+    """The traces being made hold this very object. If `deep`, they use all that it leads to."""
     for watch in _thread.active:
-        watch.pin(value)
+        watch.pin(value, deep=deep)
 
 
 def is_reached(value: Any) -> bool:
@@ -118,6 +118,13 @@ class _StaticWalk(Walk):
 
 def _package_of(scope: dict[str, Any]) -> str:
     return str(scope.get("__name__")).partition(".")[0]
+
+
+def _is_generated_for_trusted(code: CodeType, scope: dict[str, Any]) -> bool:
+    """As the methods of a framework's dataclass are, and the constructor of any named tuple."""
+    package = _package_of(scope)
+    is_trusted_class = package.startswith("namedtuple_") or is_trusted_module(package)
+    return code.co_filename == "<string>" and is_trusted_class
 
 
 def _is_host_function(value: Any) -> bool:
@@ -267,7 +274,7 @@ class Watch:
         code, scope = frame.f_code, frame.f_globals
         if captured := self._habits.captures.get(code):
             self.pin(captured(frame))
-        elif is_trusted(code.co_filename):
+        elif is_trusted(code.co_filename) or _is_generated_for_trusted(code, scope):
             self._codes[id(code)] = code
             self.ignored.add(id(code))
         elif (id(code), id(scope)) not in self._walk.codes:
@@ -293,8 +300,8 @@ class Watch:
             if self._stops:
                 raise obstacle
 
-    def pin(self, value: Any) -> None:
-        if isinstance(value, self._habits.array_types):
+    def pin(self, value: Any, *, deep: bool = True) -> None:
+        if not deep or isinstance(value, self._habits.array_types):
             self._pinned[id(value)], self.holds_arrays = value, True
         elif id(value) not in self._pinned:
             self._pinned[id(value)] = value
@@ -307,8 +314,8 @@ class Watch:
     def adopt(self, snapshot: StateSnapshot) -> None:
         for code, scope in snapshot.reads.codes:
             self._learn(code, scope.get())
-        for value in snapshot.pinned:
-            self.pin(value)
+        self._pinned.update({id(value): value for value in snapshot.pinned})
+        self.holds_arrays |= bool(snapshot.pinned)
 
     def snapshot(self) -> StateSnapshot:
         """Of the state as it is now, as far as the runs so far can have read it."""

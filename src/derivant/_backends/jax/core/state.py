@@ -51,6 +51,13 @@ HABITS = Habits(
 )
 
 
+def static_parts(tree: Any) -> list[Any]:
+    """What the structure of a pytree holds beside its leaves."""
+    node, children = tree.node_data(), tree.children()
+    own = [] if node is None or node[1] is None else [node[1]]
+    return [*own, *(part for child in children for part in static_parts(child))]
+
+
 def pin_frozen_arrays(watch: Watch, closed: Any) -> None:
     """Pins those whose values may be in the jaxpr in another form than as its constants."""
     jaxpr, constants = internals.opened(closed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+import jax
 import numpy as np
 
 from derivant._backends.jax.core import internals
@@ -112,4 +113,14 @@ def record(jaxpr: Any, zero_inputs: Sequence[int] = ()) -> tuple[Graph, dict[int
 
 
 def derivative_in(graph: Graph, arrays: dict[int, Array]) -> tuple[Derivative, list[Array]]:
-    return derivative_of(graph, {value: untyped(x) for value, x in arrays.items()})
+    return derivative_of(graph, {value: _owned(untyped(x)) for value, x in arrays.items()})
+
+
+def _owned(array: Array) -> Array:
+    """NumPy's arrays can be written to later, and on the CPU a JAX array may lie in one."""
+    if not isinstance(array, jax.Array):
+        return np.array(array) if np.ndim(array) else array
+    if internals.is_tracer(array) or not internals.is_eager() or not array.ndim:
+        return array
+    is_on_host = all(device.platform == "cpu" for device in array.devices())
+    return jax.device_put(array, may_alias=False) if is_on_host else array

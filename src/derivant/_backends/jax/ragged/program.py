@@ -15,6 +15,7 @@ from derivant._backends.jax.core.internals import CHECKPOINTS, CUSTOM
 from derivant._backends.jax.core.jaxprs import TRACED, open_up
 from derivant._backends.jax.core.values import is_floating
 from derivant._backends.jax.ragged import rules
+from derivant._backends.jax.ragged.history import StateSlot
 from derivant._backends.jax.ragged.masks import PaddedCall, Size, varies
 from derivant._backends.jax.ragged.numbering import (
     FUNCTION,
@@ -254,7 +255,8 @@ class MaskedProgram:
             raise CannotGroupError("an item holds an array of random keys")
         shared = [jaxpr.avals[x] for x in jaxpr.body.inputs[: layout.shared_count]]
         vectors = self._data_of(self._template).vectors
-        jax.eval_shape(layout.run_item, shared, self._constants, self._padded_avals, vectors)
+        constants = [jaxpr.avals[layout.value_numbers[i]] for i in layout.constants]
+        jax.eval_shape(layout.run_item, shared, constants, self._padded_avals, vectors)
 
     def _data_of(self, trace: ItemTrace) -> _ItemData:
         if trace not in self._item_data:
@@ -271,10 +273,14 @@ class MaskedProgram:
         self, shared: Sequence[Array], items: Sequence[Any], traces: Sequence[ItemTrace]
     ) -> list[Any]:
         """A short batch is filled up with copies of its last item, whose results are dropped."""
-        batch = self._layout.batch
+        batch, count = self._layout.batch, self._layout.shared_count
+
+        def present(value: Any) -> Array:
+            return shared[count + value.number] if isinstance(value, StateSlot) else value
+
         by_item = [
             [x for x in jax.tree.leaves(item) if isinstance(x, ARRAYS)]
-            + [trace.values[i] for i in self._layout.varying_arrays]
+            + [present(trace.values[i]) for i in self._layout.varying_arrays]
             for item, trace in zip(items, traces, strict=True)
         ]
         by_array = zip(zip(*by_item, strict=True), self._padded_avals, strict=True)
@@ -283,7 +289,9 @@ class MaskedProgram:
         filled = data + [data[-1]] * (batch - len(data))
         vectors = [np.array(column) for column in zip(*(d.vectors for d in filled), strict=True)]
         try:
-            outputs = self._run(shared, self._constants, arrays, vectors)
+            outputs = self._run(
+                shared[:count], list(map(present, self._constants)), arrays, vectors
+            )
         except CannotGroupError:
             raise
         except Exception as error:  # under an outer transform, this runs the user's custom rules
@@ -296,7 +304,7 @@ class MaskedProgram:
 
 def _on_device(value: Any) -> Array:
     """So that a NumPy constant is copied once, and not at each call."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, jax.Array | StateSlot):
         return value
     with internals.eagerly():
-        return jax.device_put(np.asarray(value))
+        return jax.device_put(np.array(value))

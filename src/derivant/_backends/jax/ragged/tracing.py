@@ -1,7 +1,8 @@
 """Tracing a function once for each signature of its items."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from contextlib import AbstractContextManager
+from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import numpy as np
 from derivant._backends.devices import Device, speeds
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.internals import CUSTOM
+from derivant._backends.jax.core.state import pin_frozen_arrays, static_parts
 from derivant._backends.jax.core.values import NEEDS_VALUES
+from derivant._backends.jax.ragged.history import PresentState, StateSlot
 from derivant._backends.jax.ragged.numbering import NumberedEquation, NumberedJaxpr
 from derivant._backends.jax.ragged.program import ARRAYS, JaxItemTrace, MaskedProgram
 from derivant._backends.jax.ragged.resize import placement
@@ -24,9 +27,9 @@ from derivant._backends.ragged import (
     Variation,
 )
 from derivant._ir.specs import Array, Shape
-from derivant._util.randomness import Randomness
-from derivant._util.reachable import reachable
+from derivant._util.arguments import code_of, function_name
 from derivant._util.source import raised_at
+from derivant._util.state.reads import CannotKeep
 
 _ONE_LEAF = jax.tree.structure(0)
 
@@ -110,23 +113,40 @@ def _restore_key_orders(tree: Any, orders: Any) -> None:
 
 
 class JaxTracedFunction:
-    """The arrays of a `partial`, or of a function that is a pytree, are read at each call."""
+    """The arrays of a `partial`, or of a function that is a pytree, are arguments of its traces.
+
+    So are the JAX arrays in its state.
+    """
 
     def __init__(self, f: Callable[[Any], Any], device: Device) -> None:
         parts = (f.func, f.args, f.keywords) if type(f) is partial else (f, (), {})
         try:
             signature = Signature.of(parts)
-            hash(signature)
-            self.shared = [x for x in jax.tree.leaves(parts) if isinstance(x, ARRAYS)]
-        except (TypeError, ValueError):  # it cannot be a key, so a new function stands in for it
+            hash(signature.tree)
+            self._given = [x for x in jax.tree.leaves(parts) if isinstance(x, ARRAYS)]
+        except (TypeError, ValueError):  # it cannot be a key, so a function stands in for it
             signature = Signature.of((lambda item: f(item), (), {}))
-            self.shared = []
-        self._f, self._signature_of_f, self._speeds = f, signature, speeds(device)
-        self.key: Hashable = signature, internals.trace_context(), self._speeds
+            self._given = []
+        self._signature_of_f, self._speeds = signature, speeds(device)
+        # The items of a batch share a backward pass, where an unused one would add 0 × NaN.
+        self._may_batch = selftest.TRANSFORMS.works() and internals.is_eager()
+        roots = [leaf.value for leaf in signature.leaves if isinstance(leaf, _StaticLeaf)]
+        outline = tuple(x if isinstance(x, _ArrayLeaf) else x.kind for x in signature.leaves)
+        family = code_of(parts[0]), signature._replace(leaves=outline)  # type: ignore[arg-type]
+        self._state = PresentState(family, roots, static_parts(signature.tree), function_name(f))
+        self.key: Hashable = (
+            self._state.known,
+            internals.trace_context(),
+            self._speeds,
+            self._may_batch,
+        )
 
-    @cached_property
-    def _reached(self) -> list[Any]:
-        return list(reachable({"f": self._f}).values())
+    @property
+    def shared(self) -> Sequence[Array]:
+        return [*self._given, *self._state.arrays]
+
+    def planning(self) -> AbstractContextManager[None]:
+        return self._state.in_use()
 
     def trace(self, signature: Any, shapes: Sequence[Shape] | None = None) -> ItemTrace:
         if not selftest.JAXPRS.works():
@@ -136,6 +156,8 @@ class JaxTracedFunction:
             leaves = [leaf._replace(shape=s) for leaf, s in zip(leaves, shapes, strict=True)]
         closed, result = self._make_jaxpr(signature, leaves)
         jaxpr = NumberedJaxpr(closed)
+        for value in sorted(jaxpr.given.keys() - jaxpr.literals):
+            jaxpr.given[value] = self._state.slot_of(jaxpr.given[value]) or jaxpr.given[value]
         equations = jaxpr.equations
         placements = tuple(leaf.placement for leaf in leaves)
         sharded = any(where is not None and len(where.device_set) > 1 for where in placements)
@@ -149,41 +171,42 @@ class JaxTracedFunction:
             operations=len(equations),
             seconds=CostPolynomial.of(work),
             nbytes=CostPolynomial.of(list(jaxpr.memory_terms())),
-            batchable=not sharded and all(map(_is_batchable, equations)),
+            batchable=self._may_batch and not sharded and all(map(_is_batchable, equations)),
             holds_tracers=any(map(internals.is_tracer, jaxpr.given.values())),
-            native=JaxItemTrace(jaxpr, len(self.shared), result.filled, sharded),
+            native=JaxItemTrace(jaxpr, len(self._given), result.filled, sharded),
         )
 
     def _make_jaxpr(
         self, signature: Signature, item_leaves: Sequence[_ArrayLeaf]
     ) -> tuple[Any, Signature]:
         """A jaxpr of the shared arrays and the item's, and the signature of the result."""
-        shared_count, results = len(self.shared), list[Signature]()
+        shared_count, results, watch = len(self._given), list[Signature](), self._state.watch
 
         def flat(*arrays: Array) -> list[Array]:
             parts = self._signature_of_f.filled(arrays[:shared_count])
             item = signature.filled(arrays[shared_count:])
             before = jax.tree.leaves((parts, item))
             f, args, kwargs = parts
-            result = f(*args, item, **kwargs)
+            with watch.trial_run():
+                result = f(*args, item, **kwargs)
             if list(map(id, before)) != list(map(id, jax.tree.leaves((parts, item)))):
                 raise CannotGroupError("f changes its own state, or its item")
             results.append(Signature.of(result, _result_leaf))
             return [y for y in jax.tree.leaves(result) if isinstance(y, jax.Array)]
 
         inputs = [_abstract(leaf) for leaf in (*self._signature_of_f.arrays, *item_leaves)]
-        randomness = Randomness(self._reached)
-        with randomness.replay():
-            try:
+        try:
+            with watch.active():
                 closed = jax.make_jaxpr(flat)(*inputs)
-            except CannotGroupError:
-                raise
-            except Exception as error:  # the user's function may raise anything on a tracer
-                what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
-                line = raised_at(error)
-                raise CannotGroupError(f"f {what} at {line}" if line else f"f {what}") from None
-            if randomness.has_moved():
-                raise CannotGroupError("f draws random numbers in Python")
+        except CannotGroupError:
+            raise
+        except CannotKeep as obstacle:
+            raise CannotGroupError(obstacle.why) from None
+        except Exception as error:  # the user's function may raise anything on a tracer
+            what = "reads a value" if isinstance(error, NEEDS_VALUES) else "cannot be traced"
+            line = raised_at(error)
+            raise CannotGroupError(f"f {what} at {line}" if line else f"f {what}") from None
+        pin_frozen_arrays(watch, closed)
         if closed.effects:
             raise CannotGroupError("f has effects, which keep their order")
         return closed, results[0]
@@ -192,6 +215,8 @@ class JaxTracedFunction:
         return MaskedProgram(template, variation, batch)
 
     def are_equal(self, first: Any, second: Any) -> bool:
+        if isinstance(first, StateSlot) or isinstance(second, StateSlot):
+            return type(first) is type(second) and first == second
         if first is second or isinstance(first, jax.Array) or isinstance(second, jax.Array):
             return first is second
         first, second = np.asarray(first), np.asarray(second)

@@ -23,6 +23,7 @@ from derivant._backends.torch.core.arrays import arrays_for
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode, uncompiled
 from derivant._backends.torch.core.precision import full_precision
+from derivant._backends.torch.core.tensors import address
 from derivant._backends.torch.ops import fused
 from derivant._ir.derivative import Derivative
 from derivant._ir.specs import Array
@@ -207,9 +208,32 @@ class Run:
         # What f itself writes to, such as running statistics, will change again at its next call.
         read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
         unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
-        watch = StalenessCheck([*unchanged, *self.inputs, *slots], self.call)
+        exposed = self._exposed(
+            unchanged, slots, reads_all=bool(self.custom or fields.get("obstacle"))
+        )
+        watch = StalenessCheck([*unchanged, *self.inputs, *slots], exposed, self.call)
         given = xp, self.outputs, self.given_aux, derivative, slots
         return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
+
+    def _exposed(
+        self, read: Sequence[Tensor], slots: Sequence[Tensor], *, reads_all: bool
+    ) -> list[Tensor]:
+        """What the derivative may read, of the tensors from outside and the results."""
+        with internals.no_function_modes():
+            # A checkpoint runs its part of `f` again, which reads what no slot shows.
+            reads_all |= self.recorder.met_checkpoint
+            memory = {address(x) for slot in slots for x in internals.sparse_parts(slot)}
+            outside = [
+                x
+                for x in read
+                if id(x) not in self.recorder.updated
+                and (x.grad_fn is None or autograd.sequence_number(x.grad_fn) < self.first)
+            ]
+            return [
+                x
+                for x in (*outside, *self._results)
+                if reads_all or address(internals.sparse_parts(x)[-1]) in memory
+            ]
 
 
 def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Callable[[], Linearization]:

@@ -23,6 +23,7 @@ from derivant._backends.torch.core.calls import (
     resolves_view,
     tensors_in,
     tensors_within,
+    updated_statistics,
 )
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import is_plain, spec_of
@@ -67,6 +68,9 @@ class Recorder:
         self.values = Values(self.nodes)
         self.read: dict[int, tuple[ref[Tensor], int]] = {}
         """The tensors that the forward pass read, and their versions then."""
+        self.updated: set[int] = set()
+        """The identities of the running statistics that it wrote to, on which nothing depends."""
+        self.met_checkpoint = False
         self.held: dict[int, Any] = {}
         """The arrays that the backward pass combines with the cotangents."""
         self.versions: dict[int, int] = {}
@@ -108,7 +112,8 @@ class Recorder:
         """A fresh recorder, which knows the lines of this forward pass and what it read."""
         recorder = Recorder()
         recorder._numbers, recorder._origins = list(self._numbers), list(self._origins)
-        recorder.read = dict(self.read)
+        recorder.read, recorder.updated = dict(self.read), set(self.updated)
+        recorder.met_checkpoint = self.met_checkpoint
         return recorder
 
     def line_of(self, custom: Any) -> Line | None:
@@ -236,6 +241,7 @@ class Recorder:
         """Note a call of the forward pass."""
         self._numbers.append(autograd.next_sequence_number())
         self._origins.append(self.site(caller))
+        self.met_checkpoint = self.met_checkpoint or autograd.has_saved_tensor_hooks()
         for tensor in tensors_in(args, kwargs):
             seen = self.read.get(id(tensor))
             if seen is None or seen[0]() is None:
@@ -368,6 +374,8 @@ class _RecorderMode(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", name)
         elif not recorder.backward:
             recorder.function(args, kwargs, sys._getframe(1))
+            if name.endswith("_norm"):
+                recorder.updated.update(map(id, updated_statistics(func, name, args, kwargs)))
         recorder.attribute(name, sys._getframe(1))
         if name.startswith(RECURRENT):
             func = twice_differentiable(func, args)

@@ -1,7 +1,7 @@
 """The names, arguments and results of the calls that PyTorch shows to a mode."""
 
 from collections.abc import Callable, Iterator, Sequence
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -93,6 +93,17 @@ def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
         return []
     given = schema.bound(args, kwargs)
     return tensors_within([given.get(name) for name in names])
+
+
+def updated_statistics(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The running statistics of a call of a normalisation, if it normalises by the batch's own."""
+    if name not in ("batch_norm", "instance_norm", "native_batch_norm"):
+        return []
+    statistics, affine = ("running_mean", "running_var"), ("weight", "bias")
+    order = (*statistics, *affine) if isinstance(func, FunctionType) else (*affine, *statistics)
+    flag = "use_input_stats" if name == "instance_norm" else "training"
+    given = dict(zip(("input", *order, flag), args, strict=False)) | kwargs
+    return tensors_within([given.get(key) for key in statistics]) if given.get(flag) else []
 
 
 def resolves_view(name: str, args: Sequence[Any]) -> bool:

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from derivant._backends.arrays import Tick
 from derivant._backends.chunk_loop import ChunkLoop
+from derivant._backends.compiler import outside_compiler
 from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.precision import full_precision
@@ -127,6 +128,7 @@ class _Recomputed(torch.autograd.Function):
         return totals
 
     @staticmethod
+    @outside_compiler
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         chunk_loop, operands = ctx.chunk_loop, ctx.saved_tensors
         wanted = ctx.needs_input_grad[-len(operands) :]

@@ -8,7 +8,6 @@ import torch
 
 from derivant._backends.torch.core import selftest
 from derivant._backends.torch.core.internals import generators, hooks
-from derivant._util.errors import BadStateError
 
 _sandbox_lock = threading.RLock()
 
@@ -32,12 +31,6 @@ def uncompiled(call: str) -> AbstractContextManager[None]:
     """Runs `torch.compile`d code eagerly: compiled, its backward pass is opaque and first-order."""
     if not hooks.has_compiler():
         return nullcontext()
-    if hooks.in_compiled_code():
-        raise BadStateError._at(
-            call,
-            "PyTorch operators cannot be made inside torch.compile",
-            "decorate the function that calls Derivant with @torch.compiler.disable.",
-        )
     selftest.EAGER_STANCE.require(call)
     return hooks.eager_stance()
 

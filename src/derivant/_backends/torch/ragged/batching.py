@@ -10,17 +10,18 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.ragged import CallProfile, CannotGroupError, UserFunctionError
 from derivant._backends.results import ROUNDINGS
 from derivant._backends.torch.core import internals, selftest
+from derivant._backends.torch.core.backend import CORE
 from derivant._backends.torch.core.calls import overwritten, tensors_within
-from derivant._backends.torch.core.internals import functions
+from derivant._backends.torch.core.internals import autograd, functions
 from derivant._backends.torch.core.precision import product_dtype
 from derivant._backends.torch.core.quiet import quiet
 from derivant._backends.torch.core.tensors import device_of, is_plain, spec_of
 from derivant._backends.torch.ops.operation import call_of
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import ROUNDED_FLOAT32, epsilon
-from derivant._util.randomness import Randomness
-from derivant._util.reachable import reachable
 from derivant._util.source import calling_line
+from derivant._util.state.reads import CannotKeep
+from derivant._util.state.watch import Watch
 from derivant._util.text import described
 
 _ONE_LEAF = internals.flatten(torch.empty(0))[1]
@@ -112,19 +113,22 @@ class TorchEagerFunction:
         for interface in selftest.OPERATORS, selftest.FUNCTIONS:
             if not interface.works():
                 return CallProfile(self._call(item), 0, 0, 0, interface.problem)
-        randomness = Randomness(list(reachable({"f": self._f}).values()))
+        try:
+            watch = Watch(CORE.habits, [self._f])
+        except CannotKeep as obstacle:
+            return CallProfile(self._call(item), 0, 0, 0, obstacle.why)
         profiler = _CallProfiler()
         with (
+            watch.real_run(),
             internals.Operators(profiler.operator, profiler.higher_order),
             functions.listening(profiler.custom_function),
             torch.autograd.set_multithreading_enabled(False),
             profiler,
         ):
             result = self._call(item)
-        obstacle = profiler.obstacle
-        if randomness.has_moved():
-            obstacle = "f draws random numbers in Python"
-        return CallProfile(result, profiler.operations, profiler.flops, profiler.nbytes, obstacle)
+        reason = profiler.obstacle or (watch.obstacle.why if watch.obstacle else "")
+        reason = reason or ("f prints" if "print" in watch.names else "")
+        return CallProfile(result, profiler.operations, profiler.flops, profiler.nbytes, reason)
 
     def batched(self, items: Sequence[Any]) -> list[Any]:
         first_leaves, item_tree = internals.flatten(items[0])
@@ -145,15 +149,19 @@ class TorchEagerFunction:
                 raise CannotGroupError("f returns something other than tensors")
             return [y for y in result_leaves if isinstance(y, Tensor)]
 
+        first = autograd.next_sequence_number()
         try:
             with quiet():
-                batches = iter(torch.vmap(on_tensors)(*stacks))
+                outputs = torch.vmap(on_tensors)(*stacks)
         except CannotGroupError:
             raise
         except Exception as error:  # the user's function may raise anything under `vmap`
             raise CannotGroupError(described(error)) from error
         if versions != list(map(internals.version, stacks)):
             raise CannotGroupError("f overwrites its item")
+        if _may_spread_nan(outputs, first):
+            return list(map(self._f, items))
+        batches = iter(outputs)
         columns = [
             next(batches).contiguous().unbind() if isinstance(y, Tensor) else [y] * len(items)
             for y in result_leaves
@@ -185,6 +193,24 @@ class TorchEagerFunction:
             return next(received).clone().view(y.dtype).view(y.shape)
 
         return internals.map_tensors(copy, results)
+
+
+def _may_spread_nan(outputs: Sequence[Tensor], first: int) -> bool:
+    """Whether an item whose result is not used would reach a gradient, as 0 × NaN or 0 × ∞.
+
+    `first` is the number of the batch's first autograd node.
+    """
+    tracked = [y for y in outputs if y.requires_grad]
+    sources = autograd.edges_into(tracked, first)
+    if not sources:
+        return False
+    leaves = (getattr(edge.node, "variable", None) for edge in sources)
+    if any(leaf is not None and internals.has_hooks(leaf) for leaf in leaves):
+        return True  # the test would call them
+    zeros = list(map(torch.zeros_like, tracked))
+    gradients = torch.autograd.grad(tracked, sources, zeros, retain_graph=True, allow_unused=True)
+    sums = [g.sum().abs().to(tracked[0].device) for g in gradients if g is not None]
+    return bool(sums) and bool(torch.stack(sums).sum().isnan())
 
 
 def _tensor_leaves(tree: Any) -> list[Tensor]:

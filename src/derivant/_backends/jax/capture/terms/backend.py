@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from derivant._backends.jax.capture.terms.lift import lift
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
-from derivant._backends.jax.core.state import pin_frozen_arrays
+from derivant._backends.jax.core.state import pin_frozen_arrays, static_parts
 from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
 from derivant._backends.staging import (
@@ -109,14 +109,10 @@ def _jitted(function: Callable[..., list[Array]], expression: Expression, count:
 
 class _JaxStaging:
     mode_names: frozenset[str] = frozenset()
+    static_parts = staticmethod(static_parts)
 
     def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, ARRAYS)
-
-    def static_parts(self, tree: Any) -> list[Any]:
-        node, children = tree.node_data(), tree.children()
-        own = [] if node is None else [node[1]]
-        return [*own, *(part for child in children for part in self.static_parts(child))]
 
     def signature(
         self, arrays: Sequence[Array], points: int, state: Sequence[Array]

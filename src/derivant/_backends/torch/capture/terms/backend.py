@@ -112,7 +112,7 @@ class _TorchStaging:
             raise CannotKeep("f asks whether it runs in inference mode", "use torch.no_grad")
         with internals.at_top_level(), sandbox.entered(), _uncached_casts():
             copies = [trials.example_of(x, tracked=t) for x, t in zip(arrays, tracked, strict=True)]
-            tracer = Tracer(call, sandbox, copies, main_device(arrays), trial.sizes)
+            tracer = Tracer(call, sandbox, copies, main_device(arrays), trial)
             with (
                 torch.set_grad_enabled(enabled),
                 tracer.installed(TracedFunctions(tracer, trial.sizes)),

@@ -11,8 +11,8 @@ from derivant._backends.torch.core.tensors import MemoryLayout, is_plain
 from derivant._backends.torch.ops.operation import Hole
 from derivant._ir.terms import NativeOp, Term, called
 
-ASSUME, STORE = "assume", "store"
-"""The names of the two effects that a program performs after all its operations."""
+ASSUME, STORE, REPLICATE = "assume", "store", "replicate"
+"""The names of the effects that a program performs outside its graph."""
 
 
 class Arrangement(NamedTuple):
@@ -96,6 +96,11 @@ def assumption(condition: Term, outcome: bool) -> Term:
 def store(target: Term, value: Term) -> Term:
     """The write to a tensor from outside, such as a running mean."""
     return called(NativeOp(STORE, STORE, None, (), effect=True), [target, value])[0]
+
+
+def replication(wrapper: Any) -> Term:
+    """The duties of a DistributedDataParallel whose module has been traced."""
+    return called(NativeOp(REPLICATE, REPLICATE, wrapper, (), effect=True), [])[0]
 
 
 def is_deferred(term: Term) -> bool:

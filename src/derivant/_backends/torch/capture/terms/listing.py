@@ -50,6 +50,8 @@ class Listing(NamedTuple):
     """Tensors from outside, each with the value that it gets if the assumptions hold."""
     generators: Sequence[Any]
     """What it draws from: generators, and devices for their default ones."""
+    wrappers: Sequence[Any]
+    """Each DistributedDataParallel whose module it runs."""
 
 
 def listing_of(expression: Expression, device: torch.device, *, separate: bool) -> Listing:
@@ -72,6 +74,7 @@ def listing_of(expression: Expression, device: torch.device, *, separate: bool) 
             for x in _effects(expression, kernels.STORE)
         ],
         _generators(expression, device),
+        [x.attr.run for x in _effects(expression, kernels.REPLICATE)],
     )
 
 

@@ -1,6 +1,5 @@
 """Running a program of scalars on arrays."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import spec_of
 from derivant._ir.terms import Expression, in_order
 from derivant._util.cache import BoundedCache
+from derivant._util.errors import warn_at_callers_line
 from derivant._util.text import first_line
 
 _MOST_SHAPES, _MOST_GENERAL = 64, 4
@@ -103,8 +103,7 @@ class _Mapped:
         return expression.with_arrays(others, list(map(spec_of, others)))
 
     def _looping(self, reason: str) -> Flat:
-        message = f"derivant: {self._call} loops over the points, because {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=6)
+        warn_at_callers_line(f"{self._call} loops over the points, because {reason}")
         return partial(self._mapped, _loop)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from derivant._backends.staging import AssumptionFailedError, Flat
 from derivant._backends.torch.capture.terms.emit import emit
 from derivant._backends.torch.capture.terms.listing import Listing
+from derivant._backends.torch.capture.terms.replicas import synchronised
 from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.internals import generators, hooks
 from derivant._backends.torch.core.isolation import private_draws
@@ -27,7 +28,9 @@ def program(listing: Listing, *, compiled: bool = False, dynamic: bool = False) 
         run = _Compiled(listing, run, dynamic)
     if internals.any_autocast():
         run = partial(_without_autocast, run)
-    return _Tested(listing, run) if listing.assumptions or listing.stores else run
+    if listing.assumptions or listing.stores:
+        run = _Tested(listing, run)
+    return partial(synchronised, listing.wrappers, run) if listing.wrappers else run
 
 
 def _without_autocast(run: Flat, *arrays: Tensor) -> Sequence[Tensor]:

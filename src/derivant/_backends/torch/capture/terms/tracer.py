@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.explain import recorded_by
-from derivant._backends.staging import UntraceableError
-from derivant._backends.torch.capture.terms import kernels, lift
+from derivant._backends.staging import Trial, UntraceableError
+from derivant._backends.torch.capture.terms import kernels, lift, replicas
 from derivant._backends.torch.capture.terms.aliases import Aliases, Held, straight_through
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.core import internals
@@ -38,7 +39,6 @@ aten = torch.ops.aten
 _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
 """PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
-_DISTRIBUTED = ("torch.nn.parallel", "torch.distributed")
 NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
@@ -49,8 +49,11 @@ class Tracer:
         sandbox: Sandbox,
         arrays: Sequence[Tensor],
         device: torch.device,
-        sizes: SizeObserver | None,
+        trial: Trial,
     ) -> None:
+        sizes: SizeObserver | None = trial.sizes
+        self._is_whole = not trial.smooth
+        """Whether its program is run once for a call, as a derivative's need not be."""
         self._call, self.device, self.sizes = call, device, sizes
         self.aliases = Aliases()
         self.effects: list[Term] = []
@@ -103,15 +106,25 @@ class Tracer:
         ):
             yield
 
-    def _enter_module(self, module: Module) -> None:
+    def _call_wrapped(self, wrapper: Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_first = all(term.attr.run is not wrapper for term in self.effects)
+        with self.paused():
+            module = replicas.wrapped_module(
+                wrapper, args, kwargs, is_first=is_first and self._is_whole
+            )
+        pin(wrapper, deep=False)
+        self.effects.append(kernels.replication(wrapper))
+        return module(*args, **kwargs)
+
+    def _enter_module(self, module: Module) -> Callable[..., Any] | None:
         name = type(module).__name__
-        if any(base.__module__.startswith(_DISTRIBUTED) for base in type(module).__mro__):
-            fix = f"call the simplified function inside the module that {name} wraps"
-            raise CannotKeep(f"f calls {name}, which works with other processes at each call", fix)
+        if replicas.is_distributed(module):
+            return partial(self._call_wrapped, module)
         if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
             raise CannotKeep(f"{name} has no parameters yet", "run it once first", may_pass=True)
         if internals.has_backward_hooks(module):
             self.refuse(f"{name} has a backward hook", NO_HOOKS)
+        return None
 
     def refuse(self, what: str, fix: str | None = None) -> None:
         error = UntraceableError.because(self._call, what, calling_line(), fix)

@@ -206,9 +206,14 @@ def global_hooks(value: Any) -> dict[str, Any]:
 
 
 def derived_attributes(value: Any) -> list[str]:
-    """The weights that `weight_norm`, `spectral_norm` and pruning assign before each call."""
+    """The weights that `weight_norm`, `spectral_norm` and pruning assign before each call.
+
+    And the bookkeeping of DistributedDataParallel, which is done outside a trace.
+    """
     if not isinstance(value, torch.nn.Module):
         return []
+    if type(value) is torch.nn.parallel.DistributedDataParallel:
+        return list(vars(value).keys() - vars(torch.nn.Module()).keys())
     hooks = vars(value).get("_forward_pre_hooks", {}).values()
     theirs = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
     return [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in theirs]
@@ -225,7 +230,8 @@ def is_tree(value: Any) -> bool:
 
 def static_parts(tree: Any) -> list[Any]:
     """What the structure of a pytree holds beside its leaves."""
-    return [tree.context, *(part for child in tree.children() for part in static_parts(child))]
+    own = [] if tree.context is None else [tree.context]
+    return [*own, *(part for child in tree.children() for part in static_parts(child))]
 
 
 has_hooks = attrgetter("_backward_hooks")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 current_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
@@ -116,6 +117,17 @@ def walk_from(nodes: Iterable[Any], first: int) -> Iterator[Any]:
             fresh = {parent for parent, _ in node.next_functions} - seen
             seen |= fresh
             stack += fresh
+
+
+def edges_into(tensors: Sequence[Tensor], first: int) -> list[GradientEdge]:
+    """Where gradients leave the nodes from `first` on: for leaves, and for older results."""
+
+    def is_outside(node: Any) -> bool:
+        return hasattr(node, "variable") or sequence_number(node) < first
+
+    inside = (node for node in walk(tensors, first) if not is_outside(node))
+    edges = dict.fromkeys(edge for node in inside for edge in node.next_functions)
+    return [GradientEdge(node, i) for node, i in edges if node is not None and is_outside(node)]
 
 
 def reaches(nodes: Iterable[Any], tensors: Sequence[Tensor]) -> bool:

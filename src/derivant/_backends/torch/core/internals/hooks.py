@@ -25,13 +25,17 @@ def _module_calls() -> Override:
 def around_modules(
     enter: Callable[[Module], Any], leave: Callable[[], Any] = lambda: None
 ) -> AbstractContextManager[None]:
-    """PyTorch's global hooks would be traced by whatever another thread compiles."""
+    """PyTorch's global hooks would be traced by whatever another thread compiles.
+
+    If `enter` gives a function, that is called in the module's place.
+    """
 
     def wrapped(module: Module, name: str, inner: Any) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            enter(module)
+            substitute = enter(module)
             try:
-                return (module._call_impl if inner is None else inner)(*args, **kwargs)
+                forward = module._call_impl if inner is None else inner
+                return (substitute if callable(substitute) else forward)(*args, **kwargs)
             finally:
                 leave()
 
@@ -67,8 +71,12 @@ def has_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def in_compiled_code() -> bool:
-    return torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
+def never_compiled(wrapper: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the compiler off. The compiler also stops looking at `wrapper`'s frames."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(wrapper.__code__)
+    return torch.compiler.disable(function)
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:
