@@ -1,6 +1,8 @@
 """Run by `test_distributed.py`: operators on each of two gloo ranks."""
 
 import copy
+import warnings
+from functools import partial
 import sys
 from datetime import timedelta
 
@@ -68,6 +70,37 @@ for shared in False, True:
             (J.value.square().mean() + J.squared_norm().mean()).backward()
         optimiser.step(), optimiser.zero_grad()
         assert_close([*ours.parameters()], [*alone.parameters()], msg=f"at step {step}")
+
+
+# A traced loss that calls the wrapper, with buffers, unused weights, and steps that do not sync.
+class Partly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = copy.deepcopy(model), copy.deepcopy(model)
+        self.register_buffer("shift", torch.zeros(7))
+
+    def forward(self, x):
+        self.shift.lerp_(x.detach().mean(0), 0.5)
+        return self.used(x - self.shift.clone())
+
+
+def penalised(module, x):
+    J = dv.jacobian(module, x, batched=True)
+    return J.value.square().mean() + J.squared_norm().mean()
+
+
+wrappers = [nn.parallel.DistributedDataParallel(Partly(), find_unused_parameters=True) for _ in "ab"]
+losses = dv.simplify(partial(penalised, wrappers[0])), partial(penalised, wrappers[1])
+optimiser = torch.optim.SGD([p for wrapper in wrappers for p in wrapper.parameters()], 0.1)
+with warnings.catch_warnings(action="error", category=RuntimeWarning):
+    for step in range(5):
+        xs = torch.randn(2, 2, 9, 7)[:, RANK, : 3 + step + RANK]
+        for wrapper, loss in zip(wrappers, losses, strict=True):
+            with wrapper.no_sync():
+                loss(xs[0]).backward()
+            loss(xs[1]).backward()
+        optimiser.step(), optimiser.zero_grad()
+        assert_close(*(wrapper.state_dict() for wrapper in wrappers), msg=f"at step {step}")
 
 # A sharded batch stays so.
 mesh = tensor.init_device_mesh("cpu", (2,))

@@ -124,6 +124,27 @@ def test_a_thousand_steps(kit):
     assert loss(weights) < first / 2
 
 
+@pytest.mark.parametrize("is_resampled", [False, True])
+def test_a_thousand_traced_steps(is_resampled, traces):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    state, optimiser, counts = {}, torch.optim.SGD(model.parameters(), 0.01), []
+
+    def penalty(x):
+        slope = dv.derivative(lambda t: torch.sin(state["rate"] * t))
+        return dv.jacobian(model, x, batched=True).squared_norm().mean() + slope(x).mean()
+
+    loss = dv.simplify(penalty)
+    for i in range(1000):
+        state["rate"] = torch.tensor(i / 1000)
+        optimiser.zero_grad()
+        loss(torch.randn(2 + i if is_resampled else 5, 2)).backward()
+        optimiser.step()
+        if i in (600, 999):  # by then, the cache of sizes is full
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+    assert counts[1] < counts[0] + 200 and len(traces) <= 5
+
+
 def test_eager_jax_steps_compile_nothing_new():
     weights, apply = JAX.mlp(2, 4, 2)
     x, counts = JAX.random(3, 2), []

@@ -10,6 +10,7 @@ import torch
 from kits import JAX, TORCH, random
 from oracles import close
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import derivant as dv
 from derivant._backends import owners
@@ -72,6 +73,126 @@ def test_members_raise_after_an_in_place_change(changed):
     for member in J.squared_norm, J.T.dense, lambda: J @ x, lambda: next(blocks):
         with pytest.raises(RuntimeError, match=r"changed in place(.|\n)*dv\.jacobian again"):
             member()
+
+
+def _fused_step(state):
+    state["leaf"].grad = torch.ones_like(state["leaf"])
+    torch.optim.Adam([state["leaf"]], fused=True).step()
+
+
+WRITES = {
+    "fused optimiser on a plain leaf": _fused_step,
+    "one entry": lambda state: state["layer"].weight.data[13, 7].add_(1e-6),
+    "two entries swapped": lambda state: state["leaf"].data[:2].copy_(state["leaf"].flip(0)[-2:]),
+    "running statistics": lambda state: state["norm"].train()(torch.randn(4, 20)),
+    "NumPy": lambda state: state["host"].__setitem__(3, 5.0),
+    "result": lambda state: state["J"].value.data.zero_(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_writes_that_no_version_shows(write):
+    state = {"layer": nn.Linear(20, 20), "norm": nn.BatchNorm1d(20).eval()}
+    state |= {"leaf": torch.randn(20).requires_grad_(), "host": np.ones(20, "float32")}
+    scale = torch.from_numpy(state["host"])
+    f = lambda x: (state["norm"](state["layer"](x)) * state["leaf"] * scale).tanh()
+    state["J"] = J = dv.jacobian(f, torch.randn(2, 20), batched=True)
+    J.trace()
+    WRITES[write](state)
+    with pytest.raises(dv.DerivantError, match="changed in place"):
+        J.trace()
+
+
+def test_a_checkpoint_reads_what_no_slot_shows():
+    layer, x = nn.Linear(3, 3), torch.randn(3)
+    J = dv.jacobian(lambda x: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False), x)
+    layer.bias.data += 1
+    with pytest.raises(dv.DerivantError, match="changed in place"):
+        J.dense(route="loop")
+
+
+def test_an_operator_outlives_the_statistics_that_it_only_wrote_to():
+    norm, x = nn.BatchNorm1d(3).double(), TORCH.random(4, 3)
+    J, address = dv.jacobian(norm, x), norm.weight.data_ptr()
+    close(TORCH.numpy(J.dense()), TORCH.jacobian(norm, x))
+    norm.weight.data.mul_(2)
+    assert norm.weight.data_ptr() == address
+
+
+@pytest.mark.parametrize("operator", [dv.jacobian, dv.hessian])
+@pytest.mark.parametrize("convert", [np.asarray, jax.numpy.asarray, jax.device_put])
+def test_jax_operators_hold_numpy_arrays_of_their_own(operator, convert):
+    spare = np.zeros(40)
+    matrix = spare[-spare.ctypes.data % 64 // 8 :][:16].reshape(4, 4)  # JAX would not copy this
+    matrix[:] = random(4, 4)
+    J = operator(lambda x: jax.numpy.tanh(convert(matrix) @ x).sum()[None], JAX.random(4))
+    before = np.array(J.dense())
+    matrix *= 2
+    close(J.dense(), before)
+
+
+def test_a_map_reads_rebound_arrays_with_no_new_trace(monkeypatch):
+    from derivant._backends.jax.ragged.tracing import JaxTracedFunction
+
+    items, state = [JAX.random(n) for n in range(2, 8)], {"w": JAX.array(1.0)}
+    encode = lambda z: (z * state["w"] + state["b"][0]).sum()
+    state["b"] = JAX.random(2)
+    dv.ragged.map(encode, items[:3])
+    state["w"] = JAX.array(2.0)
+    close(dv.ragged.map(encode, items), list(map(encode, items)))
+    monkeypatch.setattr(JaxTracedFunction, "trace", None)
+    state.update(w=JAX.array(3.0), b=JAX.random(2, seed=1))
+    remade = type(encode)(encode.__code__, globals(), closure=encode.__closure__)
+    close(dv.ragged.map(remade, items), list(map(encode, items)))
+
+
+def test_a_map_of_a_changing_number_stops_compiling():
+    items, counts = [JAX.random(n) for n in range(2, 5)], []
+    with (
+        owners(items)[0].compile_counter() as compiles,
+        pytest.warns(RuntimeWarning, match="`i` keeps changing") as said,
+    ):
+        for i in range(12):
+            f = lambda z: jax.numpy.tanh(z).sum() * 0.99**i  # noqa: B023
+            close(dv.ragged.map(f, items), list(map(f, items)))
+            counts.append(compiles())
+    assert counts[-1] == counts[4] and len(said) == 1
+
+
+@pytest.mark.parametrize("effect", ["hook", "counter", "print"])
+def test_effects_in_a_map_happen_for_each_item(effect, capsys):
+    layer, seen, count = nn.Linear(2, 2), [], 0
+    if effect == "hook":
+        layer.register_forward_hook(lambda *args: seen.append(1))
+
+    def counting(x):
+        nonlocal count
+        count += 1
+        return layer(x).tanh().sum()
+
+    functions = {
+        "hook": lambda x: layer(x).tanh().sum(),
+        "counter": counting,
+        "print": lambda x: print("!") or layer(x).tanh().sum(),
+    }
+    dv.ragged.map(functions[effect], list(torch.randn(900, 2)))
+    assert len(seen) + count + capsys.readouterr().out.count("!") == 900
+
+
+@pytest.mark.parametrize("bad", [np.nan, 0.0])
+def test_an_unused_item_does_not_reach_the_gradient(kit, bad):
+    """Its result is NaN, or finite with an infinite slope."""
+    values = np.abs(random(300 if kit is TORCH else 6, 2)) + 0.1
+    values[2] = bad
+    items = list(kit.array(values))
+
+    def loss(w):
+        results = dv.ragged.map(lambda z: kit.xp.sqrt(kit.xp.tanh(z * w)).sum(), items)
+        return sum(results[:2] + results[3:])
+
+    kept = kit.array(np.delete(values, 2, 0))
+    wanted = kit.grad(lambda w: kit.xp.sqrt(kit.xp.tanh(kept * w)).sum(), kit.array(1.5))
+    close(kit.numpy(kit.grad(loss, kit.array(1.5))), kit.numpy(wanted))
 
 
 @pytest.mark.parametrize("route", ["stream", "contract", "loop"])

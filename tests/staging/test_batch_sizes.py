@@ -63,14 +63,14 @@ PARTICULAR = {
     "half": with_gradient(lambda x: x[: len(x) // 2].mean(0)),
     "root": lambda x: x / math.sqrt(x.numel()),
     "look-up": lambda x: x * {33: 2.0}.get(x.shape[0], 1.0),
-    "range": lambda x: x * sum(1 for i in range(len(x)) if i > 50),
+    "range": lambda x: x * (1 + sum(i > 50 for i in range(len(x)))),
     "short slice": with_gradient(lambda x: x[:8].mean(0)),
     "long slice": with_gradient(lambda x: x[:50].mean(0)),
     "stride": with_gradient(lambda x: x[::2].mean(0)),
     "split": lambda x: x.split(50)[-1].mean(0),
     "operator's shape": lambda x: x * (2 if dv.jacobian(torch.sin, x, batched=True).shape[0] > 50 else 1),
     "inner trace": lambda x: dv.simplify(lambda x: x * 2 if len(x) < 8 else x)(x),
-    "derivative": lambda x: dv.derivative(lambda t, xs: t * t * (len(xs[0]) > 50))(x, (x,)),
+    "derivative": lambda x: dv.derivative(lambda t, xs: t * t * (1 + (len(xs[0]) > 50)))(x, (x,)),
 }
 
 

@@ -22,8 +22,10 @@ def mlp(*widths):
 def step(loss, model, *args):
     """The results, and the gradient in the weights of the sum of their squares."""
     results = TORCH.floating(loss(*args))
-    total = sum(y.abs().square().sum() for y in results)
-    return TORCH.flat([results, torch.autograd.grad(total, [*model.parameters()], materialize_grads=True)])
+    model.zero_grad()
+    sum(y.abs().square().sum() for y in results).backward()
+    gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in model.parameters()]
+    return TORCH.flat([results, gradients])
 
 
 def assert_same_steps(loss, model, like, tolerance=1e-9, **options):
@@ -156,13 +158,12 @@ def test_a_guard_that_fails_later_falls_back(traces):
 
 def test_a_masked_infinity_that_comes_later():
     weight = nn.Parameter(TORCH.array([1.0, 2.0]))
-    f = lambda x: torch.relu(x * weight).sqrt()
-    loss = lambda x: dv.jacobian(f, x, batched=True).squared_norm()
-    traced = dv.simplify(loss)
+    f = lambda x: torch.relu(x * weight).sqrt().sum(1)
+    traced = dv.simplify(lambda x: dv.laplacian(f, x, batched=True).laplacian)
     traced(TORCH.array([[1.0, 1.0]] * 2))
     x = TORCH.array([[1.0, -1.0], [4.0, 2.0]])
     with torch.no_grad(), pytest.warns(RuntimeWarning, match="slower"):
-        close(TORCH.numpy(traced(x)), [0.25, 1 / 16 + 0.25])
+        close(TORCH.numpy(traced(x)), [-0.25, -1 / 32 - 1 / 8])
 
 
 def test_samples_that_come_to_be_coupled():

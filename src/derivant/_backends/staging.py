@@ -1,5 +1,6 @@
 """The protocol by which `simplify` and `derivative` see a framework."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -18,11 +19,18 @@ Orders = Sequence[tuple[int, int]]
 """Pairs of an input's position and an order, applied in turn."""
 Guard = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 """From one call's arguments and results, to results that refuse any derivative that is lost."""
+_UNCOMPILED_CALLS = 3
 Applies = Callable[[Sequence[Array]], bool]
 
 
 def unguarded(arrays: Sequence[Array], results: Sequence[Array]) -> Sequence[Array]:
     return results
+
+
+def compiled_later(uncompiled: Flat, compiled: Flat) -> Flat:
+    """For a size that may never come again. A first call of `compiled` takes seconds."""
+    calls = itertools.count()
+    return lambda *arrays: (compiled if next(calls) >= _UNCOMPILED_CALLS else uncompiled)(*arrays)
 
 
 class UntraceableError(BadStateError):

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from derivant._backends.staging import Caution
+from derivant._backends.staging import Caution, compiled_later
 from derivant._ir.specs import Array
 from derivant._staging.arguments import TracedArguments, input_names
 from derivant._staging.request import StagingRequest
@@ -128,8 +128,7 @@ class TraceFinder:
     ) -> None:
         if same is not None:
             signature = _signature(given, same[1], same[0].arrays(), Caution.TRUSTING)
-            has_sizes = same[1].resizings.get(signature[0]) is not None
-            if has_sizes and not self._patience.allows("sizes", signature, _FREE_SHAPES):
+            if _is_new_size(given, same, Caution.TRUSTING) and not self._patience.allows("sizes", signature, _FREE_SHAPES):
                 raise _SIZES.again()
             return
         family = self.store.family
@@ -178,6 +177,9 @@ class TraceFinder:
         state = made.snapshot.arrays()
         trace, arrays = made.trace, [*given.arrays, *state]
         trace.run = staging.compiled(trace.expression, arrays, native=self._request.native)
+        if self._request.native and study is not None and _is_new_size(given, same, caution):
+            uncompiled = staging.compiled(trace.expression, arrays, native=False)
+            trace.run = compiled_later(uncompiled, trace.run)
         watch.report(made.snapshot)
         if made.watch.holds_tracers:
             return trace, arrays
@@ -236,6 +238,16 @@ def _signature(
         modes = given.staging.modes(given.arrays) if traces.reads_modes else None
         return (signature[0], caution, modes), signature[1]
     return signature
+
+
+def _is_new_size(
+    given: TracedArguments, same: tuple[StateSnapshot, StateTraces] | None, caution: Caution
+) -> bool:
+    """Whether there are traces that differ from this call only in its sizes."""
+    if same is None:
+        return False
+    kinds, _ = _signature(given, same[1], same[0].arrays(), caution)
+    return same[1].resizings.get(kinds) is not None
 
 
 def _look_up(

@@ -22,6 +22,7 @@ from derivant._util.arguments import function_name
 from derivant._util.closures import copied_function
 from derivant._util.errors import BadValueError
 from derivant._util.state.reads import CannotKeep
+from derivant._util.state.watch import reaches_arrays
 
 
 class Staged:
@@ -69,6 +70,9 @@ class Staged:
 
     def _in_some_framework(self, work: Any, args: Any, kwargs: Any) -> Any:
         possible = candidates((args, kwargs), self._request.call, "args")
+        if len(possible) > 1 and self._backend is None:
+            roots = self._request.f, args, kwargs
+            possible = [x for x in possible if reaches_arrays(x.habits, roots)] or possible
         first: Exception | None = None
         for backend in sorted(possible, key=lambda backend: backend is not self._backend):
             try:

@@ -458,8 +458,9 @@ class Walk:
         place, owner, members, _, taken = namespace
         # Reflection is for data. With it, every method of every class would be followed.
         is_code = self.reflects and isinstance(owner, type | ModuleType)
-        for name in list(members):
-            if name in taken or not self.wants(namespace, name):
+        # Sorted, since a framework may take attributes out and put them back in another order.
+        for name in sorted((x for x in list(members) if x not in taken), key=str):
+            if not self.wants(namespace, name):
                 continue
             is_named = name in self.attributes or name in (namespace.always or ())
             if is_code and not is_named and _is_definition(members[name]):

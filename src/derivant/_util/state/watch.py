@@ -116,6 +116,14 @@ class _StaticWalk(Walk):
             self._functions.append(value)
 
 
+def reaches_arrays(habits: Habits, roots: Any) -> bool:
+    """Whether the framework's arrays are among what these may read. Nothing is run."""
+    try:
+        return bool(_StaticWalk(habits, roots).arrays)
+    except CannotKeep:
+        return False
+
+
 def _package_of(scope: dict[str, Any]) -> str:
     return str(scope.get("__name__")).partition(".")[0]
 

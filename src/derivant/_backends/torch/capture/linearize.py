@@ -219,6 +219,8 @@ class Run:
         self, read: Sequence[Tensor], slots: Sequence[Tensor], *, reads_all: bool
     ) -> list[Tensor]:
         """What the derivative may read, of the tensors from outside and the results."""
+        if tracing.enclosing() is not None:
+            return []  # a trace sees every write, and does not keep the operator
         with internals.no_function_modes():
             # A checkpoint runs its part of `f` again, which reads what no slot shows.
             reads_all |= self.recorder.met_checkpoint

@@ -18,6 +18,7 @@ _WORD = torch.int64
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
+    tensor = internals.unwrapped(tensor)
     return internals.version(tensor), internals.storage_address(tensor) if is_plain(tensor) else 0
 
 
@@ -54,15 +55,13 @@ class StalenessCheck:
                 "a parameter was freed after f used it, as FSDP does",
                 "keep the parameters whole, as DistributedDataParallel does.",
             )
-        # A trace sees every write, and does not keep the operator.
         self._trace = tracing.enclosing()
         self._copies: list[tuple[Tensor, Tensor, Tensor]] = []
-        if self._trace is None:
-            with internals.no_function_modes(), internals.no_dispatch_modes():
-                for tensor in {id(tensor): tensor for tensor in exposed}.values():
-                    parts = (x for x in internals.sparse_parts(tensor) if is_plain(x) and x.numel())
-                    views = [_bits(x) for x in parts if not x.is_meta]
-                    self._copies += [(tensor, view, view.clone()) for view in views]
+        with internals.no_function_modes(), internals.no_dispatch_modes():
+            for tensor in {id(tensor): tensor for tensor in exposed}.values():
+                parts = (x for x in internals.sparse_parts(tensor) if is_plain(x) and x.numel())
+                views = [_bits(x) for x in parts if not x.is_meta]
+                self._copies += [(tensor, view, view.clone()) for view in views]
         self._made_in = reads.attempt()
 
     def check(self, call: str) -> None:

@@ -85,13 +85,12 @@ def _scatter_in_place(base: Tensor, positions: Tensor, values: Tensor) -> Tensor
 
 def _assign(base: Tensor, index: Sequence[Any], values: Tensor) -> Tensor:
     """`index` is an axis, and either a position or the start, end and step of a slice."""
-    scatter = torch.select_scatter if len(index) == 2 else torch.slice_scatter
-    return scatter(base.contiguous(), values, *index)
+    return _assign_in_place(base.clone(memory_format=torch.contiguous_format), index, values)
 
 
 def _assign_in_place(base: Tensor, index: Sequence[Any], values: Tensor) -> Tensor:
     if internals.in_functorch():
-        return _assign(base, index, values)
+        base = base + values.new_zeros(())  # so that it has the batch axes of both
     (aten.select if len(index) == 2 else aten.slice)(base, *index).copy_(values)
     return base
 

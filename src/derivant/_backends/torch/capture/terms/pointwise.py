@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derivant._backends.staging import Applies, Flat, SizeStudy, StagingBackend, Trial
+from derivant._backends.staging import Applies, Flat, SizeStudy, StagingBackend, Trial, compiled_later
 from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.sizes.study import new_study
 from derivant._backends.torch.capture.terms.trials import example_of
@@ -84,7 +84,10 @@ class _Mapped:
         if general := study.generalised(observer, expression, arrays, None, native=self._native):
             self._general.appendleft((ranks, *general))
             return general[1]
-        return self._staging.compiled(expression, arrays, native=self._native)
+        run = self._staging.compiled(expression, arrays, native=self._native)
+        if self._native and len(self._programs):
+            return compiled_later(self._staging.compiled(expression, arrays, native=False), run)
+        return run
 
     def _trace(self, arrays: Sequence[Tensor], observer: Any) -> Expression:
         """The other inputs are closed over, since a trace may write only to what is outside it."""

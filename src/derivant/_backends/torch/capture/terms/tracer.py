@@ -39,6 +39,8 @@ aten = torch.ops.aten
 _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
 """PyTorch resolves a lazy conjugate, or adds a lazy zero, by these, and records no history."""
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
+_ABOUT_TYPES = ("is_same", "sym_", "_has", "result_type")
+"""These give no tensor, but read no value."""
 NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
@@ -69,6 +71,8 @@ class Tracer:
         self._inside: tuple[int, set[Held]] | None = None
         """In a custom function: the first term made there, and its arguments."""
         self._trouble: UntraceableError | None = None
+        self._refusal: UntraceableError | None = None
+        """It stands even if it was caught, since what follows is not what `f` would do."""
         self._is_paused = False
         self._unseen: set[int] = set()
         """The addresses of what was made while it was paused."""
@@ -129,10 +133,13 @@ class Tracer:
     def refuse(self, what: str, fix: str | None = None) -> None:
         error = UntraceableError.because(self._call, what, calling_line(), fix)
         if self._inside is None:
+            self._refusal = self._refusal or error
             raise error
         self._trouble = self._trouble or error
 
     def require_sound(self, roots: Sequence[Term]) -> None:
+        if self._refusal is not None:
+            raise self._refusal
         for term in in_order(roots) if self._unseen else ():
             if (
                 term.op == "constant"
@@ -314,7 +321,7 @@ class Tracer:
         result = func(*args, **kwargs)
         outputs = tensors_within(result)
         if not outputs and result is not None:
-            if not self.is_fixed(tensors) and not name.startswith(("is_same", "sym_", "_has")):
+            if not self.is_fixed(tensors) and not name.startswith(_ABOUT_TYPES):
                 self.refuse("Python reads a value")
             return result
         if name in _BELOW_AUTOGRAD and self._is_tracked(tensors[0], helds[0]):

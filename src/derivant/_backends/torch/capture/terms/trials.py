@@ -66,7 +66,7 @@ def audit(watch: Watch, expression: Expression, aliases: Aliases, trial: Trial) 
     if "grad_fn" in watch.names and not _NODE_HOOKS.isdisjoint(watch.names):
         raise CannotKeep("f puts a hook on an autograd node", "write it as an autograd.Function")
     outside = {id(x): x for x in (*watch.arrays, *aliases.constants.values())}
-    sharing = Counter(map(address, outside.values()))
+    sharing = Counter(address(internals.unwrapped(x)) for x in outside.values())
     stores = (x for x in expression.effects if x.attr.name == kernels.STORE)
     if any(sharing[address(x.args[0].attr)] > 1 for x in stores):
         raise CannotKeep("f writes to a tensor that shares its memory with another", "clone one")

@@ -38,7 +38,7 @@ class SizeUses:
             return slice(*self.unwrapped((value.start, value.stop, value.step), site))
         if kind is dict:
             return {key: self.unwrapped(item, site) for key, item in value.items()}
-        if kind in (tuple, list, FollowedShape):
+        if kind in (tuple, list, FollowedShape, torch.Size):
             items = [self.unwrapped(item, site) for item in value]
             return torch.Size(items) if kind is FollowedShape else kind(items)
         return value
@@ -48,7 +48,9 @@ def site_of(frame: Any) -> tuple[int, int]:
     return id(frame.f_code), frame.f_lasti
 
 
-class FollowedSize:
+class FollowedSize(torch.SymInt):
+    """PyTorch's parser accepts its base class as a number. The tracer then replaces it."""
+
     def __init__(self, value: float, formula: Formula, uses: SizeUses) -> None:
         self.value, self.formula, self._uses = value, formula, uses
 
@@ -56,13 +58,8 @@ class FollowedSize:
     def __class__(self) -> type:
         return type(self.value)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """It makes PyTorch accept one for a number. The tracer has replaced it before it gets here."""
-        raise TypeError("a size has left the trace")
-
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or name == "node":
             raise AttributeError(name)
         return getattr(self._escaped(), name)
 
