@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 
-from benchmarks import check, formulas, page, pictures, ragged, workers
+from benchmarks import check, formulas, page, pictures, ragged, steps, workers
 from benchmarks.workloads import FRAMEWORKS, WORKLOADS
 
 NAMES = [workload.name for workload in WORKLOADS]
@@ -13,6 +13,7 @@ SPEED = "Workload | Framework | Derivant | Best baseline | Speed-up (95% interva
 Commands = Iterable[Sequence[str]]
 
 TABLES: dict[str, tuple[str, Commands]] = {
+    "steps": (steps.HEADER, [("steps", name) for name in steps.STEPS]),
     "memory": (
         "Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference",
         [

@@ -95,7 +95,9 @@ def loss_of(penalty: Penalty, f: Callable[[Tensor], Tensor], x: Tensor) -> Tenso
     return (y.square().sum(1) + per_sample).mean()
 
 
-def by_make_fx(penalty: Penalty, model: nn.Module, x: Tensor, dynamic: bool) -> Callable[..., Tensor]:
+def by_make_fx(
+    penalty: Penalty, model: nn.Module, x: Tensor, dynamic: bool
+) -> Callable[..., Tensor]:
     """What libraries of flows and force fields build by hand."""
     names, weights = zip(*model.named_parameters(), strict=True)
 
@@ -124,7 +126,9 @@ def problem(step: Step) -> tuple[nn.Module, list[Tensor]]:
     return mlp(step.widths).to(DEVICE), batches
 
 
-def stepping(loss: Callable[[Tensor], Tensor], model: nn.Module, batches: list[Tensor]) -> Callable[[], object]:
+def stepping(
+    loss: Callable[[Tensor], Tensor], model: nn.Module, batches: list[Tensor]
+) -> Callable[[], object]:
     weights, stream = list(model.parameters()), cycle(batches)
     return lambda: torch.autograd.grad(loss(next(stream)), weights)
 
@@ -155,8 +159,15 @@ def run(name: str) -> str:
     finalists = sorted(heats, key=heats.__getitem__)[:3]
     ours = partial(loss_of, partial(by_derivant, step.quantity), model)
     losses = {way: losses[way] for way in finalists}
-    losses |= {"direct": ours, "traced": dv.simplify(ours), "compiled": dv.simplify(ours, compile=True)}
-    if ways[finalists[0]] is not ways["a loop of autograd.grad"] or step.widths[-1] <= _LONGEST_UNROLLED:
+    losses |= {
+        "direct": ours,
+        "traced": dv.simplify(ours),
+        "compiled": dv.simplify(ours, compile=True),
+    }
+    if (
+        ways[finalists[0]] is not ways["a loop of autograd.grad"]
+        or step.widths[-1] <= _LONGEST_UNROLLED
+    ):
         losses["make_fx"] = by_make_fx(ways[finalists[0]], model, batches[0], step.resampled)
     for batch in batches[:8]:
         wanted = torch.autograd.grad(losses[finalists[0]](batch), list(model.parameters()))

@@ -1,9 +1,9 @@
-"""What people write today for per-sample squared Jacobian norms, and a race against it."""
+"""What people write today for per-sample squared Jacobian norms, and races against it."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import jacrev, jvp, vmap
 
 import derivant as dv
@@ -31,3 +31,28 @@ def race(f: Function, x: Tensor, chunks: tuple[int, ...]) -> None:
         "column loop": lambda x: column_loop(f, x),
     }
     print(dv.bench(candidates, x))
+
+
+def row_loop(f: Function, x: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    rows = (torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in f(x).unbind(1))
+    return sum(row.square().sum(1) for row in rows)
+
+
+def race_steps(loss: Function, model: nn.Module, x: Tensor, strength: float) -> None:
+    """Print the time of a loss and its gradient. `loss` is Derivant's, of an autoencoder."""
+
+    def by_hand(penalty: Callable[[Function, Tensor], Tensor]) -> Function:
+        return lambda x: ((model(x) - x).square().sum(1) + strength * penalty(model, x)).mean()
+
+    def step(loss: Function) -> Callable[[Tensor], tuple[Tensor, ...]]:
+        return lambda x: torch.autograd.grad(loss(x), list(model.parameters()))
+
+    losses = {
+        "derivant, traced": dv.simplify(loss),
+        "derivant, compiled": dv.simplify(loss, compile=True),
+        "derivant, direct": loss,
+        "vmap of jacrev": by_hand(lambda f, x: chunked_vmap(f, x, len(x))),
+        "loop of autograd.grad": by_hand(row_loop),
+    }
+    print(dv.bench({name: step(each) for name, each in losses.items()}, x, seconds=4))

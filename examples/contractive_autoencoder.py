@@ -3,25 +3,31 @@
 The penalty is ‖J‖² of the whole network at each image. It makes reconstructions ignore noise.
 """
 
+from functools import partial
+
 import torch
-from by_hand import race
+from by_hand import race_steps
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import derivant as dv
 
 
+def penalised_loss(model: nn.Module, penalty: float, batch: Tensor) -> Tensor:
+    J = dv.jacobian(model, batch, batched=True)
+    # J.value is the network's output, so a step needs one forward pass.
+    return ((J.value - batch).square().sum(1) + penalty * J.squared_norm()).mean()
+
+
 def train(images: Tensor, penalty: float, epochs: int) -> nn.Module:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64), nn.Sigmoid())
     optimiser = torch.optim.Adam(model.parameters(), 5e-3)
+    loss = dv.simplify(partial(penalised_loss, model, penalty))  # records and plans once
     for _ in range(epochs):
         for batch in images[torch.randperm(len(images))].split(125):
-            J = dv.jacobian(model, batch, batched=True)
-            # J.value is the network's output, so a step needs one forward pass.
-            loss = (J.value - batch).square().sum(1) + penalty * J.squared_norm()
             optimiser.zero_grad()
-            loss.mean().backward()
+            loss(batch).backward()
             optimiser.step()
     return model
 
@@ -39,8 +45,8 @@ def main(epochs: int = 25) -> None:
             norm = dv.jacobian(model, unseen, batched=True).squared_norm().mean()
             clean, denoised = ((model(x) - unseen).square().sum(1).mean() for x in (unseen, noisy))
         print(f"{penalty:7.2f} {norm:7.1f} {clean:20.2f} {denoised:20.2f}", flush=True)
-    print()
-    race(model, images, chunks=(16, 128))
+    print("\nOne training step on 125 digits. Compiling takes up to a minute.\n", flush=True)
+    race_steps(partial(penalised_loss, model, penalty), model, seen[:125], penalty)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,15 @@ def test_short_runs_of_the_examples(name, monkeypatch):
         assert example.solve(24) < 0.02
 
 
+def test_the_flow_is_a_density(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = import_module("continuous_flow")
+    before, after = example.train(0), example.train(30)
+    points = example.moons(200, seed=99)
+    assert after.log_density(points).mean() > before.log_density(points).mean() + 0.3
+    assert example.total_mass(after) == pytest.approx(1, abs=0.01)
+
+
 def test_the_timing_example(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import_module("thousandfold").main(seconds=0.01)

@@ -89,7 +89,9 @@ def penalised(module, x):
     return J.value.square().mean() + J.squared_norm().mean()
 
 
-wrappers = [nn.parallel.DistributedDataParallel(Partly(), find_unused_parameters=True) for _ in "ab"]
+wrappers = [
+    nn.parallel.DistributedDataParallel(Partly(), find_unused_parameters=True) for _ in "ab"
+]
 losses = dv.simplify(partial(penalised, wrappers[0])), partial(penalised, wrappers[1])
 optimiser = torch.optim.SGD([p for wrapper in wrappers for p in wrapper.parameters()], 0.1)
 with warnings.catch_warnings(action="error", category=RuntimeWarning):

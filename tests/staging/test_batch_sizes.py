@@ -68,7 +68,9 @@ PARTICULAR = {
     "long slice": with_gradient(lambda x: x[:50].mean(0)),
     "stride": with_gradient(lambda x: x[::2].mean(0)),
     "split": lambda x: x.split(50)[-1].mean(0),
-    "operator's shape": lambda x: x * (2 if dv.jacobian(torch.sin, x, batched=True).shape[0] > 50 else 1),
+    "operator's shape": lambda x: (
+        x * (2 if dv.jacobian(torch.sin, x, batched=True).shape[0] > 50 else 1)
+    ),
     "inner trace": lambda x: dv.simplify(lambda x: x * 2 if len(x) < 8 else x)(x),
     "derivative": lambda x: dv.derivative(lambda t, xs: t * t * (1 + (len(xs[0]) > 50)))(x, (x,)),
 }
@@ -131,7 +133,9 @@ def test_a_size_in_the_state_and_running_statistics(traces):
 
 def test_a_larger_batch_is_planned_again_if_it_may_not_fit(traces):
     model = mlp(16, 16, 16)
-    g = dv.simplify(lambda x: dv.jacobian(model, x, batched=True, memory="200kB").squared_norm(route="stream"))
+    g = dv.simplify(
+        lambda x: dv.jacobian(model, x, batched=True, memory="200kB").squared_norm(route="stream")
+    )
     for size in 2, 3, 4, 5:
         g(TORCH.random(size, 16))
     assert len(traces) == 3 and not g.plan(TORCH.random(500, 16)).resizes

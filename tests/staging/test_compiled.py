@@ -26,7 +26,9 @@ def graphs(monkeypatch):
         seen.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", lambda f, **options: original(f, backend=backend, **options))
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: original(f, backend=backend, **options)
+    )
     return seen
 
 
@@ -76,7 +78,9 @@ def test_statistics_loops_and_probes(graphs):
             return J.squared_norm(route="stream"), estimate.value
 
         loss = wrap(loss)
-        results.append([*step(loss, model, x), *step(loss, model, x), *TORCH.flat(norm.state_dict())])
+        results.append(
+            [*step(loss, model, x), *step(loss, model, x), *TORCH.flat(norm.state_dict())]
+        )
     close(*results)
     assert graphs
 

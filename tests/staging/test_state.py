@@ -131,7 +131,16 @@ def test_each_kind_of_change(kit, feature, change):
 @pytest.mark.filterwarnings("ignore:derivant")
 @pytest.mark.parametrize("feature", FEATURES)
 @settings(max_examples=8)
-@given(st.lists(st.lists(st.tuples(st.sampled_from(sorted(CHANGES)), st.sampled_from([0.5, 1.0, 1.5, -2.0])), max_size=3), min_size=4, max_size=8))
+@given(
+    st.lists(
+        st.lists(
+            st.tuples(st.sampled_from(sorted(CHANGES)), st.sampled_from([0.5, 1.0, 1.5, -2.0])),
+            max_size=3,
+        ),
+        min_size=4,
+        max_size=8,
+    )
+)
 def test_random_changes(kit, feature, steps):
     (wrap, plain), world, x = FEATURES[feature], World(kit), kit.random(3)
     g = wrap(world)
@@ -209,9 +218,7 @@ def test_what_a_custom_rule_reads(kit):
         close(kit.numpy(d(x)), [k * w] * 3)
 
 
-@pytest.mark.parametrize(
-    "read", [float, lambda w: w.item(), lambda w: np.asarray(w)[()], np.abs]
-)
+@pytest.mark.parametrize("read", [float, lambda w: w.item(), lambda w: np.asarray(w)[()], np.abs])
 def test_a_jax_array_that_python_reads(read):
     state = {}
     g = dv.simplify(lambda x: x * state["w"] + read(state["w"]))
@@ -267,7 +274,9 @@ MODULE_CHANGES = {
     "data": lambda m: setattr(m["net"][0].weight, "data", torch.ones(1, 1)),
     "parameter": lambda m: setattr(m["net"][0], "bias", nn.Parameter(torch.ones(1))),
     "no bias": lambda m: setattr(m["net"][0], "bias", None),
-    "parametrised": lambda m: nn.utils.parametrize.register_parametrization(m["net"][0], "weight", nn.Sigmoid()),
+    "parametrised": lambda m: nn.utils.parametrize.register_parametrization(
+        m["net"][0], "weight", nn.Sigmoid()
+    ),
 }
 
 
@@ -359,7 +368,9 @@ def _drawing(source):
 
 
 @pytest.mark.parametrize("wrap", [dv.simplify, dv.derivative])
-@pytest.mark.parametrize("source", ["random", "np.random", "generator", "private", "alias", "counter"])
+@pytest.mark.parametrize(
+    "source", ["random", "np.random", "generator", "private", "alias", "counter"]
+)
 def test_draws_outside_the_framework(kit, source, wrap):
     x, plain = kit.array(1.0), _drawing(source)
     wanted = [float(plain(x)) for _ in range(6)]
@@ -492,7 +503,9 @@ def _reloaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize(("closure", "copied"), [(False, copy.deepcopy), (True, copy.deepcopy), (False, _reloaded)])
+@pytest.mark.parametrize(
+    ("closure", "copied"), [(False, copy.deepcopy), (True, copy.deepcopy), (False, _reloaded)]
+)
 def test_copies_use_their_own_weights(closure, copied, traces):
     model, x = Pinn(closure), torch.randn(3)
     model.slope(x)

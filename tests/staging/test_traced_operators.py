@@ -15,7 +15,9 @@ from derivant._operators import planner
 
 
 def mlp(*widths):
-    layers = [m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.Tanh())]
+    layers = [
+        m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.Tanh())
+    ]
     return nn.Sequential(*layers[:-1]).double()
 
 
@@ -51,7 +53,10 @@ MEMBERS = {
     "columns": lambda J, x: [block for _, block in J.columns()],
     "sparse": lambda J, x: J.sparse().to_dense(),
     "estimate": lambda J, x: J.estimate("trace", probes=13, seed=1).value,
-    **{route: lambda J, x, r=route: J.squared_norm(route=r) for route in ("stream", "contract", "loop")},
+    **{
+        route: lambda J, x, r=route: J.squared_norm(route=r)
+        for route in ("stream", "contract", "loop")
+    },
 }
 
 
@@ -149,7 +154,9 @@ def test_a_guard_that_fails_later_falls_back(traces):
             (norms, noise), following = traced(x), torch.rand(2)
             close(TORCH.numpy(norms), (exact**2).sum((1, 2)), 1e-2)
             torch.manual_seed(seed)
-            assert torch.equal(noise == 0, dropout(x) == 0) and torch.equal(following, torch.rand(2))
+            assert torch.equal(noise == 0, dropout(x) == 0) and torch.equal(
+                following, torch.rand(2)
+            )
     assert statistics.num_batches_tracked == 4
     model.load_state_dict(sound)
     torch.testing.assert_close(traced(x)[0], loss(x)[0])
@@ -168,7 +175,9 @@ def test_a_masked_infinity_that_comes_later():
 
 def test_samples_that_come_to_be_coupled():
     state = {"order": torch.arange(4)}
-    traced = dv.simplify(lambda x: dv.jacobian(lambda x: x.sin()[state["order"]], x, batched=True).trace())
+    traced = dv.simplify(
+        lambda x: dv.jacobian(lambda x: x.sin()[state["order"]], x, batched=True).trace()
+    )
     x = TORCH.random(4, 2)
     close(TORCH.numpy(traced(x)), TORCH.numpy(x.cos().sum(1)))
     state["order"] = torch.tensor([1, 0, 2, 3])
@@ -228,12 +237,19 @@ def test_under_transforms(memory, is_traced_first):
         ours(xs[0])
     weights = {name: x.detach() for name, x in ours.named_parameters()}
     of_weights = torch.func.grad(lambda w, x: torch.func.functional_call(ours, w, (x,)))
-    wanted = [torch.autograd.grad(plain(x), [*plain.parameters()], materialize_grads=True) for x in xs]
+    wanted = [
+        torch.autograd.grad(plain(x), [*plain.parameters()], materialize_grads=True) for x in xs
+    ]
     close(TORCH.flat(of_weights(weights, xs[0])), TORCH.flat(wanted[0]))
-    close(TORCH.flat(torch.vmap(of_weights, (None, 0))(weights, xs), True), [TORCH.flat(w) for w in wanted])
+    close(
+        TORCH.flat(torch.vmap(of_weights, (None, 0))(weights, xs), True),
+        [TORCH.flat(w) for w in wanted],
+    )
     close(TORCH.numpy(torch.func.grad(ours)(xs[0])), TORCH.numpy(TORCH.grad(plain, xs[0])))
     ensemble = {name: torch.stack([x, x]) for name, x in weights.items()}
-    total = lambda w: torch.vmap(lambda w, x: torch.func.functional_call(ours, w, (x,)))(w, xs).sum()
+    total = lambda w: torch.vmap(lambda w, x: torch.func.functional_call(ours, w, (x,)))(
+        w, xs
+    ).sum()
     close(TORCH.flat(torch.func.grad(total)(ensemble), True), [TORCH.flat(w) for w in wanted])
 
 
@@ -245,5 +261,9 @@ def test_under_autocast(traces):
         with torch.autocast("cpu", enabled=enabled):
             found, wanted = traced(x), loss(x)
         gradients = [torch.autograd.grad(y.sum(), model[0].weight) for y in (found, wanted)]
-        close(TORCH.flat([found, gradients[0]]), TORCH.flat([wanted, gradients[1]]), 2e-2 if enabled else 1e-5)
+        close(
+            TORCH.flat([found, gradients[0]]),
+            TORCH.flat([wanted, gradients[1]]),
+            2e-2 if enabled else 1e-5,
+        )
     assert len(traces) == 2

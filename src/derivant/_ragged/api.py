@@ -28,7 +28,7 @@ def map(
     """`[f(item) for item in items]`, or a dict for a mapping, without a compile for each shape.
 
     Args:
-        f: A pure function of one item. In JAX, give it weights by `functools.partial`.
+        f: A function of one item.
         items: A list or mapping of arrays or pytrees. A mapping may load lazily.
         pad: In JAX, `True` insists on padded buckets, and `False` forbids them.
         memory: The most working memory, beyond that of one call of `f`.

@@ -75,7 +75,9 @@ class Mapper:
                         tick()
             self._call_singly(sorted(singles), results, tick)
         if first_failure:
-            warn_at_callers_line(f"some items ran one by one, since a batch failed: {first_failure}")
+            warn_at_callers_line(
+                f"some items ran one by one, since a batch failed: {first_failure}"
+            )
         return results
 
     def _call_singly(

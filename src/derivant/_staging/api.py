@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 def simplify(f: Callable[..., Any], *, exact: bool = False, compile: bool = False) -> Staged:
     """A function with the values and derivatives of `f`, in fewer operations.
 
-    It is traced once for each signature of shapes, dtypes and other arguments, as by `jax.jit`.
-    Python values that `f` closes over are frozen then. A module's parameters are read at each call.
+    A call gives what running `f` now would give. The arrays that `f` can reach are inputs of its
+    trace, and a change to any other value traces again. If no trace can stand for `f`, it runs the
+    plain way, and one warning says why.
 
     Args:
-        f: A JAX or PyTorch function or module, often a gradient.
+        f: A JAX or PyTorch function or module, such as a gradient or a loss with a penalty.
         exact: Whether to apply only the rules that change no rounding.
         compile: In PyTorch, whether to give the result to `torch.compile`. JAX always uses `jit`.
     """

@@ -128,7 +128,9 @@ class TraceFinder:
     ) -> None:
         if same is not None:
             signature = _signature(given, same[1], same[0].arrays(), Caution.TRUSTING)
-            if _is_new_size(given, same, Caution.TRUSTING) and not self._patience.allows("sizes", signature, _FREE_SHAPES):
+            if _is_new_size(given, same, Caution.TRUSTING) and not self._patience.allows(
+                "sizes", signature, _FREE_SHAPES
+            ):
                 raise _SIZES.again()
             return
         family = self.store.family

@@ -19,7 +19,14 @@ from derivant._util.reachable import reachable
 from derivant._util.source import is_users
 from derivant._util.state import changes
 from derivant._util.state.code import names_in
-from derivant._util.state.reads import CannotKeep, Habits, Reads, SameObject, is_trusted, is_trusted_module
+from derivant._util.state.reads import (
+    CannotKeep,
+    Habits,
+    Reads,
+    SameObject,
+    is_trusted,
+    is_trusted_module,
+)
 from derivant._util.state.snapshot import StateSnapshot
 from derivant._util.state.walk import Namespace, Walk, slots_of
 

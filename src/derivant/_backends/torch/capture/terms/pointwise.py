@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derivant._backends.staging import Applies, Flat, SizeStudy, StagingBackend, Trial, compiled_later
+from derivant._backends.staging import (
+    Applies,
+    Flat,
+    SizeStudy,
+    StagingBackend,
+    Trial,
+    compiled_later,
+)
 from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.sizes.study import new_study
 from derivant._backends.torch.capture.terms.trials import example_of
