@@ -75,11 +75,16 @@ def _few_executables():
 
 
 @pytest.fixture(autouse=True)
-def _no_shared_traces(monkeypatch):
+def forget_traces(monkeypatch):
     """Functions of one code share their traces, and so their history, across a process."""
-    for name in "_families", "_shared":
-        monkeypatch.setattr(store, name, BoundedCache(64))
-    monkeypatch.setattr(history, "_histories", BoundedCache(32))
+
+    def forget():
+        for name in "_families", "_shared":
+            monkeypatch.setattr(store, name, BoundedCache(64))
+        monkeypatch.setattr(history, "_histories", BoundedCache(32))
+
+    forget()
+    return forget
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ def test_private_framework_interfaces_stay_in_one_place():
         if private.search(path.read_text(encoding="utf-8"))
     }
     homes = ("_backends/jax/core/internals.py", "_backends/torch/core/internals/")
+    homes += ("_backends/compiler.py",)  # which has to work before PyTorch is imported
     assert users and all(user.startswith(homes) for user in users), users
 
 

@@ -66,13 +66,16 @@ def test_each_passes_whatever_modes_the_caller_is_in(hook, untested):
     ],
     ids=lambda value: value if isinstance(value, str) else getattr(value, "name", ""),
 )
-def test_features_refuse_or_are_right(kit, owner, name, broken, refusing, untested, monkeypatch):
+def test_features_refuse_or_are_right(
+    kit, owner, name, broken, refusing, untested, monkeypatch, forget_traces
+):
     import torch._dynamo
 
     x, f = kit.random(2, 3), lambda x: kit.xp.sin(x) * 2
     wanted = {key: kit.flat(feature(f, x)) for key, feature in FEATURES.items()}
     for hook in HOOKS:
         hook.values[0]._failure = None
+    forget_traces()
     monkeypatch.setattr(owner, name, broken)
     version = (torch if kit is TORCH else jax).__version__
     for key, feature in FEATURES.items():

@@ -1,10 +1,10 @@
 """Run by `test_distributed.py`: operators on each of two gloo ranks."""
 
 import copy
-import warnings
-from functools import partial
 import sys
+import warnings
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch

@@ -21,6 +21,7 @@ from torch_catalogue import Cube
 
 import derivant as dv
 from derivant._backends.torch.core.internals.generators import SAMPLERS, private_draws
+from derivant._util.state.copying import CopyingWalk
 
 pytestmark = pytest.mark.filterwarnings("ignore:derivant")
 
@@ -30,6 +31,12 @@ def elsewhere():
     """Runs a function on another thread, and waits for it."""
     with ThreadPoolExecutor(1) as executor:
         yield lambda function: executor.submit(function).result(120)
+
+
+@pytest.fixture(autouse=True)
+def _effects_go_unnoticed(monkeypatch):
+    """These functions hand work to another thread, for which they would not be traced at all."""
+    monkeypatch.setattr(CopyingWalk, "_met", lambda *_: None)
 
 
 cube = Cube.apply

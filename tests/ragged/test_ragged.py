@@ -226,9 +226,10 @@ def test_torch_state_is_as_in_the_loop(layer):
 
 
 def test_torch_calls_f_once_for_a_group():
-    calls, items = [], many(TORCH, 1000, (2, 3))
-    mapped = dv.ragged.map(lambda x: (calls.append(1), torch.ones(2) * 2)[1], items)
-    assert len(calls) <= 5
+    items = many(TORCH, 1000, (2, 3))
+    with torch.profiler.profile() as profile:
+        mapped = dv.ragged.map(lambda x: torch.eye(2)[0] + 2, items)
+    assert 0 < sum(event.name == "aten::add" for event in profile.events()) <= 10
     mapped[1].zero_()
     assert mapped[3].all()
     assert routes(lambda x: x @ x.T, [torch.zeros(300, 300)] * 300) == {"one by one"}

@@ -104,7 +104,7 @@ def test_a_network_takes_one_product_for_each_order_and_layer(kit):
     assert len(products) <= 2 + 7 + 7 + 1
 
 
-def test_a_module_trains_through_its_derivatives():
+def test_a_module_trains_through_its_derivatives(traces):
     net = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1)).double()
     u = lambda x, t: net(torch.stack([x, t], -1))[..., 0]
     u_xxx, optimiser = dv.derivative(u, 3), torch.optim.SGD(net.parameters(), 0.5)
@@ -113,7 +113,7 @@ def test_a_module_trains_through_its_derivatives():
         close(TORCH.numpy(u_xxx(x, t)), TORCH.numpy(nested(TORCH, partial(u, t=t), 3)(x)))
         (u_xxx(x, t) - 1).square().sum().backward()
         optimiser.step()
-    assert len(u_xxx._cache) == 1
+    assert len(traces) == 1
 
 
 def test_the_third_derivative_of_layer_norm():

@@ -12,6 +12,7 @@ import threading
 import types
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -380,6 +381,22 @@ def test_draws_outside_the_framework(kit, source, wrap):
     close(found, wanted)
     assert len(said) == 1 and said[0].filename == __file__
     assert f"`{'random' if source == 'alias' else source}`" in str(said[0].message)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, random.Random])
+def test_a_generator_that_f_makes(kit, make):
+    x = kit.array(1.0)
+    assert dv.simplify(lambda x: x * make(3).random())(x) == make(3).random()
+    g = dv.simplify(lambda x: x * make().random())
+    with pytest.warns(RuntimeWarning, match="a generator that has no seed"):
+        assert g(x) != g(x)
+
+
+def test_work_that_f_hands_to_another_thread():
+    with ThreadPoolExecutor(1) as executor:
+        g = dv.simplify(lambda x: executor.submit(torch.neg, x).result())
+        with pytest.warns(RuntimeWarning, match="`executor`"):
+            assert [g(torch.tensor(k)) for k in (1.0, 2.0)] == [-1, -2]
 
 
 def test_a_generator_that_f_seeds():

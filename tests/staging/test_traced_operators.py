@@ -1,6 +1,7 @@
 """`dv.jacobian`, `dv.hessian` and `dv.laplacian` inside `dv.simplify`, in PyTorch."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -15,9 +16,7 @@ from derivant._operators import planner
 
 
 def mlp(*widths):
-    layers = [
-        m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.Tanh())
-    ]
+    layers = [m for a, b in pairwise(widths) for m in (nn.Linear(a, b), nn.Tanh())]
     return nn.Sequential(*layers[:-1]).double()
 
 

@@ -131,7 +131,7 @@ class Arrays(Protocol):
         """Inside it, operations on known values give known values."""
 
     def within_budget(self, peak: float, budget: float, batch: int | None) -> None:
-        """Tell a trace that may serve other batch sizes how much memory a plan needs at this one."""
+        """Tell a trace that may serve other batch sizes what a plan needs at this one."""
 
     def reveal(self, shape: Shape) -> None:
         """Tell such a trace that the user's code has been given a shape."""

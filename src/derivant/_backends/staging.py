@@ -93,11 +93,11 @@ class SizeStudy(Protocol):
         *,
         native: bool,
     ) -> tuple[Applies, Flat] | None:
-        """Adds a trace. Those of one `identity` may give a program for other sizes, and its test."""
+        """Adds a trace. Those of one `identity` may give a program for many sizes, and a test."""
 
 
 @dataclass
-class Trial:
+class TraceOptions:
     """How a function is to be traced. The default suits one of our own."""
 
     reached: Mapping[str, Any] = field(default_factory=dict)
@@ -147,8 +147,10 @@ class StagingBackend(Protocol):
     def size_study(self) -> SizeStudy | None:
         """`None` if each shape needs a program of its own in any case."""
 
-    def trace(self, function: Flat, arrays: Sequence[Array], call: str, trial: Trial) -> Expression:
-        """This has no effects in the framework. It pins on `trial.watch` what it has frozen."""
+    def trace(
+        self, function: Flat, arrays: Sequence[Array], call: str, options: TraceOptions
+    ) -> Expression:
+        """This has no effects in the framework. It pins on `options.watch` what it has frozen."""
 
     def guard(
         self,
@@ -157,12 +159,12 @@ class StagingBackend(Protocol):
         like: Sequence[Array],
         orders: Orders,
         call: str,
-        trial: Trial,
+        options: TraceOptions,
     ) -> Guard:
         """Raises if the framework would silently lose a derivative that these orders need."""
 
     def untraced(self, function: Flat, arrays: Sequence[Array], count: int, orders: Orders) -> Any:
-        """The derivative at the first `count` arrays' entries, with no trace. Or `NotImplemented`."""
+        """The derivative at the first `count` arrays' entries, untraced; or `NotImplemented`."""
 
     def scalar(self, value: Any, spec: Spec, like: Sequence[Array]) -> Array: ...
 

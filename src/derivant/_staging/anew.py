@@ -35,11 +35,13 @@ def derivative_anew(staging: Staging, outlines: BoundedCache[Hashable, Any]) -> 
     if results is not NotImplemented:
         return staging.results.rebuild(results)
     # A test that failed would need a second run of `f`.
-    staging.trial = replace(staging.trial, watch=None, keeps_effects=True, caution=Caution.TESTING)
+    staging.options = replace(
+        staging.options, watch=None, keeps_effects=True, caution=Caution.TESTING
+    )
     try:
         return _by_trace(staging, staging.traced(staging.plain), outlines)
     except AssumptionFailedError as failure:
-        staging.trial = replace(staging.trial, caution=Caution.SAFE)
+        staging.options = replace(staging.options, caution=Caution.SAFE)
         with failure.same_draws():
             return _by_trace(staging, staging.traced(staging.plain), outlines)
 
@@ -49,7 +51,7 @@ def _by_trace(staging: Staging, traced: Expression, outlines: BoundedCache[Hasha
     terms = traced.terms
     numbers = [x for x in terms if x.op == "number" and is_inexact(x.spec.dtype)]
     values = [repr(x.attr) for x in numbers]
-    originals = {id(x): original for original, x in staging.trial.stand_ins.values()}
+    originals = {id(x): original for original, x in staging.options.stand_ins.values()}
     constants = list({id(x.attr): x.attr for x in traced.constants}.values())
     state = [originals.get(id(x), x) for x in constants]
     key = _shape_of(terms, traced), backend.signature(given.arrays, len(given.points), state)

@@ -1,6 +1,6 @@
 """The arguments and results of a traced function, as flat lists of arrays."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from numbers import Number
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from derivant._backends.core import Backend
 from derivant._backends.staging import StagingBackend
 from derivant._ir.specs import Array, is_inexact
 from derivant._util.errors import BadTypeError
-from derivant._util.state.walk import as_token
+from derivant._util.state.values import as_token
 
 
 class TracedArguments(NamedTuple):
@@ -28,7 +28,7 @@ class TracedArguments(NamedTuple):
     """The leaves that are not arrays. They are part of the state of `f`."""
     is_traced: Sequence[bool]
     """For each leaf of `tree`."""
-    structure: Hashable
+    structure: Any
     """All but the arrays and `static`."""
 
 
@@ -122,7 +122,7 @@ class TracedResults:
         return list(filter(backend.owns, leaves))
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> Any:
         """Equal for results that differ only in their arrays."""
         return self._tree, tuple(map(as_token, self._static))
 

@@ -31,7 +31,7 @@ _SIZE_NAMES = {"batch_shape", "event_shape", "parse_shape", "batch_sizes"}
 """By these, a library hands out sizes that cannot be followed."""
 _SIZES = CannotKeep(
     "the shapes keep changing, and what f does differs with them",
-    "pad to a few sizes, or use a size only in arithmetic and as an argument of PyTorch's functions",
+    "pad to a few sizes, or use a size only in arithmetic and in calls of PyTorch",
 )
 
 Found = tuple[StagedTrace, Sequence[Array]]

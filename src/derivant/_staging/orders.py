@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from derivant._backends.staging import Flat, Orders, Trial
+from derivant._backends.staging import Flat, Orders, TraceOptions
 from derivant._ir.specs import Array, is_inexact
 from derivant._ir.terms import Expression, Term, called, number_in
 from derivant._staging.pipeline import Simplifier
@@ -70,7 +70,7 @@ class _Pusher:
         try:
             specs = [x.spec for x in (*inputs, *(inputs[i] for i in moving))]
             examples = [staging.example(spec, self._like) for spec in specs]
-            trace = staging.trace(pushed, examples, self._call, Trial(smooth=True))
+            trace = staging.trace(pushed, examples, self._call, TraceOptions(smooth=True))
         except Exception as error:  # reverse mode will raise it again if it is f's own
             name = operation.attr.name if operation.op == "call" else operation.op
             raise _Unsuited(f"the forward mode of `{name}` cannot be traced") from error
@@ -103,7 +103,7 @@ def _nested(
         run = staging.runner(with_guarded_powers(expression), like)
         derivative = partial(_derivative, simplifier, run, position)
         try:
-            traced = staging.trace(derivative, like, call, Trial(smooth=True))
+            traced = staging.trace(derivative, like, call, TraceOptions(smooth=True))
         except DerivantError:
             raise
         except (RuntimeError, TypeError, ValueError) as error:  # how a framework lacks a rule

@@ -22,7 +22,7 @@ from derivant._util.arguments import function_name
 from derivant._util.closures import copied_function
 from derivant._util.errors import BadValueError
 from derivant._util.state.reads import CannotKeep
-from derivant._util.state.watch import reaches_arrays
+from derivant._util.state.static import reaches_arrays
 
 
 class Staged:

@@ -55,7 +55,7 @@ class StateTraces:
         return None
 
 
-class Binding(NamedTuple):
+class RecentState(NamedTuple):
     """A state that `f` has been in, with the very objects that it was made of."""
 
     structure: Hashable
@@ -64,7 +64,7 @@ class Binding(NamedTuple):
     traces: StateTraces
 
 
-class Family:
+class SharedHistory:
     """What is known of all the functions that share some code."""
 
     def __init__(self) -> None:
@@ -78,16 +78,16 @@ class Family:
         """For `anew.py`."""
 
 
-_families = BoundedCache[Hashable, Family](_MOST_FAMILIES)
+_families = BoundedCache[Hashable, SharedHistory](_MOST_FAMILIES)
 _shared = BoundedCache[Hashable, StateTraces](_MOST_SHARED)
 
 
 class TraceStore:
     def __init__(self, family: Hashable) -> None:
         self._family_key = family
-        self.family = _families.get(family) or Family()
+        self.family = _families.get(family) or SharedHistory()
         _families.put(family, self.family)
-        self.recent: tuple[Binding, ...] = ()
+        self.recent: tuple[RecentState, ...] = ()
         """The latest first. A call tests these, which is quick, before it walks the state."""
         self._own = BoundedCache[Hashable, StateTraces](_MOST_STATES)
 
@@ -106,8 +106,8 @@ class TraceStore:
 
     def bind(self, given: TracedArguments, snapshot: StateSnapshot, traces: StateTraces) -> None:
         self._own.put(self._key(given, snapshot), traces)
-        others = [binding for binding in self.recent if binding.traces is not traces]
-        self.recent = Binding(given.structure, snapshot, traces), *others[: _MOST_RECENT - 1]
+        others = [recent for recent in self.recent if recent.traces is not traces]
+        self.recent = RecentState(given.structure, snapshot, traces), *others[: _MOST_RECENT - 1]
 
     def traces_for(
         self, given: TracedArguments, snapshot: StateSnapshot, *, reads_modes: bool, shares: bool

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from derivant._backends.staging import Caution, Flat, Guard, Trial, unguarded
+from derivant._backends.staging import Caution, Flat, Guard, TraceOptions, unguarded
 from derivant._ir.specs import Array, is_real
 from derivant._ir.terms import Expression
 from derivant._staging.arguments import TracedArguments, TracedResults, input_names, unflatten
@@ -47,7 +47,7 @@ class Staging:
             self.backend, self.staging, request.call, floating=self.orders is not None
         )
         named = dict(zip(self._names, args, strict=True))
-        self.trial = Trial(
+        self.options = TraceOptions(
             reachable({"f": request.f, **named, **kwargs}),
             smooth=self.orders is not None,
             in_transform=self.staging.in_transform(),
@@ -96,7 +96,7 @@ class Staging:
 
     def traced(self, function: Flat) -> Expression:
         try:
-            return self.staging.trace(function, self.like, self.request.call, self.trial)
+            return self.staging.trace(function, self.like, self.request.call, self.options)
         except Exception as error:  # f is the user's code
             if self.orders is None or isinstance(error, DerivantError):
                 raise
@@ -120,17 +120,17 @@ class Staging:
         if self.orders is None:
             simple = simplifier(traced)
         else:
-            guard = staging.guard(function, traced, self.like, self.orders, call, self.trial)
+            guard = staging.guard(function, traced, self.like, self.orders, call, self.options)
             # A custom rule is the user's code too, and runs only now.
             has_rules = any(x.op == "call" and x.attr.custom for x in traced.terms)
-            with listening() if has_rules and self.trial.watch else nullcontext():
+            with listening() if has_rules and self.options.watch else nullcontext():
                 simple, simplifier, route = differentiate(traced, self.orders, simplifier, call)
         final = simple if labels else simplifier.precomputed(simple)
         plan = plan_of(function_name(self.request.f), traced, final, simplifier, route)
         return simple, StagedTrace(final, plan, self.results.rebuild, guard)
 
     def with_state(self, expression: Expression, state: Sequence[Array]) -> Expression:
-        held = list(map(self.trial.held_for, state))
+        held = list(map(self.options.held_for, state))
         return expression.with_arrays(held, list(map(self.backend.spec, state)))
 
     def compiled(self, expression: Expression, arrays: Sequence[Array], *, native: bool) -> Flat:
@@ -156,8 +156,8 @@ def watched_trace(
 ) -> WatchedTrace:
     """Raises `CannotKeep` if no trace can stand for `f`."""
     watch, backend = staging.watch(), staging.staging
-    staging.trial = replace(
-        staging.trial, watch=watch, caution=caution, sizes=sizes, mirrors_modes=mirrors_modes
+    staging.options = replace(
+        staging.options, watch=watch, caution=caution, sizes=sizes, mirrors_modes=mirrors_modes
     )
     function = staging.undone(watch, stops=True)
     with watch.active():
@@ -176,7 +176,7 @@ def watched_trace(
 
 
 class ModesMisjudged(Exception):
-    """`f` is traced in the modes of the call, such as grad mode, if and only if it asks for them."""
+    """`f` is traced in the modes of the call, such as grad mode, only if it asks for them."""
 
 
 def unkept_trace(staging: Staging, *, labels: bool) -> StagedTrace:

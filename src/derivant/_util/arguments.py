@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Integral, Real
@@ -20,7 +20,7 @@ def function_name(f: Any) -> str:
     return printable(str(getattr(getattr(f, "func", f), "__name__", type(f).__name__)))
 
 
-def code_of(f: Any) -> Hashable:
+def code_of(f: Any) -> Any:
     """Equal for the functions that one line of a program makes again and again."""
     while isinstance(f, partial | MethodType):
         f = f.func if isinstance(f, partial) else f.__func__

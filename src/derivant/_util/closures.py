@@ -3,7 +3,7 @@
 from types import CellType, FunctionType
 from typing import Any
 
-from derivant._util.state.walk import ABSENT, in_cell
+from derivant._util.state.values import ABSENT, in_cell
 
 
 def copied_function(function: Any, memo: dict[int, Any]) -> Any:

@@ -102,7 +102,7 @@ class SizeSamples:
             return []
         laws: list[Law] = []
         for measure in self._measures():
-            measured = list(map(measure, self.rows))
+            measured = [measure(row) for row in self.rows]
             if len(set(measured)) < FEWEST_SAMPLES or 0 in measured:
                 continue
             if all(x == int(x) for x in values):

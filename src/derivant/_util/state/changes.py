@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from derivant._util.state.walk import ABSENT, Namespace, as_token, in_cell
+from derivant._util.state.values import ABSENT, as_token, in_cell
+from derivant._util.state.walk import Namespace
 
 
 class Saved(NamedTuple):

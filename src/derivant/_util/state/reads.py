@@ -60,6 +60,8 @@ class Habits:
     """The attributes of this object that the framework computes anew before each use."""
     hidden: Callable[[Any], Iterable[str]] = lambda _: ()
     """The attributes of this object that are kept in C."""
+    is_machinery: Callable[[Any], bool] = lambda _: False
+    """Whether this object, such as a compiler's, holds nothing that bears on a result."""
     captures: Mapping[CodeType, Callable[[FrameType], Any]] = field(default_factory=dict)
     """Functions of the framework that keep an argument or read its values, and that argument."""
 
@@ -94,3 +96,7 @@ def is_trusted_module(name: str) -> bool:
         return False
     file = getattr(sys.modules.get(package), "__file__", None)
     return package in sys.builtin_module_names or (isinstance(file, str) and is_trusted(file))
+
+
+def package_of(scope: dict[str, Any]) -> str:
+    return str(scope.get("__name__")).partition(".")[0]

@@ -5,8 +5,10 @@ from numbers import Number
 from operator import call, is_
 from typing import Any
 
+from derivant._util.state.paths import path_of
 from derivant._util.state.reads import Habits, Reads
-from derivant._util.state.walk import PLAIN, Walk, as_token, path_of
+from derivant._util.state.values import PLAIN, as_token
+from derivant._util.state.walk import Walk
 
 
 class StateSnapshot:
@@ -63,8 +65,8 @@ class StateSnapshot:
 
     def holds_number(self, place: int) -> bool:
         token = self.tokens[place]
-        kind = token[0] if isinstance(token, tuple) else None
-        return isinstance(kind, type) and issubclass(kind, Number) and kind is not bool
+        kind: Any = token[0] if isinstance(token, tuple) else None
+        return isinstance(kind, type) and kind is not bool and issubclass(kind, Number)
 
     def holds_array(self, place: int) -> bool:
         return place in self._array_places

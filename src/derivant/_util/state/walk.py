@@ -11,29 +11,26 @@ import os
 import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from enum import Enum
 from functools import cached_property, lru_cache, partial
 from operator import getitem
-from pathlib import PurePath
 from types import (
     BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import ReferenceType
 
 import numpy as np
 
-from derivant._util.state.code import functions_of, names_in, names_in_methods
+from derivant._util.state.code import functions_of, names_in
+from derivant._util.state.paths import NO_PARENT, path_of
 from derivant._util.state.reads import (
     CannotKeep,
     Habits,
@@ -42,17 +39,24 @@ from derivant._util.state.reads import (
     is_trusted,
     is_trusted_module,
 )
+from derivant._util.state.values import (
+    ABSENT,
+    PLAIN,
+    Token,
+    as_token,
+    hides_state,
+    in_cell,
+    inherited_names,
+    is_shared_with_others,
+    is_value,
+    slots_of,
+)
 from derivant._util.text import described
 
 Getter = Callable[[], Any]
-ABSENT = object()
-PLAIN = frozenset({type(None), bool, int, str, bytes})
 _ARRAY, _EMPTY = "array", "empty"
 _MOST_PLACES, _MOST_HOST_BYTES = 200_000, 2**28
-_NO_PARENT = -1
-_TRANSPARENT = {object, SimpleNamespace, dict, OrderedDict, list, tuple, set, frozenset, deque}
 _HEAP_TYPE = 1 << 9
-_INNER_DICTS = ("._modules", "._parameters", "._buffers")
 
 
 class Namespace(NamedTuple):
@@ -66,78 +70,12 @@ class Namespace(NamedTuple):
     taken: set[str]
 
 
-def in_cell(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return ABSENT
-
-
-def as_token(value: Any) -> Hashable:
-    """Equal for values that no program can tell apart, without looking inside any."""
-    kind = type(value)
-    if kind in PLAIN:
-        return kind, value
-    if isinstance(value, float | complex | np.generic):
-        return kind, repr(value)  # which tells 0.0 from -0.0, and takes NaN for itself
-    if isinstance(value, tuple):
-        return kind, tuple(map(as_token, value))
-    return (kind, value) if _is_value(kind) else SameObject(value)
-
-
-@lru_cache(maxsize=4096)
-def _is_value(kind: type) -> bool:
-    """Whether its instances never change, and compare by what they are."""
-    if issubclass(kind, float | complex | np.generic | Enum | PurePath | np.dtype):
-        return True
-    compares = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None  # type: ignore[comparison-overlap]
-    return compares and not kind.__dictoffset__ and not slots_of(kind)
-
-
-@lru_cache(maxsize=4096)
-def slots_of(kind: type) -> tuple[str, ...]:
-    written = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    members = (item for base in written for item in vars(base).items())
-    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType))
-
-
-@lru_cache(maxsize=4096)
-def _inherited_names(kind: type) -> frozenset[str]:
-    """What trusted code may read of an instance, since that code is not listened to."""
-    trusted = (base for base in kind.__mro__ if is_trusted_module(str(base.__module__)))
-    return frozenset().union(*map(names_in_methods, trusted))
-
-
-@lru_cache(maxsize=4096)
-def _hides_state(kind: type) -> bool:
-    """Whether a base is written in C, as a generator's is. Its state belongs to the very object."""
-    in_c = (base for base in kind.__mro__ if getattr(base.__new__, "__self__", None) is base)
-    return not _TRANSPARENT.issuperset(in_c)
-
-
 def _summary_of(array: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
 
 
 def _identities(contents: Callable[[Any], Iterable[Any]], container: Any) -> list[int]:
     return list(map(id, contents(container)))
-
-
-def path_of(origins: Sequence[tuple[int, Any]], place: int, roots: Sequence[str]) -> str:
-    """How the user would spell a place, given the names of the roots."""
-    path = ""
-    parent, label = origins[place]
-    while parent != _NO_PARENT:
-        if isinstance(label, str):
-            path = label + path
-        elif origins[parent][1] in _INNER_DICTS:
-            path, parent = f".{label[0]}{path}", origins[parent][0]
-        else:
-            path = f"[{label[0]!r}]{path}"
-        parent, label = origins[parent]
-    if isinstance(label, int):
-        label = roots[label] if label < len(roots) else "an argument"
-    return label + path
 
 
 class Walk:
@@ -148,7 +86,7 @@ class Walk:
 
     def __init__(self, habits: Habits, roots: Sequence[Any], reads: Reads) -> None:
         self.habits, self._pinned = habits, reads.pinned
-        self.tokens: list[Hashable] = []
+        self.tokens: list[Token] = []
         self.origins: list[tuple[int, Any]] = []
         """The parent of each place, and its name or key there."""
         self.labels: list[tuple[int, str]] = []
@@ -179,7 +117,7 @@ class Walk:
         self._host_bytes = 0
         self._queue = deque[tuple[int, Any, Any, Getter | None]]()
         anchors = [anchor.get() for anchor in reads.anchors]
-        self._queue.extend((_NO_PARENT, i, x, None) for i, x in enumerate([*roots, *anchors]))
+        self._queue.extend((NO_PARENT, i, x, None) for i, x in enumerate([*roots, *anchors]))
         for code, scope in reads.codes:
             self._note(code, scope.get())
         self._drain()
@@ -218,9 +156,9 @@ class Walk:
             if (id(scope), name) not in self._globals and name[:2] != "__" and name != "len":
                 self._globals.add((id(scope), name))
                 self._met_variable(name, scope)
-                self._follow(_NO_PARENT, name, partial(scope.get, name, ABSENT))
+                self._follow(NO_PARENT, name, partial(scope.get, name, ABSENT))
         for name in names.imports:
-            self._follow(_NO_PARENT, name, partial(sys.modules.get, name))
+            self._follow(NO_PARENT, name, partial(sys.modules.get, name))
         for place, function in self._waiting.pop(id(code), ()):
             self._open_function(place, function)
 
@@ -231,7 +169,7 @@ class Walk:
         queue, tokens, array_types = self._queue, self.tokens, self.habits.array_types
         while queue:
             parent, label, value, getter = queue.popleft()
-            place, kind = len(tokens), type(value)
+            place, kind = len(tokens), cast(Any, type(value))
             self.origins.append((parent, label))
             self.objects.append(value)
             tokens.append(None)
@@ -239,7 +177,7 @@ class Walk:
             if getter is not None and (not is_array or place in self._pinned):
                 self.same.append((getter, value))
             if kind in PLAIN:
-                token: Hashable = kind, value
+                token: Token = kind, value
             elif is_array:
                 token = self._array(place, value, getter or partial(getitem, (value,), 0))
             elif (first := self.places.get(id(value))) is not None:
@@ -253,14 +191,14 @@ class Walk:
                     "give it only what it needs, or put those values in an array",
                 )
 
-    def _visit(self, place: int, value: Any) -> Hashable:
+    def _visit(self, place: int, value: Any) -> Token:
         try:
-            return _visitor(type(value))(self, place, value)
+            return _visitor(cast(Any, type(value)))(self, place, value)
         except (AttributeError, TypeError, RuntimeError) as error:  # a proxy, or a thread's write
             why = f"`{self.path(place)}` cannot be looked into ({described(error)})"
             raise CannotKeep(why, "give f only what it needs of that", may_pass=True) from error
 
-    def _array(self, place: int, array: Any, getter: Getter) -> Hashable:
+    def _array(self, place: int, array: Any, getter: Getter) -> Token:
         if (position := self._positions.get(id(array))) is not None:
             self.repeats.append((getter, position))
             return self.places[id(array)]
@@ -269,28 +207,28 @@ class Walk:
         self.array_getters.append(getter)
         return _ARRAY
 
-    def _value(self, place: int, value: Any) -> Hashable:
+    def _value(self, place: int, value: Any) -> Token:
         return as_token(value)
 
-    def _opaque(self, place: int, value: Any) -> Hashable:
+    def _opaque(self, place: int, value: Any) -> Token:
         self._met(place, value)
         return SameObject(value)
 
-    def _tuple(self, place: int, items: tuple[Any, ...]) -> Hashable:
+    def _tuple(self, place: int, items: tuple[Any, ...]) -> Token:
         labels = [f".{name}" for name in getattr(items, "_fields", ())]
         self._queue.extend(
             (place, labels[i] if labels else (i,), x, None) for i, x in enumerate(items)
         )
         return self._kind(place, items), len(items)
 
-    def _list(self, place: int, items: list[Any]) -> Hashable:
+    def _list(self, place: int, items: list[Any]) -> Token:
         self._enter(place, items)
         self.equal.append((partial(list.__len__, items), size := list.__len__(items)))
         for i in range(min(size, _MOST_PLACES)):
             self._follow(place, (i,), partial(list.__getitem__, items, i))
         return self._kind(place, items), size
 
-    def _dict(self, place: int, items: dict[Any, Any]) -> Hashable:
+    def _dict(self, place: int, items: dict[Any, Any]) -> Token:
         self._enter(place, items)
         if not items and type(items) in (dict, OrderedDict):
             self.empty.append(items)
@@ -303,14 +241,14 @@ class Walk:
             self._follow(place, (key,), partial(dict.get, items, key, ABSENT))
         return self._kind(place, items), tuple(map(as_token, keys))
 
-    def _collection(self, place: int, items: Any) -> Hashable:
+    def _collection(self, place: int, items: Any) -> Token:
         if not items and type(items) is set:
             self._enter(place, items)
             self.empty.append(items)
             return _EMPTY, set
         return self._contents(place, items, tuple), self._kind(place, items)
 
-    def _contents(self, place: int, holder: Any, contents: Callable[[Any], Any]) -> Hashable:
+    def _contents(self, place: int, holder: Any, contents: Callable[[Any], Any]) -> Token:
         """For what can be read only as a whole."""
         self._enter(place, holder)
         items = contents(holder)
@@ -318,11 +256,11 @@ class Walk:
         self._queue.extend((place, (i,), x, None) for i, x in enumerate(items))
         return len(items)
 
-    def _extension(self, place: int, value: Any) -> Hashable:
+    def _extension(self, place: int, value: Any) -> Token:
         """An object written in C, of which the garbage collector shows what it refers to."""
         return SameObject(value), self._contents(place, value, gc.get_referents)
 
-    def _host_array(self, place: int, array: Any) -> Hashable:
+    def _host_array(self, place: int, array: Any) -> Token:
         """NumPy computes on it unseen, so its entries are compared."""
         if array.dtype.hasobject:
             return array.shape, self._contents(place, array, lambda array: list(array.flat))
@@ -337,7 +275,7 @@ class Walk:
         self.equal.append((partial(_summary_of, array), summary))
         return summary[:2], hashlib.sha256(summary[2]).digest()
 
-    def _buffer(self, place: int, buffer: Any) -> Hashable:
+    def _buffer(self, place: int, buffer: Any) -> Token:
         self._enter(place, buffer)
         self.equal.append((partial(bytes, buffer), bytes(buffer)))
         return type(buffer), bytes(buffer)
@@ -346,12 +284,12 @@ class Walk:
         self.places[id(value)] = place
         self._met(place, value)
 
-    def _kind(self, place: int, container: Any) -> Hashable:
+    def _kind(self, place: int, container: Any) -> Token:
         """A subclass of a container may have attributes too."""
-        kind = type(container)
+        kind: Any = type(container)
         return self._instance(place, container) if kind.__flags__ & _HEAP_TYPE else kind
 
-    def _function(self, place: int, function: FunctionType) -> Hashable:
+    def _function(self, place: int, function: FunctionType) -> Token:
         self.places[id(function)], code = place, function.__code__
         self.same.append((partial(getattr, function, "__code__"), code))
         self._met(place, function)
@@ -365,7 +303,7 @@ class Walk:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._met_variable(name, cell)
-            self._follow(_NO_PARENT, name, partial(in_cell, cell))
+            self._follow(NO_PARENT, name, partial(in_cell, cell))
         if is_trusted(code.co_filename):
             return
         for name in "__defaults__", "__kwdefaults__":
@@ -374,31 +312,31 @@ class Walk:
         if vars(function):
             self._namespace(place, function, vars(function), frozenset())
 
-    def _method(self, place: int, method: Any) -> Hashable:
+    def _method(self, place: int, method: Any) -> Token:
         if isinstance(method.__self__, ModuleType | None):
             return self._opaque(place, method)
-        owner = (_NO_PARENT, "self") if self.origins[place] == (_NO_PARENT, 0) else (place, "")
+        owner = (NO_PARENT, "self") if self.origins[place] == (NO_PARENT, 0) else (place, "")
         self._queue.append((*owner, method.__self__, None))
         if isinstance(method, BuiltinMethodType):
             return method.__name__
         self._queue.append((place, "", method.__func__, None))
         return MethodType
 
-    def _parts(self, place: int, value: Any, names: Sequence[str]) -> Hashable:
+    def _parts(self, place: int, value: Any, names: Sequence[str]) -> Token:
         """For an object whose attributes cannot be assigned."""
         self._queue.extend((place, f".{name}", getattr(value, name), None) for name in names)
         return type(value)
 
-    def _indirect(self, place: int, value: Any) -> Hashable:
+    def _indirect(self, place: int, value: Any) -> Token:
         getter = value if isinstance(value, ReferenceType) else partial(value.get, ABSENT)
         self._follow(place, "", getter)
         return type(value)
 
-    def _thread_local(self, place: int, local: Any) -> Hashable:
+    def _thread_local(self, place: int, local: Any) -> Token:
         self.same.append((partial(vars, local), vars(local)))
         return self._instance(place, local)
 
-    def _module(self, place: int, module: ModuleType) -> Hashable:
+    def _module(self, place: int, module: ModuleType) -> Token:
         self._enter(place, module)
         if module is os and not self.attributes.isdisjoint(("environ", "getenv")):
             self.equal.append((os.environ.copy, os.environ.copy()))
@@ -407,30 +345,32 @@ class Walk:
             self._namespace(place, module, vars(module), frozenset())
         return SameObject(module)
 
-    def _class(self, place: int, cls: type) -> Hashable:
+    def _class(self, place: int, cls: type) -> Token:
         self._enter(place, cls)
         if not is_trusted_module(str(cls.__module__)):
             special = {name for name, x in vars(cls).items() if name[:2] == "__" and callable(x)}
-            self._namespace(place, cls, vars(cls), _inherited_names(cls) | special)
+            self._namespace(place, cls, vars(cls), inherited_names(cls) | special)
             self._queue.extend((place, "", base, None) for base in cls.__bases__)
         return SameObject(cls)
 
-    def _instance(self, place: int, value: Any) -> Hashable:
+    def _instance(self, place: int, value: Any) -> Token:
+        if self.habits.is_machinery(value):
+            return SameObject(value)
         self._enter(place, value)
-        kind = type(value)
+        kind: Any = type(value)
         if not is_trusted_module(str(kind.__module__)):
             self._follow(place, "", partial(type, value))
         for name, registry in self.habits.registries(value).items():
             if id(registry) not in self.places:
-                self._queue.append((_NO_PARENT, name, registry, None))
-        always = None if self.habits.is_tree(value) else _inherited_names(kind)
+                self._queue.append((NO_PARENT, name, registry, None))
+        always = None if self.habits.is_tree(value) else inherited_names(kind)
         for name in (*slots_of(kind), *self.habits.hidden(value)):
             self._follow(place, f".{name}", partial(getattr, value, name, ABSENT))
         if kind.__dictoffset__ or isinstance(value, threading.local):
             self._namespace(place, value, vars(value), always)
-        return SameObject(value) if _hides_state(kind) else kind
+        return SameObject(value) if hides_state(kind) else kind
 
-    def _ours(self, place: int, value: Any) -> Hashable:
+    def _ours(self, place: int, value: Any) -> Token:
         """One of Derivant's functions, whose caches are no part of the state."""
         self.places[id(value)] = place
         for name, part in value._state().items():
@@ -475,8 +415,8 @@ def _is_definition(member: Any) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _visitor(kind: type) -> Callable[[Walk, int, Any], Hashable]:
-    visitors: list[tuple[Any, Callable[..., Hashable]]] = [
+def _visitor(kind: Any) -> Callable[[Walk, int, Any], Token]:
+    visitors: list[tuple[Any, Callable[..., Token]]] = [
         (tuple, Walk._tuple),
         (list, Walk._list),
         (dict, Walk._dict),
@@ -500,7 +440,9 @@ def _visitor(kind: type) -> Callable[[Walk, int, Any], Hashable]:
     for kinds, visitor in visitors:
         if issubclass(kind, kinds):
             return visitor
-    if _is_value(kind):
+    if is_shared_with_others(kind):
+        return Walk._opaque
+    if is_value(kind):
         return Walk._value
     if str(kind.__module__).startswith("derivant."):
         return Walk._ours if hasattr(kind, "_state") else Walk._opaque

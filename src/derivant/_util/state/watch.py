@@ -4,21 +4,20 @@ Python says when a function is entered. The walk then follows what that code nam
 runs. So all that it can change has been copied in time.
 """
 
+import random
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
-
-import numpy as np
 
 from derivant._util.randomness import Randomness, is_global_generator
 from derivant._util.reachable import reachable
 from derivant._util.source import is_users
 from derivant._util.state import changes
-from derivant._util.state.code import names_in
+from derivant._util.state.copying import CopyingWalk
 from derivant._util.state.reads import (
     CannotKeep,
     Habits,
@@ -26,15 +25,17 @@ from derivant._util.state.reads import (
     SameObject,
     is_trusted,
     is_trusted_module,
+    package_of,
 )
 from derivant._util.state.snapshot import StateSnapshot
-from derivant._util.state.walk import Namespace, Walk, slots_of
+from derivant._util.state.static import StaticWalk, may_call_numpy
+from derivant._util.state.walk import Walk
 
 _DRAW_INSIDE = "draw with the framework, or pass the numbers in as an array"
 _KEEP_OUTSIDE = "return that value and store it outside, or update a PyTorch buffer in place"
-_HOST_PACKAGES = ("numpy", "scipy")
-_SEEDLESS = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets"}
-"""Names by which code makes a generator that may start from the system's entropy."""
+_ENTROPY = {random.SystemRandom.random.__code__, random.SystemRandom.getrandbits.__code__}
+"""A generator of NumPy's that is made without a seed gets one here."""
+_SEED = random.Random.seed.__code__
 
 
 class _Watches(threading.local):
@@ -62,89 +63,11 @@ def report(snapshot: StateSnapshot) -> None:
         watch.adopt(snapshot)
 
 
-class _CopyingWalk(Walk):
-    def __init__(self, habits: Habits, roots: Sequence[Any]) -> None:
-        self.saved: list[tuple[int | str, changes.Saved]] = []
-        """Each with its place, or the name of its variable."""
-        self.generators: list[tuple[int, changes.Saved]] = []
-        self.iterators: list[int] = []
-        self.packages: set[str] = set()
-        """Those that it has reached. Any other runs for the framework's own purposes."""
-        super().__init__(habits, roots, Reads())
-
-    def _met(self, place: int, value: Any) -> None:
-        kind = type(value)
-        if isinstance(value, ModuleType):
-            self.packages.add(value.__name__.partition(".")[0])
-        elif isinstance(value, FunctionType):
-            self.packages.add(_package_of(value.__globals__))
-        else:
-            module = (value if isinstance(value, type) else kind).__module__
-            self.packages.add(str(module).partition(".")[0])
-        if hasattr(kind, "__next__"):
-            self.iterators.append(place)
-        elif is_global_generator(value):
-            return
-        elif generator := changes.saved_generator(value):
-            self.generators.append((place, generator))
-        elif contents := changes.saved_contents(value):
-            self.saved.append((place, contents))
-        self.saved += [(place, changes.saved_slot(value, name)) for name in slots_of(kind)]
-
-    def _met_namespace(self, namespace: Namespace) -> None:
-        derived = frozenset(namespace.taken)
-
-        def matters(name: str) -> bool:
-            is_import = isinstance(namespace.members.get(name), ModuleType)
-            is_pythons = str(name).startswith("__")  # such as `__warningregistry__`
-            return self.wants(namespace, name) and not (name in derived or is_import or is_pythons)
-
-        self.saved.append((namespace.place, changes.saved_attributes(namespace, matters)))
-
-    def _met_variable(self, name: str, holder: dict[str, Any] | CellType) -> None:
-        self.saved.append((name, changes.saved_variable(name, holder)))
-
-
-class _StaticWalk(Walk):
-    """Takes every function of the user's that it meets to run."""
-
-    def __init__(self, habits: Habits, root: Any) -> None:
-        self._functions: list[FunctionType] = []
-        super().__init__(habits, [root], Reads())
-        while self._functions:
-            function = self._functions.pop()
-            codes = [function.__code__]
-            while codes:
-                self.learn(code := codes.pop(), function.__globals__)
-                codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-
-    def _met(self, place: int, value: Any) -> None:
-        if isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
-            self._functions.append(value)
-
-
-def reaches_arrays(habits: Habits, roots: Any) -> bool:
-    """Whether the framework's arrays are among what these may read. Nothing is run."""
-    try:
-        return bool(_StaticWalk(habits, roots).arrays)
-    except CannotKeep:
-        return False
-
-
-def _package_of(scope: dict[str, Any]) -> str:
-    return str(scope.get("__name__")).partition(".")[0]
-
-
 def _is_generated_for_trusted(code: CodeType, scope: dict[str, Any]) -> bool:
     """As the methods of a framework's dataclass are, and the constructor of any named tuple."""
-    package = _package_of(scope)
+    package = package_of(scope)
     is_trusted_class = package.startswith("namedtuple_") or is_trusted_module(package)
     return code.co_filename == "<string>" and is_trusted_class
-
-
-def _is_host_function(value: Any) -> bool:
-    owner = value if isinstance(value, FunctionType | BuiltinFunctionType) else type(value)
-    return callable(value) and str(owner.__module__).startswith(_HOST_PACKAGES)
 
 
 def _is_importing(frame: FrameType | None, base: FrameType | None) -> bool:
@@ -189,7 +112,7 @@ class Watch:
 
     def __init__(self, habits: Habits, roots: Sequence[Any], anchors: Sequence[Any] = ()) -> None:
         self._habits, self._roots, self._anchors = habits, list(roots), list(anchors)
-        self._walk = _CopyingWalk(habits, [*roots, *anchors])
+        self._walk = CopyingWalk(habits, [*roots, *anchors])
         self._pinned: dict[int, Any] = {}
         self._codes: dict[int, CodeType] = {}
         self.ignored: set[int] = set()
@@ -222,20 +145,7 @@ class Watch:
         return id(value) in self._walk.places
 
     def may_call_numpy(self) -> bool:
-        """`np.pi` and `np.float32` are no calls. Nothing tells of a call when it is made."""
-        walk = self._walk
-        used = [pair for code, _ in walk.codes.values() for pair in names_in(code).members]
-        for value, (_, label) in zip(walk.objects, walk.origins, strict=True):
-            if isinstance(value, ModuleType) and value.__name__.startswith(_HOST_PACKAGES):
-                members = [getattr(value, name, value) for owner, name in used if owner == label]
-                if not members or not all(isinstance(x, float | type | None) for x in members):
-                    return True
-            elif isinstance(value, np.ndarray):
-                if "dot" in walk.attributes:
-                    return True
-            elif isinstance(value, np.ufunc) or _is_host_function(value):
-                return True
-        return False
+        return may_call_numpy(self._walk)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -264,10 +174,10 @@ class Watch:
 
         `arguments` are copies of the user's, so a change to them would be lost.
         """
-        randomness, copies = self._randomness(), _CopyingWalk(self._habits, [arguments])
+        randomness, copies = self._randomness(), CopyingWalk(self._habits, [arguments])
         self._stops, self._base = stops, sys._getframe(2)
         try:
-            self._refuse_iterators()
+            self._refuse_irreversible()
             with randomness.replay():
                 try:
                     with listening():
@@ -289,11 +199,15 @@ class Watch:
         code, scope = frame.f_code, frame.f_globals
         if captured := self._habits.captures.get(code):
             self.pin(captured(frame))
+        elif code is _SEED or code in _ENTROPY:
+            is_unseeded = code is not _SEED or frame.f_locals["a"] is None
+            if is_unseeded and not _is_importing(frame, self._base):
+                self.note(CannotKeep("f draws from a generator that has no seed", _DRAW_INSIDE))
         elif is_trusted(code.co_filename) or _is_generated_for_trusted(code, scope):
             self._codes[id(code)] = code
             self.ignored.add(id(code))
         elif (id(code), id(scope)) not in self._walk.codes:
-            counts = is_users(code.co_filename) or _package_of(scope) in self._walk.packages
+            counts = is_users(code.co_filename) or package_of(scope) in self._walk.packages
             if counts and not _is_importing(frame, self._base):
                 self._learn(code, scope)
 
@@ -304,14 +218,14 @@ class Watch:
             self.note(obstacle)
             if self._stops:
                 raise
-        self._refuse_iterators()
+        self._refuse_irreversible()
 
-    def _refuse_iterators(self) -> None:
-        """What is taken from one cannot be put back, so the run ends before it can begin."""
-        if self._walk.iterators:
-            name = self._walk.path(self._walk.iterators[0])
-            why = f"f can take from `{name}`, which is an iterator or a file"
-            self.note(obstacle := CannotKeep(why, "take from it outside, and pass that in"))
+    def _refuse_irreversible(self) -> None:
+        """What is taken from an iterator cannot be put back, so the run ends before that can be."""
+        if self._walk.irreversible:
+            name = self._walk.path(self._walk.irreversible[0])
+            why = f"f can use `{name}`, which is an iterator, a file, a queue or the like"
+            self.note(obstacle := CannotKeep(why, "use it outside f"))
             if self._stops:
                 raise obstacle
 
@@ -320,7 +234,7 @@ class Watch:
             self._pinned[id(value)], self.holds_arrays = value, True
         elif id(value) not in self._pinned:
             self._pinned[id(value)] = value
-            walk = _StaticWalk(self._habits, value)
+            walk = StaticWalk(self._habits, value)
             self._pinned.update({key: walk.objects[place] for key, place in walk.places.items()})
             self.holds_arrays |= bool(walk.arrays)
             for code, scope in walk.codes.values():
@@ -354,8 +268,8 @@ class Watch:
                 self.note(draws(f"f draws from `{walk.path(place)}`"))
         if not self.obstacle and (source := randomness.moved()) and self._may_draw_globally():
             self.note(draws(f"f draws from `{source}`"))
-        for name in sorted(_SEEDLESS & self.names):
-            self.note(draws(f"f draws through `{name}`"))
+        if "urandom" in self.names:
+            self.note(draws("f draws from `urandom`"))
         for where, saved in walk.saved:
             if (suffix := saved.change()) is not None:
                 name = where if isinstance(where, str) else walk.path(where)

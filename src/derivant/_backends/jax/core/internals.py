@@ -375,7 +375,7 @@ def value_readers() -> dict[CodeType, str]:
     from jax._src import array, core
 
     functions = {
-        array.ArrayImpl._value.fget: "self",  # type: ignore[attr-defined]
+        array.ArrayImpl._value.fget: "self",
         core.concrete_or_error: "val",
         core.to_concrete_value: "x",
     }

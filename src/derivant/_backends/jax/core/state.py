@@ -35,7 +35,7 @@ def _concrete_argument(name: str) -> Callable[[FrameType], Any]:
     return read
 
 
-_KEEPERS = {
+_KEEPERS: dict[Any, str] = {
     jax.custom_jvp.__call__: "self",
     jax.custom_vjp.__call__: "self",
     jax.pure_callback: "callback",

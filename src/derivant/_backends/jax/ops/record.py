@@ -123,4 +123,8 @@ def _owned(array: Array) -> Array:
     if internals.is_tracer(array) or not internals.is_eager() or not array.ndim:
         return array
     is_on_host = all(device.platform == "cpu" for device in array.devices())
-    return jax.device_put(array, may_alias=False) if is_on_host else array
+    return (
+        jax.device_put(array, may_alias=False)
+        if is_on_host and array.is_fully_addressable
+        else array
+    )

@@ -35,7 +35,9 @@ def _bits(tensor: Tensor) -> Tensor:
     is_aligned = not (start % _WORD.itemsize or size % _WORD.itemsize)
     dtype = _WORD if is_aligned else torch.uint8
     empty = torch.empty(0, dtype=dtype, device=tensor.device)
-    return empty.set_(tensor.untyped_storage(), start // dtype.itemsize, (size // dtype.itemsize,))
+    return empty.set_(
+        tensor.untyped_storage(), start // dtype.itemsize, (size // dtype.itemsize,), (1,)
+    )
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
@@ -46,7 +48,7 @@ class StalenessCheck:
     """Versions catch most writes. Fused optimisers, `.data`, NumPy and BatchNorm pass them by."""
 
     def __init__(self, tensors: Sequence[Tensor], exposed: Sequence[Tensor], call: str) -> None:
-        """`exposed` are those that the derivative reads and others can write to. They are copied."""
+        """`exposed` are copied: the derivative reads them, and others can write to them."""
         distinct = {id(tensor): tensor for tensor in tensors}.values()
         self._stamps = [(tensor, _stamp(tensor)) for tensor in distinct]
         if any(map(_is_freed, distinct)):

@@ -22,6 +22,7 @@ class _TorchCore:
         internals.global_hooks,
         internals.derived_attributes,
         internals.scripted_attributes,
+        internals.is_machinery,
     )
     arrays = staticmethod(arrays_for)
     spec = staticmethod(spec_of)

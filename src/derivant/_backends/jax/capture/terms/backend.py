@@ -23,7 +23,7 @@ from derivant._backends.staging import (
     Guard,
     Orders,
     StagingBackend,
-    Trial,
+    TraceOptions,
     UntraceableError,
     unguarded,
 )
@@ -134,14 +134,16 @@ class _JaxStaging:
     def size_study(self) -> None:
         return None
 
-    def trace(self, function: Flat, arrays: Sequence[Array], call: str, trial: Trial) -> Expression:
+    def trace(
+        self, function: Flat, arrays: Sequence[Array], call: str, options: TraceOptions
+    ) -> Expression:
         selftest.JAXPRS.require(call)
         try:
             closed = jax.make_jaxpr(lambda *xs: list(function(*xs)))(*arrays)
         except NEEDS_VALUES as error:
             raise UntraceableError.because(call, "Python reads a value", raised_at(error)) from None
-        expression = lift(closed, smooth=trial.smooth)
-        if (watch := trial.watch) is not None:
+        expression = lift(closed, smooth=options.smooth)
+        if (watch := options.watch) is not None:
             pin_frozen_arrays(watch, closed)
             hidden = [x.attr for x in expression.constants if not watch.has_reached(x.attr)]
             watch.holds_tracers |= any(map(internals.is_tracer, hidden))

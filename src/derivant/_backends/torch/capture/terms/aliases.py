@@ -95,7 +95,7 @@ def _assign_in_place(base: Tensor, index: Sequence[Any], values: Tensor) -> Tens
     return base
 
 
-IN_PLACE = {_scatter: _scatter_in_place, _assign: _assign_in_place}
+IN_PLACE: dict[Any, Any] = {_scatter: _scatter_in_place, _assign: _assign_in_place}
 """For a write into the result of another, which nothing else reads."""
 
 

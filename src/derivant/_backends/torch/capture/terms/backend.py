@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derivant._backends.staging import Flat, StagingBackend, Trial
+from derivant._backends.staging import Flat, StagingBackend, TraceOptions
 from derivant._backends.torch.capture.terms import trials
 from derivant._backends.torch.capture.terms.function_mode import TracedFunctions
 from derivant._backends.torch.capture.terms.listing import listing_of
@@ -103,30 +103,30 @@ class _TorchStaging:
         return tracing.enclosing() is not None
 
     def trace(
-        self, function: Flat, arrays: Sequence[Tensor], call: str, trial: Trial
+        self, function: Flat, arrays: Sequence[Tensor], call: str, options: TraceOptions
     ) -> Expression:
-        sandbox = Sandbox(call, trial.reached.items(), restores_modules=not trial.keeps_effects)
-        modes: Any = self.modes(arrays) if trial.mirrors_modes else None
+        sandbox = Sandbox(call, options.reached.items(), restores_modules=not options.keeps_effects)
+        modes: Any = self.modes(arrays) if options.mirrors_modes else None
         enabled, is_inference, tracked = modes or (True, False, [True] * len(arrays))
-        if is_inference and trial.watch and "is_inference_mode_enabled" in trial.watch.names:
+        if is_inference and options.watch and "is_inference_mode_enabled" in options.watch.names:
             raise CannotKeep("f asks whether it runs in inference mode", "use torch.no_grad")
         with internals.at_top_level(), sandbox.entered(), _uncached_casts():
             copies = [trials.example_of(x, tracked=t) for x, t in zip(arrays, tracked, strict=True)]
-            tracer = Tracer(call, sandbox, copies, main_device(arrays), trial)
+            tracer = Tracer(call, sandbox, copies, main_device(arrays), options)
             with (
                 torch.set_grad_enabled(enabled),
-                tracer.installed(TracedFunctions(tracer, trial.sizes)),
-                tracing.enclosed_by(OwnCalls(tracer, trial.caution)),
-                Elementary(blind=True) if trial.smooth else nullcontext(),
-                trials.outside_transforms(trial, sandbox),
+                tracer.installed(TracedFunctions(tracer, options.sizes)),
+                tracing.enclosed_by(OwnCalls(tracer, options.caution)),
+                Elementary(blind=True) if options.smooth else nullcontext(),
+                trials.outside_transforms(options, sandbox),
             ):
                 results = function(*copies)
-            outputs = [tracer.read(trial.held_for(y)) for y in results]
+            outputs = [tracer.read(options.held_for(y)) for y in results]
             tracer.require_sound([*tracer.effects, *outputs])
             dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
             expression = Expression(tracer.inputs, outputs, tracer.effects, dead)
-            if trial.watch is not None:
-                trials.audit(trial.watch, expression, tracer.aliases, trial)
+            if options.watch is not None:
+                trials.audit(options.watch, expression, tracer.aliases, options)
         return expression
 
     def untraced(self, *_: Any) -> Any:

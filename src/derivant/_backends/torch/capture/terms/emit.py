@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from derivant._backends.staging import Flat
 from derivant._backends.torch.capture.terms import kernels
-from derivant._backends.torch.capture.terms.listing import Instruction, Listing, Register
+from derivant._backends.torch.capture.terms.listing import ListedCall, Listing, Register
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped
 
@@ -42,8 +42,8 @@ class _Emitter:
         self.nodes += map(self._bind, listing.constants)
         self._numbers: dict[int, Tensor] = {}
         """Numbers and views of them, by register. They are made once, unless a compiler does."""
-        for instruction in listing.instructions:
-            self.nodes.append(self._number(instruction) or self._call(instruction))
+        for call in listing.calls:
+            self.nodes.append(self._number(call) or self._call(call))
         self.graph.erase_node(self._start)
 
     def _bind(self, value: Any) -> fx.Node:
@@ -51,8 +51,8 @@ class _Emitter:
         with self.graph.inserting_before(self._start):
             return self.graph.placeholder(f"c{len(self.bound)}")
 
-    def _number(self, instruction: Instruction) -> fx.Node | None:
-        function, args, *_ = instruction
+    def _number(self, call: ListedCall) -> fx.Node | None:
+        function, args, *_ = call
         if self._for_compiler or not args or _has_registers(args[1:]):
             return None
         first = args[0]
@@ -81,8 +81,8 @@ class _Emitter:
             return self.graph.call_function(_named(partial(_filled, value)), tuple(operands))
         return self._bind(value)
 
-    def _call(self, instruction: Instruction) -> fx.Node:
-        function, args, kwargs, compiles = instruction
+    def _call(self, call: ListedCall) -> fx.Node:
+        function, args, kwargs, compiles = call
         given = tuple(map(self._argument, args)), {k: self._argument(x) for k, x in kwargs.items()}
         if isinstance(function, str):
             return self.graph.call_method(function, *given)

@@ -1,4 +1,4 @@
-"""How a `NativeOp` of PyTorch is run: a function, with holes for its tensors among its arguments."""
+"""How a `NativeOp` of PyTorch is run: a function, and its arguments with holes for tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class Arrangement(NamedTuple):
         return Arrangement(axes if is_dense else None, traced.is_complex())
 
 
-class Kernel(NamedTuple):
+class Invocation(NamedTuple):
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -54,11 +54,11 @@ class Kernel(NamedTuple):
     """Whether `torch.compile` may look inside."""
 
     @staticmethod
-    def of(function: Callable[..., Any], given: Any, **options: Any) -> "Kernel":
+    def of(function: Callable[..., Any], given: Any, **options: Any) -> "Invocation":
         """`given` is the arguments and keywords, with terms in the places of tensors."""
         holes = iter(map(Hole, range(len(terms_within(given)))))
         args, kwargs = mapped(lambda x: next(holes) if isinstance(x, Term) else x, given)
-        return Kernel(function, args, kwargs, **options)
+        return Invocation(function, args, kwargs, **options)
 
 
 def terms_within(value: Any) -> list[Term]:
@@ -84,7 +84,7 @@ def applied(
     name: str, function: Callable[..., Tensor], args: Sequence[Any], spec: Any, **traits: Any
 ) -> Term:
     """The one result of a function of ours, on arguments among which are terms."""
-    kernel = Kernel.of(function, (args, {}), compiles=traits.pop("compiles", True))
+    kernel = Invocation.of(function, (args, {}), compiles=traits.pop("compiles", True))
     native = NativeOp(name, (function, frozen(args)), kernel, [spec], **traits)
     return called(native, terms_within(args))[1][0]
 
@@ -104,7 +104,7 @@ def replication(wrapper: Any) -> Term:
 
 
 def is_deferred(term: Term) -> bool:
-    return term.op == "call" and not isinstance(term.attr.run, Kernel)
+    return term.op == "call" and not isinstance(term.attr.run, Invocation)
 
 
 def scalar(value: complex, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.capture.terms.kernels import Arrangement, Kernel, applied, frozen
+from derivant._backends.torch.capture.terms.kernels import Arrangement, Invocation, applied, frozen
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
 from derivant._backends.torch.core.tensors import is_floating, spec_of
@@ -51,9 +51,11 @@ def native(
         facts, linear, index = call.facts, linear_arguments(call), _subscript(call)
     arrangements = () if facts.any_strides else list(map(Arrangement.of, operands))
     if is_aten and name in _SAVES_IF_TRACKED:
-        kernel = Kernel.of(_as_if_tracked, ((function, *given), {}), single=False, compiles=False)
+        kernel = Invocation.of(
+            _as_if_tracked, ((function, *given), {}), single=False, compiles=False
+        )
     else:
-        kernel = Kernel.of(function, given, single=is_aten and internals.gives_one(function))
+        kernel = Invocation.of(function, given, single=is_aten and internals.gives_one(function))
     return NativeOp(
         name,
         (function, frozen(given)),
@@ -78,7 +80,7 @@ def overwriting(
 ) -> NativeOp:
     """Terms are never overwritten, so it is run on copies. They are its first results."""
     fresh = [i for i, y in enumerate(returned) if not any(y is x for x in written)]
-    kernel = Kernel.of(
+    kernel = Invocation.of(
         func,
         given,
         arrangements=list(map(Arrangement.of, operands)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.aliases import IN_PLACE
-from derivant._backends.torch.capture.terms.kernels import Arrangement, Kernel
+from derivant._backends.torch.capture.terms.kernels import Arrangement, Invocation
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
 from derivant._backends.torch.ops.operation import Hole
@@ -26,12 +26,12 @@ _SHARING = (*_MOVES, "stop", "label", "pick")
 
 @dataclass(frozen=True, slots=True)
 class Register:
-    """A value: first come the inputs, then the constants, then each instruction's result."""
+    """A value: first come the inputs, then the constants, then each call's result."""
 
     number: int
 
 
-class Instruction(NamedTuple):
+class ListedCall(NamedTuple):
     function: Callable[..., Any] | str
     """A string names a method of the first argument."""
     args: Sequence[Any]
@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
 class Listing(NamedTuple):
     input_count: int
     constants: Sequence[Tensor]
-    instructions: Sequence[Instruction]
+    calls: Sequence[ListedCall]
     results: Sequence[Register]
     assumptions: Sequence[tuple[Register, bool]]
     """Tests, each with the outcome for which the results are right."""
@@ -66,7 +66,7 @@ def listing_of(expression: Expression, device: torch.device, *, separate: bool) 
     return Listing(
         len(expression.inputs),
         [term.attr for term in lister.constants],
-        lister.instructions,
+        lister.calls,
         results,
         [(registers[x.args[0]], x.attr.run) for x in _effects(expression, kernels.ASSUME)],
         [
@@ -82,7 +82,7 @@ def _effects(expression: Expression, name: str) -> list[Term]:
     return [x for x in expression.effects if kernels.is_deferred(x) and x.attr.name == name]
 
 
-def draws(expression: Expression) -> list[Kernel]:
+def draws(expression: Expression) -> list[Invocation]:
     """The calls that may draw random numbers."""
     calls = (term.attr for term in expression.effects if not kernels.is_deferred(term))
     return [
@@ -109,7 +109,7 @@ class _Lister:
         leaves = [*expression.inputs, *self.constants]
         self.given = {term: Register(i) for i, term in enumerate(leaves)}
         self.registers = dict(self.given)
-        self.instructions: list[Instruction] = []
+        self.calls: list[ListedCall] = []
         self._results: dict[Term, Sequence[Register] | Register] = {}
         """Of each call: its results, or one register that lists them."""
         # A backward pass needs the values that these had before they were stored to.
@@ -123,11 +123,11 @@ class _Lister:
                 self.registers[term] = self._operation(term)
 
     def add(self, function: Callable[..., Any] | str, *args: Any) -> Register:
-        return self._append(Instruction(function, args, {}))
+        return self._append(ListedCall(function, args, {}))
 
-    def _append(self, instruction: Instruction) -> Register:
-        self.instructions.append(instruction)
-        return Register(len(self.given) + len(self.instructions) - 1)
+    def _append(self, call: ListedCall) -> Register:
+        self.calls.append(call)
+        return Register(len(self.given) + len(self.calls) - 1)
 
     def _operation(self, term: Term) -> Register:
         op, dtype = term.op, getattr(torch, term.spec.dtype)
@@ -159,7 +159,7 @@ class _Lister:
         return self.add(getattr(torch, name, None) or getattr(torch.ops.aten, name).default, *args)
 
     def _call(self, term: Term) -> Sequence[Register] | Register:
-        kernel: Kernel = term.attr.run
+        kernel: Invocation = term.attr.run
         operands = [self.registers[x] for x in term.args]
         for i, arrangement in enumerate(kernel.arrangements):
             operands[i] = self._arranged(operands[i], arrangement)
@@ -170,7 +170,7 @@ class _Lister:
             (kernel.args, kernel.kwargs),
         )
         function = IN_PLACE[kernel.function] if self._continues(term) else kernel.function
-        result = self._append(Instruction(function, args, kwargs, kernel.compiles))
+        result = self._append(ListedCall(function, args, kwargs, kernel.compiles))
         if kernel.written:
             listed = self.add(tensors_within, result) if kernel.fresh else None
             others = [self.add(getitem, listed, i) for i in kernel.fresh]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.staging import Flat
-from derivant._backends.torch.capture.terms.kernels import Kernel
+from derivant._backends.torch.capture.terms.kernels import Invocation
 from derivant._backends.torch.capture.terms.listing import listing_of
 from derivant._backends.torch.capture.terms.running import program
 from derivant._backends.torch.core import chunk_loops
@@ -46,8 +47,8 @@ def loop_terms(
     for sizes, body in bodies.items():
         closed = body.with_inputs([[term] for term in outside], [x.spec for x in outside])
         programs[sizes] = program(listing_of(closed, device, separate=False))
-    given = (list(totals), [*operands, *outside]), {}
-    kernel = Kernel.of(
+    given: Any = (list(totals), [*operands, *outside]), {}
+    kernel = Invocation.of(
         TracedLoop(loop, programs, len(outside)), given, single=False, compiles=False
     )
     native = NativeOp("chunk loop", object(), kernel, [x.spec for x in totals], forward=False)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from derivant._backends.staging import Flat, Guard, Orders, Trial, unguarded
+from derivant._backends.staging import Flat, Guard, Orders, TraceOptions, unguarded
 from derivant._backends.torch.capture.linearize import Run
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusing
@@ -28,7 +28,7 @@ def guard(
     like: Sequence[Tensor],
     orders: Orders,
     call: str,
-    trial: Trial,
+    options: TraceOptions,
 ) -> Guard:
     variables = sorted({position for position, order in orders if order})
     may_lose = any(x.op == "stop" or (x.op == "call" and x.attr.custom) for x in traced.terms)
@@ -36,7 +36,7 @@ def guard(
         return unguarded
     with internals.at_top_level():
         copies = [example_of(x, tracked=True) for x in like]
-        refusals = _refusals(function, copies, variables, call, trial)
+        refusals = _refusals(function, copies, variables, call, options)
     if not refusals:
         return unguarded
 
@@ -65,14 +65,14 @@ def _refusals(
     arrays: Sequence[Tensor],
     variables: Sequence[int],
     call: str,
-    trial: Trial,
+    options: TraceOptions,
 ) -> list[Refusal]:
     """Where the gradient in the `variables` lacks a derivative. Raises if it is wrong itself."""
-    sandbox = Sandbox(call, trial.reached.items())
+    sandbox = Sandbox(call, options.reached.items())
 
     def of_variables(values: Sequence[Tensor]) -> tuple[Sequence[Tensor], None]:
         given = dict(zip(variables, values, strict=True))
-        with Elementary(), outside_transforms(trial, sandbox):
+        with Elementary(), outside_transforms(options, sandbox):
             return function(*(given.get(i, x) for i, x in enumerate(arrays))), None
 
     with sandbox.entered(), sandbox.undoing_writes():

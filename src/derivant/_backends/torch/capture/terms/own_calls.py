@@ -75,13 +75,13 @@ class OwnCalls:
     def loop(
         self, loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor]
     ) -> list[Tensor]:
-        given, bodies = self._read((totals, operands)), dict[Sizes, Expression]()
+        (before, given), bodies = self._read((totals, operands)), dict[Sizes, Expression]()
         for starts, sizes in loop.chunks():
             if sizes not in bodies:
                 bodies[sizes] = self._body(loop, operands, starts, sizes)
         with self.paused():
             results = chunk_loops.chunk_loop(loop, operands, totals, None, None)
-        terms = loop_terms(loop, bodies, *given, self._tracer.device)
+        terms = loop_terms(loop, bodies, before, given, self._tracer.device)
         with _outside_modes():
             for total, term in zip(results, terms, strict=True):
                 self._tracer.aliases.write(self._tracer.aliases.find(total), term)

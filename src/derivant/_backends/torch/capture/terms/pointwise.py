@@ -13,7 +13,7 @@ from derivant._backends.staging import (
     Flat,
     SizeStudy,
     StagingBackend,
-    Trial,
+    TraceOptions,
     compiled_later,
 )
 from derivant._backends.torch.capture.terms import kernels
@@ -108,8 +108,8 @@ class _Mapped:
         def batched(*points: Tensor) -> list[Tensor]:
             return self._mapped(vmap, *points, *others)
 
-        trial = Trial(sizes=observer)
-        expression = self._staging.trace(batched, arrays[: self._count], self._call, trial)
+        options = TraceOptions(sizes=observer)
+        expression = self._staging.trace(batched, arrays[: self._count], self._call, options)
         return expression.with_arrays(others, list(map(spec_of, others)))
 
     def _looping(self, reason: str) -> Flat:

@@ -1,4 +1,4 @@
-"""A module under DistributedDataParallel in a trace: its own operations, and the wrapper's duties."""
+"""DistributedDataParallel in a trace: its module is traced, and its duties are done round that."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -23,7 +23,7 @@ def is_distributed(module: Module) -> bool:
 
 
 def wrapped_module(wrapper: Module, args: Any, kwargs: Any, *, is_first: bool) -> Module:
-    """What to trace in its place. Raises if the wrapper does more than can be done round a trace."""
+    """What to trace in its place. Raises if its duties cannot be done round a trace."""
     if type(wrapper) is DistributedDataParallel and is_first and torch.is_grad_enabled():
         home = next(wrapper.parameters()).device
         is_placed = all(x.device == home for x in tensors_within((args, kwargs)))

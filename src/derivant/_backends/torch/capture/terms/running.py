@@ -109,7 +109,7 @@ class _Tested:
 
 @contextmanager
 def _same_draws(states: Sequence[tuple[Any, Tensor]]) -> Iterator[None]:
-    """The default generators have moved on, as one call should move them. This draws from copies."""
+    """The default generators have moved as one call should move them, so this uses copies."""
     if not states:
         yield
         return

@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from derivant._backends.explain import recorded_by
-from derivant._backends.staging import Trial, UntraceableError
+from derivant._backends.staging import TraceOptions, UntraceableError
 from derivant._backends.torch.capture.terms import kernels, lift, replicas
 from derivant._backends.torch.capture.terms.aliases import Aliases, Held, straight_through
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
@@ -51,10 +51,10 @@ class Tracer:
         sandbox: Sandbox,
         arrays: Sequence[Tensor],
         device: torch.device,
-        trial: Trial,
+        options: TraceOptions,
     ) -> None:
-        sizes: SizeObserver | None = trial.sizes
-        self._is_whole = not trial.smooth
+        sizes: SizeObserver | None = options.sizes
+        self._is_whole = not options.smooth
         """Whether its program is run once for a call, as a derivative's need not be."""
         self._call, self.device, self.sizes = call, device, sizes
         self.aliases = Aliases()
@@ -124,7 +124,7 @@ class Tracer:
         name = type(module).__name__
         if replicas.is_distributed(module):
             return partial(self._call_wrapped, module)
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             raise CannotKeep(f"{name} has no parameters yet", "run it once first", may_pass=True)
         if internals.has_backward_hooks(module):
             self.refuse(f"{name} has a backward hook", NO_HOOKS)

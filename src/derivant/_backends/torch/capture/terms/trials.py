@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from derivant._backends.staging import Trial
+from derivant._backends.staging import TraceOptions
 from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.aliases import Aliases
 from derivant._backends.torch.capture.terms.listing import draws
@@ -37,27 +37,27 @@ def example_of(tensor: Tensor, *, tracked: bool) -> Tensor:
 
 
 @contextmanager
-def outside_transforms(trial: Trial, sandbox: Sandbox) -> Iterator[None]:
+def outside_transforms(options: TraceOptions, sandbox: Sandbox) -> Iterator[None]:
     """`functional_call` puts a transform's tensors into a module. A trace needs plain ones."""
 
     def choose(tensor: Tensor) -> Tensor:
         # A transform inside `f` has tensors of its own, which are no part of its state.
-        is_state = is_reached(tensor) or (trial.keeps_effects and not internals.in_functorch())
+        is_state = is_reached(tensor) or (options.keeps_effects and not internals.in_functorch())
         if not is_state or not is_in_transform(tensor):
             return tensor
-        if id(tensor) not in trial.stand_ins:
+        if id(tensor) not in options.stand_ins:
             with internals.at_top_level():
-                trial.stand_ins[id(tensor)] = tensor, example_of(tensor, tracked=True)
-        return trial.held_for(tensor)
+                options.stand_ins[id(tensor)] = tensor, example_of(tensor, tracked=True)
+        return options.held_for(tensor)
 
-    if not trial.in_transform:
+    if not options.in_transform:
         yield
         return
     with StandIns(sandbox, choose).installed():
         yield
 
 
-def audit(watch: Watch, expression: Expression, aliases: Aliases, trial: Trial) -> None:
+def audit(watch: Watch, expression: Expression, aliases: Aliases, options: TraceOptions) -> None:
     """Raises `CannotKeep` for what the trace would repeat wrongly."""
     is_seeded = not _SEEDING.isdisjoint(watch.names) or watch.has_run(torch.set_rng_state)
     if is_seeded and draws(expression):
@@ -71,7 +71,7 @@ def audit(watch: Watch, expression: Expression, aliases: Aliases, trial: Trial) 
     if any(sharing[address(x.args[0].attr)] > 1 for x in stores):
         raise CannotKeep("f writes to a tensor that shares its memory with another", "clone one")
     used = {id(term.attr) for term in expression.constants}
-    used -= {id(stand_in) for _, stand_in in trial.stand_ins.values()}
+    used -= {id(stand_in) for _, stand_in in options.stand_ins.values()}
     watch.holds_arrays |= any(
         key in used and not watch.has_reached(x) for key, x in outside.items()
     )

@@ -224,6 +224,11 @@ def scripted_attributes(value: Any) -> list[str]:
     return [] if kind is None else list(kind.get_attributes())
 
 
+def is_machinery(value: Any) -> bool:
+    is_inner = str(type(value).__module__).startswith(("torch._dynamo", "torch._ops"))
+    return is_inner and not isinstance(value, torch.nn.Module)
+
+
 def is_tree(value: Any) -> bool:
     return type(value) in _pytree.SUPPORTED_NODES
 

@@ -245,7 +245,7 @@ def private_draws() -> Iterator[None]:
 
 
 def _generator(source: Any) -> Any:
-    """The generator itself, or the one in use here for a device. `None` for an accelerator's own."""
+    """The generator itself, or the one in use for a device. `None` for an accelerator's own."""
     if not isinstance(source, torch.device):
         if not is_default(source):
             return source

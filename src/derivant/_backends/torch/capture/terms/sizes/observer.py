@@ -159,7 +159,7 @@ def _length(observer: SizeObserver, thread: int, value: Any) -> Any:
 
 
 def _calling_frame() -> tuple[FrameType, Any]:
-    """The nearest frame that is not Derivant's, and the function that it called, if a mode heard."""
+    """The nearest frame that is not Derivant's, and what it called, if a mode heard that."""
     frame: Any = sys._getframe(1)
     heard = None
     while in_package(frame.f_code.co_filename, "derivant") or frame.f_code in _ON_THE_WAY:

@@ -13,7 +13,7 @@ from torch import Tensor
 from derivant._backends.staging import Flat
 from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.listing import (
-    Instruction,
+    ListedCall,
     Listing,
     Register,
     listing_of,
@@ -115,7 +115,7 @@ def _has_unit_change(dims: Dims, samples: Sequence[_SizeSample]) -> bool:
 
 def _is_alike(sample: _SizeSample, latest: _SizeSample) -> bool:
     def outline(s: _SizeSample) -> Any:
-        functions = [instruction.function for instruction in s.listing.instructions]
+        functions = [call.function for call in s.listing.calls]
         return s.identity, functions, [call.func for call in s.observer.calls]
 
     return outline(sample) == outline(latest) and _passes(latest.observer, sample.observer.dims)
@@ -138,10 +138,10 @@ class _SizeFit:
         listings = [sample.listing for sample in samples]
         if not self._samples.suffice or not all(map(self._has_same_frame, listings)):
             raise _NoFit
-        self._varying: dict[Hashable, _Varying] = {}
-        self._instructions = [
-            self._fitted_instruction(versions)
-            for versions in zip(*(listing.instructions for listing in listings), strict=True)
+        self._varying: dict[Any, _Varying] = {}
+        self._listed = [
+            self._fitted_call(versions)
+            for versions in zip(*(listing.calls for listing in listings), strict=True)
         ]
         self._calls = []
         for versions in zip(*(sample.observer.calls for sample in samples), strict=True):
@@ -166,7 +166,7 @@ class _SizeFit:
         """The listing shows only the values at the samples, which other formulas give too."""
         return self._fitted([formula(dims) for dims in self._samples.rows], _EXACT)
 
-    def _fitted_instruction(self, versions: Sequence[Instruction]) -> Instruction:
+    def _fitted_call(self, versions: Sequence[ListedCall]) -> ListedCall:
         function, args, *_ = versions[-1]
         is_rounded = function is kernels.scalar and args[1] != torch.float64
         given = [(version.args, version.kwargs) for version in versions]
@@ -212,14 +212,14 @@ class _SizeFit:
         old = self._latest
         leaves = old.input_count + len(old.constants)
         start = [
-            Instruction("size", (Register(axes[a][0]), axes[a][1]), {}) for a in self._samples.axes
+            ListedCall("size", (Register(axes[a][0]), axes[a][1]), {}) for a in self._samples.axes
         ]
         sizes = [Register(leaves + i) for i in range(len(start))]
         numbers = {}
         for varying in self._varying.values():
             numbers[varying] = Register(leaves + len(start))
             start.append(
-                Instruction(partial(_evaluate, varying.laws[0], self._samples.axes), sizes, {})
+                ListedCall(partial(_evaluate, varying.laws[0], self._samples.axes), sizes, {})
             )
 
         def moved(value: Any) -> Any:
@@ -231,13 +231,13 @@ class _SizeFit:
             step._replace(
                 args=_substituted(step.args, moved), kwargs=_substituted(step.kwargs, moved)
             )
-            for step in self._instructions
+            for step in self._listed
         ]
         results, assumptions, stores = _substituted(
             (old.results, old.assumptions, old.stores), moved
         )
         return old._replace(
-            instructions=[*start, *rest], results=results, assumptions=assumptions, stores=stores
+            calls=[*start, *rest], results=results, assumptions=assumptions, stores=stores
         )
 
     def holds(self, dims: Dims) -> bool:

@@ -1,0 +1,60 @@
+"""A walk that copies all that it meets, so that a run can be compared and undone."""
+
+from collections.abc import Sequence
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from derivant._util.randomness import is_global_generator
+from derivant._util.state import changes
+from derivant._util.state.reads import Habits, Reads, is_trusted_module, package_of
+from derivant._util.state.values import is_shared_with_others, slots_of
+from derivant._util.state.walk import Namespace, Walk
+
+
+class CopyingWalk(Walk):
+    def __init__(self, habits: Habits, roots: Sequence[Any]) -> None:
+        self.saved: list[tuple[int | str, changes.Saved]] = []
+        """Each with its place, or the name of its variable."""
+        self.generators: list[tuple[int, changes.Saved]] = []
+        self.irreversible: list[int] = []
+        """The places of iterators, files, queues and the like."""
+        self.packages: set[str] = set()
+        """Those that it has reached. Any other runs for the framework's own purposes."""
+        super().__init__(habits, roots, Reads())
+
+    def _met(self, place: int, value: Any) -> None:
+        kind: Any = type(value)
+        if isinstance(value, ModuleType):
+            self.packages.add(value.__name__.partition(".")[0])
+        elif isinstance(value, FunctionType):
+            self.packages.add(package_of(value.__globals__))
+        else:
+            module = (value if isinstance(value, type) else kind).__module__
+            self.packages.add(str(module).partition(".")[0])
+        if hasattr(kind, "__next__") or is_shared_with_others(kind):
+            self.irreversible.append(place)
+        elif is_global_generator(value):
+            return
+        elif generator := changes.saved_generator(value):
+            self.generators.append((place, generator))
+        elif contents := changes.saved_contents(value):
+            self.saved.append((place, contents))
+        self.saved += [(place, changes.saved_slot(value, name)) for name in slots_of(kind)]
+
+    def _met_namespace(self, namespace: Namespace) -> None:
+        derived = frozenset(namespace.taken)
+        # These are caches: Python's own, or a framework's in one of its objects.
+        is_frameworks = not isinstance(
+            namespace.owner, type | ModuleType | FunctionType | SimpleNamespace
+        ) and is_trusted_module(str(type(namespace.owner).__module__))
+        private = "_" if is_frameworks else "__"
+
+        def matters(name: str) -> bool:
+            is_import = isinstance(namespace.members.get(name), ModuleType)
+            is_private = str(name).startswith(private)
+            return self.wants(namespace, name) and not (name in derived or is_import or is_private)
+
+        self.saved.append((namespace.place, changes.saved_attributes(namespace, matters)))
+
+    def _met_variable(self, name: str, holder: dict[str, Any] | CellType) -> None:
+        self.saved.append((name, changes.saved_variable(name, holder)))
