@@ -108,7 +108,7 @@ class _Contest:
             share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
             room = max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
             chunkings = [job.fit(share * room, share) for job in jobs]
-            self.recipes.append(Recipe(structure, task, candidate, chunkings))
+            self.recipes.append(Recipe(structure, task, candidate, chunkings, share * room))
 
     def choice(self) -> Choice:
         budget, launch = self.budget, speeds(self.structure.xp.device).launch

@@ -15,6 +15,8 @@ from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.precision import full_precision
 from derivant._util.errors import BadStateError
 
+_MOST_UNROLLED = 4
+
 
 def _window(tensor: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Tensor:
     for axis, start, size in cuts:
@@ -98,7 +100,9 @@ def chunk_loop(
     device_group: ProcessGroup | None,
 ) -> list[Tensor]:
     trace = tracing.enclosing()
-    if internals.in_functorch() or (trace is not None and chunk_loop.trips == 1):
+    # Unrolled, a short loop is not computed again in the backward pass, and a compiler sees it.
+    is_short = chunk_loop.trips <= (_MOST_UNROLLED if chunk_loop.fits_whole else 1)
+    if internals.in_functorch() or (trace is not None and is_short):
         return _unrolled(chunk_loop, operands, totals)
     if trace is not None:
         return trace.loop(chunk_loop, operands, totals)

@@ -121,6 +121,8 @@ def common(func: Any, given: Any, spec: Spec) -> Term | None:
     number = call[facts.fill] if isinstance(facts.fill, str) else facts.fill
     if isinstance(number, int | float | complex):
         return filled(_rounded(number, spec.dtype), spec)
+    if call.op.name == "select" and call["self"].size == spec.size > 0:
+        return Term("reshape", args[:1], spec)  # whose backward pass fills no zeros
     match facts.common:
         case "empty":
             return filled(0, spec)

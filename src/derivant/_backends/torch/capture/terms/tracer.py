@@ -329,11 +329,26 @@ class Tracer:
         if stopper is not None and all(map(aliases.knows, outputs)):
             self._views(func, given, tensors, outputs, helds[0], stopper)
             return result
+        if name == "index" and self._takes_all(*args):
+            aliases.define(result, self._checked(given[0][0]))
+            return result
         draws = schema.draws(schema.bound(args, kwargs))
         terms = self._terms(func, name, given, tensors, outputs, effect=draws or not outputs)
         for tensor, term in zip(outputs, terms, strict=True):
             aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
         return result
+
+    def _takes_all(self, table: Tensor, indices: Sequence[Tensor | None]) -> bool:
+        """Whether it always picks a whole axis in order, as the rows of an identity matrix do."""
+        *whole, index = indices
+        if index is None or any(x is not None for x in whole) or index.dtype != torch.long:
+            return False
+        size = table.shape[len(whole)]
+        return (
+            index.shape == (size,)
+            and self.is_fixed([index])
+            and torch.equal(index, torch.arange(size, device=index.device))
+        )
 
     def _checked(self, term: Term) -> Term:
         if self._inside is not None and self._trouble is not None:
