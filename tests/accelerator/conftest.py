@@ -1,6 +1,16 @@
-import cuda_kernels  # noqa: F401  (it registers the device and its kernels)
+import cuda_kernels  # which registers the device and its kernels
 import pytest
+import stand_in
 import torch
+
+from derivant._util.state import watch
+
+
+@pytest.fixture(autouse=True)
+def _kernels_are_not_watched(monkeypatch):
+    """A real device's kernels are not Python, so they are no part of a function's state."""
+    kernels, is_trusted = (cuda_kernels.__file__, stand_in.__file__), watch.is_trusted
+    monkeypatch.setattr(watch, "is_trusted", lambda file: file in kernels or is_trusted(file))
 
 
 @pytest.fixture

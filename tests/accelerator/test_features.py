@@ -13,7 +13,7 @@ from torch_catalogue import NO_SECOND_DERIVATIVE, UNTRACEABLE
 
 import derivant as dv
 
-pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+pytestmark = pytest.mark.filterwarnings("ignore:derivant", "error:derivant.*the plain way")
 
 
 def loss(model):
@@ -48,6 +48,10 @@ def derivative(model, x):
     return dv.derivative(lambda t: loss(model)(t * x), 2)(x.new_ones(()))
 
 
+def traced_penalty(model, x):
+    return trained(model, dv.simplify(lambda x: dv.jacobian(model, x, batched=True).squared_norm())(x))
+
+
 FEATURES = {
     "operator": operator,
     "penalty": lambda m, x: trained(m, dv.jacobian(m, x, batched=True).squared_norm()),
@@ -56,6 +60,7 @@ FEATURES = {
     "check": checked,
     "pictures": pictured,
     "simplify": lambda m, x: trained(m, dv.simplify(m)(x)),
+    "traced penalty": traced_penalty,
     "derivative": derivative,
     "map": lambda m, x: dv.ragged.map(m, [x, -x]),
 }
@@ -63,6 +68,7 @@ FEATURES = {
 
 REFUSED = dict.fromkeys(["penalty", "laplacian", "hessian"], NO_SECOND_DERIVATIVE)
 REFUSED |= {"simplify": UNTRACEABLE, "derivative": UNTRACEABLE | NO_SECOND_DERIVATIVE}
+REFUSED["traced penalty"] = REFUSED["derivative"]
 """As they are on the CPU."""
 
 

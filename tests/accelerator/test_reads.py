@@ -12,7 +12,7 @@ from torch_catalogue import NO_SECOND_DERIVATIVE, NONLINEAR
 
 import derivant as dv
 
-pytestmark = pytest.mark.filterwarnings("ignore:derivant")
+pytestmark = pytest.mark.filterwarnings("ignore:derivant", "error:derivant.*the plain way")
 
 READ_BY_THEMSELVES = {"item and branch", "numpy and tolist", "numpy backward", "branching hook"}
 READ_BY_THEMSELVES |= {"boolean mask", "det and slogdet", "solve"}
@@ -63,6 +63,8 @@ def test_a_whole_training_step_reads_one(memory):
         lambda: dv.laplacian(f, x, batched=True, memory=memory).laplacian,
     ]
     assert all(warm_reads(lambda p=p: p().sum().backward()) <= 1 for p in penalties)
+    traced = dv.simplify(lambda: [penalty() for penalty in penalties])
+    assert warm_reads(lambda: sum(traced()).sum().backward()) <= 1
     simplified, slope = dv.simplify(model), dv.derivative(torch.tanh, 3)
     assert warm_reads(lambda: slope(simplified(x)).sum().backward()) == 0
 

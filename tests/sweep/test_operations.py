@@ -12,7 +12,7 @@ from sweep import jax_programs, torch_databases
 from sweep.cases import case_of
 from sweep.trials import Trials
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:derivant.*the plain way")
 
 READ_VALUES = {
     *("index_put", "index_fill", "index_reduce.prod", "scatter_reduce.prod", "combinations"),
