@@ -49,7 +49,9 @@ def derivative(model, x):
 
 
 def traced_penalty(model, x):
-    return trained(model, dv.simplify(lambda x: dv.jacobian(model, x, batched=True).squared_norm())(x))
+    return trained(
+        model, dv.simplify(lambda x: dv.jacobian(model, x, batched=True).squared_norm())(x)
+    )
 
 
 FEATURES = {

@@ -5,7 +5,7 @@ and other leaves. A bucket is a set of items that one compiled program serves. T
 the shapes of its template, which is the trace of `f` at the largest size along each axis.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,9 +110,11 @@ class BucketProgram(Protocol):
 class TracedFunction(Protocol):
     """`f`, in a framework that compiles for each shape."""
 
-    @property
-    def key(self) -> Hashable:
-        """Equal for functions whose traces are the same."""
+    key: Hashable
+    """Equal for functions whose traces are the same. `prepare` sets it."""
+
+    def prepare(self, signatures: Iterable[Any]) -> None:
+        """Look at the state of `f` and of the items. May raise `CannotGroupError`."""
 
     @property
     def shared(self) -> Sequence[Array]:

@@ -127,6 +127,9 @@ class StagingBackend(Protocol):
     def is_array(self, leaf: Any) -> bool:
         """Whether an argument's leaf is traced. Any other is part of the state."""
 
+    def flatten(self, tree: Any) -> tuple[list[Any], Any]:
+        """With a structure that rebuilds it as it was, down to the order of keys."""
+
     def static_parts(self, tree: Any) -> list[Any]:
         """What the structure of a pytree holds beside its leaves."""
 

@@ -137,6 +137,8 @@ class Expression:
     effects: Sequence[Term] = ()
     dead: int = 0
     """The operations that were traced, and that nothing needs."""
+    place: Any = None
+    """For a back end that needs one: the device on which its numbers are made."""
 
     @property
     def written(self) -> int:
@@ -163,7 +165,9 @@ class Expression:
         for term in in_order([*self.effects, *self.outputs], lambda term: term not in swaps):
             if term not in made:
                 args = [made[x] for x in term.args]
-                made[term] = Term(term.op, args, term.spec, term.attr) if args else term
+                # Even a call without arguments is made anew, so that draws keep their order.
+                is_leaf = term.op in LEAVES
+                made[term] = term if is_leaf else Term(term.op, args, term.spec, term.attr)
         outputs, effects = ([made[x] for x in roots] for roots in (self.outputs, self.effects))
         return replace(self, outputs=outputs, effects=effects)
 

@@ -123,18 +123,19 @@ class Mapper:
         device = core.arrays(core.flatten(self._items[0])[0]).device
         self.budget = default_budget(device) if self._given_budget is None else self._given_budget
         backend = _backends.for_ragged(core.name)
-        try:
-            function = backend.wrap(self._f, device)
-        except CannotGroupError as reason:
-            if self._pad is True:
-                raise
-            return [not_grouped(str(reason))]
+        function = backend.wrap(self._f, device)
         if isinstance(function, EagerFunction):
             eager = EagerPlanner(function, backend, self._items, self.budget, speeds(device))
             self._known_results = eager.known_results
             return eager.groups(lambda: self._by_signature(backend))
 
         by_signature = self._by_signature(backend)
+        try:
+            function.prepare(by_signature)
+        except CannotGroupError as reason:
+            if self._pad is True:
+                raise
+            return [not_grouped(str(reason))]
         traced = TracedPlanner(function, backend, self._items, self._pad, self.budget)
         seconds = _SECONDS_PER_TRACE * traced.count_untraced(by_signature)
         progress = self._progress if seconds else False

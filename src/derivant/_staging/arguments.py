@@ -45,7 +45,7 @@ def flatten(backend: Backend, args: Any, kwargs: Any, *, broadcasts: bool) -> Tr
         points = tuple(i for i, x in enumerate(args) if owns(x) or _is_number(x))
         arrays = staging.points([args[i] for i in points])
     rest = [x for i, x in enumerate(args) if i not in points]
-    leaves, tree = backend.flatten((rest, kwargs))
+    leaves, tree = staging.flatten((rest, kwargs))
     is_traced = tuple(map(staging.is_array, leaves))
     arrays += compress(leaves, is_traced)
     static = [leaf for leaf, traced in zip(leaves, is_traced, strict=True) if not traced]
@@ -98,7 +98,7 @@ class TracedResults:
 
     def arrays(self, result: Any) -> list[Array]:
         backend, staging = self._backend, self._staging
-        leaves, self._tree = backend.flatten(result)
+        leaves, self._tree = staging.flatten(result)
         if any(other is not backend for other in owners(result)):
             raise BadTypeError._at(self._call, "f returns arrays of another framework", "use one.")
         if self._floating:
@@ -130,4 +130,5 @@ class TracedResults:
         if self._single:
             return arrays[0]
         given = iter(arrays)
-        return self._tree.unflatten([next(given) if y is _TRACED else y for y in self._static])
+        static = (y.copy() if isinstance(y, np.ndarray) else y for y in self._static)
+        return self._tree.unflatten([next(given) if y is _TRACED else y for y in static])

@@ -147,7 +147,11 @@ class TraceFinder:
         roots = ["f", *input_names(given, names, args, kwargs, traced=False)]
         name = snapshot.path(places[0], roots)
         if not patience.allows(name, snapshot.key, free):
-            raise keeps_changing(name, is_array=snapshot.holds_array(places[0]))
+            raise keeps_changing(
+                name,
+                is_array=snapshot.holds_array(places[0]),
+                is_number=snapshot.holds_number(places[0]),
+            )
 
     def _make(
         self,

@@ -19,10 +19,14 @@ from derivant._staging.plan import StagingPlan
 from derivant._staging.request import StagingRequest
 from derivant._staging.tracing import StagedTrace, Staging, unkept_trace
 from derivant._util.arguments import function_name
-from derivant._util.closures import copied_function
+from derivant._util.closures import with_copied_weights
 from derivant._util.errors import BadValueError
 from derivant._util.state.reads import CannotKeep
 from derivant._util.state.static import reaches_arrays
+
+_UNSTEADY = CannotKeep(
+    "a test of values in f has come out in yet another way", "do that test outside f"
+)
 
 
 class Staged:
@@ -60,7 +64,7 @@ class Staged:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Staged":
         memo[id(self)] = twin = Staged.__new__(Staged)
-        f = copied_function(copy.deepcopy(self._request.f, memo), memo)
+        f = with_copied_weights(copy.deepcopy(self._request.f, memo), memo)
         twin.__setstate__(self._request._replace(f=f))
         return twin
 
@@ -98,20 +102,21 @@ class Staged:
     def _run(
         self, given: TracedArguments, args: Any, kwargs: Any, caution: Caution, is_sure: bool
     ) -> Any:
+        obstacle: CannotKeep | None
         try:
             trace, arrays = self._finder.find(given, args, kwargs, caution, is_sure=is_sure)
+            return trace.rebuild(trace.guard(arrays, trace.run(*arrays)))  # type: ignore[misc]
         except CannotKeep as caught:
-            obstacle = caught.with_traceback(None)
-        else:
-            try:
-                return trace.rebuild(trace.guard(arrays, trace.run(*arrays)))  # type: ignore[misc]
-            except AssumptionFailedError as failure:
-                same_draws = failure.same_draws
+            obstacle = caught.again()
+        except AssumptionFailedError as failure:
+            obstacle, same_draws = None, failure.same_draws
+        if obstacle is None:
             with same_draws():
-                if caution is Caution.SAFE:
-                    return self._plain(given, args, kwargs)
-                return self._run(given, args, kwargs, Caution(caution + 1), is_sure)
-        result = self._plain(given, args, kwargs)
+                if caution is not Caution.SAFE:
+                    return self._run(given, args, kwargs, Caution(caution + 1), is_sure)
+                result, obstacle = self._plain(given, args, kwargs), _UNSTEADY
+        else:
+            result = self._plain(given, args, kwargs)
         self._finder.say(obstacle)
         return result
 

@@ -1,39 +1,60 @@
-"""Copying a function together with the objects that it closes over."""
+"""Copying a function together with the model that it closes over."""
 
-from types import CellType, FunctionType
+import copy
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from derivant._util.state.values import ABSENT, in_cell
+from derivant._util.state.values import in_cell
 
 
-def copied_function(function: Any, memo: dict[int, Any]) -> Any:
+def _holds_weights(value: Any) -> bool:
+    """Whether it is a module or a parameter, of PyTorch or Flax."""
+    bases = type(value).__mro__
+    return any(
+        base.__name__ in ("Module", "Parameter", "Variable")
+        and base.__module__.startswith(("torch.nn.", "flax."))
+        for base in bases
+    )
+
+
+def with_copied_weights(value: Any, memo: dict[int, Any]) -> Any:
     """`deepcopy` leaves a function alone, so a copy of a model would compute with the original.
 
-    This gives one that closes over the copies in `memo`, if it closes over any of their originals.
+    This replaces what is being copied, and any weights. All else, such as settings, stays shared.
     """
-    if not isinstance(function, FunctionType) or id(function) in memo:
-        return memo.get(id(function), function)
+    if id(value) in memo:
+        return memo[id(value)]
+    if _holds_weights(value):
+        return copy.deepcopy(value, memo)
+    if isinstance(value, MethodType):
+        owner = with_copied_weights(value.__self__, memo)
+        return value if owner is value.__self__ else MethodType(value.__func__, owner)
+    if isinstance(value, FunctionType):
+        return _copied_function(value, memo)
+    if type(value) not in (list, tuple, dict):
+        return value
+    items = list(value.values() if type(value) is dict else value)
+    memo[id(value)] = value  # for one that holds itself
+    copies = [with_copied_weights(item, memo) for item in items]
+    del memo[id(value)]
+    if all(new is old for new, old in zip(copies, items, strict=True)):
+        return value
+    twin = dict(zip(value, copies, strict=True)) if type(value) is dict else type(value)(copies)
+    return memo.setdefault(id(value), twin)
+
+
+def _copied_function(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
     memo[id(function)] = function  # for one that refers to itself
-
-    def copied(value: Any) -> Any:
-        return value if value is ABSENT else copied_function(value, memo)
-
-    values = [in_cell(cell) for cell in function.__closure__ or ()]
-    cells = tuple(
-        cell if copied(value) is value else CellType(copied(value))
-        for cell, value in zip(function.__closure__ or (), values, strict=True)
-    )
-    defaults = tuple(map(copied, function.__defaults__ or ()))
-    pairs = zip(
-        (*cells, *defaults),
-        (*(function.__closure__ or ()), *(function.__defaults__ or ())),
-        strict=True,
-    )
-    if any(new is not old for new, old in pairs):
-        twin = FunctionType(
-            function.__code__, function.__globals__, function.__name__, defaults, cells
-        )
-        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
-        vars(twin).update(vars(function))
-        memo[id(function)] = twin
-    return memo[id(function)]
+    cells = []
+    for cell in function.__closure__ or ():
+        value = with_copied_weights(in_cell(cell), memo)
+        cells.append(cell if value is in_cell(cell) else CellType(value))
+    defaults = with_copied_weights(function.__defaults__, memo)
+    is_same = all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True))
+    if is_same and defaults is function.__defaults__:
+        return function
+    code, scope = function.__code__, function.__globals__
+    memo[id(function)] = twin = FunctionType(code, scope, function.__name__, defaults, tuple(cells))
+    twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+    vars(twin).update(vars(function))
+    return twin

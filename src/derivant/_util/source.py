@@ -100,6 +100,11 @@ def calling_line() -> Line | None:
     return first_users(_stack(sys._getframe(1)))
 
 
+def innermost_file() -> str:
+    """That of the nearest frame which is not Derivant's. It may be a framework's."""
+    return next((line.file for line in _stack(sys._getframe(1)) if not _is_ours(line.file)), "")
+
+
 def line_behind(lines: Sequence[Line]) -> Line | None:
     """The user's line that led to `lines`, the inner part of a stack, unless all are plumbing.
 

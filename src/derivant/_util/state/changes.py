@@ -1,7 +1,8 @@
 """Copies of mutable things, to tell whether a run has changed them and to put them back."""
 
 import random
-from collections import deque
+from array import array
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from operator import is_
 from types import CellType
@@ -25,7 +26,12 @@ def _is_unchanged(new: Any, old: Any) -> bool:
 
 def _saved(read: Callable[[], Any], write: Callable[[Any], Any], same: Callable[..., Any]) -> Saved:
     before = read()
-    return Saved(lambda: None if same(read(), before) else "", lambda: write(before))
+
+    def restore() -> None:
+        if not same(read(), before):
+            write(before)
+
+    return Saved(lambda: None if same(read(), before) else "", restore)
 
 
 def _same_items(new: list[Any], old: list[Any]) -> bool:
@@ -69,8 +75,10 @@ def saved_slot(owner: Any, name: str) -> Saved:
     return saved._replace(change=lambda: None if saved.change() is None else f".{name}")
 
 
-def saved_attributes(namespace: Namespace, matters: Callable[[str], bool]) -> Saved:
-    """Those that do not matter are left alone, since another thread may be the writer."""
+def saved_attributes(
+    namespace: Namespace, matters: Callable[[str], bool], is_cache: Callable[[str], bool]
+) -> Saved:
+    """Those that do not matter are left alone. A cache is put back, but counts as no change."""
     owner, members, before = namespace.owner, namespace.members, dict(namespace.members)
 
     def changed() -> list[str]:
@@ -80,7 +88,9 @@ def saved_attributes(namespace: Namespace, matters: Callable[[str], bool]) -> Sa
         for name in changed():
             _assign(owner, members, name, before.get(name, ABSENT))
 
-    return Saved(lambda: next((f".{name}" for name in changed()), None), restore)
+    return Saved(
+        lambda: next((f".{name}" for name in changed() if not is_cache(name)), None), restore
+    )
 
 
 def _changed_keys(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:
@@ -89,21 +99,33 @@ def _changed_keys(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any
 
 
 def _saved_dict(items: dict[Any, Any]) -> Saved:
-    before = dict(dict.items(items))
+    # A subclass may compute its items, or keep an order of its own.
+    kind: Any = OrderedDict if isinstance(items, OrderedDict) else dict
+    before = dict(kind.items(items))
 
     def change() -> str | None:
-        keys = _changed_keys(dict(dict.items(items)), before)
-        return f"[{keys[0]!r}]" if keys else None
+        now = dict(kind.items(items))
+        if keys := _changed_keys(now, before):
+            return f"[{keys[0]!r}]"
+        return None if all(map(_is_unchanged, now, before)) else ""
 
     def restore() -> None:
-        for key in _changed_keys(dict(dict.items(items)), before):
+        if change() is None:
+            return
+        for key in _changed_keys(dict(kind.items(items)), before):
             _assign(None, items, key, before.get(key, ABSENT))
+        if change() is not None:
+            for key in before:
+                kind.__setitem__(items, key, kind.pop(items, key))
 
     return Saved(change, restore)
 
 
 def _refill(items: Any, contents: list[Any]) -> None:
-    items.clear()
+    if isinstance(items, array):
+        del items[:]
+    else:
+        items.clear()
     items.update(contents) if isinstance(items, set) else items.extend(contents)
 
 
@@ -111,7 +133,7 @@ def saved_contents(value: Any) -> Saved | None:
     """`None` for what has no contents that can change."""
     if isinstance(value, dict):
         return _saved_dict(value)
-    if isinstance(value, list | set | deque | bytearray):
+    if isinstance(value, list | set | deque | bytearray | array):
         return _saved(lambda: list(value), lambda items: _refill(value, items), _same_items)
     if isinstance(value, np.ndarray) and value.flags.writeable:
         return _saved(
@@ -128,8 +150,8 @@ def saved_generator(value: Any) -> Saved | None:
         return _saved(value.getstate, value.setstate, tuple.__eq__)
     if isinstance(value, np.random.RandomState):
         return _saved(lambda: value.get_state(legacy=False), value.set_state, _same_state)
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
+    if isinstance(value, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(value, "bit_generator", value)
         return _saved(lambda: bits.state, lambda x: setattr(bits, "state", x), _same_state)
     return None
 

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
 _GLOBAL = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_ASSIGNING = {
+    f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "DEREF", "NAME")
+}
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _REFLECTIVE = {
     *("vars", "dir", "globals", "__dict__", "__getattribute__", "attrgetter", "methodcaller"),
@@ -23,6 +26,8 @@ class CodeNames(NamedTuple):
     variables: tuple[str, ...]
     """The globals and built-ins."""
     imports: tuple[str, ...]
+    assigned: frozenset[str]
+    """The attributes, globals and free variables that it assigns or deletes."""
     members: frozenset[tuple[str, str]]
     """Each use of a global or a free variable, with the attribute taken of it, or else `""`."""
     reflects: bool
@@ -35,7 +40,13 @@ def names_in(code: CodeType) -> CodeNames:
     attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE}
     attributes |= {step.argval for step in steps if step.opname == "LOAD_SUPER_ATTR"}
     variables = dict.fromkeys(step.argval for step in steps if step.opname in _GLOBAL)
-    imports = tuple(step.argval for step in steps if step.opname == "IMPORT_NAME")
+    # Two instructions before an import, its level is loaded.
+    imports = tuple(
+        "." * steps[i - 2].argval + step.argval
+        for i, step in enumerate(steps)
+        if step.opname == "IMPORT_NAME"
+    )
+    assigned = frozenset(step.argval for step in steps if step.opname in _ASSIGNING)
     reflects = not _REFLECTIVE.isdisjoint([*attributes, *variables]) or any(
         step.opname == "MATCH_CLASS"
         or (step.opname in _GLOBAL and step.argval in _BY_NAME and not _is_spelled(steps[i + 1 :]))
@@ -49,7 +60,7 @@ def names_in(code: CodeType) -> CodeNames:
         for step, after in pairwise(steps)
         if step.opname in (*_GLOBAL, "LOAD_DEREF")
     )
-    return CodeNames(strings | attributes, tuple(variables), imports, members, reflects)
+    return CodeNames(strings | attributes, tuple(variables), imports, assigned, members, reflects)
 
 
 def _identifiers(constants: Any) -> Iterator[str]:

@@ -62,9 +62,11 @@ class Patience:
         warn_at_callers_line(f"{who} the plain way, because {obstacle.why}.{advice}")
 
 
-def keeps_changing(name: str, *, is_array: bool) -> CannotKeep:
+def keeps_changing(name: str, *, is_array: bool, is_number: bool) -> CannotKeep:
     if is_array:
         why = f"`{name}` keeps changing, and Python, NumPy or a custom rule may read its values"
         return CannotKeep(why, "pass it as an argument")
-    fix = "hold it in an array of the framework, which may be rebound at no cost"
+    fix = "keep it out of what f is given and reads"
+    if is_number:
+        fix = f"hold it in an array, which may be rebound at no cost, or {fix}"
     return CannotKeep(f"`{name}` keeps changing", fix)

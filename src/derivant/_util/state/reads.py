@@ -62,6 +62,7 @@ class Habits:
     """The attributes of this object that are kept in C."""
     is_machinery: Callable[[Any], bool] = lambda _: False
     """Whether this object, such as a compiler's, holds nothing that bears on a result."""
+    arrays_have_attributes: bool = False
     captures: Mapping[CodeType, Callable[[FrameType], Any]] = field(default_factory=dict)
     """Functions of the framework that keep an argument or read its values, and that argument."""
 

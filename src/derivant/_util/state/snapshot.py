@@ -23,6 +23,13 @@ class StateSnapshot:
         self.pinned = [walk.objects[place] for place in reads.pinned if place < len(walk.objects)]
         self._array_places = {walk.places[id(array)] for array in walk.arrays}
         self._arrays, self._repeats, self._empty = walk.array_getters, walk.repeats, walk.empty
+        self._attributes = frozenset(walk.attributes) if habits.arrays_have_attributes else None
+        self._named = [self._named_in(array) for array in walk.arrays]
+        """The attributes of each array that code names."""
+        self._has_named = any(self._named)
+        for namespace, getter in zip(walk.array_namespaces, walk.array_getters, strict=False):
+            if namespace.taken:
+                walk.same.append((getter, namespace.owner))
         self._same, self._objects = [get for get, _ in walk.same], [x for _, x in walk.same]
         self._equal, self._values = [get for get, _ in walk.equal], [x for _, x in walk.equal]
 
@@ -50,10 +57,20 @@ class StateSnapshot:
         for array in arrays:
             if not isinstance(array, kinds):
                 return None
+        has_attributes = self._attributes is not None and (
+            self._has_named or any(map(vars, arrays))
+        )
+        if has_attributes and list(map(self._named_in, arrays)) != self._named:
+            return None
         for getter, position in self._repeats:
             if getter() is not arrays[position]:
                 return None
         return arrays
+
+    def _named_in(self, array: Any) -> frozenset[str]:
+        return (
+            frozenset() if self._attributes is None else self._attributes.intersection(vars(array))
+        )
 
     def differences(self, tokens: Sequence[Hashable]) -> list[int]:
         """The places in which the tokens of an earlier snapshot differ."""

@@ -19,6 +19,13 @@ class StaticWalk(Walk):
     def __init__(self, habits: Habits, root: Any) -> None:
         self._functions: list[FunctionType] = []
         super().__init__(habits, [root], Reads())
+        self._follow_functions()
+
+    def include(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self.learn(code, scope)
+        self._follow_functions()
+
+    def _follow_functions(self) -> None:
         while self._functions:
             function = self._functions.pop()
             codes = [function.__code__]

@@ -82,3 +82,7 @@ def is_shared_with_others(kind: Any) -> bool:
     """Whether using an instance acts on other threads or processes, and so cannot be undone."""
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     return not packages.isdisjoint(_CONCURRENCY)
+
+
+def is_mutable(value: Any) -> bool:
+    return isinstance(as_token(value), SameObject)

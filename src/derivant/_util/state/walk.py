@@ -10,10 +10,12 @@ import logging
 import os
 import sys
 import threading
+from array import array as typed_array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
+from importlib.util import resolve_name
 from operator import getitem
 from types import (
     BuiltinMethodType,
@@ -56,6 +58,7 @@ from derivant._util.text import described
 Getter = Callable[[], Any]
 _ARRAY, _EMPTY = "array", "empty"
 _MOST_PLACES, _MOST_HOST_BYTES = 200_000, 2**28
+_DICT_VIEWS = (KeysView, ValuesView, ItemsView)
 _HEAP_TYPE = 1 << 9
 
 
@@ -97,6 +100,7 @@ class Walk:
         """What is in each place."""
         self.arrays: list[Any] = []
         self.array_getters: list[Getter] = []
+        self.array_namespaces: list[Namespace] = []
         self.repeats: list[tuple[Getter, int]] = []
         """The further places of arrays, each with the array's position."""
         self.same: list[tuple[Getter, Any]] = []
@@ -106,6 +110,7 @@ class Walk:
 
         self.attributes: set[str] = set()
         self.variables: set[str] = set()
+        self.assigned: set[str] = set()
         self.reflects = False
         self.codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._running: set[int] = set()
@@ -150,6 +155,7 @@ class Walk:
         self._running.add(id(code))
         self.attributes |= names.attributes
         self.variables.update(names.variables)
+        self.assigned |= names.assigned
         self.reflects |= names.reflects
         for name in list(scope) if "globals" in names.variables else names.variables:
             # While sizes are followed, a trace puts its own `len` among the globals.
@@ -157,7 +163,9 @@ class Walk:
                 self._globals.add((id(scope), name))
                 self._met_variable(name, scope)
                 self._follow(NO_PARENT, name, partial(scope.get, name, ABSENT))
-        for name in names.imports:
+        for relative in names.imports:
+            package = scope.get("__package__")
+            name = resolve_name(relative, package) if package else relative
             self._follow(NO_PARENT, name, partial(sys.modules.get, name))
         for place, function in self._waiting.pop(id(code), ()):
             self._open_function(place, function)
@@ -205,6 +213,13 @@ class Walk:
         self.places[id(array)], self._positions[id(array)] = place, len(self.arrays)
         self.arrays.append(array)
         self.array_getters.append(getter)
+        if self.habits.arrays_have_attributes:
+            self._namespaces.append(
+                namespace := Namespace(place, array, vars(array), frozenset(), set())
+            )
+            self.array_namespaces.append(namespace)
+            self._met_namespace(namespace)
+            self._select(namespace)
         return _ARRAY
 
     def _value(self, place: int, value: Any) -> Token:
@@ -365,7 +380,8 @@ class Walk:
                 self._queue.append((NO_PARENT, name, registry, None))
         always = None if self.habits.is_tree(value) else inherited_names(kind)
         for name in (*slots_of(kind), *self.habits.hidden(value)):
-            self._follow(place, f".{name}", partial(getattr, value, name, ABSENT))
+            if name not in self.habits.derived(value):
+                self._follow(place, f".{name}", partial(getattr, value, name, ABSENT))
         if kind.__dictoffset__ or isinstance(value, threading.local):
             self._namespace(place, value, vars(value), always)
         return SameObject(value) if hides_state(kind) else kind
@@ -382,10 +398,7 @@ class Walk:
     ) -> None:
         namespace = Namespace(place, owner, members, always, set(self.habits.derived(owner)))
         self._namespaces.append(namespace)
-        if isinstance(owner, ModuleType | type):
-            self.equal.append((members.__len__, len(members)))
-        else:
-            self.equal.append((partial(tuple, members), tuple(members)))
+        self.equal.append((partial(tuple, members), tuple(members)))
         self._met_namespace(namespace)
         self._select(namespace)
 
@@ -421,8 +434,9 @@ def _visitor(kind: Any) -> Callable[[Walk, int, Any], Token]:
         (list, Walk._list),
         (dict, Walk._dict),
         (set | frozenset | deque, Walk._collection),
-        (np.ndarray, Walk._host_array),
-        (bytearray, Walk._buffer),
+        (_DICT_VIEWS, Walk._extension),
+        (np.ndarray | np.void, Walk._host_array),
+        (bytearray | typed_array | memoryview, Walk._buffer),
         (FunctionType, Walk._function),
         (MethodType | BuiltinMethodType, Walk._method),
         (partial, partial(Walk._parts, names=("func", "args", "keywords"))),

@@ -7,7 +7,7 @@ runs. So all that it can change has been copied in time.
 import random
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FrameType, ModuleType
@@ -29,10 +29,12 @@ from derivant._util.state.reads import (
 )
 from derivant._util.state.snapshot import StateSnapshot
 from derivant._util.state.static import StaticWalk, may_call_numpy
+from derivant._util.state.threads import OtherThreads
+from derivant._util.state.values import is_mutable
 from derivant._util.state.walk import Walk
 
 _DRAW_INSIDE = "draw with the framework, or pass the numbers in as an array"
-_KEEP_OUTSIDE = "return that value and store it outside, or update a PyTorch buffer in place"
+_KEEP_OUTSIDE = "return that value, and store it outside f"
 _ENTROPY = {random.SystemRandom.random.__code__, random.SystemRandom.getrandbits.__code__}
 """A generator of NumPy's that is made without a seed gets one here."""
 _SEED = random.Random.seed.__code__
@@ -68,6 +70,14 @@ def _is_generated_for_trusted(code: CodeType, scope: dict[str, Any]) -> bool:
     package = package_of(scope)
     is_trusted_class = package.startswith("namedtuple_") or is_trusted_module(package)
     return code.co_filename == "<string>" and is_trusted_class
+
+
+def _objects_in(value: Any) -> list[Any]:
+    """Without the containers round them, which are made anew each time a pytree is flattened."""
+    if isinstance(value, Mapping | tuple | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [found for item in items for found in _objects_in(item)]
+    return [value] if is_mutable(value) else []
 
 
 def _is_importing(frame: FrameType | None, base: FrameType | None) -> bool:
@@ -111,8 +121,9 @@ class Watch:
     """`roots` are the function, and those of its arguments that are not traced."""
 
     def __init__(self, habits: Habits, roots: Sequence[Any], anchors: Sequence[Any] = ()) -> None:
-        self._habits, self._roots, self._anchors = habits, list(roots), list(anchors)
-        self._walk = CopyingWalk(habits, [*roots, *anchors])
+        self._habits, self._roots, self._anchors = habits, list(roots), _objects_in(anchors)
+        self._walk = CopyingWalk(habits, [*roots, *self._anchors])
+        self._nearby = list(reachable({str(i): x for i, x in enumerate(roots)}).values())
         self._pinned: dict[int, Any] = {}
         self._codes: dict[int, CodeType] = {}
         self.ignored: set[int] = set()
@@ -175,7 +186,7 @@ class Watch:
         `arguments` are copies of the user's, so a change to them would be lost.
         """
         randomness, copies = self._randomness(), CopyingWalk(self._habits, [arguments])
-        self._stops, self._base = stops, sys._getframe(2)
+        self._stops, self._base, others = stops, sys._getframe(2), OtherThreads(self._habits)
         try:
             self._refuse_irreversible()
             with randomness.replay():
@@ -183,14 +194,29 @@ class Watch:
                     with listening():
                         yield
                 finally:
-                    self._look(randomness, [saved for _, saved in copies.saved])
+                    self._look(randomness, [place.saved for place in copies.saved])
         finally:
             self._stops, self._base = False, None
-            for _, saved in (*self._walk.saved, *self._walk.generators):
-                if saved.change() is not None:
-                    saved.restore()
+            self._undo(others)
         if stops and self.obstacle:
             raise self.obstacle
+
+    def _undo(self, others: OtherThreads) -> None:
+        """If another thread may be the writer, its write matters more than that `f`'s be undone."""
+        for _, generator in self._walk.generators:
+            generator.restore()
+        for where, saved, container in self._walk.saved:
+            if (suffix := saved.change()) is not None:
+                name = where if isinstance(where, str) else suffix.removeprefix(".")
+                if (
+                    container is None
+                    and name not in self._walk.assigned
+                    and others.may_assign(name)
+                ):
+                    continue
+                if container is not None and others.may_write(container):
+                    continue
+            saved.restore()
 
     def note(self, obstacle: CannotKeep) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -222,8 +248,9 @@ class Watch:
 
     def _refuse_irreversible(self) -> None:
         """What is taken from an iterator cannot be put back, so the run ends before that can be."""
-        if self._walk.irreversible:
-            name = self._walk.path(self._walk.irreversible[0])
+        walk = self._walk
+        if places := walk.irreversible + (walk.spawners if "spawn" in walk.attributes else []):
+            name = walk.path(places[0])
             why = f"f can use `{name}`, which is an iterator, a file, a queue or the like"
             self.note(obstacle := CannotKeep(why, "use it outside f"))
             if self._stops:
@@ -257,8 +284,7 @@ class Watch:
         return StateSnapshot(self._habits, self._roots, reads)
 
     def _randomness(self) -> Randomness:
-        roots = {str(i): root for i, root in enumerate(self._roots)}
-        return Randomness(list(reachable(roots).values()))
+        return Randomness(self._nearby)
 
     def _look(self, randomness: Randomness, arguments: Sequence[changes.Saved]) -> None:
         """Note the first thing that the run has drawn from or changed."""
@@ -270,7 +296,7 @@ class Watch:
             self.note(draws(f"f draws from `{source}`"))
         if "urandom" in self.names:
             self.note(draws("f draws from `urandom`"))
-        for where, saved in walk.saved:
+        for where, saved, _ in walk.saved:
             if (suffix := saved.change()) is not None:
                 name = where if isinstance(where, str) else walk.path(where)
                 self.note(CannotKeep(f"f changes `{name}{suffix}`", _KEEP_OUTSIDE, may_pass=True))

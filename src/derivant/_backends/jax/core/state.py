@@ -46,6 +46,8 @@ _KEEPERS: dict[Any, str] = {
 HABITS = Habits(
     (jax.Array,),
     _is_tree,
+    # NNX notes the transform in which each object was made, which is a new one at each step.
+    derived=lambda _: ("_trace_state",),
     captures={inspect.unwrap(f).__code__: _argument(name) for f, name in _KEEPERS.items()}
     | {code: _concrete_argument(name) for code, name in internals.value_readers().items()},
 )

@@ -110,7 +110,7 @@ class PresentState:
             if all(latest.holds_number(x) or latest.holds_array(x) for x in places):
                 name = latest.path(places[0], ["f"])
                 if not history.patience.allows(name, latest.key, _FREE_TRACES):
-                    raise keeps_changing(name, is_array=is_array)
+                    raise keeps_changing(name, is_array=is_array, is_number=not is_array)
         return None, KnownState()
 
     @cached_property

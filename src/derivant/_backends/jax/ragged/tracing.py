@@ -1,6 +1,6 @@
 """Tracing a function once for each signature of its items."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Number
@@ -13,6 +13,7 @@ from derivant._backends.devices import Device, speeds
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.internals import CUSTOM
 from derivant._backends.jax.core.state import pin_frozen_arrays, static_parts
+from derivant._backends.jax.core.trees import key_orders, restore_key_orders
 from derivant._backends.jax.core.values import NEEDS_VALUES
 from derivant._backends.jax.ragged.history import PresentState, StateSlot
 from derivant._backends.jax.ragged.numbering import NumberedEquation, NumberedJaxpr
@@ -29,7 +30,8 @@ from derivant._backends.ragged import (
 from derivant._ir.specs import Array, Shape
 from derivant._util.arguments import code_of, function_name
 from derivant._util.source import raised_at
-from derivant._util.state.reads import CannotKeep
+from derivant._util.state.reads import CannotKeep, SameObject
+from derivant._util.state.values import is_mutable
 
 _ONE_LEAF = jax.tree.structure(0)
 
@@ -79,7 +81,7 @@ class Signature(NamedTuple):
         if isinstance(tree, ARRAYS):
             return cls(_ONE_LEAF, (describe(tree),), ())
         leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(map(describe, leaves)), _key_orders(tree))
+        return cls(structure, tuple(map(describe, leaves)), key_orders(tree))
 
     @property
     def arrays(self) -> list[_ArrayLeaf]:
@@ -90,26 +92,8 @@ class Signature(NamedTuple):
         given = iter(arrays)
         leaves = [next(given) if isinstance(x, _ArrayLeaf) else x.value for x in self.leaves]
         tree = self.tree.unflatten(leaves)
-        _restore_key_orders(tree, self.key_orders)
+        restore_key_orders(tree, self.key_orders)
         return tree
-
-
-def _outermost_dicts(tree: Any) -> list[dict[Any, Any]]:
-    return [x for x in jax.tree.leaves(tree, lambda x: type(x) is dict) if type(x) is dict]
-
-
-def _key_orders(tree: Any) -> Any:
-    """For each outermost dict, its keys and the key orders of its values."""
-    return tuple((tuple(d), _key_orders(list(d.values()))) for d in _outermost_dicts(tree))
-
-
-def _restore_key_orders(tree: Any, orders: Any) -> None:
-    if not orders:
-        return
-    for dictionary, (keys, inner_orders) in zip(_outermost_dicts(tree), orders, strict=True):
-        for key in keys:
-            dictionary[key] = dictionary.pop(key)
-        _restore_key_orders(list(dictionary.values()), inner_orders)
 
 
 class JaxTracedFunction:
@@ -130,16 +114,21 @@ class JaxTracedFunction:
         self._signature_of_f, self._speeds = signature, speeds(device)
         # The items of a batch share a backward pass, where an unused one would add 0 × NaN.
         self._may_batch = selftest.TRANSFORMS.works() and internals.is_eager()
-        roots = [leaf.value for leaf in signature.leaves if isinstance(leaf, _StaticLeaf)]
-        outline = tuple(x if isinstance(x, _ArrayLeaf) else x.kind for x in signature.leaves)
-        family = code_of(parts[0]), signature._replace(leaves=outline)  # type: ignore[arg-type]
-        self._state = PresentState(family, roots, static_parts(signature.tree), function_name(f))
-        self.key: Hashable = (
-            self._state.known,
-            internals.trace_context(),
-            self._speeds,
-            self._may_batch,
+        self._name = code_of(parts[0]), function_name(f)
+
+    def prepare(self, signatures: Iterable[Any]) -> None:
+        own, (code, name) = self._signature_of_f, self._name
+        roots = [leaf.value for leaf in own.leaves if isinstance(leaf, _StaticLeaf)]
+        # A signature holds such an object by its identity, and says nothing of its state.
+        leaves = (x for each in signatures for x in each.leaves if isinstance(x, _StaticLeaf))
+        objects = {SameObject(x.value): x.value for x in leaves if is_mutable(x.value)}
+        outline = tuple(x if isinstance(x, _ArrayLeaf) else x.kind for x in own.leaves)
+        family = code, own.tree, own.key_orders, outline, tuple(objects)
+        self._state = PresentState(
+            family, [*roots, *objects.values()], static_parts(own.tree), name
         )
+        context = internals.trace_context()
+        self.key: Hashable = self._state.known, context, self._speeds, self._may_batch
 
     @property
     def shared(self) -> Sequence[Array]:

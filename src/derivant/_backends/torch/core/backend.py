@@ -23,6 +23,7 @@ class _TorchCore:
         internals.derived_attributes,
         internals.scripted_attributes,
         internals.is_machinery,
+        arrays_have_attributes=True,
     )
     arrays = staticmethod(arrays_for)
     spec = staticmethod(spec_of)

@@ -1,6 +1,7 @@
 """Profiling one call of a function, and running many as one under `vmap`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import ROUNDED_FLOAT32, epsilon
 from derivant._util.source import calling_line
 from derivant._util.state.reads import CannotKeep
+from derivant._util.state.values import as_token
 from derivant._util.state.watch import Watch
 from derivant._util.text import described
 
@@ -102,6 +104,7 @@ def _promotes_by_rank(tensors: Sequence[Tensor]) -> bool:
 class TorchEagerFunction:
     def __init__(self, f: Callable[[Any], Any]) -> None:
         self._f = f
+        self._watched_shapes: set[Hashable] = set()
 
     def _call(self, item: Any) -> Any:
         try:
@@ -114,7 +117,7 @@ class TorchEagerFunction:
             if not interface.works():
                 return CallProfile(self._call(item), 0, 0, 0, interface.problem)
         try:
-            watch = Watch(CORE.habits, [self._f])
+            watch = Watch(CORE.habits, [self._f, item])
         except CannotKeep as obstacle:
             return CallProfile(self._call(item), 0, 0, 0, obstacle.why)
         profiler = _CallProfiler()
@@ -129,6 +132,18 @@ class TorchEagerFunction:
         reason = profiler.obstacle or (watch.obstacle.why if watch.obstacle else "")
         reason = reason or ("f prints" if "print" in watch.names else "")
         return CallProfile(result, profiler.operations, profiler.flops, profiler.nbytes, reason)
+
+    @contextmanager
+    def _watching(self, leaves: Sequence[Any]) -> Iterator[None]:
+        """At a shape that was not profiled, `f` may take another branch."""
+        shapes = tuple(x.shape if isinstance(x, Tensor) else as_token(x) for x in leaves)
+        if shapes in self._watched_shapes:
+            yield
+            return
+        watch = Watch(CORE.habits, [self._f])
+        with watch.active(), watch.trial_run():
+            yield
+        self._watched_shapes.add(shapes)
 
     def batched(self, items: Sequence[Any]) -> list[Any]:
         first_leaves, item_tree = internals.flatten(items[0])
@@ -151,8 +166,10 @@ class TorchEagerFunction:
 
         first = autograd.next_sequence_number()
         try:
-            with quiet():
+            with quiet(), self._watching(first_leaves):
                 outputs = torch.vmap(on_tensors)(*stacks)
+        except CannotKeep:  # and what it did has been undone
+            return list(map(self._f, items))
         except CannotGroupError:
             raise
         except Exception as error:  # the user's function may raise anything under `vmap`

@@ -16,6 +16,7 @@ from derivant._backends.jax.capture.terms.lift import lift
 from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.state import pin_frozen_arrays, static_parts
+from derivant._backends.jax.core.trees import flatten_in_order
 from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
 from derivant._backends.staging import (
@@ -109,7 +110,10 @@ def _jitted(function: Callable[..., list[Array]], expression: Expression, count:
 
 class _JaxStaging:
     mode_names: frozenset[str] = frozenset()
-    static_parts = staticmethod(static_parts)
+    flatten = staticmethod(flatten_in_order)
+
+    def static_parts(self, tree: Any) -> list[Any]:
+        return static_parts(tree.structure)
 
     def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, ARRAYS)

@@ -11,7 +11,7 @@ from torch import Tensor
 from derivant._backends.staging import Flat, StagingBackend, TraceOptions
 from derivant._backends.torch.capture.terms import trials
 from derivant._backends.torch.capture.terms.function_mode import TracedFunctions
-from derivant._backends.torch.capture.terms.listing import listing_of
+from derivant._backends.torch.capture.terms.listing import Listing, listing_of
 from derivant._backends.torch.capture.terms.losses import guard
 from derivant._backends.torch.capture.terms.own_calls import OwnCalls
 from derivant._backends.torch.capture.terms.pointwise import pointwise
@@ -60,9 +60,22 @@ def _gradient(y: Tensor, x: Tensor) -> Tensor:
     return torch.zeros_like(y) if gradient is None else gradient.to(y.dtype)
 
 
+def _listing(expression: Expression, like: Sequence[Tensor], *, separate: bool) -> Listing:
+    return listing_of(expression, expression.place or main_device(like), separate=separate)
+
+
+def _peculiarities(arrays: Sequence[Tensor]) -> Hashable:
+    """Which of them are the same tensor, and which have attributes. Most calls have neither."""
+    identities = list(map(id, arrays))
+    if len(set(identities)) == len(identities) and not any(map(vars, arrays)):
+        return None
+    return tuple(map(identities.index, identities)), tuple(tuple(vars(x)) for x in arrays)
+
+
 class _TorchStaging:
     mode_names = frozenset({"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"})
     static_parts = staticmethod(internals.static_parts)
+    flatten = staticmethod(internals.flatten)
     size_study = staticmethod(new_study)
 
     def is_array(self, leaf: Any) -> bool:
@@ -76,6 +89,7 @@ class _TorchStaging:
         shapes: tuple[Any, ...] = ()
         if shaped := [*arrays[points:], *state]:
             kinds += *map(_KIND_AND_RANK, arrays[points:]), *map(_KIND_IN_STATE, state)
+            kinds += (_peculiarities(arrays[points:]),)
             shapes = tuple(map(_SHAPE, shaped))
             if any(map(internals.has_hooks, shaped)):
                 kinds += tuple(map(bool, map(internals.has_hooks, shaped)))
@@ -112,6 +126,9 @@ class _TorchStaging:
             raise CannotKeep("f asks whether it runs in inference mode", "use torch.no_grad")
         with internals.at_top_level(), sandbox.entered(), _uncached_casts():
             copies = [trials.example_of(x, tracked=t) for x, t in zip(arrays, tracked, strict=True)]
+            if options.watch is not None:
+                firsts = {id(x): copy for x, copy in zip(arrays, copies, strict=True)}
+                copies = [firsts[id(x)] for x in arrays]
             tracer = Tracer(call, sandbox, copies, main_device(arrays), options)
             with (
                 torch.set_grad_enabled(enabled),
@@ -124,9 +141,10 @@ class _TorchStaging:
             outputs = [tracer.read(options.held_for(y)) for y in results]
             tracer.require_sound([*tracer.effects, *outputs])
             dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
-            expression = Expression(tracer.inputs, outputs, tracer.effects, dead)
+            expression = Expression(tracer.inputs, outputs, tracer.effects, dead, tracer.device)
             if options.watch is not None:
                 trials.audit(options.watch, expression, tracer.aliases, options)
+                trials.refuse_attributes(options.watch, [*arrays, *copies])
         return expression
 
     def untraced(self, *_: Any) -> Any:
@@ -138,10 +156,10 @@ class _TorchStaging:
             return torch.tensor(value, dtype=getattr(torch, spec.dtype), device=main_device(like))
 
     def runner(self, expression: Expression, like: Sequence[Tensor]) -> Flat:
-        return program(listing_of(expression, main_device(like), separate=False))
+        return program(_listing(expression, like, separate=False))
 
     def compiled(self, expression: Expression, like: Sequence[Tensor], *, native: bool) -> Flat:
-        return program(listing_of(expression, main_device(like), separate=True), compiled=native)
+        return program(_listing(expression, like, separate=True), compiled=native)
 
     def evaluate(self, expression: Expression, like: Sequence[Tensor]) -> Sequence[Tensor]:
         with internals.at_top_level(), torch.inference_mode(False):

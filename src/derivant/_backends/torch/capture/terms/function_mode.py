@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from derivant._backends.torch.capture.terms import spellings
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.capture.terms.tracer import NO_HOOKS, Tracer
 from derivant._backends.torch.core import internals
@@ -16,6 +17,7 @@ from derivant._backends.torch.ops.fused import Respelling, is_silently_wrong
 from derivant._util.state.reads import CannotKeep
 from derivant._util.state.watch import is_reached
 
+_AS_NUMBERS = ("__float__", "__complex__", "__index__", "__int__")
 _PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -40,20 +42,44 @@ class TracedFunctions(TorchFunctionMode):
             return self._backward_pass(name, func, types, args, kwargs)
         if func is Tensor.__getitem__:
             return tracer.subscript(*args)
-        if name in ESCAPES and not tracer.is_fixed(args[:1]):
+        if name in spellings.CONSTRUCTORS and (
+            data := spellings.listed_tensors(name, args, kwargs)
+        ):
+            with tracer.paused():
+                like = func(*args, **kwargs)
+            return spellings.stacked(data, like)
+        if name == "one_hot" and (result := spellings.one_hot(*args, **kwargs)) is not None:
+            return result
+        if name in _AS_NUMBERS and not tracer.is_fixed(args[:1]):
+            tracer.refuse("Python reads a value")  # `Tensor([x])` would, where no operator is heard
+        elif name in ESCAPES and not tracer.is_fixed(args[:1]):
             tracer.refuse(f"`{name}` takes a value out of PyTorch")
         elif name == "register_hook":
             tracer.refuse("a hook may change the backward pass", NO_HOOKS)
-        elif name == "detach_":
-            tracer.detached(args[0])
         elif name == "data":
             tracer.meet(args[0])  # so that what it gives is known for a view of this tensor
-        elif name in ("grad", "__set__") and is_reached(args[0]):
-            attribute = getattr(func.__self__, "__name__", name)
-            if attribute in ("grad", "data"):
-                why = f"f uses the `.{attribute}` of a tensor from outside"
-                raise CannotKeep(why, "do that outside it")
+        elif name in ("grad", "__set__", "requires_grad_", "detach_"):
+            self._refuse_outside_change(name, func, args, kwargs)
+            if name == "detach_":
+                tracer.detached(args[0])
         return func(*args, **kwargs)
+
+    def _refuse_outside_change(self, name: str, func: Any, args: Any, kwargs: Any) -> None:
+        """No operator does these things, so no program would."""
+        tensor = args[0]
+        attribute = func.__self__.__name__ if name == "__set__" else name
+        if attribute == "grad" and (is_reached(tensor) or self._tracer.is_argument(tensor)):
+            raise CannotKeep("f uses the `.grad` of a tensor from outside", "do that outside it")
+        if not is_reached(tensor):
+            return
+        if attribute in ("data", "detach_"):
+            raise CannotKeep(
+                f"f uses `.{attribute}` on a tensor from outside", "do that outside it"
+            )
+        wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        if attribute.startswith("requires_grad") and wanted != tensor.requires_grad:
+            why = "f sets `requires_grad` of a tensor from outside"
+            raise CannotKeep(why, "do that outside it", may_pass=True)
 
     def _backward_pass(self, name: str, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         tracer = self._tracer
@@ -63,6 +89,9 @@ class TracedFunctions(TorchFunctionMode):
             )
         if any(map(internals.has_hooks, tensors_within((args, kwargs.get("inputs"))))):
             tracer.refuse("a hook may change the backward pass", NO_HOOKS)
+        if func is torch.autograd.grad:
+            with internals.no_function_modes():
+                tracer.note_gradient(tensors_within(args[0]), tensors_within(args[1]))
         nodes = autograd.walk(tensors_within(args[0]), 0) if kwargs.get("create_graph") else ()
         # A mode is off while it handles a call, and so in any custom backward.
         with Respelling(blind=True, same_bits=True).of(nodes, only=is_silently_wrong), self:

@@ -11,7 +11,7 @@ from derivant._backends.torch.core.tensors import MemoryLayout, is_plain
 from derivant._backends.torch.ops.operation import Hole
 from derivant._ir.terms import NativeOp, Term, called
 
-ASSUME, STORE, REPLICATE = "assume", "store", "replicate"
+ASSUME, STORE, REPLICATE, INDEPENDENT = "assume", "store", "replicate", "independent"
 """The names of the effects that a program performs outside its graph."""
 
 
@@ -101,6 +101,12 @@ def store(target: Term, value: Term) -> Term:
 def replication(wrapper: Any) -> Term:
     """The duties of a DistributedDataParallel whose module has been traced."""
     return called(NativeOp(REPLICATE, REPLICATE, wrapper, (), effect=True), [])[0]
+
+
+def independence(targets: Sequence[Term], sources: Sequence[Term]) -> Term:
+    """None of the inputs `sources` may have been computed from another among `targets`."""
+    native = NativeOp(INDEPENDENT, INDEPENDENT, len(targets), (), effect=True)
+    return called(native, [*targets, *sources])[0]
 
 
 def is_deferred(term: Term) -> bool:

@@ -52,6 +52,8 @@ class Listing(NamedTuple):
     """What it draws from: generators, and devices for their default ones."""
     wrappers: Sequence[Any]
     """Each DistributedDataParallel whose module it runs."""
+    gradients: Sequence[tuple[Sequence[int], Sequence[int]]]
+    """As `if_independent` takes them."""
 
 
 def listing_of(expression: Expression, device: torch.device, *, separate: bool) -> Listing:
@@ -75,6 +77,11 @@ def listing_of(expression: Expression, device: torch.device, *, separate: bool) 
         ],
         _generators(expression, device),
         [x.attr.run for x in _effects(expression, kernels.REPLICATE)],
+        [
+            (numbers[: x.attr.run], numbers[x.attr.run :])
+            for x in _effects(expression, kernels.INDEPENDENT)
+            for numbers in [[lister.given[arg].number for arg in x.args]]
+        ],
     )
 
 

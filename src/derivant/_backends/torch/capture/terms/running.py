@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import count
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from derivant._backends.staging import AssumptionFailedError, Flat
+from derivant._backends.torch.capture.terms.dependence import if_independent
 from derivant._backends.torch.capture.terms.emit import emit
 from derivant._backends.torch.capture.terms.listing import Listing
 from derivant._backends.torch.capture.terms.replicas import synchronised
@@ -18,9 +21,12 @@ from derivant._backends.torch.core.isolation import private_draws
 from derivant._util.errors import warn_at_callers_line
 from derivant._util.text import first_line
 
+Axes = Sequence[tuple[int, int]]
+_graphs = count()
 
-def program(listing: Listing, *, compiled: bool = False, dynamic: bool = False) -> Flat:
-    """With `dynamic`, the listing reads sizes from its inputs."""
+
+def program(listing: Listing, *, compiled: bool = False, dynamic: Axes = ()) -> Flat:
+    """`dynamic` has the inputs whose sizes vary, each with an axis."""
     with internals.at_top_level():
         function, bound = emit(listing)
     run: Flat = partial(function, *bound)
@@ -30,7 +36,11 @@ def program(listing: Listing, *, compiled: bool = False, dynamic: bool = False) 
         run = partial(_without_autocast, run)
     if listing.assumptions or listing.stores:
         run = _Tested(listing, run)
-    return partial(synchronised, listing.wrappers, run) if listing.wrappers else run
+    if listing.wrappers:
+        run = partial(synchronised, listing.wrappers, run)
+    if listing.gradients:
+        run = partial(if_independent, listing.gradients, listing.constants, run)
+    return run
 
 
 def _without_autocast(run: Flat, *arrays: Tensor) -> Sequence[Tensor]:
@@ -39,8 +49,12 @@ def _without_autocast(run: Flat, *arrays: Tensor) -> Sequence[Tensor]:
         return run(*arrays)
 
 
+def _call_graph(graph: Flat, *arguments: Any) -> Sequence[Tensor]:
+    return graph(*arguments)
+
+
 class _Compiled:
-    def __init__(self, listing: Listing, plain: Flat, dynamic: bool) -> None:
+    def __init__(self, listing: Listing, plain: Flat, dynamic: Axes) -> None:
         self._listing, self._plain, self._dynamic = listing, plain, dynamic
         self._has_failed = False
 
@@ -48,15 +62,18 @@ class _Compiled:
     def _compiled(self) -> Flat:
         with internals.at_top_level():
             function, bound = emit(self._listing, for_compiler=True)
-        options: Any = {"dynamic": True} if self._dynamic else {}
-        return partial(torch.compile(function, **options), *bound)
+        # The compiler limits its versions of each piece of code, so this graph gets its own.
+        code = _call_graph.__code__.replace(co_name=f"graph_{next(_graphs)}")
+        return partial(torch.compile(FunctionType(code, globals())), function, *bound)
 
     def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
         # Compiled code has no rule for a transform, and none for a mode to see.
         if self._has_failed or internals.active_transform() or internals.in_dispatch_mode():
             return self._plain(*arrays)
         try:
-            return self._compiled(*arrays)
+            if not self._dynamic:
+                return self._compiled(*arrays)
+            return self._compiled(*hooks.with_dynamic_axes(arrays, self._dynamic))
         except hooks.compiler_errors() as error:
             cause = first_line(getattr(error, "inner_exception", error))
         self._has_failed = True
@@ -79,7 +96,7 @@ class _Tested:
         states = [(source, generators.state_of(source)) for source in self._generators]
         try:
             values = self._run(*arrays)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             # A kernel may refuse what an unsound route has given it.
             if not self._outcomes or isinstance(error, torch.OutOfMemoryError):
                 raise

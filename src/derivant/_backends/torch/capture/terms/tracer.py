@@ -15,6 +15,7 @@ from derivant._backends.explain import recorded_by
 from derivant._backends.staging import TraceOptions, UntraceableError
 from derivant._backends.torch.capture.terms import kernels, lift, replicas
 from derivant._backends.torch.capture.terms.aliases import Aliases, Held, straight_through
+from derivant._backends.torch.capture.terms.dependence import require_independent
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
@@ -31,9 +32,9 @@ from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
 from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
 from derivant._util.errors import BadStateError
-from derivant._util.source import calling_line
+from derivant._util.source import calling_line, innermost_file, is_users
 from derivant._util.state.reads import CannotKeep
-from derivant._util.state.watch import pin
+from derivant._util.state.watch import is_reached, pin
 
 aten = torch.ops.aten
 _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
@@ -41,6 +42,8 @@ _BELOW_AUTOGRAD = ("clone", "expand", "_to_copy")
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_not")
 _ABOUT_TYPES = ("is_same", "sym_", "_has", "result_type")
 """These give no tensor, but read no value."""
+_MOST_TESTS = 32
+"""More are the steps of a solver, which will not come out the same way twice."""
 NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
@@ -73,6 +76,7 @@ class Tracer:
         self._trouble: UntraceableError | None = None
         self._refusal: UntraceableError | None = None
         """It stands even if it was caught, since what follows is not what `f` would do."""
+        self._tests = 0
         self._is_paused = False
         self._unseen: set[int] = set()
         """The addresses of what was made while it was paused."""
@@ -187,6 +191,23 @@ class Tracer:
             raise BadStateError._at(self._call, problem, "pass that tensor to apply.")
         return self._stopper(tensor, held)(term)
 
+    def is_argument(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._leaves
+
+    def note_gradient(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """A pass of `f`'s own is about to run."""
+        targets = [x for x in inputs if self.is_argument(x) or is_reached(x)]
+        if not targets or not self._is_whole or internals.in_functorch():
+            return
+        with internals.no_dispatch_modes():
+            roots = [self.aliases.find(y).current() for y in outputs]
+            wanted = [self.aliases.find(x).base.first for x in targets]
+        sources = [term for term in in_order(roots) if term.op in ("input", "constant")]
+        for target in targets:
+            outside = (term.attr for term in sources if term.op == "constant")
+            require_independent([target], [x for x in outside if x is not target])
+        self.effects.append(kernels.independence(wanted, sources))
+
     def meet(self, tensor: Tensor) -> None:
         with internals.no_dispatch_modes():
             self.aliases.find(internals.unwrapped(tensor))
@@ -296,7 +317,7 @@ class Tracer:
             return result
         result = self._traced(func, args, kwargs)
         if self.sizes is not None:
-            self.sizes.operator(func, args, kwargs, result)
+            self.sizes.operator(func, args, kwargs)
         return result
 
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -322,7 +343,7 @@ class Tracer:
         outputs = tensors_within(result)
         if not outputs and result is not None:
             if not self.is_fixed(tensors) and not name.startswith(_ABOUT_TYPES):
-                self.refuse("Python reads a value")
+                self._read_in_python(name, tensors[0], result)
             return result
         if name in _BELOW_AUTOGRAD and self._is_tracked(tensors[0], helds[0]):
             self._tracked_copies.add(id(result))
@@ -337,6 +358,15 @@ class Tracer:
         for tensor, term in zip(outputs, terms, strict=True):
             aliases.define(tensor, self._checked(term), shared=aliases.knows(tensor))
         return result
+
+    def _read_in_python(self, name: str, tensor: Tensor, value: Any) -> None:
+        """A library's test, as of a distribution's arguments or a mask, becomes an assumption."""
+        is_test = name == "_local_scalar_dense" and tensor.dtype == torch.bool
+        may_assume = self._is_whole and self._inside is None and self._tests < _MOST_TESTS
+        if not is_test or not may_assume or is_users(innermost_file()):
+            return self.refuse("Python reads a value")
+        self._tests += 1
+        self.effects.append(kernels.assumption(self.read(tensor), value))
 
     def _takes_all(self, table: Tensor, indices: Sequence[Tensor | None]) -> bool:
         """Whether it always picks a whole axis in order, as the rows of an identity matrix do."""
@@ -401,7 +431,9 @@ class Tracer:
             # `.data` changes what it saved, which terms cannot express.
             if base.given or not tensor.requires_grad:
                 problem = f"`{name}` overwrites a tensor without autograd's knowledge"
-                raise BadStateError._at(self._call, problem, "work on a detached clone.")
+                raise BadStateError._at(
+                    self._call, problem, "work on a detached clone, or write outside f."
+                )
             histories[base] = base.term
         return histories
 

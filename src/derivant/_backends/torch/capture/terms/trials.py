@@ -1,7 +1,7 @@
 """Tracing the user's function itself: on which tensors, and what its trace depends on."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -75,3 +75,9 @@ def audit(watch: Watch, expression: Expression, aliases: Aliases, options: Trace
     watch.holds_arrays |= any(
         key in used and not watch.has_reached(x) for key, x in outside.items()
     )
+
+
+def refuse_attributes(watch: Watch, arguments: Sequence[Tensor]) -> None:
+    """A trace runs on copies of the arguments."""
+    for name in sorted({name for x in arguments for name in vars(x)} & watch.names):
+        raise CannotKeep(f"f uses the attribute `{name}` of an argument", "pass that on its own")

@@ -171,7 +171,8 @@ def schema(func: Any) -> Schema:
         {a.name: a.default_value for a in declared.arguments if a.has_default_value()},
         overwritten,
         functional,
-        torch.Tag.nondeterministic_seeded in func.tags,
+        torch.Tag.nondeterministic_seeded in func.tags
+        or any(a.name == "generator" for a in declared.arguments),
         name in _UNDECLARED_VIEWS
         or (not overwritten and any(y.alias_info for y in declared.returns)),
     )

@@ -1,13 +1,14 @@
 """Hooks on modules, checkpoints and `torch.compile`, which act in the calling thread alone."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import Tensor
 from torch.nn import Module
 
 from derivant._util.override import Override
@@ -77,6 +78,16 @@ def never_compiled(wrapper: Callable[..., Any], function: Callable[..., Any]) ->
 
     skip_code(wrapper.__code__)
     return torch.compiler.disable(function)
+
+
+def with_dynamic_axes(tensors: Sequence[Tensor], axes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """The compiler is to take these axes to vary. It marks tensors, so it is given aliases."""
+    marked = list(tensors)
+    for position in {position for position, _ in axes}:
+        marked[position] = marked[position].view_as(marked[position])
+    for position, axis in axes:
+        torch._dynamo.maybe_mark_dynamic(marked[position], axis)
+    return marked
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:

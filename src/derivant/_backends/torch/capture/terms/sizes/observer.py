@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from math import prod
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +20,9 @@ from derivant._backends.torch.capture.terms.sizes.followed import (
     SizeUses,
     site_of,
 )
+from derivant._backends.torch.capture.terms.sizes.meta import ShapedCall
 from derivant._backends.torch.core import internals, tracing
-from derivant._backends.torch.core.calls import mapped, tensors_within
+from derivant._backends.torch.core.calls import tensors_within
 from derivant._ir.specs import Shape
 from derivant._util.size_laws import Dims, SizeSamples, consensus
 from derivant._util.source import in_package, is_plumbing
@@ -40,20 +41,6 @@ _REGULAR = {
 """The sizes of their results are sums and products of those given, which a slice's are not."""
 
 
-class TensorShape(NamedTuple):
-    shape: Shape
-    dtype: torch.dtype
-
-
-class ShapedCall(NamedTuple):
-    """A call of an operator, with shapes in the places of its tensors."""
-
-    func: Any
-    args: Any
-    kwargs: Any
-    results: list[Shape]
-
-
 class SizeObserver:
     def __init__(self, dims: Dims, earlier: Sequence["SizeObserver"]) -> None:
         """If there are enough `earlier` traces to tell which sizes vary, it follows those."""
@@ -67,6 +54,7 @@ class SizeObserver:
         self.reads: list[Shape] = []
         """The shapes that the user's code has asked about, in order."""
         self.calls: list[ShapedCall] = []
+        """Those whose sizes have to be tested."""
         self.budgets: list[tuple[float, float, int | None]] = []
         self.avoided: set[int] = set()
         self.is_lost = False
@@ -85,13 +73,11 @@ class SizeObserver:
             for scope in shadowed:
                 scope.pop("len", None)
 
-    def operator(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def operator(self, func: Any, args: Any, kwargs: Any) -> None:
         name = internals.schema(func).name
         is_regular = name in _REGULAR or name.startswith("new_") or name.endswith("_like")
         if not is_regular and torch.Tag.pointwise not in func.tags:
-            args, kwargs = mapped(_shape_only, (args, kwargs))
-            results = [tuple(y.shape) for y in tensors_within(result)]
-            self.calls.append(ShapedCall(func, args, kwargs, results))
+            self.calls.append(ShapedCall.of(func, args, kwargs))
 
     def function(
         self, name: str, func: Any, args: Any, kwargs: Any, proceed: Callable[..., Any]
@@ -101,7 +87,11 @@ class SizeObserver:
             args, kwargs = self.uses.unwrapped((args, kwargs), site_of(_calling_frame()[0]))
         if name in _GUESSING:
             self.avoided.update(n for x in tensors_within((args, kwargs)) for n in x.shape)
+        before = len(self.calls)
         result = proceed(args, kwargs)
+        if len(self.calls) > before and name not in ("grad", "backward"):
+            # It may have computed its operators' arguments from sizes, as `chunk` does.
+            self.calls[before:] = [ShapedCall.of(func, args, kwargs)]
         if name not in _READS or not args or not isinstance(args[0], Tensor):
             return result
         frame, heard = _calling_frame()
@@ -143,12 +133,6 @@ class SizeObserver:
             self.is_lost = True
             return values[-1]
         return FollowedSize(values[-1], partial(consensus, laws), self.uses)
-
-
-def _shape_only(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return TensorShape(tuple(value.shape), value.dtype)
-    return None if isinstance(value, torch.Generator) else value
 
 
 def _length(observer: SizeObserver, thread: int, value: Any) -> Any:

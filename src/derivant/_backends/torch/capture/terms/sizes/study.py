@@ -20,14 +20,9 @@ from derivant._backends.torch.capture.terms.listing import (
 )
 from derivant._backends.torch.capture.terms.running import program
 from derivant._backends.torch.capture.terms.sizes.followed import Formula
-from derivant._backends.torch.capture.terms.sizes.observer import (
-    ShapedCall,
-    SizeObserver,
-    TensorShape,
-)
+from derivant._backends.torch.capture.terms.sizes.meta import operators_behind
+from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import tensors_within
-from derivant._backends.torch.core.tensors import main_device
 from derivant._ir.terms import Expression
 from derivant._util.size_laws import FEWEST_SAMPLES, Dims, Law, SizeSamples, agree, consensus
 
@@ -50,6 +45,8 @@ class _Varying:
     """A number that differs between the samples."""
 
     laws: Sequence[Law]
+    is_size: bool
+    """Whether it is a whole number that has been at least 2."""
 
 
 class _SizeSample(NamedTuple):
@@ -81,7 +78,7 @@ class _TorchSizeStudy:
         native: bool,
     ) -> tuple[Callable[[Sequence[Tensor]], bool], Flat] | None:
         latest = _SizeSample(
-            observer, listing_of(expression, main_device(arrays), separate=True), identity
+            observer, listing_of(expression, expression.place, separate=True), identity
         )
         if not observer.follows:
             observer.dims = dims_of(arrays)  # a first trace does not know the arrays of its state
@@ -99,7 +96,8 @@ class _TorchSizeStudy:
                 continue
             self._samples.append(latest)
             axes = [(i, axis) for i, x in enumerate(arrays) for axis in range(x.ndim)]
-            run = program(fit.listing(axes), compiled=native, dynamic=True)
+            dynamic = [axes[axis] for axis in fit.varying_axes]
+            run = program(fit.listing(axes), compiled=native, dynamic=dynamic)
             return lambda arrays: fit.holds(dims_of(arrays)), run  # noqa: B023
         return None
 
@@ -146,8 +144,15 @@ class _SizeFit:
         self._calls = []
         for versions in zip(*(sample.observer.calls for sample in samples), strict=True):
             if any(version != versions[0] for version in versions):
-                self._calls.append(self._fitted(versions, _EXACT))
+                if None in (effects := list(map(operators_behind, versions))):
+                    raise _NoFit
+                self._calls.append(self._fitted(list(zip(versions, effects, strict=True)), _EXACT))
         self._handed = [(formula, self._law_of(formula)) for formula in self._observer.uses.handed]
+
+    @property
+    def varying_axes(self) -> list[int]:
+        columns = zip(*self._samples.rows, strict=True)
+        return [axis for axis, sizes in enumerate(columns) if len(set(sizes)) > 1]
 
     def _has_same_frame(self, listing: Listing) -> bool:
         ours = self._latest
@@ -185,13 +190,7 @@ class _SizeFit:
             if any(len(version) != len(last) for version in versions):
                 raise _NoFit
             items = [self._fitted(column, rounding) for column in zip(*versions, strict=True)]
-            return (
-                last._make(items)
-                if hasattr(last, "_make")
-                else items
-                if type(last) is list
-                else tuple(items)
-            )
+            return getattr(last, "_make", list if type(last) is list else tuple)(items)
         if all(
             version is last or (version == last) is True or _is_nan(version, last)
             for version in versions
@@ -204,7 +203,7 @@ class _SizeFit:
             laws = self._samples.laws(versions, *([] if rounding is None else [rounding]))
             if not laws:
                 raise _NoFit
-            self._varying[key] = _Varying(laws)
+            self._varying[key] = _Varying(laws, type(last) is int and min(versions) > 1)
         return self._varying[key]
 
     def listing(self, axes: Sequence[tuple[int, int]]) -> Listing:
@@ -246,9 +245,11 @@ class _SizeFit:
             return False
         if not observer.avoided.isdisjoint(dims[axis] for axis in samples.axes):
             return False
-        values = {varying: consensus(varying.laws, dims) for varying in self._varying.values()}
+        values: Any = {varying: consensus(varying.laws, dims) for varying in self._varying.values()}
         if None in values.values() or not self._fits_budgets(dims):
             return False
+        if any(value < 2 for varying, value in values.items() if varying.is_size):
+            return False  # as `squeeze` and broadcasting do other things to an axis of size 1
 
         def at_size(value: Any) -> Any:
             return values[value] if isinstance(value, _Varying) else value
@@ -258,7 +259,8 @@ class _SizeFit:
                 return False
         except (ArithmeticError, TypeError):
             return False
-        return all(_has_its_shapes(_substituted(call, at_size)) for call in self._calls)
+        predictions = (_substituted(pair, at_size) for pair in self._calls)
+        return all(operators_behind(call) == predicted for call, predicted in predictions)
 
     def _fits_budgets(self, dims: Dims) -> bool:
         axes, traced = self._samples.axes, self._observer.dims
@@ -285,26 +287,3 @@ def _substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
         return replace(value)
     items = [_substituted(item, replace) for item in value]
     return getattr(value, "_make", type(value))(items)
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, TensorShape):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if isinstance(value, torch.device):
-        return torch.device("meta")
-    if isinstance(value, dict):
-        return {key: _on_meta(item) for key, item in value.items()}
-    return type(value)(map(_on_meta, value)) if type(value) in (tuple, list) else value
-
-
-def _has_its_shapes(call: ShapedCall) -> bool:
-    """Whether the operator gives the shapes that the fit predicts. Nothing is computed."""
-    try:
-        with internals.at_top_level(), internals.no_autocast():
-            results = call.func(*_on_meta(call.args), **_on_meta(call.kwargs))
-    except (RuntimeError, IndexError, ValueError):
-        return False
-    shapes = [tuple(y.shape) for y in tensors_within(results)]
-    # A device's kernel may leave empty a result that is there only for its backward pass.
-    pairs = zip(shapes, call.results, strict=False)
-    return len(shapes) == len(call.results) and all(x == y or 0 in y for x, y in pairs)
