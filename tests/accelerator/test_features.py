@@ -93,6 +93,14 @@ def test_each_feature_on_each_construct(name, feature):
     agree(feature, name, torch.float64, 1e-8)
 
 
+def test_a_traced_loss_that_moves_its_batch_to_the_device():
+    model, x = build("scaled", torch.float64)
+    wanted = FEATURES["penalty"](model, x)
+    moved = build("scaled", torch.float64)[0].to(DEVICE)
+    norm = dv.simplify(lambda x: dv.jacobian(moved, x.to(DEVICE), batched=True).squared_norm())
+    close(TORCH.flat(trained(moved, norm(x))), TORCH.flat(wanted))
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("name", ["scaled", "layer norm", "convolution", "attention", "forces"])
 def test_without_float64(name, feature):

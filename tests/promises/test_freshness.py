@@ -159,6 +159,29 @@ def test_a_map_of_a_changing_number_stops_compiling():
     assert counts[-1] == counts[4] and len(said) == 1
 
 
+def test_a_map_reads_the_objects_in_its_items():
+    class Options:
+        gain = 1.0
+
+    options, f = Options(), lambda item: item[0].sum() * item[1].gain
+    items = [(JAX.random(n), options) for n in range(2, 8)]
+    dv.ragged.map(f, items[:3])
+    options.gain = 2.0
+    close(dv.ragged.map(f, items), list(map(f, items)))
+
+
+def test_an_effect_at_one_size_of_a_map():
+    seen = []
+
+    def f(x):
+        if len(x) == 3:
+            seen.append(1)
+        return x.sin().cos().sum()
+
+    dv.ragged.map(f, [torch.ones(n) for n in (2, 3, 4)] * 300)
+    assert len(seen) == 300
+
+
 @pytest.mark.parametrize("effect", ["hook", "counter", "print"])
 def test_effects_in_a_map_happen_for_each_item(effect, capsys):
     layer, seen, count = nn.Linear(2, 2), [], 0

@@ -48,7 +48,7 @@ GENERAL = {
     "len": lambda x: x.sum(0) / len(x) + torch.ones(len(x), 1, dtype=x.dtype),
     "reciprocal": lambda x: (0.3 / x.size(0)) * x.view(x.size(0), -1, 2),
     "pairs": with_gradient(lambda x: (x @ x.T).softmax(1).mean()),
-    "joined": with_gradient(lambda x: torch.cat([x, x[1:], x[:1].exp()]).mean(0)),
+    "joined": with_gradient(lambda x: torch.cat([x, x.flip(0), x[:1].exp()]).mean(0)),
     "arange": lambda x: x * torch.arange(x.shape[0], dtype=x.dtype)[:, None],
     "layer norm": with_gradient(lambda x: functional.layer_norm(x, (4,))),
     "assignment": assigns,
@@ -86,6 +86,26 @@ def test_one_program_for_all_sizes(name, traces):
 @pytest.mark.parametrize("name", PARTICULAR)
 def test_what_depends_on_the_size_is_followed(name):
     assert_right(PARTICULAR[name])
+
+
+@pytest.mark.parametrize(
+    ("f", "sizes"),
+    [
+        (lambda x: sum(part.mean(0).sin() for part in x.chunk(4)), [64, 63, 62, 50]),
+        (lambda x: functional.interpolate(x.T[None], scale_factor=0.25), [40, 41, 42, 80]),
+        (lambda x: x[1:].squeeze().sum(0), [4, 8, 12, 2]),
+    ],
+)
+def test_sizes_that_pytorch_computes(f, sizes):
+    assert_right(f, sizes)
+
+
+def test_a_batch_in_a_container(traces):
+    g = dv.simplify(lambda batch, *, scale: batch["x"][0].mean(0) * scale.sum())
+    for size in SIZES:
+        x = TORCH.random(size, 2)
+        torch.testing.assert_close(g({"x": (x,)}, scale=x), x.mean(0) * x.sum())
+    assert len(traces) == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.cross without")

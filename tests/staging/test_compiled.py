@@ -59,6 +59,23 @@ def test_a_step_is_one_graph_and_sizes_need_one_more(graphs):
         assert len(graphs) == (1 if size in (20, 21) else 2)
 
 
+def test_a_compiler_that_starts_again_for_each_size_is_not_asked_again(graphs):
+    model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh()).double()
+
+    def loss(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    compiled = dv.simplify(loss, compile=True)
+    with warnings.catch_warnings(action="ignore"):
+        for size in range(2, 14):
+            x = TORCH.random(size, 1, 4)
+            close(step(compiled, model, x), step(loss, model, x))
+    assert len(graphs) <= 5
+    dv.simplify(torch.sin, compile=True)(x)
+    assert "sin" in graphs[-1].code
+
+
 def test_one_fresh_dropout_mask_serves_value_and_derivative(graphs):
     both = lambda x: ((J := dv.jacobian(nn.functional.dropout, x)).value, J.diagonal())
     compiled = dv.simplify(both, compile=True)

@@ -326,6 +326,136 @@ def test_two_tensors_in_one_memory():
     assert g(a).tolist() == [1, 1]
 
 
+def test_attributes_of_tensors():
+    weight, x = nn.Parameter(torch.ones(())), torch.ones(())
+    g = dv.simplify(lambda x: x * weight * getattr(weight, "decay", 1) * getattr(x, "gain", 1))
+    assert g(x) == 1
+    for decay in 2, torch.tensor(3.0), torch.tensor(4.0):
+        weight.decay = decay
+        assert g(x) == decay
+    x.gain = 2
+    with pytest.warns(RuntimeWarning, match="attribute `gain` of an argument"):
+        assert g(x) == 8
+
+
+def test_a_private_attribute_that_a_hook_assigns():
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(lambda module, args, y: setattr(module, "_last", y))
+    g = dv.simplify(layer)
+    with pytest.warns(RuntimeWarning, match="_last"):
+        assert all(g(torch.randn(2)) is layer._last for _ in range(3))
+
+
+def test_a_network_that_f_freezes_for_a_while():
+    critic, x = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+
+    def loss(x):
+        critic.requires_grad_(False)
+        score = critic(x).sum()
+        critic.requires_grad_(True)
+        return score
+
+    g = dv.simplify(loss)
+    with pytest.warns(RuntimeWarning, match="sets `requires_grad`"):
+        (g(x) + g(x)).backward()
+    assert critic.weight.grad is None and critic.weight.requires_grad
+
+
+def test_a_gradient_through_the_history_of_an_argument():
+    x = TORCH.random(3).requires_grad_()
+    g = dv.simplify(lambda u, x: torch.autograd.grad((u * x).sum(), x, create_graph=True)[0])
+    unrelated = 2 * TORCH.random(3, seed=1).requires_grad_()
+    torch.testing.assert_close(g(unrelated, x), unrelated)
+    torch.testing.assert_close(g(x, x), 2 * x)
+    with pytest.warns(RuntimeWarning, match="from which another was computed outside"):
+        torch.testing.assert_close(g(x**3, x), 4 * x**3)
+
+
+def test_a_tensor_that_is_made_of_tensors():
+    g = dv.simplify(lambda x: torch.tensor([[x.sum(), 1.0], [2, x[0]]]) + x.new_tensor([x[1]]))
+    assert g(torch.tensor([1.0, 2.0])).tolist() == [[5, 3], [4, 3]]
+    assert g(torch.tensor([0.0, 1.0])).tolist() == [[2, 2], [3, 1]]
+    with pytest.raises(dv.DerivantError, match="reads a value"):
+        dv.simplify(lambda x: torch.Tensor([x.detach().sum()]))(torch.ones(2))
+
+
+def test_a_librarys_tests_of_values_stay(traces):
+    def f(x, scale, labels):
+        density = torch.distributions.Normal(0.0, scale, validate_args=True).log_prob(x)
+        return density * nn.functional.one_hot(labels, 2)
+
+    g, x, labels = dv.simplify(f), torch.randn(2), torch.tensor([0, 1, 1])
+    for scale in torch.tensor([1.0, 2.0]):
+        torch.testing.assert_close(g(x, scale, labels), f(x, scale, labels))
+    assert len(traces) == 1
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        g(x, -scale, labels)
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        g(x, scale, labels + 1)
+
+
+def test_draws_keep_their_order():
+    beta = torch.distributions.Beta(torch.tensor(1.0), torch.tensor(2.0))
+    f, results = lambda x: beta.sample() * x[torch.randperm(len(x))], []
+    for function in f, dv.simplify(f):
+        torch.manual_seed(0)
+        results.append(function(torch.arange(5.0)))
+    assert torch.equal(*results)
+
+
+def test_the_order_of_a_dict(kit):
+    first = dv.simplify(lambda d: {"z": next(iter(d.values())), "a": d["a"]})
+    a, b = kit.array(1.0), kit.array(2.0)
+    assert list(first({"b": b, "a": a}).values()) == [2, 1]
+    assert list(first({"a": a, "b": b}).values()) == [1, 1]
+    queue = {"b": 1.0, "c": 2.0, "a": 3.0}
+    g = dv.simplify(lambda x: x * queue.pop(next(iter(queue))))
+    with pytest.warns(RuntimeWarning, match="f changes `queue"):
+        assert [g(a) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_relative_import(monkeypatch):
+    package, config = types.ModuleType("experiment"), types.ModuleType("experiment.config")
+    for module in package, config:
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    scope = {"__package__": "experiment", "__name__": "experiment.loss"}
+    exec("def f(x):\n    from .config import BETA\n    return BETA * x", scope)
+    g = dv.simplify(scope["f"])
+    for config.BETA in 1.0, 2.0:
+        assert g(torch.ones(())) == config.BETA
+
+
+def test_another_threads_writes_are_not_undone():
+    log, asked, done = [0], threading.Lock(), threading.Lock()
+    asked.acquire(), done.acquire()
+
+    def write():
+        with asked:
+            log.append(1)
+        done.release()
+
+    def f(x):
+        if len(log) == 1:
+            asked.release(), done.acquire()
+        return x * log[-1]
+
+    (thread := threading.Thread(target=write)).start()
+    assert dv.simplify(f)(torch.ones(())) == 1
+    thread.join()
+    assert log == [0, 1]
+
+
+def test_nnx_models_as_arguments_and_in_an_eager_step(traces):
+    from flax import nnx
+
+    model, x = nnx.Linear(1, 1, rngs=nnx.Rngs(0), param_dtype=jnp.float64), JAX.random(3)
+    close(dv.simplify(lambda m, x: m(x))(model, x[:1]), model(x[:1]))
+    loss = lambda m: dv.derivative(lambda x: m(x[None])[0])(x).sum()
+    for _ in range(3):
+        assert nnx.grad(loss)(model)["kernel"][...] == 3
+    assert len(traces) == 2
+
+
 def test_a_branch_on_a_mode(traces):
     g = dv.simplify(lambda x: x * (2 if torch.is_grad_enabled() else 3) + x.requires_grad)
     for _ in range(2):
@@ -532,6 +662,16 @@ def test_copies_use_their_own_weights(closure, copied, traces):
     assert model.layer.weight.grad is None and twin.layer.weight.grad is not None
     torch.testing.assert_close(twin.slope(x), slope(TORCH, twin.u, x))
     assert len(traces) == 1
+
+
+def test_a_copy_has_its_own_weights_and_shares_the_settings():
+    model, settings = nn.Linear(1, 1), {"gain": 1.0}
+    weights = [model.weight]
+    holder = [dv.derivative(lambda x: settings["gain"] * weights[0][0, 0] * x), model]
+    slope, twin = copy.deepcopy(holder)
+    settings["gain"] = 3.0
+    slope(torch.ones(())).backward()
+    assert model.weight.grad is None and twin.weight.grad == 3
 
 
 def test_shared_traces_keep_no_model_alive():

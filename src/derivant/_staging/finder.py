@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from derivant._backends.staging import Caution, compiled_later
+from derivant._backends.staging import Caution, UntraceableError, compiled_later
 from derivant._ir.specs import Array
 from derivant._staging.arguments import TracedArguments, input_names
 from derivant._staging.request import StagingRequest
@@ -32,6 +32,9 @@ _SIZE_NAMES = {"batch_shape", "event_shape", "parse_shape", "batch_sizes"}
 _SIZES = CannotKeep(
     "the shapes keep changing, and what f does differs with them",
     "pad to a few sizes, or use a size only in arithmetic and in calls of PyTorch",
+)
+_UNTRACEABLE_BRANCH = CannotKeep(
+    "a test of values in f has led to code that cannot be traced", "do that test outside f"
 )
 
 Found = tuple[StagedTrace, Sequence[Array]]
@@ -88,6 +91,11 @@ class TraceFinder:
             self._require_worth(given, args, kwargs, same, other)
         try:
             found = self._make(given, args, kwargs, caution, same)
+        except UntraceableError:
+            if caution is Caution.TRUSTING:
+                raise
+            # A library's test has failed, and its code goes on to show the values in an error.
+            raise _UNTRACEABLE_BRANCH.again() from None
         except DerivantError:
             raise
         except CannotKeep as obstacle:

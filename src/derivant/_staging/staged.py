@@ -1,6 +1,5 @@
 """What `simplify` and `derivative` return: a function that finds a current trace, or runs `f`."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from derivant._staging.plan import StagingPlan
 from derivant._staging.request import StagingRequest
 from derivant._staging.tracing import StagedTrace, Staging, unkept_trace
 from derivant._util.arguments import function_name
-from derivant._util.closures import with_copied_weights
+from derivant._util.closures import copied_callable
 from derivant._util.errors import BadValueError
 from derivant._util.state.reads import CannotKeep
 from derivant._util.state.static import reaches_arrays
@@ -64,7 +63,7 @@ class Staged:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Staged":
         memo[id(self)] = twin = Staged.__new__(Staged)
-        f = with_copied_weights(copy.deepcopy(self._request.f, memo), memo)
+        f = copied_callable(self._request.f, memo)
         twin.__setstate__(self._request._replace(f=f))
         return twin
 

@@ -1,10 +1,19 @@
 """Copying a function together with the model that it closes over."""
 
 import copy
+from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from derivant._util.state.values import in_cell
+
+
+def copied_callable(f: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` leaves a function alone, so a copy of a model would compute with the original."""
+    if type(f) is partial:
+        args, keywords = copy.deepcopy((f.args, f.keywords), memo)
+        return partial(copied_callable(f.func, memo), *args, **keywords)
+    return _with_copied_weights(f, memo) if isinstance(f, FunctionType) else copy.deepcopy(f, memo)
 
 
 def _holds_weights(value: Any) -> bool:
@@ -17,17 +26,14 @@ def _holds_weights(value: Any) -> bool:
     )
 
 
-def with_copied_weights(value: Any, memo: dict[int, Any]) -> Any:
-    """`deepcopy` leaves a function alone, so a copy of a model would compute with the original.
-
-    This replaces what is being copied, and any weights. All else, such as settings, stays shared.
-    """
+def _with_copied_weights(value: Any, memo: dict[int, Any]) -> Any:
+    """Replaces what is being copied, and any weights. All else, such as settings, stays shared."""
     if id(value) in memo:
         return memo[id(value)]
     if _holds_weights(value):
         return copy.deepcopy(value, memo)
     if isinstance(value, MethodType):
-        owner = with_copied_weights(value.__self__, memo)
+        owner = _with_copied_weights(value.__self__, memo)
         return value if owner is value.__self__ else MethodType(value.__func__, owner)
     if isinstance(value, FunctionType):
         return _copied_function(value, memo)
@@ -35,7 +41,7 @@ def with_copied_weights(value: Any, memo: dict[int, Any]) -> Any:
         return value
     items = list(value.values() if type(value) is dict else value)
     memo[id(value)] = value  # for one that holds itself
-    copies = [with_copied_weights(item, memo) for item in items]
+    copies = [_with_copied_weights(item, memo) for item in items]
     del memo[id(value)]
     if all(new is old for new, old in zip(copies, items, strict=True)):
         return value
@@ -47,9 +53,9 @@ def _copied_function(function: FunctionType, memo: dict[int, Any]) -> FunctionTy
     memo[id(function)] = function  # for one that refers to itself
     cells = []
     for cell in function.__closure__ or ():
-        value = with_copied_weights(in_cell(cell), memo)
+        value = _with_copied_weights(in_cell(cell), memo)
         cells.append(cell if value is in_cell(cell) else CellType(value))
-    defaults = with_copied_weights(function.__defaults__, memo)
+    defaults = _with_copied_weights(function.__defaults__, memo)
     is_same = all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True))
     if is_same and defaults is function.__defaults__:
         return function

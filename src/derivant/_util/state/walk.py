@@ -405,7 +405,9 @@ class Walk:
     def wants(self, namespace: Namespace, name: str) -> bool:
         if namespace.always is None or name in namespace.always or name in self.attributes:
             return True
-        return self.reflects and not str(name).startswith("__")
+        if not self.reflects or str(name).startswith("__"):
+            return False
+        return name not in self.habits.derived(namespace.owner)
 
     def _select(self, namespace: Namespace) -> None:
         place, owner, members, _, taken = namespace

@@ -52,6 +52,7 @@ def pin(value: Any, *, deep: bool = True) -> None:
     """The traces being made hold this very object. If `deep`, they use all that it leads to."""
     for watch in _thread.active:
         watch.pin(value, deep=deep)
+        watch.holds_arrays |= not deep or watch.is_array(value)
 
 
 def is_reached(value: Any) -> bool:
@@ -148,6 +149,9 @@ class Watch:
     @property
     def arrays(self) -> Sequence[Any]:
         return self._walk.arrays
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, self._habits.array_types)
 
     def has_run(self, function: Any) -> bool:
         return id(function.__code__) in self._codes
@@ -257,8 +261,8 @@ class Watch:
                 raise obstacle
 
     def pin(self, value: Any, *, deep: bool = True) -> None:
-        if not deep or isinstance(value, self._habits.array_types):
-            self._pinned[id(value)], self.holds_arrays = value, True
+        if not deep or self.is_array(value):
+            self._pinned[id(value)] = value
         elif id(value) not in self._pinned:
             self._pinned[id(value)] = value
             walk = StaticWalk(self._habits, value)

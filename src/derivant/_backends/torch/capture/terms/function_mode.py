@@ -45,7 +45,7 @@ class TracedFunctions(TorchFunctionMode):
         if name in spellings.CONSTRUCTORS and (
             data := spellings.listed_tensors(name, args, kwargs)
         ):
-            with tracer.paused():
+            with tracer.paused(), torch.no_grad():
                 like = func(*args, **kwargs)
             return spellings.stacked(data, like)
         if name == "one_hot" and (result := spellings.one_hot(*args, **kwargs)) is not None:

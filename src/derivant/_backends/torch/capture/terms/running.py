@@ -22,6 +22,7 @@ from derivant._util.errors import warn_at_callers_line
 from derivant._util.text import first_line
 
 Axes = Sequence[tuple[int, int]]
+_MOST_COMPILES = 4
 _graphs = count()
 
 
@@ -57,6 +58,24 @@ class _Compiled:
     def __init__(self, listing: Listing, plain: Flat, dynamic: Axes) -> None:
         self._listing, self._plain, self._dynamic = listing, plain, dynamic
         self._has_failed = False
+        self._compiled_at: set[tuple[int, ...]] = set()
+        """The sizes that have cost a compile."""
+
+    def _at_any_size(self, arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+        """For some kernels, such as a convolution's second derivative, it compiles each size."""
+        sizes = tuple(arrays[position].shape[axis] for position, axis in self._dynamic)
+        if len(self._compiled_at) >= _MOST_COMPILES and sizes not in self._compiled_at:
+            return self._plain(*arrays)
+        before = internals.compile_count()
+        results = self._compiled(*hooks.with_dynamic_axes(arrays, self._dynamic))
+        if internals.compile_count() > before and sizes not in self._compiled_at:
+            self._compiled_at.add(sizes)
+            if len(self._compiled_at) == _MOST_COMPILES:
+                warn_at_callers_line(
+                    "compile=True runs further batch sizes uncompiled, because torch.compile "
+                    "starts again for each. To compile them, pad to a few sizes."
+                )
+        return results
 
     @cached_property
     def _compiled(self) -> Flat:
@@ -71,9 +90,7 @@ class _Compiled:
         if self._has_failed or internals.active_transform() or internals.in_dispatch_mode():
             return self._plain(*arrays)
         try:
-            if not self._dynamic:
-                return self._compiled(*arrays)
-            return self._compiled(*hooks.with_dynamic_axes(arrays, self._dynamic))
+            return self._at_any_size(arrays) if self._dynamic else self._compiled(*arrays)
         except hooks.compiler_errors() as error:
             cause = first_line(getattr(error, "inner_exception", error))
         self._has_failed = True

@@ -293,7 +293,9 @@ class Tracer:
         """`given` is the call's arguments and keywords, with a term for each of `operands`."""
         args, specs = given[0], list(map(spec_of, outputs))
         if len(specs) == 1 and not traits.get("effect") and func.namespace == "aten":
-            plain = outputs[0].layout is torch.strided and outputs[0].device == self.device
+            # Numbers are made on one device. Autograd's `detach` must be seen through on any.
+            is_home = outputs[0].device == self.device or name == "detach"
+            plain = outputs[0].layout is torch.strided and is_home
             plain = plain and not resolves_view(name, operands)
             if plain and (term := lift.common(func, given, specs[0])):
                 return [term]

@@ -209,8 +209,11 @@ def global_hooks(value: Any) -> dict[str, Any]:
 def derived_attributes(value: Any) -> list[str]:
     """The weights that `weight_norm`, `spectral_norm` and pruning assign before each call.
 
-    And the bookkeeping of DistributedDataParallel, which is done outside a trace.
+    And the bookkeeping of DistributedDataParallel, which is done outside a trace, and the marks
+    that `torch.compile` leaves on a tensor.
     """
+    if isinstance(value, Tensor):
+        return [name for name in vars(value) if name.startswith("_dynamo_")]
     if not isinstance(value, torch.nn.Module):
         return []
     if type(value) is torch.nn.parallel.DistributedDataParallel:
