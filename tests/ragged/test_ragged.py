@@ -232,9 +232,9 @@ def test_torch_calls_f_once_for_a_group():
     assert 0 < sum(event.name == "aten::add" for event in profile.events()) <= 10
     mapped[1].zero_()
     assert mapped[3].all()
-    assert routes(lambda x: x @ x.T, [torch.zeros(300, 300)] * 300) == {"one by one"}
-    batch = dv.ragged.plan(lambda x: x.sin().cos(), items, memory=2000).groups[0]
-    assert batch.nbytes <= 2000
+    assert routes(lambda x: (x @ x.T).sin(), [torch.zeros(300, 300)] * 300) == {"one by one"}
+    batch = dv.ragged.plan(lambda x: x.sin().cos().exp(), items, memory=8000).groups[0]
+    assert batch.route == "exact" and batch.batch < 500 and batch.nbytes <= 8000
 
 
 @torch.library.custom_op("tests::doubled", mutates_args=())

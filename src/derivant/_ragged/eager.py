@@ -21,8 +21,8 @@ _LAUNCH, _BATCHED_LAUNCH, _VMAP = 2e-6, 1e-5, 8e-5
 """Seconds: for an operator that the user calls directly, for one under `vmap`, and to enter it."""
 _FEWEST_ITEMS = 256
 """With fewer items in sizeable groups, finding out whether batching pays costs too much."""
-_FEWEST_OPERATIONS = 2
-"""Stacking and unstacking an item cost about as much as one launch."""
+_FEWEST_OPERATIONS = 3
+"""Sorting, stacking and unstacking an item, and watching its shape, cost about two launches."""
 _TOO_LITTLE = "batching would save too little"
 
 
