@@ -59,6 +59,14 @@ def test_a_step_is_one_graph_and_sizes_need_one_more(graphs):
         assert len(graphs) == (1 if size in (20, 21) else 2)
 
 
+def test_the_marks_of_a_compiler_cost_no_trace():
+    x, simple = torch.ones(4), dv.simplify(torch.sin)
+    simple(x)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert vars(x) and torch.equal(simple(x), x.sin())
+    assert len(repr(simple).splitlines()) == 1
+
+
 def test_a_compiler_that_starts_again_for_each_size_is_not_asked_again(graphs):
     model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh()).double()
 

@@ -67,9 +67,14 @@ def _listing(expression: Expression, like: Sequence[Tensor], *, separate: bool) 
 def _peculiarities(arrays: Sequence[Tensor]) -> Hashable:
     """Which of them are the same tensor, and which have attributes. Most calls have neither."""
     identities = list(map(id, arrays))
-    if len(set(identities)) == len(identities) and not any(map(vars, arrays)):
+    attributes = tuple(map(_attribute_names, arrays)) if any(map(vars, arrays)) else ()
+    if len(set(identities)) == len(identities) and not any(attributes):
         return None
-    return tuple(map(identities.index, identities)), tuple(tuple(vars(x)) for x in arrays)
+    return tuple(map(identities.index, identities)), attributes
+
+
+def _attribute_names(tensor: Tensor) -> tuple[str, ...]:
+    return tuple(name for name in vars(tensor) if name not in internals.derived_attributes(tensor))
 
 
 class _TorchStaging:

@@ -194,6 +194,7 @@ def state_of(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [state for state in held if isinstance(state, dict)]
 
 
+_COMPILER_MARKS = "_dynamo_", "_has_dynamo_", "_specialize_on"
 _GLOBAL_HOOKS = {
     name.removeprefix("_"): hooks
     for name, hooks in vars(torch.nn.modules.module).items()
@@ -213,7 +214,7 @@ def derived_attributes(value: Any) -> list[str]:
     that `torch.compile` leaves on a tensor.
     """
     if isinstance(value, Tensor):
-        return [name for name in vars(value) if name.startswith("_dynamo_")]
+        return [name for name in vars(value) if name.startswith(_COMPILER_MARKS)]
     if not isinstance(value, torch.nn.Module):
         return []
     if type(value) is torch.nn.parallel.DistributedDataParallel:

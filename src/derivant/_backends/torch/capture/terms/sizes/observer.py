@@ -37,6 +37,7 @@ _REGULAR = {
     *("detach", "alias", "clone", "copy", "_to_copy", "lift_fresh", "fill", "zero", "arange"),
     *("zeros", "ones", "full", "empty", "rand", "randn", "eye", "scalar_tensor", "all", "any"),
     *("_softmax", "_log_softmax", "bernoulli", "constant_pad_nd", "linalg_vector_norm"),
+    *("linspace", "mse_loss", "nll_loss_forward", "native_layer_norm", "embedding"),
 }
 """The sizes of their results are sums and products of those given, which a slice's are not."""
 
