@@ -209,6 +209,13 @@ def test_a_trace_within_a_trace(kit):
         close(kit.numpy(outer(x)), k * w * np.cos(k * kit.numpy(x)) + 1)
 
 
+def test_what_only_a_backward_pass_reads(kit):
+    state, x = {"k": 2.0}, kit.random(3)
+    d = dv.derivative(kit.custom(lambda x: x * 2, lambda x, u: (u * state["k"],)))
+    for state["k"] in 2.0, 3.0:
+        close(kit.numpy(d(x)), [state["k"]] * 3)
+
+
 def test_what_a_custom_rule_reads(kit):
     state, x = {"k": 2.0, "w": kit.array(1.0)}, kit.random(3)
     rule = kit.custom(lambda x: x * state["w"], lambda x, u: (u * state["k"] * state["w"],))

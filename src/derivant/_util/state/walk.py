@@ -409,15 +409,20 @@ class Walk:
             return False
         return name not in self.habits.derived(namespace.owner)
 
+    def _has_run(self, member: Any) -> bool:
+        return any(id(getattr(f, "__code__", None)) in self._running for f in functions_of(member))
+
     def _select(self, namespace: Namespace) -> None:
         place, owner, members, _, taken = namespace
         # Reflection is for data. With it, every method of every class would be followed.
         is_code = self.reflects and isinstance(owner, type | ModuleType)
         # Sorted, since a framework may take attributes out and put them back in another order.
         for name in sorted((x for x in list(members) if x not in taken), key=str):
-            if not self.wants(namespace, name):
+            # C code may have called it, as autograd does the `backward` of a custom function.
+            has_run = isinstance(owner, type) and self._has_run(members[name])
+            if not has_run and not self.wants(namespace, name):
                 continue
-            is_named = name in self.attributes or name in (namespace.always or ())
+            is_named = has_run or name in self.attributes or name in (namespace.always or ())
             if is_code and not is_named and _is_definition(members[name]):
                 continue
             taken.add(name)
