@@ -32,7 +32,7 @@ def on_device(name):
 def test_each_call_reads_at_most_one_value(name):
     model, x = on_device(name)
     J = dv.jacobian(model, x, batched=True)
-    mapped = lambda: dv.ragged.map(lambda x: (y := model(x), y.real > 0), [x] * 256)
+    mapped = lambda f: dv.ragged.map(lambda x: (y := f(x), y.real > 0), [x] * 256)
     calls = {
         "jacobian": lambda: dv.jacobian(model, x, batched=True),
         "norm": J.squared_norm,
@@ -41,7 +41,7 @@ def test_each_call_reads_at_most_one_value(name):
         "product": lambda: J @ x,
         "transposed product": lambda: J.T @ J.value,
         "estimate": lambda: J.estimate("squared_norm", probes=4, seed=0),
-        "map": torch.no_grad()(mapped),
+        "map": lambda: mapped(lambda x: model(x).detach()),
     }
     if name not in NO_SECOND_DERIVATIVE:
         H = dv.hessian(energy(model), x, batched=True)
@@ -53,7 +53,7 @@ def test_each_call_reads_at_most_one_value(name):
     reads = {key: warm_reads(call) for key, call in calls.items()}
     assert max(reads.values()) <= 1, str(reads)
     # With a gradient, its one batch is also tested for a NaN that would reach the other items.
-    assert warm_reads(mapped) <= 2
+    assert warm_reads(lambda: mapped(model)) <= 2
 
 
 @pytest.mark.parametrize("memory", [None, "20kB"])

@@ -243,7 +243,7 @@ def test_a_jax_array_that_sets_a_shape():
         assert g(x) == total
 
 
-def test_nnx_after_an_optimiser_step(traces):
+def test_jax_nnx_after_an_optimiser_step(traces):
     import optax
     from flax import nnx
 
@@ -257,7 +257,7 @@ def test_nnx_after_an_optimiser_step(traces):
     assert len(traces) == 1
 
 
-def test_nnx_layers_that_change_themselves():
+def test_jax_nnx_layers_that_change_themselves():
     from flax import nnx
 
     ours, theirs = (nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(2))
@@ -452,7 +452,7 @@ def test_another_threads_writes_are_not_undone():
     assert log == [0, 1]
 
 
-def test_nnx_models_as_arguments_and_in_an_eager_step(traces):
+def test_jax_nnx_models_as_arguments_and_in_an_eager_step(traces):
     from flax import nnx
 
     model, x = nnx.Linear(1, 1, rngs=nnx.Rngs(0), param_dtype=jnp.float64), JAX.random(3)
