@@ -117,7 +117,7 @@ def by_make_fx(
 
 
 def problem(step: Step) -> tuple[nn.Module, list[Tensor]]:
-    """With resampling, there are more sizes than any cache holds, in a shuffled order."""
+    """With resampling, there are `step.batch` sizes, which recur in one shuffled order."""
     torch.manual_seed(0)
     sizes = [step.batch]
     if step.resampled:

@@ -81,8 +81,8 @@ class SizeWatcher(Protocol):
 class SizeStudy(Protocol):
     """Traces that differ only in the sizes of their inputs."""
 
-    def observer(self, arrays: Sequence[Array], *, follows: bool) -> Any:
-        """A `SizeWatcher` for the next trace."""
+    def observer(self, arrays: Sequence[Array], *, follows: bool) -> SizeWatcher:
+        """For the next trace."""
 
     def generalised(
         self,

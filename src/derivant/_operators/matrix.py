@@ -1,11 +1,9 @@
 """A linearised function as a matrix of flat arrays: plans, runs and guards each quantity."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, floor, log10
-from typing import Any
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.devices import capacity
@@ -22,9 +20,8 @@ from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
 from derivant._util.arguments import require_flags
-from derivant._util.errors import BadValueError, MemoryBudgetError
+from derivant._util.errors import BadValueError, MemoryBudgetError, warn_at_callers_line
 from derivant._util.progress import progress_bar
-from derivant._util.source import calling_line
 from derivant._util.text import format_bytes
 
 _BLOCK_BYTES = 32 * 2**20
@@ -163,9 +160,7 @@ def warn_of_fallback(
 
 def warn_once(structure: Structure, problem: str) -> None:
     """At the user's line, and once for each structure, however many calls share it."""
-    file, number = calling_line() or (__file__, 0)
-    registry: dict[Any, Any] = structure.remember("warned", dict)
-    warnings.warn_explicit(f"derivant: {problem}.", RuntimeWarning, file, number, registry=registry)
+    warn_at_callers_line(f"{problem}.", structure.remember("warned", dict))
 
 
 def over_budget(call: str, what: str, budget: int, least: float) -> MemoryBudgetError:

@@ -128,9 +128,14 @@ class Staged:
         except CannotKeep as obstacle:
             raise obstacle.error(self._request.call) from None
 
-    def _staging(self, backend: Backend, args: Any, kwargs: Any) -> Staging:
-        given = flatten(backend, args, kwargs, broadcasts=self._broadcasts)
-        return Staging(self._request, given, args, kwargs)
+    def _unkept(
+        self, given: TracedArguments, args: Any, kwargs: Any, *, labels: bool
+    ) -> tuple[Staging, StagedTrace]:
+        staging = Staging(self._request, given, args, kwargs)
+        try:
+            return staging, unkept_trace(staging, labels=labels)
+        except CannotKeep as obstacle:
+            raise obstacle.error(self._request.call) from None
 
     def _trace(self, args: Any, kwargs: Any) -> StagedTrace:
         def find(backend: Backend, args: Any, kwargs: Any, *, is_sure: bool) -> StagedTrace:
@@ -139,10 +144,7 @@ class Staged:
                 return self._finder.insist(given, args, kwargs)
             except CannotKeep as obstacle:
                 why = obstacle.why
-            try:
-                trace = unkept_trace(self._staging(backend, args, kwargs), labels=False)
-            except CannotKeep as obstacle:
-                raise obstacle.error(self._request.call) from None
+            _, trace = self._unkept(given, args, kwargs, labels=False)
             return replace(trace, plan=replace(trace.plan, plain=why))
 
         return self._in_some_framework(find, args, kwargs)
@@ -151,11 +153,8 @@ class Staged:
         """A trace for a formula, with its labels kept."""
 
         def trace(backend: Backend, args: Any, kwargs: Any, *, is_sure: bool) -> Any:
-            staging = self._staging(backend, args, kwargs)
-            try:
-                return staging, unkept_trace(staging, labels=True)
-            except CannotKeep as obstacle:
-                raise obstacle.error(self._request.call) from None
+            given = flatten(backend, args, kwargs, broadcasts=self._broadcasts)
+            return self._unkept(given, args, kwargs, labels=True)
 
         return self._in_some_framework(trace, args, kwargs)
 

@@ -9,11 +9,11 @@ from derivant._util.text import for_stdout, printable
 _WARNED: dict[Any, Any] = {}
 
 
-def warn_at_callers_line(problem: str) -> None:
-    """Python's default filter then shows it once for each line."""
+def warn_at_callers_line(problem: str, registry: dict[Any, Any] = _WARNED) -> None:
+    """Python's default filter then shows it once for each line, and notes that in `registry`."""
     file, number = calling_line() or (__file__, 0)
     message = printable(f"derivant: {problem}")
-    warnings.warn_explicit(message, RuntimeWarning, file, number, registry=_WARNED)
+    warnings.warn_explicit(message, RuntimeWarning, file, number, registry=registry)
 
 
 class DerivantError(Exception):

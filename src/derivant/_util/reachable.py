@@ -41,7 +41,8 @@ def _neighbours(name: str, value: Any) -> dict[str, Any]:
         code = value.__code__
         if is_plumbing(code.co_filename):
             return {f"{name}.__wrapped__": getattr(value, "__wrapped__", None)}
-        variables = {n: value.__globals__[n] for n in _names_read(code) if n in value.__globals__}
+        names = (name for each in codes_within(code) for name in each.co_names)
+        variables = {n: value.__globals__[n] for n in names if n in value.__globals__}
         for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 variables[variable] = cell.cell_contents
@@ -51,6 +52,7 @@ def _neighbours(name: str, value: Any) -> dict[str, Any]:
     return {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
 
 
-def _names_read(code: CodeType) -> list[str]:
+def codes_within(code: CodeType) -> list[CodeType]:
+    """This code, and that of the functions and comprehensions that it defines."""
     inner = (const for const in code.co_consts if isinstance(const, CodeType))
-    return [*code.co_names, *(name for const in inner for name in _names_read(const))]
+    return [code, *(nested for const in inner for nested in codes_within(const))]

@@ -7,6 +7,8 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from derivant._util.reachable import codes_within
+
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
 _GLOBAL = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _ASSIGNING = {
@@ -96,10 +98,8 @@ def functions_of(member: Any) -> list[Any]:
 def names_in_methods(cls: type) -> frozenset[str]:
     """The attributes that the methods of this very class name."""
     functions = (f for member in list(vars(cls).values()) for f in functions_of(member))
-    codes = [f.__code__ for f in functions if isinstance(f, FunctionType)]
+    codes = (c for f in functions if isinstance(f, FunctionType) for c in codes_within(f.__code__))
     names: set[str] = set()
-    while codes:
-        code = codes.pop()
+    for code in codes:
         names.update(code.co_names, _identifiers(code.co_consts))
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
     return frozenset(names)

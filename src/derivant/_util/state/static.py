@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from derivant._util.reachable import codes_within
 from derivant._util.source import is_users
 from derivant._util.state.code import names_in
 from derivant._util.state.reads import CannotKeep, Habits, Reads
@@ -28,10 +29,8 @@ class StaticWalk(Walk):
     def _follow_functions(self) -> None:
         while self._functions:
             function = self._functions.pop()
-            codes = [function.__code__]
-            while codes:
-                self.learn(code := codes.pop(), function.__globals__)
-                codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            for code in codes_within(function.__code__):
+                self.learn(code, function.__globals__)
 
     def _met(self, place: int, value: Any) -> None:
         if isinstance(value, FunctionType) and is_users(value.__code__.co_filename):

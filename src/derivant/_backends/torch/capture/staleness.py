@@ -59,7 +59,7 @@ class StalenessCheck:
             )
         self._trace = tracing.enclosing()
         self._copies: list[tuple[Tensor, Tensor, Tensor]] = []
-        with internals.no_function_modes(), internals.no_dispatch_modes():
+        with internals.no_modes():
             for tensor in {id(tensor): tensor for tensor in exposed}.values():
                 parts = (x for x in internals.sparse_parts(tensor) if is_plain(x) and x.numel())
                 views = [_bits(x) for x in parts if not x.is_meta]
@@ -72,7 +72,7 @@ class StalenessCheck:
         changed = next((x for x, was in self._stamps if _stamp(x) != was), None)
         is_new = self._made_in is not None and self._made_in is reads.attempt()
         if changed is None and self._copies and not is_new:
-            with internals.no_function_modes(), internals.no_dispatch_modes():
+            with internals.no_modes():
                 changed = next(
                     (x for x, now, was in self._copies if not _are_equal(now, was)), None
                 )

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from derivant._backends.torch.core import internals
+
+T = TypeVar("T")
 
 # The ways in which values leave PyTorch for the host, by the names that `name_of` gives.
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "__dlpack__"})
@@ -57,6 +59,13 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     return getattr(value, "_make", type(value))(items)
+
+
+def instances_within(kind: type[T], value: Any) -> list[T]:
+    """The leaves of this kind, in the order in which `mapped` meets them."""
+    leaves: list[Any] = []
+    mapped(leaves.append, value)
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 def tensors_within(value: Any) -> list[Tensor]:

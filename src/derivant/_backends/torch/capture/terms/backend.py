@@ -74,7 +74,8 @@ def _peculiarities(arrays: Sequence[Tensor]) -> Hashable:
 
 
 def _attribute_names(tensor: Tensor) -> tuple[str, ...]:
-    return tuple(name for name in vars(tensor) if name not in internals.derived_attributes(tensor))
+    marks = internals.derived_attributes(tensor)
+    return tuple(name for name in vars(tensor) if name not in marks)
 
 
 class _TorchStaging:

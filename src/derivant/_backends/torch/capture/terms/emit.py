@@ -11,7 +11,7 @@ from derivant._backends.staging import Flat
 from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.listing import ListedCall, Listing, Register
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import mapped
+from derivant._backends.torch.core.calls import instances_within, mapped
 
 _LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -53,7 +53,7 @@ class _Emitter:
 
     def _number(self, call: ListedCall) -> fx.Node | None:
         function, args, *_ = call
-        if self._for_compiler or not args or _has_registers(args[1:]):
+        if self._for_compiler or not args or instances_within(Register, args[1:]):
             return None
         first = args[0]
         with torch.inference_mode(False):
@@ -74,10 +74,8 @@ class _Emitter:
             return (list if type(value) is list else tuple)(map(self._argument, value))
         if type(value) in _LITERALS and value == value:
             return value
-        if _has_registers(value):
-            leaves: list[Any] = []
-            mapped(leaves.append, value)
-            operands = [self.nodes[x.number] for x in leaves if isinstance(x, Register)]
+        if registers := instances_within(Register, value):
+            operands = [self.nodes[x.number] for x in registers]
             return self.graph.call_function(_named(partial(_filled, value)), tuple(operands))
         return self._bind(value)
 
@@ -91,12 +89,6 @@ class _Emitter:
         elif not self._for_compiler:
             function = internals.callable_of(function)
         return self.graph.call_function(_named(function), *given)
-
-
-def _has_registers(value: Any) -> bool:
-    leaves: list[Any] = []
-    mapped(leaves.append, value)
-    return any(isinstance(leaf, Register) for leaf in leaves)
 
 
 def _filled(container: Any, *values: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.core.calls import mapped
+from derivant._backends.torch.core.calls import instances_within, mapped
 from derivant._backends.torch.core.tensors import MemoryLayout, is_plain
 from derivant._backends.torch.ops.operation import Hole
 from derivant._ir.terms import NativeOp, Term, called
@@ -62,9 +62,7 @@ class Invocation(NamedTuple):
 
 
 def terms_within(value: Any) -> list[Term]:
-    terms: list[Term] = []
-    mapped(lambda x: terms.append(x) if isinstance(x, Term) else None, value)
-    return terms
+    return instances_within(Term, value)
 
 
 def frozen(value: Any) -> Hashable:

@@ -1,7 +1,7 @@
 """The tracer's side of `core/tracing.py`: Derivant's own calls inside a trace."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -19,13 +19,6 @@ from derivant._ir.terms import Expression
 from derivant._util.state.reads import CannotKeep
 
 
-@contextmanager
-def _outside_modes() -> Iterator[None]:
-    """As the tracer's own handler is."""
-    with internals.no_function_modes(), internals.no_dispatch_modes():
-        yield
-
-
 class OwnCalls:
     def __init__(self, tracer: Tracer, caution: Caution) -> None:
         self._tracer, self._caution = tracer, caution
@@ -37,11 +30,11 @@ class OwnCalls:
         return self._tracer.paused()
 
     def is_fixed(self, tensors: Sequence[Tensor]) -> bool:
-        with _outside_modes():
+        with internals.no_modes():
             return self._tracer.is_fixed(tensors)
 
     def _read(self, value: Any) -> Any:
-        with _outside_modes():
+        with internals.no_modes():
             return mapped(self._tracer.read, value)
 
     def assume(self, condition: Tensor, outcome: bool) -> None:
@@ -66,7 +59,7 @@ class OwnCalls:
         given = self._read(args)
         with self.paused():
             result = function(*args)
-        with _outside_modes():
+        with internals.no_modes():
             name, spec = function.__name__.strip("_"), spec_of(result)
             term = kernels.applied(name, function, given, spec, compiles=False, forward=False)
             self._tracer.aliases.define(result, term)
@@ -82,7 +75,7 @@ class OwnCalls:
         with self.paused():
             results = chunk_loops.chunk_loop(loop, operands, totals, None, None)
         terms = loop_terms(loop, bodies, before, given, self._tracer.device)
-        with _outside_modes():
+        with internals.no_modes():
             for total, term in zip(results, terms, strict=True):
                 self._tracer.aliases.write(self._tracer.aliases.find(total), term)
         return results
@@ -93,7 +86,7 @@ class OwnCalls:
         tracer, effects = self._tracer, len(self._tracer.effects)
         with self.paused():
             windows = [x.clone() for x in chunk_loops.windows(loop, operands, starts, sizes)]
-        with _outside_modes():
+        with internals.no_modes():
             inputs = tracer.add_inputs(windows)
         outputs = self._read(list(loop.body(sizes, windows)))
         if len(tracer.effects) > effects:
@@ -108,5 +101,5 @@ class OwnCalls:
 
     def reveal(self, shapes: Sequence[Shape]) -> None:
         if self._tracer.sizes is not None:
-            with _outside_modes():
+            with internals.no_modes():
                 self._tracer.sizes.lose(shapes)

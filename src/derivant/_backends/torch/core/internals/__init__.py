@@ -332,6 +332,13 @@ def allocations(run: Callable[[], Any]) -> list[int]:
     return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
 
 
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """As inside a dispatch mode's own handler."""
+    with no_function_modes(), no_dispatch_modes():
+        yield
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 

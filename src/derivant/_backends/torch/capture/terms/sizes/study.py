@@ -23,6 +23,7 @@ from derivant._backends.torch.capture.terms.sizes.followed import Formula
 from derivant._backends.torch.capture.terms.sizes.meta import operators_behind
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.core import internals
+from derivant._backends.torch.core.calls import mapped
 from derivant._ir.terms import Expression
 from derivant._util.size_laws import FEWEST_SAMPLES, Dims, Law, SizeSamples, agree, consensus
 
@@ -227,14 +228,10 @@ class _SizeFit:
             return numbers[value] if isinstance(value, _Varying) else value
 
         rest = [
-            step._replace(
-                args=_substituted(step.args, moved), kwargs=_substituted(step.kwargs, moved)
-            )
+            step._replace(args=mapped(moved, step.args), kwargs=mapped(moved, step.kwargs))
             for step in self._listed
         ]
-        results, assumptions, stores = _substituted(
-            (old.results, old.assumptions, old.stores), moved
-        )
+        results, assumptions, stores = mapped(moved, (old.results, old.assumptions, old.stores))
         return old._replace(
             calls=[*start, *rest], results=results, assumptions=assumptions, stores=stores
         )
@@ -259,7 +256,7 @@ class _SizeFit:
                 return False
         except (ArithmeticError, TypeError):
             return False
-        predictions = (_substituted(pair, at_size) for pair in self._calls)
+        predictions = (mapped(at_size, pair) for pair in self._calls)
         return all(operators_behind(call) == predicted for call, predicted in predictions)
 
     def _fits_budgets(self, dims: Dims) -> bool:
@@ -278,12 +275,3 @@ def _is_nan(*values: Any) -> bool:
 
 def _evaluate(law: Law, axes: Sequence[int], *sizes: Any) -> Any:
     return law(dict(zip(axes, sizes, strict=True)))
-
-
-def _substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _substituted(item, replace) for key, item in value.items()}
-    if not isinstance(value, tuple | list):
-        return replace(value)
-    items = [_substituted(item, replace) for item in value]
-    return getattr(value, "_make", type(value))(items)
