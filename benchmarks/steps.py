@@ -96,14 +96,14 @@ def loss_of(penalty: Penalty, f: Callable[[Tensor], Tensor], x: Tensor) -> Tenso
 
 
 def by_make_fx(
-    penalty: Penalty, model: nn.Module, x: Tensor, dynamic: bool
+    loss_with: Callable[..., Tensor], model: nn.Module, x: Tensor, dynamic: bool
 ) -> Callable[..., Tensor]:
-    """What libraries of flows and force fields build by hand."""
+    """What libraries of flows and force fields build by hand, for `loss_with(network, x)`."""
     names, weights = zip(*model.named_parameters(), strict=True)
 
     def loss(x: Tensor, *weights: Tensor) -> Tensor:
         given = dict(zip(names, weights, strict=True))
-        return loss_of(penalty, lambda x: functional_call(model, given, (x,)), x)
+        return loss_with(lambda x: functional_call(model, given, (x,)), x)
 
     graph = make_fx(loss, tracing_mode="symbolic" if dynamic else "real")(x, *weights)
     # Autograd saves by `detach`, which in the traced graph would stop the outer gradient.
@@ -130,7 +130,7 @@ def stepping(
     loss: Callable[[Tensor], Tensor], model: nn.Module, batches: list[Tensor]
 ) -> Callable[[], object]:
     weights, stream = list(model.parameters()), cycle(batches)
-    return lambda: torch.autograd.grad(loss(next(stream)), weights)
+    return lambda: torch.autograd.grad(loss(next(stream)), weights, materialize_grads=True)
 
 
 def _best_of(candidate: Callable[[], object], runs: int) -> float:
@@ -168,7 +168,8 @@ def run(name: str) -> str:
         ways[finalists[0]] is not ways["a loop of autograd.grad"]
         or step.widths[-1] <= _LONGEST_UNROLLED
     ):
-        losses["make_fx"] = by_make_fx(ways[finalists[0]], model, batches[0], step.resampled)
+        eager = partial(loss_of, ways[finalists[0]])
+        losses["make_fx"] = by_make_fx(eager, model, batches[0], step.resampled)
     for batch in batches[:8]:
         wanted = torch.autograd.grad(losses[finalists[0]](batch), list(model.parameters()))
         for loss in losses.values():

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "_symbolic": {"_util", "_ir"},
     "_backends": {"_util", "_ir", "_linear"},
     "_engine": {"_util", "_ir", "_linear", "_backends"},
-    "_operators": {"_util", "_ir", "_linear", "_backends", "_engine"},
+    "_operators": {"_util", "_ir", "_linear", "_backends", "_engine", "_symbolic", "_staging"},
     "_staging": {"_util", "_ir", "_symbolic", "_backends"},
     **dict.fromkeys(("_check", "_explain", "_ragged", "_bench"), BELOW_FEATURES),
     **dict.fromkeys(("_cli", "ragged", "testing"), BELOW_FEATURES | FEATURES),

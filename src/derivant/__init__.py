@@ -5,7 +5,9 @@ from derivant._bench.run import bench
 from derivant._check.api import check
 from derivant._explain.api import grad_graph, graph, memory, memory_ratio
 from derivant._explain.names import label, scope
+from derivant._ir.differential import D
 from derivant._operators.jacobian import jacobian
+from derivant._operators.partials.api import partials
 from derivant._operators.second.hessian import hessian
 from derivant._operators.second.laplacian import laplacian
 from derivant._ragged.cache import enable_compile_cache
@@ -15,6 +17,7 @@ from derivant._util.version import __version__ as __version__
 
 __all__ = [
     "CoupledBatchError",
+    "D",
     "DerivantError",
     "MemoryBudgetError",
     "bench",
@@ -30,6 +33,7 @@ __all__ = [
     "laplacian",
     "memory",
     "memory_ratio",
+    "partials",
     "ragged",
     "scope",
     "simplify",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Protocol
 
+from derivant._ir.differential import Differential
 from derivant._ir.specs import Array, Spec
 from derivant._ir.terms import Expression
 from derivant._util.errors import BadStateError
@@ -36,15 +37,20 @@ def compiled_later(uncompiled: Flat, compiled: Flat) -> Flat:
 class UntraceableError(BadStateError):
     """What `f` does depends on more than the shapes of its arguments."""
 
+    why = ""
+
     @classmethod
     def because(
         cls, call: str, what: str, line: Line | None, fix: str | None = None
     ) -> "UntraceableError":
-        return cls._at(
+        why = f"{what} at {line}" if line else what
+        error = cls._at(
             call,
-            f"f cannot be traced once for all values: {what}" + (f" at {line}" if line else ""),
+            f"f cannot be traced once for all values: {why}",
             fix or "use `where` for an `if`, and the framework's functions for math's or NumPy's.",
         )
+        error.why = why
+        return error
 
 
 class Caution(IntEnum):
@@ -110,6 +116,12 @@ class TraceOptions:
     """Whether to run it in the modes of the call, and not in those that serve every call."""
     keeps_effects: bool = False
     """Whether what it assigns to a module stays."""
+    for_operator: bool = False
+    """Whether it is the `f` of an operator, which will differentiate its terms in the inputs."""
+    notes_requests: bool = False
+    """Whether to note the derivatives that it asks for. Its terms then have aliases."""
+    runs_once: bool = False
+    """Whether the terms are run only for this call, so that Python may read their values."""
     in_transform: bool = False
     sizes: Any = None
     """From `SizeStudy.observer`."""
@@ -146,6 +158,16 @@ class StagingBackend(Protocol):
 
     def is_tracing(self) -> bool:
         """Whether a trace of ours is being made, which can follow `f` itself."""
+
+    def note_operators(
+        self,
+        outputs: Sequence[Array],
+        closure: Sequence[Array],
+        variables: Sequence[Array],
+        results: Sequence[Array],
+        operators: Sequence[Differential],
+    ) -> None:
+        """Tells the trace that is being made of an `OperatorRequest`."""
 
     def size_study(self) -> SizeStudy | None:
         """`None` if each shape needs a program of its own in any case."""
@@ -190,6 +212,11 @@ class StagingBackend(Protocol):
 
     def derivative(self, function: Flat, arrays: Sequence[Array], position: int) -> Sequence[Array]:
         """The derivative of each result in one scalar argument, by reverse mode."""
+
+    def gradients(
+        self, function: Flat, arrays: Sequence[Array], variables: int, kept: int
+    ) -> tuple[Sequence[Array], Sequence[Sequence[Array]]]:
+        """The first `kept` results; and for each other, its sum's gradient in the first arrays."""
 
     def points(self, given: Sequence[Any]) -> list[Array]:
         """Numbers and arrays, as arrays. Python's numbers become floating."""

@@ -51,6 +51,19 @@ def mixing_along(operands: Sequence[Shaped], shape: Shape, mixed: Iterable[int])
     return [labels if len(x.shape) == rank else (None,) * len(x.shape) for x in operands] + [labels]
 
 
+def without_axes(larger: Shaped, smaller: Shaped, mixed: Iterable[int]) -> tuple[Labels, Labels]:
+    """Of two arrays. The second lacks the `mixed` axes of the first, or has other sizes there."""
+    labels = other_axes(len(larger.shape), mixed)
+    if len(smaller.shape) == len(labels):
+        return labels, labels
+    return labels, tuple(label for label in labels if label is not None)
+
+
+def product_axes(operands: Sequence[Labels], result: Labels) -> list[Labels]:
+    """Of a contraction with these subscripts."""
+    return [*(tuple(x if x in result else None for x in own) for own in operands), result]
+
+
 def leading_axes(arrays: Sequence[Shaped], count: int) -> list[Labels] | None:
     """Of an operation that keeps the first `count` axes of all its arrays apart, if they agree."""
     shapes = [x.shape for x in arrays]

@@ -73,6 +73,8 @@ class Facts:
     """Its name as a term, if both frameworks have it."""
     multiply_adds: Callable[[Any], Sequence[int]] | None = None
     """For a `Call` of a product: sizes that multiply to the number of its terms."""
+    system: Callable[[Any], LinearSystem | None] | None = None
+    """For a `Call` whose first result solves linear equations: which those are."""
 
     lowering: Callable[[Any], Any] | None = None
     """Spells a `LinearCall` as steps. Without one, a linear operation is one native step."""
@@ -90,6 +92,17 @@ UNKNOWN = Facts()
 def is_extreme(fill: complex) -> bool:
     """Whether a mask's fill, such as -1e9, may make even a `bounded` operation overflow."""
     return not abs(fill) <= 30
+
+
+class LinearSystem(NamedTuple):
+    """`multiply(matrix, solution)` is the right-hand side, and is linear in both."""
+
+    matrix: int
+    side: int | None
+    """Positions among the operands. Without one, the right-hand side is constant."""
+    multiply: Callable[[Array, Array], Array]
+    divide: Callable[..., Array]
+    """`divide(side, solution, *operands)` solves the system for another right-hand side."""
 
 
 class LinearPart(NamedTuple):

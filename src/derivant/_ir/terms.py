@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
-from derivant._ir.operations import UNKNOWN, AnyCall, Facts
+from derivant._ir.axes import Labels, aligned_axes
+from derivant._ir.operations import UNKNOWN, AnyCall, Call, Facts, LinearSystem
 from derivant._ir.specs import Array, Spec, is_inexact
+from derivant._util.source import Line
 
 LEAVES = ("input", "number", "constant")
-TRANSPARENT = ("stop", "label")
+TRANSPARENT = ("stop", "label", "alias", "held")
 """These change no value."""
 FREE = (*LEAVES, *TRANSPARENT, "pick")
 TUPLE = Spec((), "tuple")
+STORE = "store"
+"""The name of the effect that writes its second argument to its first, an array from outside."""
+_FLOPS_FOR_AN_ENTRY, _ENTRIES_FOR_A_LAUNCH = 32, 10_000
 _ids = count()
 
 
@@ -27,23 +33,65 @@ class Term:
     | number | a Python number; the shape is () |
     | constant | an array that is read at each call |
     | label | its name |
+    | alias | a number; to autograd it is another tensor than its argument |
     | power | an integer exponent |
     | transpose | the axes |
     | call | a `NativeOp` |
     | pick | which result of a call |
+    | partial | a `Differential`, while `columns.py` works |
 
-    The others are stop, reshape, broadcast, and the elementwise operations of `functions.py`.
-    Those broadcast as in NumPy, and their floating operands have one dtype.
+    The others are stop, held (in `jets.py`), reshape, broadcast, and the elementwise operations of
+    `functions.py`. Those broadcast as in NumPy, and their floating operands have one dtype.
     """
 
-    __slots__ = ("args", "attr", "id", "op", "spec")
+    __slots__ = ("args", "attr", "id", "line", "op", "spec")
 
     def __init__(self, op: str, args: Sequence[Term], spec: Spec, attr: Any = None) -> None:
         self.op, self.args, self.spec, self.attr, self.id = op, tuple(args), spec, attr, next(_ids)
+        self.line: Callable[[], Line | None] | None = None
+        """Finds the user's line that it was traced from."""
 
 
 def next_id() -> int:
     return next(_ids)
+
+
+def aliased(term: Term) -> Term:
+    return Term("alias", [term], term.spec, next_id())
+
+
+def mark_line(results: Iterable[Term], line: Callable[[], Line | None], since: int) -> None:
+    """For the operations behind `results`, if they are newer than the id `since`."""
+    for term in results:
+        operation = term.args[0] if term.op == "pick" else term
+        if operation.id > since and operation.line is None:
+            operation.line = line
+
+
+def described_term(operation: Term) -> str:
+    name = operation.attr.name if operation.op == "call" else operation.op
+    line = operation.line and operation.line()
+    return f"`{name}` at {line}" if line else f"`{name}`"
+
+
+class Scan(NamedTuple):
+    """A loop. Its operands are fixed, then carried, then stacked; its results the last two."""
+
+    body: Callable[[], Expression]
+    fixed: int
+    carried: int
+    run: Callable[[Callable[..., Any], int, int, Sequence[Array]], Sequence[Array]]
+    """The same loop round another body, which has that many fixed and carried operands."""
+
+    def moving(self, body: Expression, given: Collection[int]) -> set[int]:
+        """The positions of the body's inputs that, in some step, depend on the `given` ones."""
+        positions, terms = set(given), body.terms
+        while True:
+            reached = depending_on([body.inputs[i] for i in positions], terms)
+            carry = enumerate(body.outputs[: self.carried], self.fixed)
+            if not (added := {i for i, y in carry if y in reached} - positions):
+                return positions
+            positions |= added
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +118,32 @@ class NativeOp:
     """For formulas: the plain numbers among its arguments, by position."""
     index: str = ""
     """For formulas: the subscript that it applies, such as `[1:3]`."""
+    call: AnyCall | None = None
+    """What its facts are asked about."""
+    rebind: Callable[[NativeOp, AnyCall], Any] | None = None
+    """Gives its `run` for a call with other sizes along the axes that it keeps apart, or `None`."""
+    scan: Scan | None = None
+
+    @property
+    def axes(self) -> Sequence[Labels] | None:
+        if self.call is None:
+            return None
+        if self.facts.elementwise and self.facts.apart is None:
+            *operands, result = aligned_axes(self.call.inputs, self.call.shape)
+            return operands + [result] * len(self.specs)
+        return self.call.axes
+
+    @cached_property
+    def system(self) -> LinearSystem | None:
+        describe = self.facts.system
+        return None if describe is None or self.call is None else describe(self.call)
+
+    def resized(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> NativeOp | None:
+        if self.call is None or self.rebind is None:
+            return None
+        call = Call(self.call.op, inputs, outputs)
+        run = self.rebind(self, call)
+        return None if run is None else replace(self, run=run, specs=outputs, call=call)
 
 
 def linear_arguments(call: AnyCall) -> tuple[tuple[int, ...], ...]:
@@ -120,6 +194,31 @@ def in_order(roots: Iterable[Term], opens: Callable[[Term], bool] | None = None)
     return sorted(seen, key=lambda term: term.id)
 
 
+def carries_tangents(term: Term) -> bool:
+    specs = term.attr.specs if term.op == "call" else [term.spec]
+    return term.op not in ("stop", "held") and any(is_inexact(spec.dtype) for spec in specs)
+
+
+def depending_on(variables: Iterable[Term], terms: Iterable[Term]) -> set[Term]:
+    """The variables, and those of the ordered `terms` that have derivatives in them."""
+    moving = set(variables)
+    for term in terms:
+        if not moving.isdisjoint(term.args) and carries_tangents(term):
+            moving.add(term)
+    return moving
+
+
+def running_time(terms: Iterable[Term]) -> float:
+    """Roughly, in entries of elementwise work. Unlike `work`, it tells large products from sums."""
+    time = 0.0
+    for term in terms:
+        if (entries := work(term)) > 1:
+            time += entries + _ENTRIES_FOR_A_LAUNCH
+            if term.op == "call" and term.attr.call and term.attr.facts.multiply_adds:
+                time += term.attr.call.flops / _FLOPS_FOR_AN_ENTRY
+    return time
+
+
 def work(term: Term) -> int:
     """Roughly, the entries that it computes, plus as many as one launch is worth."""
     if term.op in FREE:
@@ -139,6 +238,8 @@ class Expression:
     """The operations that were traced, and that nothing needs."""
     place: Any = None
     """For a back end that needs one: the device on which its numbers are made."""
+    requests: Sequence[Any] = ()
+    """Each `DerivativeRequest` of the function."""
 
     @property
     def written(self) -> int:

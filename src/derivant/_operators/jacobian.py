@@ -34,10 +34,10 @@ def jacobian(
     Raises:
         CoupledBatchError: If `batched` is true and samples depend on each other.
     """
-    return with_subject(_jacobian, "dv.jacobian", f, x, batched, memory, has_aux, devices)
+    return with_subject(jacobian_of, "dv.jacobian", f, x, batched, memory, has_aux, devices)
 
 
-def _jacobian(subject: Subject) -> Jacobian:
+def jacobian_of(subject: Subject) -> Jacobian:
     record = subject.operators.linearize(subject, subject.point, subject.call)
 
     def build() -> Jacobian:

@@ -1,13 +1,14 @@
 """The user's function and point, checked, as a function from real arrays to real arrays."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from derivant import _backends
 from derivant._backends.core import Backend
 from derivant._backends.devices import default_budget
-from derivant._backends.distributed import DeviceGroup, agree, announcing
+from derivant._backends.distributed import DeviceGroup, ShardingAdapter, agree, announcing
 from derivant._backends.numpy_check import is_host_array
 from derivant._backends.operators import Linearization
 from derivant._ir.specs import Array, is_complex
@@ -48,8 +49,11 @@ class Subject:
         if self.point is not point:
             self.inputs = replace(self.inputs, specs=take_apart(backend, self.point, "x")[0].specs)
             self.batch = self.batch and self.inputs.specs[0].shape[0]
-        self.xp, self._shared = backend.arrays(self.point), backend.arrays(self.point, device_group)
-        self.budget = default_budget(self._shared.device) if budget is None else budget
+        self.xp, self.shared_xp = (
+            backend.arrays(self.point),
+            backend.arrays(self.point, device_group),
+        )
+        self.budget = default_budget(self.shared_xp.device) if budget is None else budget
         if device_group is not None:
             with self.sharding_adapter.inside():
                 self.point = device_group.placed(self.point)
@@ -58,10 +62,18 @@ class Subject:
                 device_group, call, "x", facts, device_group.digest(self.point), self.budget
             )
 
+    def with_function(self, f: Callable[[Any], Any], point: Sequence[Array]) -> "Subject":
+        """With the same options, for a function of ours that takes a list and gives an aux too."""
+        other = copy(self)
+        other._f, other._has_aux, other.point = f, True, list(point)
+        other.inputs, other._leaves = take_apart(self.backend, other.point, "x")
+        other.sharding_adapter = ShardingAdapter()
+        return other
+
     def shared(self, linearization: Linearization) -> Linearization:
         """With its chunk loops shared among the devices."""
-        alone = self._shared.device.workers == 1
-        return linearization if alone else replace(linearization, arrays=self._shared)
+        alone = self.shared_xp.device.workers == 1
+        return linearization if alone else replace(linearization, arrays=self.shared_xp)
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[list[Array], tuple[list[Any], Any]]:
         """The real and imaginary parts of f(x); and beside them all its leaves, and `aux`."""

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from derivant._backends.compiler import outside_compiler
+from derivant._ir.differential import require_order
 from derivant._staging.request import StagingRequest
 from derivant._staging.staged import Staged
 from derivant._util.arguments import require_callable, require_flags, whole_number
@@ -62,6 +63,7 @@ def derivative(
         *earlier, (position, before) = inner
         orders = [*earlier, (position, before + order)] if position == wrt else [*inner, *orders]
         f = f._request.f
+    require_order(call, sum(order for _, order in orders))
     return Staged(StagingRequest(call, f, tuple(orders), exact=False, native=compile))
 
 

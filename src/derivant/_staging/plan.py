@@ -1,12 +1,41 @@
 """What simplification did to one trace."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from textwrap import shorten
 
+from derivant._ir.differential import Differential
 from derivant._ir.terms import Expression
 from derivant._staging.pipeline import Simplifier
 from derivant._symbolic.rewrites import DROP, RULES
 from derivant._util.text import Printed, aligned, counted, printable
+
+_MOST_LISTED = 8
+_routes: ContextVar[list[str] | None] = ContextVar("routes", default=None)
+
+
+@contextmanager
+def routes_noted() -> Iterator[list[str]]:
+    """Collects how the calls of `dv.partials` in a function are computed."""
+    token = _routes.set(routes := [])
+    try:
+        yield routes
+    finally:
+        _routes.reset(token)
+
+
+def note_route(operators: Iterable[Differential], route: str) -> None:
+    if (routes := _routes.get()) is not None:
+        routes.append(operators_text(operators, route))
+
+
+def operators_text(operators: Iterable[Differential], route: str) -> str:
+    names = [shorten(repr(x), 60, placeholder=" …") for x in dict.fromkeys(operators)]
+    if len(names) > _MOST_LISTED:
+        names[_MOST_LISTED - 1 :] = [f"and {len(names) - _MOST_LISTED + 1:,} more"]
+    return f"[{', '.join(names)}] by {route}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,6 +49,7 @@ class StagingPlan(Printed):
         exact: Whether none of them can change rounding.
         finished: False if the work limit was reached.
         resizes: Whether it serves other batch sizes too.
+        operators: The differential operators that `f` asks for, and how each set is computed.
         plain: Why calls run `f` the plain way, and not this trace. Otherwise empty.
     """
 
@@ -31,6 +61,7 @@ class StagingPlan(Printed):
     finished: bool
     _title: str
     _rounding: frozenset[str]
+    operators: Sequence[str] = ()
     resizes: bool = False
     plain: str = ""
 
@@ -42,6 +73,7 @@ class StagingPlan(Printed):
         else:
             counts = f"{counted(self.before, 'operation')} before, {self.after:,} after"
         lines = [f"{self._title}: {counts}"]
+        lines += [f"  {line}" for line in self.operators]
         rows = [
             (name, f"{count:,} ×", "changes rounding" if name in self._rounding else "exact")
             for name, count in self.rules.items()
@@ -57,7 +89,12 @@ class StagingPlan(Printed):
 
 
 def plan_of(
-    name: str, traced: Expression, simple: Expression, by: Simplifier, route: str
+    name: str,
+    traced: Expression,
+    simple: Expression,
+    by: Simplifier,
+    route: str,
+    operators: Sequence[str],
 ) -> StagingPlan:
     used = by.used.copy()
     if not route:
@@ -69,5 +106,13 @@ def plan_of(
     counts = {rule.name: used[rule] for rule in rules}
     exact, finished = not rounding and not route, by.work.left >= 0
     return StagingPlan(
-        traced.written, simple.operations, route, counts, exact, finished, title, rounding
+        traced.written,
+        simple.operations,
+        route,
+        counts,
+        exact,
+        finished,
+        title,
+        rounding,
+        tuple(operators),
     )

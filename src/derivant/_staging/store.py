@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from derivant._backends.staging import Applies, SizeStudy
 from derivant._ir.specs import Array
 from derivant._staging.arguments import TracedArguments
+from derivant._staging.outlines import Outlines
 from derivant._staging.tracing import StagedTrace
 from derivant._util.cache import BoundedCache
 from derivant._util.state.patience import Patience
@@ -74,7 +75,7 @@ class SharedHistory:
         """Since one was last traced."""
         self.last_tokens: Sequence[Hashable] | None = None
         """Of the state in which one was last traced."""
-        self.anew = BoundedCache[Hashable, Any](_MOST_RECENT)
+        self.anew = Outlines[StagedTrace](_MOST_RECENT)
         """For `anew.py`."""
 
 

@@ -11,7 +11,8 @@ from derivant._ir.terms import Expression
 from derivant._staging.arguments import TracedArguments, TracedResults, input_names, unflatten
 from derivant._staging.orders import differentiate
 from derivant._staging.pipeline import Simplifier
-from derivant._staging.plan import StagingPlan, plan_of
+from derivant._staging.plan import StagingPlan, plan_of, routes_noted
+from derivant._staging.recognition import Recogniser
 from derivant._staging.request import StagingRequest
 from derivant._util.arguments import argument_names, argument_position, function_name
 from derivant._util.errors import BadTypeError, DerivantError
@@ -50,6 +51,7 @@ class Staging:
         self.options = TraceOptions(
             reachable({"f": request.f, **named, **kwargs}),
             smooth=self.orders is not None,
+            notes_requests=request.call == "dv.simplify" and not request.exact,
             in_transform=self.staging.in_transform(),
         )
 
@@ -96,7 +98,8 @@ class Staging:
 
     def traced(self, function: Flat) -> Expression:
         try:
-            return self.staging.trace(function, self.like, self.request.call, self.options)
+            with routes_noted() as self._routes:
+                return self.staging.trace(function, self.like, self.request.call, self.options)
         except Exception as error:  # f is the user's code
             if self.orders is None or isinstance(error, DerivantError):
                 raise
@@ -107,7 +110,8 @@ class Staging:
         return BadTypeError._at(
             self.request.call,
             f"f cannot take scalars: {where}it raised {described(error)}",
-            "write f for one point, as in lambda x, t: net(stack([x, t])).",
+            "write f for one point, as in lambda x, t: net(stack([x, t])). For a network that "
+            "takes an (N, d) array, use dv.partials(net, x, [dv.D(0)], batched=True).",
         )
 
     def simplified(
@@ -117,16 +121,19 @@ class Staging:
         call, staging = self.request.call, self.staging
         simplifier, route = Simplifier(staging, self.like, self.request.exact, labels), ""
         guard: Guard = unguarded
+        xp, found = self.backend.arrays(self.given.arrays), self._routes
         if self.orders is None:
-            simple = simplifier(traced)
+            recogniser = Recogniser(self.backend, staging, xp, self.like, call)
+            simple = simplifier(recogniser(traced))
+            found = [*found, *recogniser.notes]
         else:
             guard = staging.guard(function, traced, self.like, self.orders, call, self.options)
             # A custom rule is the user's code too, and runs only now.
             has_rules = any(x.op == "call" and x.attr.custom for x in traced.terms)
             with listening() if has_rules and self.options.watch else nullcontext():
-                simple, simplifier, route = differentiate(traced, self.orders, simplifier, call)
+                simple, simplifier, route = differentiate(traced, self.orders, simplifier, xp, call)
         final = simple if labels else simplifier.precomputed(simple)
-        plan = plan_of(function_name(self.request.f), traced, final, simplifier, route)
+        plan = plan_of(function_name(self.request.f), traced, final, simplifier, route, found)
         return simple, StagedTrace(final, plan, self.results.rebuild, guard)
 
     def with_state(self, expression: Expression, state: Sequence[Array]) -> Expression:

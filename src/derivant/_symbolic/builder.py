@@ -115,6 +115,7 @@ class TermBuilder:
         copy = self.make(term.op, args, term.spec, term.attr)
         if len(self._known) == before and term.op not in FREE:
             self.used[SHARE] += 1
+        copy.line = copy.line or term.line
         return copy
 
     def rebuild(

@@ -7,7 +7,7 @@ import numpy as np
 
 from derivant._ir.functions import FUNCTIONS, PLAIN_FLOATS
 from derivant._ir.specs import Spec, is_inexact
-from derivant._ir.terms import TRANSPARENT, Term, number_in
+from derivant._ir.terms import Term, number_in
 from derivant._symbolic.builder import SHARE, Rewrite, RewriteRule, TermBuilder
 
 DROP = RewriteRule("dead code", True)
@@ -165,7 +165,7 @@ def _broadcasts(builder: TermBuilder, term: Term) -> Term | None:
     return x.args[0] if x.op == "broadcast" else None
 
 
-@_rule("needless stops", *TRANSPARENT)
+@_rule("needless stops", "stop", "label")
 def _stops(builder: TermBuilder, term: Term) -> Term | None:
     (x,) = term.args
     if term.op == "label":

@@ -5,13 +5,21 @@ Forward mode multiplies a zero tangent by the infinite slope. So the two can dif
 operation with an unbounded slope reads what another, or it itself, may have dropped.
 """
 
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from math import isfinite
 
 from derivant._ir.functions import FUNCTIONS
 from derivant._ir.operations import is_extreme
 from derivant._ir.specs import is_complex, is_inexact
-from derivant._ir.terms import Expression, Term, number_in
+from derivant._ir.terms import (
+    Expression,
+    Term,
+    carries_tangents,
+    described_term,
+    in_order,
+    number_in,
+)
 from derivant._symbolic.builder import TermBuilder
 from derivant._symbolic.rewrites import LOCAL
 
@@ -26,7 +34,7 @@ class _Sign(IntEnum):
     POSITIVE = 3
 
 
-_MOVES = ("reshape", "transpose", "broadcast", "pick", "label")
+_MOVES = ("reshape", "transpose", "broadcast", "pick", "label", "alias")
 _LINEAR = (*_MOVES, "add", "sub", "neg", "where")
 _DROPS = ("where", "max", "min", "sign")
 _REGULAR_FROM = {
@@ -37,23 +45,33 @@ _REGULAR_FROM = {
 """The sign of its operand that keeps an operation clear of its singularity."""
 
 
-def why_modes_may_differ(expression: Expression, variable: Term) -> str | None:
-    moving, dropped, extreme = {variable}, set[Term](), set[Term]()
+def why_modes_may_differ(outputs: Sequence[Term], variables: Iterable[Term]) -> str | None:
+    return _why(in_order(outputs), set(variables), set(), set())
+
+
+def _why(
+    terms: Sequence[Term], moving: set[Term], dropped: set[Term], extreme: set[Term]
+) -> str | None:
+    """It adds to the three sets, which start with what is known of the inputs."""
     signs: dict[Term, _Sign] = {}
-    for term in expression.terms:
+    for term in terms:
         signs[term] = _sign(term, [signs[x] for x in term.args])
-        if moving.isdisjoint(term.args) or not _carries_tangents(term):
+        if moving.isdisjoint(term.args) or not carries_tangents(term):
             continue
         moving.add(term)
-        name = term.attr.name if term.op == "call" else term.op
         if term.op == "call" and not term.attr.forward:
-            return f"`{name}` has no forward mode"
+            return f"{described_term(term)} has no forward mode"
+        if term.op == "call" and term.attr.scan:
+            if reason := _why_in_scan(term, moving, dropped, extreme):
+                return reason
+            continue
         if _is_singular_where_dropped(term, dropped, signs):
-            return f"`{name}` may have an infinite slope at entries that reverse mode drops"
+            name = described_term(term)
+            return f"{name} may have an infinite slope at entries that reverse mode drops"
         # A mask may also fill in an infinity, or what becomes one, as in exp(where(m, x, 1e9)).
         if not extreme.isdisjoint(term.args):
             if not _only_carries(term, moving):
-                return f"`{name}` may overflow at entries that reverse mode drops"
+                return f"{described_term(term)} may overflow at entries that reverse mode drops"
             extreme.add(term)
         if _drops(term, moving):
             dropped.add(term)
@@ -66,9 +84,30 @@ def why_modes_may_differ(expression: Expression, variable: Term) -> str | None:
     return None
 
 
-def _carries_tangents(term: Term) -> bool:
-    specs = term.attr.specs if term.op == "call" else [term.spec]
-    return term.op != "stop" and any(is_inexact(spec.dtype) for spec in specs)
+def _why_in_scan(
+    call: Term, moving: set[Term], dropped: set[Term], extreme: set[Term]
+) -> str | None:
+    """Goes through the body until nothing new is known of what it carries."""
+    scan, body = call.attr.scan, call.attr.scan.body()
+    pairs, terms = list(zip(call.args, body.inputs, strict=True)), body.terms
+    inside = [{x for arg, x in pairs if arg in marked} for marked in (moving, dropped, extreme)]
+    carry = list(zip(body.inputs[scan.fixed :], body.outputs[: scan.carried], strict=False))
+    while True:
+        before = sum(map(len, inside))
+        if reason := _why(terms, *inside):
+            return reason
+        for x, y in carry:
+            if (x in inside[0]) != (y in inside[0]):
+                inside[1].add(x)  # in some steps it does not depend on the variables
+            for marked in inside:
+                if y in marked:
+                    marked.add(x)
+        if sum(map(len, inside)) == before:
+            break
+    for marked, found in zip((dropped, extreme), inside[1:], strict=True):
+        if found:
+            marked.add(call)
+    return None
 
 
 def _drops(term: Term, moving: set[Term]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from jax import lax
 
 from derivant._backends.jax.ops.table import FACTS, INDEX_MAP
-from derivant._ir.axes import Labels, mixing_along
+from derivant._ir.axes import Labels, mixing_along, without_axes
 from derivant._ir.operations import ALL, AnyCall, Facts
 from derivant._ir.specs import Array, Shape
 from derivant._linear.builder import Linear, NotLinearError
@@ -21,6 +21,12 @@ def _along(mixed: Callable[[AnyCall], Iterable[int]]) -> Callable[[AnyCall], lis
 
 
 _ALONG_CUTS = _along(lambda call: ())
+
+
+def _outside_axis(call: AnyCall) -> list[Labels]:
+    """For operands and results that may have the axis `axis`, or lack it."""
+    largest = max(call.arrays, key=lambda x: len(x.shape))
+    return [without_axes(largest, x, [call["axis"]])[1] for x in call.arrays]
 
 
 @FACTS.lowering("reshape", INDEX_MAP)
@@ -81,22 +87,24 @@ def _pad(call: LinearCall) -> Linear | list[Linear]:
     return x
 
 
-@FACTS.lowering("concatenate", INDEX_MAP, linear_in=ALL)
+@FACTS.lowering(
+    "concatenate", INDEX_MAP, linear_in=ALL, apart=_along(lambda call: [call["dimension"]])
+)
 def _concatenate(call: LinearCall) -> Linear:
     return call.builder.concatenate(call.inputs, call["dimension"])
 
 
-@FACTS.lowering("stack", INDEX_MAP, linear_in=ALL)
+@FACTS.lowering("stack", INDEX_MAP, linear_in=ALL, apart=_outside_axis)
 def _stack(call: LinearCall) -> Linear:
     return call.builder.stack(call.inputs, call["axis"])
 
 
-@FACTS.lowering("split", INDEX_MAP)
+@FACTS.lowering("split", INDEX_MAP, apart=_outside_axis)
 def _split(call: LinearCall) -> list[Linear]:
     return call.builder.split(call.x, call["axis"], [int(size) for size in call["sizes"]])
 
 
-@FACTS.lowering("unstack", INDEX_MAP)
+@FACTS.lowering("unstack", INDEX_MAP, apart=_outside_axis)
 def _unstack(call: LinearCall) -> list[Linear]:
     return call.builder.unstack(call.x, call["axis"])
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import jax.numpy as jnp
+
 from derivant._backends.jax.core import internals
 from derivant._backends.jax.ops import solvers
 from derivant._backends.jax.ops.table import FACTS
-from derivant._ir.axes import Labels, leading_axes
-from derivant._ir.operations import EITHER, AnyCall
-from derivant._ir.specs import Shape
+from derivant._ir.axes import Labels, leading_axes, product_axes
+from derivant._ir.operations import EITHER, AnyCall, LinearSystem
+from derivant._ir.specs import Array, Shape
 from derivant._linear.builder import Linear, NotLinearError, require_linear
 from derivant._linear.constants import Constant
 from derivant._linear.jets import formulas
@@ -39,6 +41,11 @@ def _product_terms(call: AnyCall) -> list[int]:
     return [*call.shape, *(call.inputs[0].shape[axis] for axis in summed)]
 
 
+def _product_axes(call: AnyCall) -> list[Labels]:
+    *operands, result = _product_labels(call.op.params, [x.shape for x in call.inputs])
+    return product_axes(operands, result)
+
+
 def _product_of_jets(call: JetCall) -> Jet:
     a, b = call.inputs
     left, right, after = _product_labels(call.op.params, [a.shape, b.shape])
@@ -51,6 +58,7 @@ def _product_of_jets(call: JetCall) -> Jet:
     real_only=True,
     drops=False,
     bounded=True,
+    apart=_product_axes,
     multiply_adds=_product_terms,
     expansion=_product_of_jets,
 )
@@ -68,7 +76,25 @@ FACTS.declare("_slogdet_jvp _slogdet_small_jvp", drops=False)
 FACTS.declare("cholesky eigh qr svd", apart=_batch_of_matrices)
 
 
-@FACTS.lowering("triangular_solve", linear_in=((1,),), apart=_batch_of_matrices, drops=False)
+def _triangular_system(call: AnyCall) -> LinearSystem:
+    op, offset = call.op, int(call["unit_diagonal"])
+
+    def multiply(a: Array, x: Array) -> Array:
+        a = jnp.tril(a, -offset) if call["lower"] else jnp.triu(a, offset)
+        a = a.mT if call["transpose_a"] else a
+        a = a.conj() if call["conjugate_a"] else a
+        return jnp.matmul(*((a, x) if call["left_side"] else (x, a)), precision="highest")
+
+    return LinearSystem(0, 1, multiply, lambda side, x, a, b: op(a, side)[0])
+
+
+@FACTS.lowering(
+    "triangular_solve",
+    linear_in=((1,),),
+    apart=_batch_of_matrices,
+    drops=False,
+    system=_triangular_system,
+)
 def _triangular_solve(call: LinearCall) -> list[Linear]:
     return call.native(work=call.inputs[0].shape[-1])
 
@@ -112,7 +138,23 @@ def _reach(params: dict[str, Any]) -> Separable | None:
     )
 
 
-@FACTS.lowering("custom_linear_solve", expansion=_solution_of_jets, drops=False)
+def _direct_system(call: AnyCall) -> LinearSystem | None:
+    op = call.op
+    if (labels := _direct_solve(op.params)) is None:
+        return None
+    numbers = {label: i for i, label in enumerate(dict.fromkeys(labels[0] + labels[2]))}
+    matrix, rows, columns = ([numbers[label] for label in some] for some in labels)
+    return LinearSystem(
+        0,
+        len(call.inputs) - 1,
+        lambda a, x: jnp.einsum(a, matrix, x, columns, rows, precision="highest"),
+        lambda side, x, *operands: op(*operands[:-1], side)[0],
+    )
+
+
+@FACTS.lowering(
+    "custom_linear_solve", expansion=_solution_of_jets, drops=False, system=_direct_system
+)
 def _linear_solve(call: LinearCall) -> list[Linear]:
     fixed = sum(call["const_lengths"])
     require_linear(call.inputs, [range(fixed, len(call.inputs))])

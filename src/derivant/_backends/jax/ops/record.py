@@ -98,7 +98,7 @@ class JaxprRecorder:
 def _keeps_zeros(op: Primitive) -> bool:
     """Whether it only converts or rearranges its one operand."""
     facts = op.facts
-    rearranges = facts.moves and facts.linear_in is FIRST and facts.apart is None
+    rearranges = facts.moves and facts.linear_in is FIRST and not facts.drops
     return rearranges or facts.lowering is identity
 
 

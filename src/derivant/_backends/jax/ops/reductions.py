@@ -29,7 +29,9 @@ FACTS.declare("cumlogsumexp", apart=_along_named_axes, drops=False)
 FACTS.declare("cumsum", linear_in=FIRST, apart=_along_named_axes, bounded=True, drops=False)
 
 
-@FACTS.lowering("reduce_sum", linear_in=FIRST, sums=True, bounded=True, drops=False)
+@FACTS.lowering(
+    "reduce_sum", linear_in=FIRST, sums=True, apart=_along_named_axes, bounded=True, drops=False
+)
 def _sum(call: LinearCall) -> Linear:
     return call.builder.reshape(call.builder.sum(call.x, call["axes"]), call.shape)
 

@@ -17,6 +17,13 @@ from derivant._ir.specs import Shape
 
 
 class EnclosingTrace(Protocol):
+    @property
+    def sizes(self) -> Any:
+        """What watches the sizes that the user's code reads."""
+
+    def note_operators(self, *request: Any) -> None:
+        """As `StagingBackend.note_operators`."""
+
     def is_hearing(self) -> bool: ...
 
     def paused(self) -> AbstractContextManager[Any]:

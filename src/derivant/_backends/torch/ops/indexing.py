@@ -7,7 +7,7 @@ import torch
 
 from derivant._backends.torch.ops.operation import Operator
 from derivant._backends.torch.ops.table import BACKWARD_KERNEL, FACTS, INDEX_MAP
-from derivant._ir.axes import Labels, aligned_axes, mixing_along, other_axes
+from derivant._ir.axes import Labels, aligned_axes, mixing_along, other_axes, without_axes
 from derivant._ir.operations import AnyCall, Facts
 from derivant._ir.specs import Array, Shape, Spec, is_complex
 from derivant._linear import constants
@@ -21,6 +21,22 @@ _PADDING = replace(INDEX_MAP, drops=True)
 
 def _along_dim(call: AnyCall) -> list[Labels]:
     return mixing_along(call.inputs, call.shape, [call["dim"]])
+
+
+def _outside_dim(call: AnyCall) -> list[Labels]:
+    """For operands and results that may have the axis `dim`, or lack it."""
+    largest = max(call.arrays, key=lambda x: len(x.shape))
+    return [without_axes(largest, x, [call["dim"]])[1] for x in call.arrays]
+
+
+def _outside_cut(call: AnyCall) -> list[Labels]:
+    """A slice that takes everything, as the first of `x[:, 0]` may, cuts nothing."""
+    return mixing_along(call.inputs, call.shape, ())
+
+
+def _outside_padding(call: AnyCall) -> list[Labels]:
+    padded = [-1 - position // 2 for position, amount in enumerate(call["pad"]) if amount]
+    return mixing_along(call.inputs, call.shape, padded)
 
 
 def _told_its_shape(call: LinearCall) -> list[Linear]:
@@ -86,14 +102,14 @@ def _permute(call: LinearCall) -> Linear:
     return call.builder.permute(call.x, permutation(call))
 
 
-@FACTS.lowering("slice", INDEX_MAP, apart=_along_dim)
+@FACTS.lowering("slice", INDEX_MAP, apart=_outside_cut)
 def _slice(call: LinearCall) -> Linear | list[Linear]:
     axis = call.axis()
     start, _, step = slice(call["start"], call["end"], call["step"]).indices(call.x.shape[axis])
     return call.builder.slice(call.x, axis, start, call.shape[axis]) if step == 1 else call.native()
 
 
-@FACTS.lowering("slice_backward", _PADDING, apart=_along_dim)
+@FACTS.lowering("slice_backward", _PADDING, apart=_outside_cut)
 def _slice_backward(call: LinearCall) -> Linear | list[Linear]:
     axis = call.axis()
     start, _, step = slice(call["start"], call["end"], call["step"]).indices(call.shape[axis])
@@ -102,21 +118,21 @@ def _slice_backward(call: LinearCall) -> Linear | list[Linear]:
     return call.builder.pad(call.x, axis, start, call.shape[axis] - start - call.x.shape[axis])
 
 
-@FACTS.lowering("select", INDEX_MAP)
+@FACTS.lowering("select", INDEX_MAP, apart=_outside_dim)
 def _select(call: LinearCall) -> Linear:
     builder, axis = call.builder, call.axis()
     index = call["index"] % call.x.shape[axis]
     return builder.reshape(builder.slice(call.x, axis, index, 1), call.shape)
 
 
-@FACTS.lowering("select_backward", _PADDING)
+@FACTS.lowering("select_backward", _PADDING, apart=_outside_dim)
 def _select_backward(call: LinearCall) -> Linear:
     builder, axis = call.builder, call.axis(rank=len(call.shape))
     index = call["index"] % call.shape[axis]
     return builder.pad(builder.stack([call.x], axis), axis, index, call.shape[axis] - index - 1)
 
 
-@FACTS.lowering("constant_pad_nd", _PADDING, linear_in=(("self", "value"),))
+@FACTS.lowering("constant_pad_nd", _PADDING, linear_in=(("self", "value"),), apart=_outside_padding)
 def _pad(call: LinearCall) -> Linear:
     x, amounts = call.x, call["pad"]
     for from_last, (low, high) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
@@ -124,24 +140,24 @@ def _pad(call: LinearCall) -> Linear:
     return x
 
 
-@FACTS.lowering("cat", INDEX_MAP)
+@FACTS.lowering("cat", INDEX_MAP, apart=_along_dim)
 def _concatenate(call: LinearCall) -> Linear:
     parts = [x for x in call.inputs if len(x.shape) == len(call.shape)]  # not empty vectors
     return call.builder.concatenate(parts, call.axis(rank=len(call.shape)))
 
 
-@FACTS.lowering("stack", INDEX_MAP)
+@FACTS.lowering("stack", INDEX_MAP, apart=_outside_dim)
 def _stack(call: LinearCall) -> Linear:
     return call.builder.stack(call.inputs, call.axis(rank=len(call.shape)))
 
 
-@FACTS.lowering("split split_with_sizes unsafe_split", INDEX_MAP)
+@FACTS.lowering("split split_with_sizes unsafe_split", INDEX_MAP, apart=_outside_dim)
 def _split(call: LinearCall) -> list[Linear]:
     axis = call.axis()
     return call.builder.split(call.x, axis, [spec.shape[axis] for spec in call.outputs])
 
 
-@FACTS.lowering("unbind", INDEX_MAP)
+@FACTS.lowering("unbind", INDEX_MAP, apart=_outside_dim)
 def _unbind(call: LinearCall) -> list[Linear]:
     return call.builder.unstack(call.x, call.axis())
 

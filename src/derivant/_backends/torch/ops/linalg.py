@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from derivant._backends.torch.ops.matrix_functions import lu_solve, solve
 from derivant._backends.torch.ops.table import FACTS
-from derivant._ir.axes import Labels, Shaped, aligned_axes
-from derivant._ir.operations import EITHER, FIRST, AnyCall, Facts
+from derivant._ir.axes import Labels, Shaped, aligned_axes, product_axes
+from derivant._ir.operations import EITHER, FIRST, AnyCall, Facts, LinearSystem
 from derivant._ir.specs import Array, Shape, Spec
 from derivant._linear.builder import Linear
 from derivant._linear.jets import formulas
@@ -36,10 +37,18 @@ def _product_plus_term(labels: Sequence[Labels], call: JetCall) -> Jet:
     return call.builder.plus([(product, call["alpha"]), (call["self"], call["beta"])], call.result)
 
 
+def _product_axes(labels: Sequence[Labels], call: AnyCall) -> list[Labels]:
+    *operands, result = labels
+    added = aligned_axes(call.inputs[:-2], call.shape)[:-1]
+    renamed = [tuple(None if axis is None else result[axis] for axis in own) for own in added]
+    return [*renamed, *product_axes(operands, result)]
+
+
 def _declare_product(name: str, subscripts: str, plus_term: str = "") -> None:
     """`plus_term` names the operator that also adds a multiple of its first argument."""
     labels = [tuple(part) for part in subscripts.replace("->", ",").split(",")]
     facts = Facts(any_strides=True, drops=False, bounded=True, multiply_adds=_multiply_adds)
+    facts = replace(facts, apart=partial(_product_axes, labels))
     linear = replace(facts, linear_in=EITHER, real_only=True, lowering=partial(_product, labels))
     FACTS.declare(name, linear, expansion=partial(_product_of_jets, labels))
     FACTS.declare(plus_term, facts, expansion=partial(_product_plus_term, labels))
@@ -96,8 +105,41 @@ def _triangular_solve(call: LinearCall) -> Linear:
     return _solve(call, lambda *arrays: op(*arrays)[0])
 
 
+def _general_system(call: AnyCall) -> LinearSystem:
+    left, is_vector = call["left"], _is_vector(call["A"], call["B"])
+
+    def on_matrices(function: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+        if is_vector:
+            return function(a, b[..., None])[..., 0]
+        return function(a, b) if left else function(a.mT, b.mT).mT
+
+    def solved(a: Tensor, b: Tensor) -> Tensor:
+        # With the whole batch, `b` cannot be mistaken for vectors.
+        return torch.linalg.solve_ex(a, b.expand(*call.shape[: -1 if is_vector else -2], -1, -1))[0]
+
+    return LinearSystem(
+        0, 1, partial(on_matrices, torch.matmul), lambda side, x, a, b: on_matrices(solved, a, side)
+    )
+
+
+def _triangular_system(call: AnyCall) -> LinearSystem:
+    op, left, offset = call.op, call["left"], int(call["unitriangular"])
+
+    def multiply(a: Tensor, x: Tensor) -> Tensor:
+        a = a.triu(offset) if call["upper"] else a.tril(-offset)
+        return a @ x if left else x @ a
+
+    return LinearSystem(0, 1, multiply, lambda side, x, a, b: op(a, side)[0])
+
+
+_INVERSE = LinearSystem(0, None, torch.matmul, lambda side, inverse, a: inverse @ side)
 _IN_RIGHT_HAND_SIDE = Facts(linear_in=(("B",),))
-FACTS.declare("linalg_solve_triangular", _IN_RIGHT_HAND_SIDE, lowering=_triangular_solve)
+FACTS.declare(
+    "linalg_solve_triangular",
+    _IN_RIGHT_HAND_SIDE,
+    lowering=_triangular_solve,
+    system=_triangular_system,
+)
 FACTS.declare("cholesky_solve", linear_in=FIRST, lowering=_triangular_solve)
 FACTS.declare("_linalg_check_errors", only_validates=True)
 
@@ -114,7 +156,7 @@ def _log_determinant(call: JetCall) -> Jet:
     return formulas.log_determinant(call.builder, call["A"], call.outputs[1])
 
 
-@FACTS.expansion("linalg_inv_ex", drops=False)
+@FACTS.expansion("linalg_inv_ex", drops=False, system=lambda call: _INVERSE)
 def _solution(call: JetCall) -> Jet | None:
     a, b, x = call["A"], call["B"], call.result
     is_vector = b is not None and _is_vector(a, b)
@@ -126,7 +168,13 @@ def _solution(call: JetCall) -> Jet | None:
     return formulas.solve(call.builder, a, matrix, b, (*batch, "i", *rest), (*batch, "j", *rest), x)
 
 
-@FACTS.lowering("_linalg_solve_ex", _IN_RIGHT_HAND_SIDE, expansion=_solution, drops=False)
+@FACTS.lowering(
+    "_linalg_solve_ex",
+    _IN_RIGHT_HAND_SIDE,
+    expansion=_solution,
+    drops=False,
+    system=_general_system,
+)
 def _general_solve(call: LinearCall) -> list[Linear | None]:
     """Its other results are the factors of the matrix."""
     solver = partial(solve, left=call["left"])

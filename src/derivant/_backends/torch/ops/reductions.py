@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from derivant._backends.torch.ops.table import BACKWARD_KERNEL, FACTS
-from derivant._ir.axes import Labels, leading_axes, mixing_along
+from derivant._ir.axes import Labels, leading_axes, mixing_along, without_axes
 from derivant._ir.operations import FIRST, AnyCall, Facts
 from derivant._ir.specs import Spec, is_complex, with_size
 from derivant._linear import constants
@@ -34,6 +34,10 @@ def _along_dim(call: AnyCall) -> list[Labels]:
     return mixing_along(call.inputs, call.shape, _reduced_axes(call))
 
 
+def _reducing(call: AnyCall) -> Sequence[Labels]:
+    return without_axes(call.inputs[0], call.outputs[0], _reduced_axes(call))
+
+
 _SMOOTH = Facts(any_strides=True, drops=False, bounded=True)
 _SMOOTH_BACKWARD = replace(_SMOOTH, linear_in=FIRST, any_strides=False)
 
@@ -45,7 +49,7 @@ FACTS.declare("prod cumprod logcumsumexp std var_mean std_mean", apart=_before_d
 FACTS.declare("cumsum", _SMOOTH, linear_in=FIRST, apart=_along_dim)
 
 
-@FACTS.lowering("sum mean", _SMOOTH, linear_in=FIRST, sums=True)
+@FACTS.lowering("sum mean", _SMOOTH, linear_in=FIRST, sums=True, apart=_reducing)
 def _sum(call: LinearCall) -> Linear | list[Linear]:
     builder, is_mean = call.builder, call.op.name == "mean"
     if is_complex(call.x.dtype) and (is_mean or call["dtype"] is not None):
@@ -59,18 +63,18 @@ def _fourier(call: LinearCall) -> list[Linear]:
     return call.native(work=20)
 
 
-@FACTS.expansion("_softmax", _SMOOTH)
-@FACTS.expansion("_safe_softmax", _SMOOTH, drops=True)
+@FACTS.expansion("_softmax", _SMOOTH, apart=_along_dim)
+@FACTS.expansion("_safe_softmax", _SMOOTH, drops=True, apart=_along_dim)
 def _softmax(call: JetCall) -> Jet:
     return formulas.softmax(call.builder, call["self"], _reduced_axes(call)[0], call.result)
 
 
-@FACTS.expansion("_log_softmax", _SMOOTH)
+@FACTS.expansion("_log_softmax", _SMOOTH, apart=_along_dim)
 def _log_softmax(call: JetCall) -> Jet:
     return formulas.log_softmax(call.builder, call["self"], _reduced_axes(call)[0], call.result)
 
 
-@FACTS.expansion("logsumexp", _SMOOTH)
+@FACTS.expansion("logsumexp", _SMOOTH, apart=_reducing)
 def _log_sum_exp(call: JetCall) -> Jet:
     return formulas.log_sum_exp(call.builder, call["self"], _reduced_axes(call), call.result)
 
@@ -98,12 +102,12 @@ def softmax_backward(builder: ProgramBuilder, g: Linear, softmax: Constant, axis
     return builder.subtract(weighted, builder.times(total, softmax))
 
 
-@FACTS.lowering("_softmax_backward_data", _SMOOTH_BACKWARD)
+@FACTS.lowering("_softmax_backward_data", _SMOOTH_BACKWARD, apart=_along_dim)
 def _softmax_backward(call: LinearCall) -> Linear:
     return softmax_backward(call.builder, call.x, call["output"], call.axis())
 
 
-@FACTS.lowering("_log_softmax_backward_data", _SMOOTH_BACKWARD)
+@FACTS.lowering("_log_softmax_backward_data", _SMOOTH_BACKWARD, apart=_along_dim)
 def _log_softmax_backward(call: LinearCall) -> Linear:
     builder = call.builder
     softmax = builder.pointwise_of(torch.exp, call["output"])

@@ -135,6 +135,9 @@ class _JaxStaging:
     def is_tracing(self) -> bool:
         return False
 
+    def note_operators(self, *_: Any) -> None:
+        """A jaxpr has no place for it."""
+
     def size_study(self) -> None:
         return None
 
@@ -221,6 +224,16 @@ class _JaxStaging:
             values, derivatives = jax.jvp(parts, [x], [jnp.ones_like(x)])
         derivatives = jax.tree.map(lambda slope, y: slope.astype(y.dtype), derivatives, values)
         return [lax.complex(*part) if len(part) == 2 else part[0] for part in derivatives]
+
+    def gradients(
+        self, function: Flat, arrays: Sequence[Array], variables: int, kept: int
+    ) -> tuple[Sequence[Array], Sequence[Sequence[Array]]]:
+        def total(position: int, point: Sequence[Array]) -> Array:
+            return function(*point, *arrays[variables:])[position].sum()
+
+        results, point = function(*arrays), list(arrays[:variables])
+        positions = range(kept, len(results))
+        return results[:kept], [jax.grad(partial(total, i))(point) for i in positions]
 
     def points(self, given: Sequence[Any]) -> list[Array]:
         return [

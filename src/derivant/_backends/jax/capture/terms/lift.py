@@ -1,7 +1,8 @@
 """A jaxpr as terms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,14 +14,18 @@ from derivant._backends.jax.core.keys import equation_key, read_rule, structure
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops.primitive import call_of
 from derivant._ir.functions import COMPARISONS
+from derivant._ir.operations import AnyCall
 from derivant._ir.specs import Array, Spec, is_inexact
 from derivant._ir.terms import (
     Expression,
     NativeOp,
+    Scan,
     Term,
     called,
     filled,
     linear_arguments,
+    mark_line,
+    next_id,
     number_in,
     slice_text,
     unused,
@@ -46,8 +51,11 @@ class _Lifter:
 
     def jaxpr(self, closed: Any, inputs: Sequence[Term]) -> list[Term]:
         def step(eqn: Any, args: list[Term]) -> Sequence[Term]:
+            since = next_id()
             results = self._equation(eqn, args)
             self.made += results
+            if self._smooth:
+                mark_line(results, partial(internals.users_line, eqn), since)
             return results
 
         return walk(closed, inputs, step, self._constant)
@@ -73,6 +81,7 @@ class _Lifter:
             return [term]
         inner, call = list(equations(eqn)), call_of(eqn)
         bounded = self._smooth and all(map(_is_bounded, inner))
+        is_elementwise = call.facts.elementwise or (self._smooth and _has_elementwise_rule(eqn))
         names = {other.primitive.name for other in inner}
         native = NativeOp(
             internals.custom_function(eqn.params)[0] if "call_jaxpr" in eqn.params else name,
@@ -80,16 +89,66 @@ class _Lifter:
             lambda *arrays: internals.bind_equation(eqn, arrays),
             specs,
             effect=bool(eqn.effects),
-            facts=replace(call.facts, bounded=bounded),
+            facts=replace(call.facts, bounded=bounded, elementwise=is_elementwise),
             linear=linear_arguments(call),
             forward=_has_forward_mode(eqn),
             custom=any(other.startswith("custom_") for other in names),
             index=_subscript(**eqn.params) if name == "slice" else "",
+            call=call,
+            rebind=partial(_at_other_sizes, eqn),
+            scan=_scan_of(eqn) if name == "scan" else None,
         )
         term, results = called(native, args)
         if native.effect:
             self.effects.append(term)
         return results
+
+
+def _at_other_sizes(eqn: Any, native: NativeOp, call: AnyCall) -> Callable[..., Any] | None:
+    name, params = eqn.primitive.name, dict(eqn.params)
+    if internals.bodies(params) and not name.startswith("scatter"):
+        return None  # a body has its shapes built in
+    before, after = eqn.invars[0].aval.shape, call.inputs[0].shape
+    for setting in {"limit_indices", "slice_sizes"} & params.keys():
+        axes = zip(params[setting], before, after, strict=True)
+        params[setting] = tuple(new if size == old else size for size, old, new in axes)
+    return lambda *arrays: internals.bind_equation(eqn, arrays, params)
+
+
+def _scan_of(eqn: Any) -> Scan:
+    settings = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+
+    def run(body: Callable[..., Any], fixed: int, carried: int, arrays: Sequence[Array]) -> Any:
+        def step(carry: Sequence[Array], xs: Sequence[Array]) -> Any:
+            results = list(body(*arrays[:fixed], *carry, *xs))
+            return results[:carried], results[carried:]
+
+        start, stacked = list(arrays[fixed : fixed + carried]), list(arrays[fixed + carried :])
+        carry, ys = jax.lax.scan(step, start, stacked, **settings)
+        return [*carry, *ys]
+
+    body = partial(lift, eqn.params["jaxpr"], smooth=True)
+    return Scan(body, *internals.scan_counts(eqn.params), run)
+
+
+def _has_elementwise_rule(eqn: Any) -> bool:
+    """Whether it is a function such as `relu`, whose body and rule both work entry by entry."""
+    if eqn.primitive.name != "custom_jvp_call" or (rule := read_rule(eqn)) is None:
+        return False
+    shape = eqn.outvars[0].aval.shape
+
+    def is_elementwise(inner: Any) -> bool:
+        call, name = call_of(inner), inner.primitive.name
+        if any(x.shape not in ((), shape) for x in call.arrays):
+            return False
+        if name == "custom_jvp_call":
+            return internals.rule_name(inner.params) == internals.rule_name(eqn.params)
+        spreads = name == "broadcast_in_dim" and not call.inputs[0].shape
+        return call.facts.elementwise or spreads or name in internals.CALLS
+
+    bodies = [*internals.bodies(eqn.params), internals.opened(rule.jaxpr)[0]]
+    inside = (inner for body in bodies for top in body.eqns for inner in equations(top))
+    return is_elementwise(eqn) and all(map(is_elementwise, inside))
 
 
 def _converted(term: Term, dtype: str) -> Term:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -122,10 +123,16 @@ class _TorchStaging:
     def is_tracing(self) -> bool:
         return tracing.enclosing() is not None
 
+    def note_operators(self, *request: Any) -> None:
+        if (trace := tracing.enclosing()) is not None:
+            trace.note_operators(*request)
+
     def trace(
         self, function: Flat, arrays: Sequence[Tensor], call: str, options: TraceOptions
     ) -> Expression:
         sandbox = Sandbox(call, options.reached.items(), restores_modules=not options.keeps_effects)
+        if options.for_operator and (outer := tracing.enclosing()) is not None:
+            options = replace(options, sizes=outer.sizes)
         modes: Any = self.modes(arrays) if options.mirrors_modes else None
         enabled, is_inference, tracked = modes or (True, False, [True] * len(arrays))
         if is_inference and options.watch and "is_inference_mode_enabled" in options.watch.names:
@@ -147,7 +154,10 @@ class _TorchStaging:
             outputs = [tracer.read(options.held_for(y)) for y in results]
             tracer.require_sound([*tracer.effects, *outputs])
             dead = unused(tracer.aliases.terms, [*tracer.effects, *outputs])
-            expression = Expression(tracer.inputs, outputs, tracer.effects, dead, tracer.device)
+            requests = tracer.notes.requests if tracer.notes else ()
+            expression = Expression(
+                tracer.inputs, outputs, tracer.effects, dead, tracer.device, requests
+            )
             if options.watch is not None:
                 trials.audit(options.watch, expression, tracer.aliases, options)
                 trials.refuse_attributes(options.watch, [*arrays, *copies])
@@ -176,7 +186,11 @@ class _TorchStaging:
             zeros = torch.zeros(
                 spec.shape, dtype=getattr(torch, spec.dtype), device=main_device(like)
             )
-            return zeros + 0.5 if is_floating(zeros) else zeros
+            if not is_floating(zeros):
+                return zeros
+            if zeros.ndim > 1:  # so that it can be inverted and factored
+                zeros.diagonal(0, -2, -1).fill_(1)
+            return zeros + 0.5
 
     def push(
         self, function: Flat, arrays: Sequence[Tensor], tangents: Mapping[int, Tensor]
@@ -199,6 +213,20 @@ class _TorchStaging:
         results = function(*arrays)
         with _fused_kernels_respelled(results):
             return [_gradient(y, arrays[position]) for y in results]
+
+    def gradients(
+        self, function: Flat, arrays: Sequence[Tensor], variables: int, kept: int
+    ) -> tuple[Sequence[Tensor], Sequence[Sequence[Tensor]]]:
+        results, point = function(*arrays), arrays[:variables]
+
+        def gradient(y: Tensor) -> list[Tensor]:
+            parts = autograd.differentiate([y], [torch.ones_like(y)], point, True)
+            return [
+                torch.zeros_like(x) if g is None else g for g, x in zip(parts, point, strict=True)
+            ]
+
+        with _fused_kernels_respelled(results):
+            return results[:kept], list(map(gradient, results[kept:]))
 
     def points(self, given: Sequence[Any]) -> list[Tensor]:
         tensors = [x for x in given if isinstance(x, Tensor)]

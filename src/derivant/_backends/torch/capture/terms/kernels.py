@@ -1,5 +1,6 @@
 """How a `NativeOp` of PyTorch is run: a function, and its arguments with holes for tensors."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ from torch import Tensor
 from derivant._backends.torch.core.calls import instances_within, mapped
 from derivant._backends.torch.core.tensors import MemoryLayout, is_plain
 from derivant._backends.torch.ops.operation import Hole
-from derivant._ir.terms import NativeOp, Term, called
+from derivant._ir.terms import STORE, NativeOp, Term, called
 
-ASSUME, STORE, REPLICATE, INDEPENDENT = "assume", "store", "replicate", "independent"
-"""The names of the effects that a program performs outside its graph."""
+ASSUME, REPLICATE, INDEPENDENT = "assume", "replicate", "independent"
+"""With `STORE`, the names of the effects that a program performs outside its graph."""
 
 
 class Arrangement(NamedTuple):
@@ -88,7 +89,7 @@ def applied(
 
 
 def assumption(condition: Term, outcome: bool) -> Term:
-    return called(NativeOp(ASSUME, ASSUME, outcome, (), effect=True), [condition])[0]
+    return called(NativeOp(ASSUME, (ASSUME, outcome), outcome, (), effect=True), [condition])[0]
 
 
 def store(target: Term, value: Term) -> Term:
@@ -98,7 +99,8 @@ def store(target: Term, value: Term) -> Term:
 
 def replication(wrapper: Any) -> Term:
     """The duties of a DistributedDataParallel whose module has been traced."""
-    return called(NativeOp(REPLICATE, REPLICATE, wrapper, (), effect=True), [])[0]
+    native = NativeOp(REPLICATE, weakref.ref(wrapper), weakref.proxy(wrapper), (), effect=True)
+    return called(native, [])[0]
 
 
 def independence(targets: Sequence[Term], sources: Sequence[Term]) -> Term:

@@ -20,6 +20,7 @@ from derivant._ir.terms import NativeOp, Term, filled, linear_arguments, slice_t
 
 _SAVES_IF_TRACKED = ("mkldnn_rnn_layer", "_sparse_mm_reduce_impl")
 """They leave out what their backward operators read, unless autograd is recording them."""
+_TOLD_SHAPES = ("input_size", "input_sizes")
 
 
 def _as_if_tracked(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -43,7 +44,7 @@ def native(
     **traits: Any,
 ) -> NativeOp:
     """`given` is the arguments and keywords, and `operands` the tensors behind their terms."""
-    facts, index = UNKNOWN, ""
+    facts, index, call = UNKNOWN, "", None
     linear: tuple[tuple[int, ...], ...] = ()
     is_aten = internals.operator_namespace(function) == "aten"
     if is_aten:
@@ -65,8 +66,19 @@ def native(
         linear=linear,
         settings=tuple((i, x) for i, x in enumerate(given[0]) if type(x) in (int, float)),
         index=index,
+        call=call,
+        rebind=_at_other_sizes,
         **traits,
     )
+
+
+def _at_other_sizes(native: NativeOp, call: AnyCall) -> Invocation | None:
+    """An operator reads sizes off its operands, but a backward kernel is told its result's."""
+    kernel: Invocation = native.run
+    names = list(internals.schema(kernel.function).arguments)
+    pairs = zip(names, kernel.args, strict=False)
+    args = [list(call.shape) if name in _TOLD_SHAPES else x for name, x in pairs]
+    return kernel._replace(args=args) if kernel.kwargs.keys().isdisjoint(_TOLD_SHAPES) else None
 
 
 def overwriting(

@@ -16,12 +16,12 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
 from derivant._backends.torch.ops.operation import Hole
 from derivant._backends.torch.ops.table import FACTS
-from derivant._ir.terms import LEAVES, Expression, Term
+from derivant._ir.terms import LEAVES, STORE, Expression, Term
 
 _MOVES = {"reshape": "reshape", "broadcast": "expand", "transpose": "permute"}
 _OPERATORS = {facts.common: name for name, facts in FACTS.where(lambda f: f.common).items()}
 """The operator behind each common name. One whose facts vary has that very name."""
-_SHARING = (*_MOVES, "stop", "label", "pick")
+_SHARING = (*_MOVES, "stop", "label", "alias", "pick")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,10 +71,7 @@ def listing_of(expression: Expression, device: torch.device, *, separate: bool) 
         lister.calls,
         results,
         [(registers[x.args[0]], x.attr.run) for x in _effects(expression, kernels.ASSUME)],
-        [
-            (lister.given[x.args[0]], registers[x.args[1]])
-            for x in _effects(expression, kernels.STORE)
-        ],
+        [(lister.given[x.args[0]], registers[x.args[1]]) for x in _effects(expression, STORE)],
         _generators(expression, device),
         [x.attr.run for x in _effects(expression, kernels.REPLICATE)],
         [
@@ -120,7 +117,7 @@ class _Lister:
         self._results: dict[Term, Sequence[Register] | Register] = {}
         """Of each call: its results, or one register that lists them."""
         # A backward pass needs the values that these had before they were stored to.
-        for target in dict.fromkeys(x.args[0] for x in _effects(expression, kernels.STORE)):
+        for target in dict.fromkeys(x.args[0] for x in _effects(expression, STORE)):
             self.registers[target] = self.add("clone", self.given[target])
         for term in terms:
             if term.op == "call":
@@ -150,7 +147,7 @@ class _Lister:
         match op:
             case "number":
                 return self.add(kernels.scalar, term.attr, dtype, self._device)
-            case "label":
+            case "label" | "alias":
                 return args[0]
             case "stop":
                 return self.add("detach", *args)

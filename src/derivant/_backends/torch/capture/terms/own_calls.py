@@ -23,6 +23,15 @@ class OwnCalls:
     def __init__(self, tracer: Tracer, caution: Caution) -> None:
         self._tracer, self._caution = tracer, caution
 
+    @property
+    def sizes(self) -> Any:
+        return self._tracer.sizes
+
+    def note_operators(self, *request: Any) -> None:
+        if self._tracer.notes is not None:
+            with internals.no_modes():
+                self._tracer.notes.operators(*request)
+
     def is_hearing(self) -> bool:
         return self._tracer.is_hearing()
 

@@ -16,12 +16,11 @@ from derivant._backends.staging import (
     TraceOptions,
     compiled_later,
 )
-from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.sizes.study import new_study
 from derivant._backends.torch.capture.terms.trials import example_of
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import spec_of
-from derivant._ir.terms import Expression, in_order
+from derivant._ir.terms import STORE, Expression, in_order
 from derivant._util.cache import BoundedCache
 from derivant._util.errors import warn_at_callers_line
 from derivant._util.text import first_line
@@ -48,7 +47,7 @@ class _Mapped:
         self._general = deque[tuple[tuple[int, ...], Applies, Flat]](maxlen=_MOST_GENERAL)
         """Programs for many sizes. Like the studies, each is for points of certain ranks."""
         used = set(expression.terms)
-        written = {x.args[0] for x in expression.effects if x.attr.name == kernels.STORE}
+        written = {x.args[0] for x in expression.effects if x.attr.name == STORE}
         self._others = [(x in used, x not in written) for x in expression.inputs[count:]]
         """For each input that is passed whole: whether it is used, and whether only read."""
 

@@ -1,5 +1,6 @@
 """Running a PyTorch function once, and writing it down as terms."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from derivant._backends.staging import TraceOptions, UntraceableError
 from derivant._backends.torch.capture.terms import kernels, lift, replicas
 from derivant._backends.torch.capture.terms.aliases import Aliases, Held, straight_through
 from derivant._backends.torch.capture.terms.dependence import require_independent
+from derivant._backends.torch.capture.terms.requests import RequestNotes
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
@@ -30,7 +32,17 @@ from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import address, spec_of
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.specs import is_inexact
-from derivant._ir.terms import NativeOp, Term, called, filled, in_order, next_id
+from derivant._ir.terms import (
+    NativeOp,
+    Term,
+    aliased,
+    called,
+    depending_on,
+    filled,
+    in_order,
+    mark_line,
+    next_id,
+)
 from derivant._util.errors import BadStateError
 from derivant._util.source import calling_line, innermost_file, is_users
 from derivant._util.state.reads import CannotKeep
@@ -57,7 +69,8 @@ class Tracer:
         options: TraceOptions,
     ) -> None:
         sizes: SizeObserver | None = options.sizes
-        self._is_whole = not options.smooth
+        self._runs_once, self.is_for_operator = options.runs_once, options.for_operator
+        self._is_whole = not options.smooth or options.runs_once
         """Whether its program is run once for a call, as a derivative's need not be."""
         self._call, self.device, self.sizes = call, device, sizes
         self.aliases = Aliases()
@@ -81,6 +94,7 @@ class Tracer:
         self._unseen: set[int] = set()
         """The addresses of what was made while it was paused."""
         self._mode = internals.Operators(self._operator, self._higher_order)
+        self.notes = RequestNotes(self.aliases, self.read) if options.notes_requests else None
         self.inputs = self.add_inputs(arrays)
 
     def add_inputs(self, tensors: Sequence[Tensor]) -> list[Term]:
@@ -115,7 +129,7 @@ class Tracer:
             yield
 
     def _call_wrapped(self, wrapper: Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_first = all(term.attr.run is not wrapper for term in self.effects)
+        is_first = all(term.attr.key != weakref.ref(wrapper) for term in self.effects)
         with self.paused():
             module = replicas.wrapped_module(
                 wrapper, args, kwargs, is_first=is_first and self._is_whole
@@ -178,7 +192,21 @@ class Tracer:
     def _stopper(self, tensor: Tensor, held: Held) -> Callable[[Term], Term]:
         if self._is_tracked(tensor, held):
             return _unchanged
-        return lambda term: Term("stop", [term], term.spec) if self._is_live(term) else term
+        if self.notes is not None and torch.is_grad_enabled() and tensor.requires_grad:
+            return partial(self._inner_leaf, self.notes, tensor)
+        return self._stopped
+
+    def _stopped(self, term: Term) -> Term:
+        return Term("stop", [term], term.spec) if self._is_live(term) else term
+
+    def _inner_leaf(self, notes: RequestNotes, tensor: Tensor, term: Term) -> Term:
+        """It is live, so that the terms show where a gradient in it is stopped."""
+        leaf = notes.leaf(tensor, term, self._stopped(term))
+        self._live.add(leaf)
+        return leaf
+
+    def _copy_of(self, term: Term) -> Term:
+        return aliased(term) if self.notes is not None and self._is_live(term) else term
 
     def read(self, tensor: Any) -> Any:
         if not isinstance(tensor, Tensor):
@@ -197,7 +225,7 @@ class Tracer:
     def note_gradient(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """A pass of `f`'s own is about to run."""
         targets = [x for x in inputs if self.is_argument(x) or is_reached(x)]
-        if not targets or not self._is_whole or internals.in_functorch():
+        if not targets or not self._is_whole or self.is_for_operator or internals.in_functorch():
             return
         with internals.no_dispatch_modes():
             roots = [self.aliases.find(y).current() for y in outputs]
@@ -225,6 +253,14 @@ class Tracer:
             or (term.op == "call" and (term.attr.effect or term.attr.custom))
             for term in terms
         )
+
+    def may_read(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether Python may have their values. It would lose a derivative in the inputs."""
+        if not self._runs_once:
+            return self.is_fixed(tensors)
+        with internals.no_modes():
+            terms = [self.read(internals.unwrapped(x)) for x in tensors]
+        return depending_on(self.inputs, in_order(terms)).isdisjoint(terms)
 
     def subscript(self, table: Tensor, index: Any) -> Tensor:
         """`table[index]`, where PyTorch would read each scalar tensor of the index in Python."""
@@ -261,7 +297,7 @@ class Tracer:
         problem = f"its backward pass reads what {cls.__name__} drew or wrote"
         error = UntraceableError.because(self._call, problem, calling_line())
         self._spoilt.update(dict.fromkeys(inner, error))
-        outputs = tensors_within(result)
+        outputs, since, line = tensors_within(result), next_id(), calling_line()
         traits = {"effect": bool(inner), "custom": True, "forward": False, "views": True}
         op = lift.native(
             cls.__name__,
@@ -272,6 +308,7 @@ class Tracer:
             **traits,
         )
         for tensor, term in zip(outputs, self._called(op, given), strict=True):
+            mark_line([term], lambda: line, since)
             self.aliases.define(tensor, term, shared=True)
         return result
 
@@ -298,7 +335,7 @@ class Tracer:
             plain = outputs[0].layout is torch.strided and is_home
             plain = plain and not resolves_view(name, operands)
             if plain and (term := lift.common(func, given, specs[0])):
-                return [term]
+                return [self._copy_of(term) if term in args and name != "detach" else term]
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
             func = aten.reshape.default
         return self._called(lift.native(name, func, given, specs, operands, **traits), given)
@@ -317,7 +354,11 @@ class Tracer:
             if not internals.schema(func).views and not internals.schema(func).written:
                 self._unseen.update(map(address, tensors_within(result)))
             return result
-        result = self._traced(func, args, kwargs)
+        since, result = next_id(), self._traced(func, args, kwargs)
+        if self.notes is not None or self.is_for_operator:
+            line = calling_line()
+            made = (self.aliases.find(y).term for y in tensors_within(result))
+            mark_line(made, lambda: line, since)
         if self.sizes is not None:
             self.sizes.operator(func, args, kwargs)
         return result
@@ -331,7 +372,7 @@ class Tracer:
             self._sandbox.keep_generator(argument)
         selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
         deciding = tensors[1:] if name in ("index", "masked_select") else tensors
-        if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
+        if torch.Tag.dynamic_output_shape in func.tags and selects and not self.may_read(deciding):
             self.refuse(f"the shape of what `{name}` gives depends on values")
         given = mapped(self.read, (args, kwargs))
         if schema.random and FACTS.fixed(name).shape_only:
@@ -344,7 +385,7 @@ class Tracer:
         result = func(*args, **kwargs)
         outputs = tensors_within(result)
         if not outputs and result is not None:
-            if not self.is_fixed(tensors) and not name.startswith(_ABOUT_TYPES):
+            if not name.startswith(_ABOUT_TYPES) and not self.may_read(tensors):
                 self._read_in_python(name, tensors[0], result)
             return result
         if name in _BELOW_AUTOGRAD and self._is_tracked(tensors[0], helds[0]):
@@ -353,7 +394,7 @@ class Tracer:
             self._views(func, given, tensors, outputs, helds[0], stopper)
             return result
         if name == "index" and self._takes_all(*args):
-            aliases.define(result, self._checked(given[0][0]))
+            aliases.define(result, self._checked(self._copy_of(given[0][0])))
             return result
         draws = schema.draws(schema.bound(args, kwargs))
         terms = self._terms(func, name, given, tensors, outputs, effect=draws or not outputs)
@@ -405,7 +446,9 @@ class Tracer:
             self.aliases.strided(outputs[0], parent.base)
             return
         # Each use is judged instead: autograd saves by `detach`, and a write may bring a gradient.
-        if name == "detach" or (torch.is_grad_enabled() and not self._is_live(parent.current())):
+        is_idle = not operands[0].requires_grad or self.notes is None
+        is_idle = is_idle and torch.is_grad_enabled() and not self._is_live(parent.current())
+        if name == "detach" or is_idle:
             stopper = _unchanged
         functional = internals.schema(func).functional
 

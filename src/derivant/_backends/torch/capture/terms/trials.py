@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from derivant._backends.staging import TraceOptions
-from derivant._backends.torch.capture.terms import kernels
 from derivant._backends.torch.capture.terms.aliases import Aliases
 from derivant._backends.torch.capture.terms.listing import draws
 from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.sandbox import Sandbox, StandIns
 from derivant._backends.torch.core.tensors import address, is_floating
-from derivant._ir.terms import Expression
+from derivant._ir.terms import STORE, Expression
 from derivant._util.state.reads import CannotKeep
 from derivant._util.state.watch import Watch, is_reached
 
@@ -67,7 +66,7 @@ def audit(watch: Watch, expression: Expression, aliases: Aliases, options: Trace
         raise CannotKeep("f puts a hook on an autograd node", "write it as an autograd.Function")
     outside = {id(x): x for x in (*watch.arrays, *aliases.constants.values())}
     sharing = Counter(address(internals.unwrapped(x)) for x in outside.values())
-    stores = (x for x in expression.effects if x.attr.name == kernels.STORE)
+    stores = (x for x in expression.effects if x.attr.name == STORE)
     if any(sharing[address(x.args[0].attr)] > 1 for x in stores):
         raise CannotKeep("f writes to a tensor that shares its memory with another", "clone one")
     used = {id(term.attr) for term in expression.constants}

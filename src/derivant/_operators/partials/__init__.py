@@ -1,0 +1,1 @@
+"""`dv.partials`: any set of differential operators, in one pass."""
