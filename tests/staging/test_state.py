@@ -708,3 +708,23 @@ def test_a_debuggers_hook_stays(kit):
         sys.settrace(before)
     state["k"] = 3.0
     assert g(kit.array(1.0)) == 3 and events
+
+
+class Scratch:
+    def __init__(self, *, aliased):
+        self.cache = {}
+        self.other = self.cache if aliased else {}
+
+    def __call__(self, x):
+        self.cache["square"] = x * x
+        result, self.cache = self.cache["square"] + len(self.other), {}
+        return result
+
+
+def test_a_cache_that_each_call_throws_away_is_no_change(kit, traces):
+    f, x = Scratch(aliased=False), kit.array([1.0, 2.0])
+    g = dv.simplify(f)
+    assert [kit.numpy(g(k * x)).tolist() for k in (1, 2)] == [[1, 4], [4, 16]]
+    assert len(traces) == 1 and not g.plan(x).plain and f.cache == {}
+    f = Scratch(aliased=True)
+    assert kit.numpy(dv.simplify(f)(x)).tolist() == [2, 5] and list(f.other) == ["square"]

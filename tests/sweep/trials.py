@@ -23,6 +23,7 @@ class Trials:
         self.jacobians()
         self.weight_gradients()
         self.second_derivatives()
+        self.partials()
         self.derivatives()
         self.simplified()
         return self.faults
@@ -113,6 +114,18 @@ class Trials:
         expected = self.reference.laplacian_slope(lambda w: results(w).laplacian)
         with self.trial("the Laplacian's weight gradient", expected) as compare:
             compare(self._slope(lambda w: laplacian(w).laplacian))
+
+    def partials(self):
+        case, size = self.case, self.case.x.shape[0]
+        last, trace = dv.D(size - 1), sum(dv.D(i) ** 2 for i in range(size))
+
+        def applied(weights):
+            found = dv.partials(partial(case.energy, weights), case.x, [last**2, trace])
+            return self.kit.xp.stack(found)
+
+        expected = self.reference.hessian.mapped(lambda H: np.array([H[-1, -1], np.trace(H)]))
+        with self.trial("the partial derivatives", expected) as compare:
+            compare(self._evaluate(applied, case.weights))
 
     def derivatives(self):
         on_line, zero = self.reference.on_line, self.kit.array(0.0)

@@ -85,6 +85,11 @@ T = TypeVar("T")
 class ShardingAdapter:
     """This one changes nothing."""
 
+    @property
+    def has_types(self) -> bool:
+        """Whether the user's arrays carry their sharding in their types."""
+        return False
+
     def ours(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function of ours on the user's arrays, and give the user its result."""
         given = self.inward(args)

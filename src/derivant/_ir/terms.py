@@ -269,6 +269,7 @@ class Expression:
                 # Even a call without arguments is made anew, so that draws keep their order.
                 is_leaf = term.op in LEAVES
                 made[term] = term if is_leaf else Term(term.op, args, term.spec, term.attr)
+                made[term].line = term.line
         outputs, effects = ([made[x] for x in roots] for roots in (self.outputs, self.effects))
         return replace(self, outputs=outputs, effects=effects)
 

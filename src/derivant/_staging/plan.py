@@ -32,7 +32,8 @@ def note_route(operators: Iterable[Differential], route: str) -> None:
 
 
 def operators_text(operators: Iterable[Differential], route: str) -> str:
-    names = [shorten(repr(x), 60, placeholder=" …") for x in dict.fromkeys(operators)]
+    rounded = (Differential((index, float(f"{c:.6g}")) for index, c in x.terms) for x in operators)
+    names = [shorten(repr(x), 60, placeholder=" …") for x in dict.fromkeys(rounded)]
     if len(names) > _MOST_LISTED:
         names[_MOST_LISTED - 1 :] = [f"and {len(names) - _MOST_LISTED + 1:,} more"]
     return f"[{', '.join(names)}] by {route}"

@@ -49,6 +49,8 @@ from derivant._util.text import counted
 
 _GAIN = 0.97
 """A rewrite has to bring the estimated time below this share of what it was."""
+_HOPELESS = 2
+"""Jets are not built if a pass for each stream would alone take this many times as long."""
 _CHEAPER = "that is cheaper"
 
 
@@ -151,7 +153,7 @@ class Recogniser:
         operators: list[Differential] = sorted({x.attr for x in partials}, key=_by_order)
         streams, before = Streams(operators), running_time(_live(expression, swaps))
         network = moving.intersection(in_order(x.args[0] for x in partials))
-        if (len(streams) - 1) * running_time(network) > 2 * before:
+        if (len(streams) - 1) * running_time(network) > _HOPELESS * before:
             raise Unsuited(_CHEAPER)
         jets = jets_of(self._rules, group.variables, group.count, streams)
         wider |= {x: jets.derivative(x.args[0], x.attr) for x in partials}
@@ -286,14 +288,17 @@ def _live(expression: Expression, swaps: dict[Term, Term]) -> set[Term]:
 def _copied(
     expression: Expression, protected: Sequence[DerivativeRequest], builder: TermBuilder
 ) -> Expression:
-    """With an alias for each variable of the `protected` requests."""
+    """With an alias for each variable of the `protected` requests, and none that is not needed."""
     variables = {x for request in protected for x in request.variables}
     swaps = {
         x: aliased(Term(x.op, x.args, x.spec, x.attr))
         for x in variables
         if x.op not in (*LEAVES, "alias")
     }
+    kept = {x for request in expression.requests for x in (*request.variables, *request.results)}
     asked = [term for request in expression.requests for term in terms_of(request)]
+    terms = in_order([*expression.effects, *expression.outputs, *asked])
+    swaps |= {x: x.args[0] for x in terms if x.op == "alias" and x not in kept}
     made: dict[Term, Term] = {}
     builder.copy(
         [*expression.inputs, *expression.effects, *expression.outputs, *asked], made, swaps

@@ -1,7 +1,9 @@
 """What `simplify` and `derivative` return: a function that finds a current trace, or runs `f`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from derivant._backends import candidates
 from derivant._backends.compiler import outside_compiler
 from derivant._backends.core import Backend
 from derivant._backends.staging import AssumptionFailedError, Caution
+from derivant._ir.differential import IDENTITY, D
+from derivant._ir.requests import shows_its_derivatives
 from derivant._ir.specs import Array
 from derivant._staging.anew import derivative_anew
 from derivant._staging.arguments import TracedArguments, flatten
@@ -104,7 +108,10 @@ class Staged:
         obstacle: CannotKeep | None
         try:
             trace, arrays = self._finder.find(given, args, kwargs, caution, is_sure=is_sure)
-            return trace.rebuild(trace.guard(arrays, trace.run(*arrays)))  # type: ignore[misc]
+            results = trace.guard(arrays, trace.run(*arrays))  # type: ignore[misc]
+            if self._broadcasts and given.staging.is_tracing():
+                self._note_operator(given, args, kwargs, results)
+            return trace.rebuild(results)
         except CannotKeep as caught:
             obstacle = caught.again()
         except AssumptionFailedError as failure:
@@ -118,6 +125,33 @@ class Staged:
             result = self._plain(given, args, kwargs)
         self._finder.say(obstacle)
         return result
+
+    def _note_operator(
+        self, given: TracedArguments, args: Any, kwargs: Any, results: Sequence[Array]
+    ) -> None:
+        """An enclosing trace needs f's own value, to share a pass between this call and others."""
+        powers = Counter[int]()
+        for position, order in self._request.orders or ():
+            powers[given.points.index(position % len(args))] += order
+        points, varied = given.arrays[: len(given.points)], sorted(+powers)
+        shape = np.broadcast_shapes(*(tuple(x.shape) for x in points))
+        is_batch = len(shape) > 0 and prod(shape) == shape[0]
+        if not varied or not is_batch or any(points[i].shape != shape for i in varied):
+            return
+        finder = TraceFinder(self._request._replace(orders=((given.points[varied[0]], 0),)))
+        try:
+            trace, arrays = finder.find(given, args, kwargs, Caution.TRUSTING, is_sure=True)
+        except CannotKeep:
+            return
+        if trace.run is not None and shows_its_derivatives(trace.expression):
+            operator = prod((D(k) ** powers[i] for k, i in enumerate(varied)), start=IDENTITY)
+            given.staging.note_operators(
+                trace.run(*arrays),
+                [x for i, x in enumerate(arrays) if i not in varied],
+                [points[i] for i in varied],
+                results,
+                [operator] * len(results),
+            )
 
     def _plain(self, given: TracedArguments, args: Any, kwargs: Any) -> Any:
         if not self._broadcasts:

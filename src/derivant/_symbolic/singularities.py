@@ -149,9 +149,9 @@ def _has_extreme_fill(term: Term) -> bool:
 
 def _is_singular_where_dropped(term: Term, dropped: set[Term], signs: dict[Term, _Sign]) -> bool:
     if term.op == "call":
-        return not term.attr.facts.bounded and (
-            term.attr.facts.drops or not dropped.isdisjoint(term.args)
-        )
+        facts = term.attr.facts
+        is_step = facts.constant and not any(is_complex(x.spec.dtype) for x in term.args)
+        return not (facts.bounded or is_step) and (facts.drops or not dropped.isdisjoint(term.args))
     if term.op == "power":
         bounded = term.attr >= 0
     else:

@@ -62,24 +62,23 @@ def _checked(operators: Any) -> list[Differential]:
 
 def _partials(subject: Subject, operators: Sequence[Differential]) -> _Partials:
     _require_columns(subject, operators)
+    obstacle = None
     try:
         parts, others = by_trace(subject, operators)
-    except NoProgram as obstacle:
-        why, function = obstacle.why, obstacle.function
-    else:
-        why = None
-    if why is not None:
-        note_route(operators, f"nested Jacobians, because {why}")
-        parts, others = by_nested_jacobians(subject, function, operators, why)
+    except NoProgram as caught:
+        obstacle = caught  # so that an error of f's own is not shown as caused by this one
+    if obstacle is not None:
+        note_route(operators, f"nested Jacobians, because {obstacle.why}")
+        parts, others = by_nested_jacobians(subject, obstacle, operators)
     pairs = zip(operators, parts, strict=True)
     trees = (
-        subject.outputs.build(leaves_from(subject, own), others if operator == IDENTITY else None)
+        subject.outputs.build(_leaves_from(subject, own), others if operator == IDENTITY else None)
         for operator, own in pairs
     )
     return _Partials(tuple(trees))
 
 
-def leaves_from(subject: Subject, parts: Sequence[Array]) -> list[Array]:
+def _leaves_from(subject: Subject, parts: Sequence[Array]) -> list[Array]:
     """The floating leaves, from real and imaginary parts."""
     given = iter(parts)
     return [

@@ -11,6 +11,7 @@ from derivant._backends.operators import Traced
 from derivant._ir.differential import Differential, MultiIndex, combined, order_of
 from derivant._ir.specs import Array
 from derivant._operators.jacobian import jacobian_of
+from derivant._operators.partials.traced import NoProgram
 from derivant._operators.subject import Subject
 from derivant._staging.partials import require_nestable
 
@@ -18,17 +19,20 @@ Known = dict[MultiIndex, Sequence[Array]]
 
 
 def by_nested_jacobians(
-    subject: Subject, function: Traced, operators: Sequence[Differential], why: str
+    subject: Subject, obstacle: NoProgram, operators: Sequence[Differential]
 ) -> tuple[list[list[Array]], Any]:
     """For each operator, the real parts of its result; and all the leaves of f(x)."""
-    require_nestable(subject.call, operators, why)
+    require_nestable(subject.call, operators, obstacle.why)
     indices: set[MultiIndex] = {()}
     for index in (index for operator in operators for index, _ in operator.terms):
         while index not in indices:
             indices.add(index)
             index = _parent(index)
     order = max(map(order_of, indices))
-    known, (leaves, _) = _up_to(subject, function, sorted(indices), order, subject.point)
+    known, (leaves, _) = _up_to(subject, obstacle.function, sorted(indices), order, subject.point)
+    if obstacle.is_pure:
+        # In JAX, the value that a `custom_vjp` gives under differentiation has lost its rule.
+        known[()] = obstacle.function(subject.point)[0]
     results = []
     for operator in operators:
         parts = [subject.xp.full(y.shape, 0, subject.xp.spec(y).dtype) for y in known[()]]

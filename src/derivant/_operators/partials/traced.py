@@ -7,13 +7,12 @@ from itertools import islice
 from typing import Any
 
 from derivant import _backends
-from derivant._backends.distributed import ShardingAdapter
 from derivant._backends.operators import Traced
 from derivant._backends.staging import AssumptionFailedError, Caution, TraceOptions
 from derivant._ir.differential import IDENTITY, Differential
 from derivant._ir.requests import shows_its_derivatives
 from derivant._ir.specs import Array
-from derivant._ir.terms import STORE, Expression, depending_on
+from derivant._ir.terms import STORE, Expression, depending_on, described_term
 from derivant._operators.jacobian import jacobian_of
 from derivant._operators.partials.budget import Budgeted, ChunkedRun, within_budget
 from derivant._operators.subject import Subject, WrongFrameworkError
@@ -30,9 +29,10 @@ from derivant._util.text import described
 class NoProgram(Exception):
     """Why the terms will not do, and a function to differentiate in their place."""
 
-    def __init__(self, why: str, function: Traced) -> None:
+    def __init__(self, why: str, function: Traced, *, is_pure: bool = False) -> None:
+        """If `is_pure`, that function may be run again."""
         super().__init__(why)
-        self.why, self.function = why, function
+        self.why, self.function, self.is_pure = why, function, is_pure
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,8 @@ def by_trace(
     subject: Subject, operators: Sequence[Differential]
 ) -> tuple[list[list[Array]], list[Any]]:
     """For each operator, the real parts of its result; and the other leaves of f(x)."""
-    if (
-        type(subject.sharding_adapter) is not ShardingAdapter
-        or not subject.xp.spec(subject.point[0]).size
-    ):
-        raise NoProgram("x is sharded by type, or empty", subject)
+    if subject.layout(subject.inputs).is_empty:
+        raise NoProgram("x is empty", subject)
     call = _TracedCall(subject, operators)
     try:
         return call.results()
@@ -80,7 +77,13 @@ class _TracedCall:
             runs_once=not in_transform and not self._is_enclosed,
             for_operator=True,
         )
+        self._require_no_types()
         self._traced = self._trace()
+        self._require_no_types()  # which f may have brought in by closure
+
+    def _require_no_types(self) -> None:
+        if self._subject.sharding_adapter.has_types:
+            raise NoProgram("its arrays are sharded by type", self._subject)
 
     def _flat(self, *point: Array) -> list[Array]:
         """The real parts of f(x), and then its arrays that are not floating."""
@@ -159,7 +162,8 @@ class _TracedCall:
         moving = depending_on(traced.inputs, terms)
         for term in terms:
             if term in moving and term.op == "call" and term.attr.custom and not term.attr.forward:
-                raise NoProgram(f"`{term.attr.name}` has a custom backward pass", self._replayed)
+                why = f"{described_term(term)} has a custom backward pass"
+                raise NoProgram(why, self._replayed, is_pure=not traced.effects)
         parts = traced.outputs[: self._parts]
         mixing = where_points_may_mix(parts, traced.inputs, subject.batch or 1)
         if mixing is not None and any(x.attr.specs or x.attr.name == STORE for x in traced.effects):

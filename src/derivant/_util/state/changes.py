@@ -18,6 +18,8 @@ class Saved(NamedTuple):
     change: Callable[[], str | None]
     """`None` if it is as it was, and otherwise what to add to its name, such as `.ema`."""
     restore: Callable[[], None]
+    discarded: Callable[[], list[Any]] = list
+    """The containers that were empty, and in whose place there now is another empty one."""
 
 
 def _is_unchanged(new: Any, old: Any) -> bool:
@@ -78,8 +80,21 @@ def saved_slot(owner: Any, name: str) -> Saved:
 def saved_attributes(
     namespace: Namespace, matters: Callable[[str], bool], is_cache: Callable[[str], bool]
 ) -> Saved:
-    """Those that do not matter are left alone. A cache is put back, but counts as no change."""
+    """Those that do not matter are left alone.
+
+    A cache is put back, but counts as no change. Nor does a new empty container for an empty one.
+    """
     owner, members, before = namespace.owner, namespace.members, dict(namespace.members)
+
+    empty = [name for name, value in before.items() if _is_empty(value)]
+
+    def renewed() -> list[str]:
+        pairs = ((name, members.get(name), before[name]) for name in empty)
+        return [
+            name
+            for name, new, old in pairs
+            if new is not old and type(new) is type(old) and not new
+        ]
 
     def changed() -> list[str]:
         return [name for name in _changed_keys(members, before) if matters(name)]
@@ -88,9 +103,15 @@ def saved_attributes(
         for name in changed():
             _assign(owner, members, name, before.get(name, ABSENT))
 
-    return Saved(
-        lambda: next((f".{name}" for name in changed() if not is_cache(name)), None), restore
-    )
+    def change() -> str | None:
+        names = (name for name in changed() if not is_cache(name) and name not in renewed())
+        return next((f".{name}" for name in names), None)
+
+    return Saved(change, restore, lambda: [before[name] for name in renewed()])
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) in (dict, list, set) and not value
 
 
 def _changed_keys(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:

@@ -277,10 +277,13 @@ class Watch:
         self._pinned.update({id(value): value for value in snapshot.pinned})
         self.holds_arrays |= bool(snapshot.pinned)
 
+    def _reads(self) -> Reads:
+        codes = tuple((code, SameObject(scope)) for code, scope in self._walk.codes.values())
+        return Reads(codes, tuple(map(SameObject, self._anchors)))
+
     def snapshot(self) -> StateSnapshot:
         """Of the state as it is now, as far as the runs so far can have read it."""
-        codes = tuple((code, SameObject(scope)) for code, scope in self._walk.codes.values())
-        reads = Reads(codes, tuple(map(SameObject, self._anchors)))
+        reads = self._reads()
         if self._pinned:
             places = Walk(self._habits, self._roots, reads).places
             pinned = frozenset(places[key] for key in self._pinned.keys() & places.keys())
@@ -300,12 +303,20 @@ class Watch:
             self.note(draws(f"f draws from `{source}`"))
         if "urandom" in self.names:
             self.note(draws("f draws from `urandom`"))
-        for where, saved, _ in walk.saved:
-            if (suffix := saved.change()) is not None:
+        scratch = self._scratch()
+        for where, saved, container in walk.saved:
+            if (suffix := saved.change()) is not None and id(container) not in scratch:
                 name = where if isinstance(where, str) else walk.path(where)
                 self.note(CannotKeep(f"f changes `{name}{suffix}`", _KEEP_OUTSIDE, may_pass=True))
         if any(saved.change() is not None for saved in arguments):
             self.note(CannotKeep("f changes a container among its arguments", _KEEP_OUTSIDE))
+
+    def _scratch(self) -> set[int]:
+        """The containers that the run has filled and thrown away, as a cache for one step is."""
+        discarded = {id(x) for _, saved, _ in self._walk.saved for x in saved.discarded()}
+        if not discarded:
+            return discarded
+        return discarded - Walk(self._habits, self._roots, self._reads()).places.keys()
 
     def _may_draw_globally(self) -> bool:
         """If not, it was another thread that drew."""

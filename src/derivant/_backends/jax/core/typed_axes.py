@@ -117,6 +117,10 @@ class ExplicitAxes(ShardingAdapter):
         if self._result is None and self._ambient.explicit_axes:
             self._result = NamedSharding(self._ambient, P())
 
+    @property
+    def has_types(self) -> bool:
+        return self._result is not None
+
     def inside(self) -> AbstractContextManager[Any]:
         return self._automatically() if self._ambient.explicit_axes else nullcontext()
 

@@ -102,6 +102,8 @@ def sharding_adapter(point: Sequence[Tensor], batch: int | None, call: str) -> S
 
 
 class _Sharded(ShardingAdapter):
+    has_types = True
+
     def __init__(self, library: Any, point: Sequence[Any], batch: int | None, call: str) -> None:
         self._kind = library.DTensor
         homes = {

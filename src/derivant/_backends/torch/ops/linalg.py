@@ -139,6 +139,7 @@ FACTS.declare(
     _IN_RIGHT_HAND_SIDE,
     lowering=_triangular_solve,
     system=_triangular_system,
+    drops=False,
 )
 FACTS.declare("cholesky_solve", linear_in=FIRST, lowering=_triangular_solve)
 FACTS.declare("_linalg_check_errors", only_validates=True)

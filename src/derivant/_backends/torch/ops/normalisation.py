@@ -8,6 +8,8 @@ from torch import Tensor
 from derivant._backends.torch.ops.elementary import inverse_deviation
 from derivant._backends.torch.ops.operation import returned
 from derivant._backends.torch.ops.table import BACKWARD_KERNEL, FACTS
+from derivant._ir.axes import Labels, other_axes
+from derivant._ir.operations import AnyCall
 from derivant._ir.specs import Shape
 from derivant._linear.builder import Linear, ProgramBuilder
 from derivant._linear.constants import Constant, reshaped
@@ -56,6 +58,16 @@ def _affine(
 
 def _weighted(builder: ProgramBuilder, g: Linear, weight: Constant | None, shape: Shape) -> Linear:
     return g if weight is None else builder.times(g, reshaped(weight, shape))
+
+
+def _before_features(call: AnyCall) -> list[Labels]:
+    rank = len(call.shape)
+    labels = other_axes(rank, range(rank - len(call["normalized_shape"]), rank))
+    parameters = [(None,) * len(x.shape) for x in call.inputs[1:]]
+    return [labels, *parameters, *[labels] * len(call.outputs)]
+
+
+FACTS.declare("native_layer_norm", apart=_before_features, drops=False, bounded=True)
 
 
 @FACTS.lowering("native_layer_norm_backward _fused_rms_norm_backward", BACKWARD_KERNEL)

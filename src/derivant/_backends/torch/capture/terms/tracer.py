@@ -37,7 +37,6 @@ from derivant._ir.terms import (
     Term,
     aliased,
     called,
-    depending_on,
     filled,
     in_order,
     mark_line,
@@ -255,12 +254,8 @@ class Tracer:
         )
 
     def may_read(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether Python may have their values. It would lose a derivative in the inputs."""
-        if not self._runs_once:
-            return self.is_fixed(tensors)
-        with internals.no_modes():
-            terms = [self.read(internals.unwrapped(x)) for x in tensors]
-        return depending_on(self.inputs, in_order(terms)).isdisjoint(terms)
+        """Whether Python may have their values, which the terms then hold as constants."""
+        return self._runs_once or self.is_fixed(tensors)
 
     def subscript(self, table: Tensor, index: Any) -> Tensor:
         """`table[index]`, where PyTorch would read each scalar tensor of the index in Python."""
