@@ -1,4 +1,4 @@
-"""The Laplacians of a physics-informed network and of a wavefunction, beside folx and Hessians."""
+"""The Laplacians of a physics-informed network and of wavefunctions, beside folx and Hessians."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from benchmarks.workloads import PLAIN, Candidates, Workload, chunk_sizes
 
 ELECTRONS = 16
 WAVEFUNCTION = [(3, 64), (64, 64), (64, 64), (4, 16), (16, 16), (80, 64), (64, ELECTRONS)]
+SLATER = [(3, 64), (64, 64), (64, ELECTRONS), (3, ELECTRONS)]
 
 
 def mlp(xp: Any, layers: list[Any], x: Any) -> Any:
@@ -32,20 +33,30 @@ def wavefunction(xp: Any, layers: list[Any], r: Any) -> Any:
     return xp.linalg.slogdet(orbitals)[1]
 
 
+def slater(xp: Any, layers: list[Any], r: Any) -> Any:
+    """The complex logarithm of a determinant of Bloch orbitals: plane waves times a network."""
+    (w, b), (k, shift) = layers[2:]
+    sign, magnitude = xp.linalg.slogdet(
+        xp.exp(1j * (r @ k + shift)) * (mlp(xp, layers[:2], r) @ w + b)
+    )
+    return magnitude + 1j * xp.angle(sign)
+
+
 def problem(workload: Workload, xp: Any, array: Any) -> tuple[Callable[..., Any], Any, Any]:
     """The function of weights and one sample, the weights, and a batch."""
     rng = np.random.default_rng(0)
-    shapes = list(pairwise(workload.widths)) or WAVEFUNCTION
+    model, shapes = {
+        "pinn": (pinn, list(pairwise(workload.widths))),
+        "wavefunction": (wavefunction, WAVEFUNCTION),
+        "slater": (slater, SLATER),
+    }[workload.name]
     layers = [[rng.normal(0, a**-0.5, (a, b)), rng.normal(0, 0.1, b)] for a, b in shapes]
-    if not workload.widths:
-        layers[-1] = [layers[-1][0] / 4, 2 * np.eye(ELECTRONS)]
+    if not workload.widths:  # so that the matrix of orbitals is well conditioned
+        last = shapes.index((64, ELECTRONS))
+        layers[last] = [layers[last][0] / 4, 2 * np.eye(ELECTRONS)]
     x = rng.standard_normal((workload.batch, *(workload.widths[:1] or (ELECTRONS, 3))))
     layers = [[array(part.astype("float32")) for part in layer] for layer in layers]
-    return (
-        partial(pinn if workload.widths else wavefunction, xp),
-        layers,
-        array(x.astype("float32")),
-    )
+    return partial(model, xp), layers, array(x.astype("float32"))
 
 
 def jax_setup(workload: Workload) -> tuple[Candidates, Candidates, tuple[Any, ...]]:

@@ -29,6 +29,7 @@ WORKLOADS = [
     Workload("stencil", "sparse", (), 1, ("jax",), cold=True),
     Workload("pinn", "laplacian", (50, 256, 256, 256, 1), 256),
     Workload("wavefunction", "laplacian", (), 64, cold=True),
+    Workload("slater", "laplacian", (), 64, ("jax",)),
     Workload("gaussian-point", "derivative", (), 1),
     Workload("gaussian", "derivative", (), 10**6),
     Workload("sixth", "derivative", (), 10**6, cold=True),

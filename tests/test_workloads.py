@@ -37,12 +37,13 @@ PLANS = {
     ("stencil", "jax"): ("colour", "12 colours of rows in reverse mode", 16),
     ("pinn", "jax"): ("laplacian", "all directions at once, sparse where they can be", 3457),
     ("pinn", "torch"): ("laplacian", "all directions at once, sparse where they can be", 3457),
-    ("wavefunction", "jax"): ("laplacian", "all directions at once, sparse where they can be", 476),
+    ("wavefunction", "jax"): ("laplacian", "all directions at once, sparse where they can be", 451),
     ("wavefunction", "torch"): (
         "laplacian",
         "all directions at once, sparse where they can be",
         451,
     ),
+    ("slater", "jax"): ("laplacian", "all directions at once, sparse where they can be", 54),
 }
 """The route, its method, and millions of FLOPs."""
 OPERATIONS = {

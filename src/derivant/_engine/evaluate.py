@@ -132,6 +132,7 @@ class Evaluator:
         return self.xp.broadcast(x, (samples, *x.shape[1:]))
 
     def _einsum(self, step: Einsum, x: Array, constants: Sequence[Array]) -> Array:
+        x, *constants = self._promoted(x, *constants)
         operands = [(x, (_SAMPLE, _DIRECTION, *step.before))]
         if step.weight is not None and step.weight.samples is None:
             operands.append((constants[0], step.labels))
@@ -142,18 +143,19 @@ class Evaluator:
         return self._finish(step, operands)
 
     def _pair(self, step: Pair, a: Array, b: Array) -> Array:
-        dtypes = [self.xp.spec(x).dtype for x in (a, b)]
-        dtype, count = next(filter(is_complex, dtypes), dtypes[0]), max(len(a), len(b))
+        (a, b), count = self._promoted(a, b), max(len(a), len(b))
         operands = [
             (x, (_SAMPLE, _DIRECTION, *labels))
             if len(x) == count
             else (x[0], (_DIRECTION, *labels))
-            for x, labels in (
-                (self.xp.cast(a, dtype), step.left),
-                (self.xp.cast(b, dtype), step.right),
-            )
+            for x, labels in ((a, step.left), (b, step.right))
         ]
         return self._finish(step, operands)
+
+    def _promoted(self, *arrays: Array) -> Sequence[Array]:
+        """All complex, if one is."""
+        dtype = next(filter(is_complex, (self.xp.spec(x).dtype for x in arrays)), None)
+        return arrays if dtype is None else [self.xp.cast(x, dtype) for x in arrays]
 
     def _rearranged(self, step: Rearrange, x: Array) -> Array:
         xp, x = self.xp, x.reshape((*x.shape[:2], -1, step.tail))

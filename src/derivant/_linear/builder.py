@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, TypeAlias
 
 from derivant._ir.axes import Labels
-from derivant._ir.specs import Array, Shape, Spec, is_real, with_size
+from derivant._ir.specs import Array, Shape, Spec, is_inexact, with_size
 from derivant._linear import constants
 from derivant._linear.constants import Constant
 from derivant._linear.steps import Add, Axes, Einsum, Join, Native, Reshape, Slice, Step, Use
@@ -46,7 +46,7 @@ class ProgramBuilder:
         """Whether reverse mode may discard an infinity that another order would turn into NaN."""
         self._singular: set[int] = set()
         self._emitted: dict[Linear, int] = {}
-        self._casts: dict[Constant, Constant] = {}
+        self._casts: dict[tuple[Constant, str], Constant] = {}
 
     def source(self, spec: Spec) -> Linear:
         self.shapes.append(spec.shape)
@@ -70,11 +70,16 @@ class ProgramBuilder:
                 self._singular.add(self._emitted[x])
         return self._emitted[x]
 
-    def working(self, constant: Constant) -> Constant:
-        """`constant` in the program's dtype."""
-        if constant not in self._casts:
-            self._casts[constant] = constants.cast(constant, self.dtype)
-        return self._casts[constant]
+    def dtype_for(self, *operands: Operand) -> str:
+        """The dtype of the constants by which these operands are multiplied."""
+        return self.dtype
+
+    def working(self, constant: Constant, dtype: str | None = None) -> Constant:
+        """`constant` in the program's precision, or in `dtype`."""
+        key = constant, dtype or self.dtype_for(constant)
+        if key not in self._casts:
+            self._casts[key] = constants.cast(*key)
+        return self._casts[key]
 
     def pointwise_of(self, function: Callable[..., Array], *args: Constant) -> Constant:
         """An elementwise function of constants, in the program's dtype."""
@@ -107,10 +112,10 @@ class ProgramBuilder:
         if selects:
             self._discarding(x.root for x in varying)
         divides = not (selects or bounded) and any(isinstance(x, Constant) for x in spread)
-        parts = []
+        parts, dtype = [], self.dtype_for(*spread)
         for root in dict.fromkeys(x.root for x in varying):
-            args = [self._slope(x, root) for x in spread]
-            scale = constants.pointwise(lambda xp, *a: function(*a), self.dtype, *args)
+            args = [self._slope(x, root, dtype) for x in spread]
+            scale = constants.pointwise(lambda xp, *a: function(*a), dtype, *args)
             singular = divides or any(x.singular for x in varying if x.root == root)
             parts.append(Linear(root, shape, varying[0].dtype, scale, singular))
         return self.add(*parts)
@@ -281,19 +286,20 @@ class ProgramBuilder:
         after = tuple(axis if x.shape[axis] == shape[axis] else ~axis for axis in before)
         return self._emit(Einsum, [x], shape, before, after)
 
-    def _slope(self, x: Operand, root: int) -> Constant:
+    def _slope(self, x: Operand, root: int, dtype: str) -> Constant:
         """What stands for `x` when an elementwise function is applied to ones at `root`."""
         if isinstance(x, Constant):
-            if x.zero and is_real(x.dtype):
-                return constants.filled(Spec((), self.dtype), 0)
-            return self.working(x) if is_real(x.dtype) else x
+            if x.zero and is_inexact(x.dtype):
+                return constants.filled(Spec((), dtype), 0)
+            return self.working(x, dtype) if is_inexact(x.dtype) else x
         if x.root == root and x.scale is not None:
-            return x.scale
-        return constants.filled(Spec((), self.dtype), float(x.root == root))
+            return self.working(x.scale, dtype)
+        return constants.filled(Spec((), dtype), float(x.root == root))
 
     def _add_scales(self, a: Linear, b: Linear) -> Linear:
-        slopes = self._slope(a, a.root), self._slope(b, a.root)
-        scale = constants.pointwise(lambda xp, p, q: p + q, self.dtype, *slopes)
+        dtype = self.dtype_for(a, b)
+        slopes = self._slope(a, a.root, dtype), self._slope(b, a.root, dtype)
+        scale = constants.pointwise(lambda xp, p, q: p + q, dtype, *slopes)
         return replace(a, scale=scale, singular=a.singular or b.singular)
 
     def _discarding(self, values: Iterable[int]) -> None:

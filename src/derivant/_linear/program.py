@@ -42,13 +42,15 @@ class Program:
         return replace(self, steps=steps, sources=sources, sinks=sinks)
 
     def complex_values(self) -> set[int]:
-        """Only native steps turn real values into complex ones, and back."""
+        """A complex weight makes a value complex. Only a native step makes it real again."""
         values: set[int] = set()
         for step in self.steps:
             if isinstance(step, Native):
                 dtypes = zip(step.outputs, step.output_dtypes, strict=True)
                 values.update(value for value, dtype in dtypes if is_complex(dtype))
-            elif not values.isdisjoint(step.inputs):
+            elif not values.isdisjoint(step.inputs) or any(
+                is_complex(use.constant.dtype) for use in step.uses
+            ):
                 values.update(step.outputs)
         return values
 

@@ -47,8 +47,12 @@ def entries(step: Step, shapes: Sequence[Shape]) -> float:
 
 
 def totals(program: Program) -> tuple[float, float]:
-    """The FLOPs and entries of one run."""
-    return (
-        sum(flops(step, program.shapes) for step in program.steps),
-        sum(entries(step, program.shapes) for step in program.steps),
-    )
+    """The FLOPs and entries of one run, in real numbers."""
+    complex_values, total_flops, total_entries = program.complex_values(), 0.0, 0.0
+    for step in program.steps:
+        # A native step has its own estimate. A complex product takes four real ones.
+        is_complex = not isinstance(step, Native) and step.outputs[0] in complex_values
+        multiplies = isinstance(step, Pair) or bool(step.uses)
+        total_flops += flops(step, program.shapes) * ((4 if multiplies else 2) if is_complex else 1)
+        total_entries += entries(step, program.shapes) * (2 if is_complex else 1)
+    return total_flops, total_entries

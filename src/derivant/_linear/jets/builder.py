@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from derivant._ir.axes import Labels
-from derivant._ir.specs import Array, Shape, is_inexact, is_real
+from derivant._ir.specs import Array, Shape, complex_dtype, is_complex, is_inexact
 from derivant._linear import constants
 from derivant._linear.builder import Linear, Operand, ProgramBuilder
 from derivant._linear.constants import Constant
@@ -60,9 +60,23 @@ class JetBuilder(ProgramBuilder):
         """Whether the current node may drop entries, and whether its slope may be infinite."""
         self._pairs: dict[tuple[int, int], Linear] = {}
 
+    def dtype_for(self, *operands: Operand) -> str:
+        """Jets only run forwards, so unlike a Jacobian's program they may have complex weights."""
+        scales = [x.scale for x in operands if isinstance(x, Linear) and x.scale is not None]
+        if any(is_complex(x.dtype) for x in (*operands, *scales)):
+            return complex_dtype(self.dtype)
+        return self.dtype
+
     def pointwise(self, function: Callable[..., Array], *args: Constant) -> Constant:
-        cast = [self.working(x) if is_real(x.dtype) else x for x in args]
-        return constants.pointwise(function, self.dtype, *cast)
+        dtype = self.dtype_for(*args)
+        cast = [self.working(x, dtype) if is_inexact(x.dtype) else x for x in args]
+        return constants.pointwise(function, dtype, *cast)
+
+    def as_complex(self, x: Linear) -> Linear:
+        """Only its scale is complex, so that its pairs are still taken in real numbers."""
+        if is_complex(x.dtype):
+            return x
+        return self.elementwise(lambda a: a, [replace(x, dtype=complex_dtype(self.dtype))], x.shape)
 
     def total(self, *terms: Linear | None) -> Linear | None:
         present = [term for term in terms if term is not None]
@@ -148,8 +162,11 @@ class JetBuilder(ProgramBuilder):
         *,
         flat: bool = False,
     ) -> Jet:
-        """Any real elementwise function. It is `flat` if it is linear piece by piece."""
-        values = list(map(value_of, terms))
+        """Any real or holomorphic elementwise function, `flat` if linear piece by piece."""
+        dtype = self.dtype_for(result)
+        values = [
+            self.working(x, dtype) if is_inexact(x.dtype) else x for x in map(value_of, terms)
+        ]
         jets = {i: x for i, x in enumerate(terms) if isinstance(x, Jet)}
         if name in _CLOSED_FORMS:
             first, second = (

@@ -1,10 +1,11 @@
 """Second-order rules for softmax, norms, determinants and linear systems."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 from derivant._ir.axes import Labels, aligned_axes
-from derivant._ir.specs import Array, Shape, Spec
+from derivant._ir.specs import Array, Shape, Spec, is_complex
 from derivant._linear import constants
 from derivant._linear.builder import Linear, Operand
 from derivant._linear.constants import Constant
@@ -86,13 +87,36 @@ def _infinite_at_zero(builder: JetBuilder, laplacian: Linear, length: Constant) 
 def _inverse(builder: JetBuilder, matrix: Constant, row: int, column: int) -> Constant:
     """With the two axes moved to the end, and then inverted."""
     order = [axis for axis in range(len(matrix.shape)) if axis not in (row, column)] + [row, column]
-    spec = Spec(tuple(matrix.shape[axis] for axis in order), builder.dtype)
+    spec = Spec(tuple(matrix.shape[axis] for axis in order), builder.dtype_for(matrix))
     return constants.computed(
         lambda xp, a: xp.inverse(xp.permute(a, order)), spec, builder.working(matrix)
     )
 
 
-def log_determinant(builder: JetBuilder, a: Jet, result: Constant) -> Jet:
+def signed_log_determinant(
+    builder: JetBuilder, a: Jet, sign: Constant, magnitude: Constant
+) -> list[Jet | None]:
+    """Of `slogdet`. If log det is u + iθ, the magnitude is u and the sign is exp(iθ)."""
+    if not is_complex(a.dtype):
+        return [None, _log_determinant(builder, a, magnitude)]
+    logarithm = _log_determinant(builder, a, sign)
+    real, angle = (
+        builder.mapped(logarithm, partial(_component, builder, name), magnitude)
+        for name in ("real", "imag")
+    )
+    first = builder.pointwise(lambda xp, s: 1j * s, sign)
+    return [builder.unary(angle, first, builder.pointwise(lambda xp, s: -s, sign), sign), real]
+
+
+def _component(builder: JetBuilder, name: str, z: Linear) -> Linear:
+    def function(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+        return [getattr(arrays[0], name)]
+
+    result = Spec(z.shape, builder.dtype)
+    return builder.native(function, [z], [result], aligned_axes([z], z.shape))[0]
+
+
+def _log_determinant(builder: JetBuilder, a: Jet, result: Constant) -> Jet:
     batch = tuple(range(len(a.shape) - 2))
     inverse = _inverse(builder, a.value, len(batch), len(batch) + 1)
     ij, ji, ik, ki, jk = ((*batch, *labels) for labels in ("ij", "ji", "ik", "ki", "jk"))

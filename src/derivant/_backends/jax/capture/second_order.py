@@ -66,7 +66,8 @@ class _ForwardRecorder(JaxprRecorder):
             rules = [call for call in path[:-1] if call.primitive.name == "custom_jvp_call"]
             self.in_rules[node.op] = internals.has_jaxs_rule(rules[-1].params)
         self.varying.update(value for value in outputs if is_inexact(self.specs[value].dtype))
-        if name == "custom_jvp_call" and self.depth < _RULE_DEPTH:
+        # A function of JAX's own for which we have a formula needs no rule.
+        if name == "custom_jvp_call" and self.depth < _RULE_DEPTH and facts.expansion is None:
             return self._opened(eqn, inputs, outputs, path)
         if name.startswith(_COLLECTIVES):
             raise _UnfaithfulError(f"{node.describe()} spans devices")

@@ -12,7 +12,7 @@ from derivant._ir.operations import ALL, EITHER, FIRST, Facts
 from derivant._ir.specs import Array
 from derivant._linear.builder import Linear
 from derivant._linear.jets.builder import Jet
-from derivant._linear.jets.rules import JetCall
+from derivant._linear.jets.rules import AlsoComplex, JetCall
 from derivant._linear.rules import LinearCall, identity, negate, weighted_sum
 
 _LINEAR = replace(SMOOTH, linear_in=FIRST, real_only=True)
@@ -77,6 +77,7 @@ def _subtract(call: LinearCall) -> Linear:
     return weighted_sum(call, [(call.inputs[0], 1), (call.inputs[1], -1)])
 
 
+@AlsoComplex
 def _multiply_jets(call: JetCall) -> Jet:
     a, b = call.inputs
     assert isinstance(a, Jet) and isinstance(b, Jet)

@@ -10,13 +10,13 @@ from derivant._backends.jax.core import internals
 from derivant._backends.jax.ops import solvers
 from derivant._backends.jax.ops.table import FACTS
 from derivant._ir.axes import Labels, leading_axes, product_axes
-from derivant._ir.operations import EITHER, AnyCall, LinearSystem
+from derivant._ir.operations import EITHER, AnyCall, Facts, LinearSystem
 from derivant._ir.specs import Array, Shape
 from derivant._linear.builder import Linear, NotLinearError, require_linear
 from derivant._linear.constants import Constant
 from derivant._linear.jets import formulas
 from derivant._linear.jets.builder import Jet
-from derivant._linear.jets.rules import JetCall
+from derivant._linear.jets.rules import AlsoComplex, JetCall
 from derivant._linear.reach import Bins, Separable
 from derivant._linear.rules import LinearCall
 
@@ -46,6 +46,7 @@ def _product_axes(call: AnyCall) -> list[Labels]:
     return product_axes(operands, result)
 
 
+@AlsoComplex
 def _product_of_jets(call: JetCall) -> Jet:
     a, b = call.inputs
     left, right, after = _product_labels(call.op.params, [a.shape, b.shape])
@@ -72,8 +73,27 @@ def _batch_of_matrices(call: AnyCall) -> list[Labels] | None:
 
 
 FACTS.declare("lu", apart=_batch_of_matrices, drops=False)
-FACTS.declare("_slogdet_jvp _slogdet_small_jvp", drops=False)
+FACTS.declare("_slogdet_small_jvp", drops=False)
 FACTS.declare("cholesky eigh qr svd", apart=_batch_of_matrices)
+
+
+@AlsoComplex
+def _log_determinant(call: JetCall) -> list[Jet | None]:
+    (a,) = call.inputs
+    assert isinstance(a, Jet)
+    return formulas.signed_log_determinant(call.builder, a, *call.outputs)
+
+
+_SLOGDET, _SLOGDET_OF_LAST_AXES = Facts(drops=False), Facts(drops=False, expansion=_log_determinant)
+
+
+@FACTS.by_arguments("_slogdet_jvp")
+def _signed_log_determinant(op: Any) -> Facts:
+    """`vmap` may put the batch among the matrix axes. The body then begins with a transpose."""
+    body = internals.opened(op.params["call_jaxpr"])[0]
+    first = body.eqns[0]
+    is_direct = first.primitive.name == "lu" and list(first.invars) == list(body.invars)
+    return _SLOGDET_OF_LAST_AXES if is_direct else _SLOGDET
 
 
 def _triangular_system(call: AnyCall) -> LinearSystem:
@@ -120,6 +140,7 @@ def _direct_solve(params: dict[str, Any]) -> tuple[Labels, Labels, Labels] | Non
     return (matrix, rows, columns) if square else None
 
 
+@AlsoComplex
 def _solution_of_jets(call: JetCall) -> Jet | None:
     if (labels := _direct_solve(call.op.params)) is None:
         return None

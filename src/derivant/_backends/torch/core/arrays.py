@@ -205,7 +205,9 @@ class _TorchArrays:
             if not y.requires_grad:
                 return torch.zeros_like(x)
             ones = y.new_ones(()).expand_as(y)
-            return torch.autograd.grad(y, x, ones, True, tracked, materialize_grads=True)[0]
+            slope = torch.autograd.grad(y, x, ones, True, tracked, materialize_grads=True)[0]
+            # The gradient of a holomorphic function is the conjugate of its slope.
+            return slope.conj().resolve_conj() if slope.is_complex() else slope
 
     def is_traced(self) -> bool:
         return tracing.enclosing() is not None

@@ -64,7 +64,8 @@ def _sum_of_squares(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     A norm has no derivative at zero, and adds less accurately than `sum` does along a long axis.
     """
     if (
-        x.stride(-1) == 1
+        not x.is_complex()
+        and x.stride(-1) == 1
         and x.shape[-1] <= _SHORT_AXIS
         and not (x.requires_grad and torch.is_grad_enabled())
     ):

@@ -11,7 +11,7 @@ from derivant._ir.operations import EITHER, FIRST, Facts
 from derivant._ir.specs import Array
 from derivant._linear.builder import Linear
 from derivant._linear.jets.builder import Jet
-from derivant._linear.jets.rules import JetCall
+from derivant._linear.jets.rules import AlsoComplex, JetCall
 from derivant._linear.rules import LinearCall, identity, negate, weighted_sum
 
 _LINEAR = replace(SMOOTH, linear_in=FIRST, real_only=True)
@@ -105,6 +105,7 @@ def _subtract(call: LinearCall) -> Linear:
 
 
 @FACTS.expansion("mul", _LINEAR, linear_in=EITHER, lowering=_by_own_slope, common="mul")
+@AlsoComplex
 def _multiply(call: JetCall) -> Jet:
     return call.builder.multiply(call["self"], call["other"], call.result)
 

@@ -15,7 +15,7 @@ from derivant._ir.specs import Array, Shape, Spec
 from derivant._linear.builder import Linear
 from derivant._linear.jets import formulas
 from derivant._linear.jets.builder import Jet
-from derivant._linear.jets.rules import JetCall
+from derivant._linear.jets.rules import AlsoComplex, JetCall
 from derivant._linear.rules import LinearCall
 
 
@@ -50,8 +50,8 @@ def _declare_product(name: str, subscripts: str, plus_term: str = "") -> None:
     facts = Facts(any_strides=True, drops=False, bounded=True, multiply_adds=_multiply_adds)
     facts = replace(facts, apart=partial(_product_axes, labels))
     linear = replace(facts, linear_in=EITHER, real_only=True, lowering=partial(_product, labels))
-    FACTS.declare(name, linear, expansion=partial(_product_of_jets, labels))
-    FACTS.declare(plus_term, facts, expansion=partial(_product_plus_term, labels))
+    FACTS.declare(name, linear, expansion=AlsoComplex(partial(_product_of_jets, labels)))
+    FACTS.declare(plus_term, facts, expansion=AlsoComplex(partial(_product_plus_term, labels)))
 
 
 _declare_product("mm", "ij,jk->ik", "addmm")
@@ -153,11 +153,15 @@ def _factored_solve(call: LinearCall) -> Linear:
 # These keep no axes apart for the framework to differentiate: PyTorch's derivatives of `solve` and
 # `det` call `lu_solve`, which is false under `vmap`.
 @FACTS.expansion("_linalg_slogdet", drops=False)
-def _log_determinant(call: JetCall) -> Jet:
-    return formulas.log_determinant(call.builder, call["A"], call.outputs[1])
+@AlsoComplex
+def _log_determinant(call: JetCall) -> list[Jet | None]:
+    """Its other results are the factors of the matrix."""
+    sign, magnitude = call.outputs[:2]
+    return [*formulas.signed_log_determinant(call.builder, call["A"], sign, magnitude), None, None]
 
 
 @FACTS.expansion("linalg_inv_ex", drops=False, system=lambda call: _INVERSE)
+@AlsoComplex
 def _solution(call: JetCall) -> Jet | None:
     a, b, x = call["A"], call["B"], call.result
     is_vector = b is not None and _is_vector(a, b)
