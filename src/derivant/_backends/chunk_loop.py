@@ -1,7 +1,7 @@
 """The geometry of a chunk loop, which each back end runs in its own way."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -62,6 +62,11 @@ class ChunkLoop:
     @property
     def trips(self) -> int:
         return prod(loop.trips for loop in self.loops)
+
+    def whole(self) -> "ChunkLoop":
+        """The same work as one chunk."""
+        loops = tuple(loop._replace(chunk=loop.size) for loop in self.loops)
+        return replace(self, loops=loops, compiled={})
 
     def chunks(self) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
         """The starts and sizes of each chunk."""

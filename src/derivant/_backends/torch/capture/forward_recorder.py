@@ -37,14 +37,22 @@ _HOOKS = ("register_hook", "grad_fn")
 class ForwardRecorder(Recorder):
     """A tensor depends on x if it lies in a storage that does, and autograd tracks it."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__(forward=True)
-        self.inputs = [self.values.define(x, varying=True, zero=False) for x in inputs]
+        self.inputs: list[int] = []
         self.stops = False
         """Whether anything that depends on x is used as a constant."""
         self._resolved: dict[int, tuple[Tensor, Tensor]] = {}
         """Each copy that `resolves_view` tells of, and its original."""
         self.nodes.append(Node(HostCall("x"), (), ()))
+
+    def starting_from(self, inputs: Sequence[Tensor]) -> "ForwardRecorder":
+        self.inputs = [self.values.define(x, varying=True, zero=False) for x in inputs]
+        return self
+
+    def depends_on_x(self, tensors: Sequence[Tensor]) -> bool:
+        """False once there is an obstacle, since nothing is followed after that."""
+        return not self.obstacles and self.values.may_vary(tensors, {})
 
     def is_active(self, tensor: Tensor) -> bool:
         if not self.values.may_vary([tensor], {}):

@@ -18,7 +18,7 @@ from derivant._backends.torch.capture.missing_formulas import lacks_formula, wit
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusals_among, refusing
 from derivant._backends.torch.capture.staleness import StalenessCheck
-from derivant._backends.torch.core import internals, selftest, tracing
+from derivant._backends.torch.core import following, internals, selftest, tracing
 from derivant._backends.torch.core.arrays import arrays_for
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode, uncompiled
@@ -247,7 +247,7 @@ def _anchor(x: Tensor, enabled: bool) -> Tensor:
     """What to differentiate with respect to: not `x` itself, which `f` may also close over."""
     if enabled and x.requires_grad:
         return x.view_as(x)
-    return (x.clone() if x.is_inference() else x).detach().requires_grad_()
+    return following.new_leaf(x.clone() if x.is_inference() else x)
 
 
 def check_parameters_are_used(inputs: Sequence[Tensor], used: bool, call: str) -> None:

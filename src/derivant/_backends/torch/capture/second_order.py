@@ -9,22 +9,23 @@ from derivant._backends.operators import Linearization, Trace, Traced
 from derivant._backends.torch.capture.forward_recorder import ForwardRecorder
 from derivant._backends.torch.capture.linearize import Run, check_parameters_are_used
 from derivant._backends.torch.capture.missing_formulas import without_second_derivative
-from derivant._backends.torch.core import internals
+from derivant._backends.torch.core import following, internals
+from derivant._backends.torch.core.chunk_loops import is_chunk_loop
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.isolation import grad_mode
 from derivant._backends.torch.ops.elementary import Elementary
 from derivant._ir.derivative import derivative_of
-from derivant._ir.graph import Graph
+from derivant._ir.graph import Graph, needed
 
 
 def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
+    recorder = ForwardRecorder()
+
     def elementary(copies: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
-        with Elementary():
+        with Elementary(), following.followed_by(recorder.depends_on_x):
             return function(copies)
 
-    run = Run.start(elementary, inputs, call, ForwardRecorder)
-    recorder = run.recorder
-    assert isinstance(recorder, ForwardRecorder)
+    run = Run.start(elementary, inputs, call, recorder.starting_from)
     check_parameters_are_used(inputs, autograd.reaches(run.nodes, run.anchors), call)
 
     def again(given: Sequence[Tensor], closure: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
@@ -44,21 +45,30 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
 
 
 def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]) -> str | None:
-    if run.custom:
-        name, line = run.custom[0].name().removesuffix("Backward"), recorder.line_of(run.custom[0])
-        return f"`{name}` at {line} has a custom backward"
+    def follows_x(node: Any) -> bool:
+        return autograd.reaches(autograd.walk_from([node], run.first), run.anchors)
+
+    for node in run.custom:
+        # A chunk loop of ours that x does not reach only lies in the history of a constant.
+        if not is_chunk_loop(node) or follows_x(node):
+            name, line = node.name().removesuffix("Backward"), recorder.line_of(node)
+            return f"`{name}` at {line} has a custom backward"
     if recorder.obstacles:
         return recorder.obstacles[0]
     if recorder.values.untracked:
         return "a write in place through a view cannot be followed"
-    if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
+    # What no output reads cannot matter, such as the trial backward pass of an inner operator.
+    nodes = (recorder.nodes[position] for position in needed(recorder.nodes, outputs))
+    read = {*outputs, *(value for node in nodes for value in node.inputs)}
+    held = {value: x for value, x in recorder.held.items() if value in read}
+    if any(v in held and internals.version(held[v]) != was for v, was in recorder.versions.items()):
         return "f overwrites a constant that it has read"
-    constants = [x for x in recorder.held.values() if isinstance(x, Tensor)]
+    constants = [x for x in held.values() if isinstance(x, Tensor)]
     constants += [y for y, value in zip(run.outputs, outputs, strict=True) if value is None]
     if autograd.reaches(autograd.walk(constants, run.first), run.anchors):
         return "autograd follows x through code that cannot be recorded, such as TorchScript"
     for node in without_second_derivative(run.outputs, run.nodes, run.first):
-        if autograd.reaches(autograd.walk_from([node], run.first), run.anchors):
+        if follows_x(node):
             return (
                 f"PyTorch cannot differentiate `{node.name()}` at {recorder.line_of_built_in(node)}"
             )

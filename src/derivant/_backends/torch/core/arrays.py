@@ -15,7 +15,7 @@ from torch import Tensor
 from derivant._backends.arrays import Arrays, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
-from derivant._backends.torch.core import chunk_loops, reads, tracing
+from derivant._backends.torch.core import chunk_loops, following, reads, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.einsum import einsum
 from derivant._backends.torch.core.precision import product_dtype
@@ -200,7 +200,7 @@ class _TorchArrays:
         args = args if tracked else [x.detach() for x in args]
         with torch.enable_grad():
             x = args[position]
-            x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+            x = x.view_as(x) if x.requires_grad else following.new_leaf(x)
             y = function(*args[:position], x, *args[position + 1 :])
             if not y.requires_grad:
                 return torch.zeros_like(x)

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from derivant._backends.arrays import Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.compiler import outside_compiler
-from derivant._backends.torch.core import internals, tracing
+from derivant._backends.torch.core import following, internals, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.precision import full_precision
 from derivant._util.errors import BadStateError
 
@@ -106,6 +107,10 @@ def chunk_loop(
         return _unrolled(chunk_loop, operands, totals)
     if trace is not None:
         return trace.loop(chunk_loop, operands, totals)
+    if torch.is_grad_enabled() and device_group is None and following.is_followed(operands):
+        # A second derivative keeps the values of all the chunks, so they would save no memory. In
+        # one piece, the outer call can also prove that the samples stay apart, and chunk them.
+        return _unrolled(chunk_loop.whole(), operands, totals)
     if torch.is_grad_enabled() and not chunk_loop.pure:
         device_group = (
             None  # its gradient does not pass through its operands, so it could not be summed
@@ -157,6 +162,10 @@ class _Recomputed(torch.autograd.Function):
         if device_group:
             device_group.add_up(sums)
         return None, None, *cotangents, *sums
+
+
+def is_chunk_loop(autograd_node: Any) -> bool:
+    return autograd.function_of(autograd_node) is _Recomputed
 
 
 def _chunk_gradients(

@@ -77,7 +77,8 @@ def paths(tree: Any) -> list[str]:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    with no_function_modes():  # or each enclosing recorder would note these two reads
+        return 0 if tensor.is_inference() else tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor:

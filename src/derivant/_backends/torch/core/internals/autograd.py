@@ -15,6 +15,12 @@ next_sequence_number = torch._C._autograd._get_sequence_nr
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 
+def node_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`, read unheard: a recorder takes any read for the start of a user's hook."""
+    with torch._C.DisableTorchFunction():
+        return tensor.grad_fn
+
+
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
@@ -104,7 +110,7 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 
 def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
     """The autograd nodes behind `tensors`, going no further than those older than `first`."""
-    return walk_from({tensor.grad_fn for tensor in tensors} - {None}, first)
+    return walk_from(set(map(node_of, tensors)) - {None}, first)
 
 
 def walk_from(nodes: Iterable[Any], first: int) -> Iterator[Any]:
@@ -133,7 +139,7 @@ def edges_into(tensors: Sequence[Tensor], first: int) -> list[GradientEdge]:
 def reaches(nodes: Iterable[Any], tensors: Sequence[Tensor]) -> bool:
     """Whether these autograd nodes include that of one of the tensors."""
     reached = {id(end): end for end in (getattr(node, "variable", node) for node in nodes)}
-    return any(id(x.grad_fn or x) in reached for x in tensors)
+    return any(id(node_of(x) or x) in reached for x in tensors)
 
 
 Hooks = Callable[[Sequence[Any]], AbstractContextManager[Any]]
