@@ -325,7 +325,7 @@ def test_python_control_flow(kit):
 
 def test_data_that_differs_by_point_comes_by_closure(kit):
     (branch, apply), (trunk, _) = kit.mlp(7, 5, 4), kit.mlp(2, 5, 4)
-    sensors, x = kit.random(20, 7), kit.random(20, 2)
+    sensors, x = kit.random(40, 7), kit.random(40, 2)
     deeponet = lambda weights, x: (apply(weights[0], sensors) * apply(weights[1], x)).sum(1)
     for memory in None, 6000:
         assert_as_by_reverse_mode(kit, deeponet, (branch, trunk), x, [Dt - Dx**2], memory=memory)

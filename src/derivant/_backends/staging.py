@@ -199,6 +199,9 @@ class StagingBackend(Protocol):
     def compiled(self, expression: Expression, like: Sequence[Array], *, native: bool) -> Flat:
         """Its results share no memory. `native` asks for a compiler that is not the default."""
 
+    def thrifty(self, function: Flat) -> Flat:
+        """Its backward pass repeats the elementwise work, if that is faster than keeping it."""
+
     def evaluate(self, expression: Expression, like: Sequence[Array]) -> Sequence[Array]:
         """Concrete results of an expression that has no inputs."""
 

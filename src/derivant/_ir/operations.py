@@ -79,11 +79,14 @@ class Facts:
     lowering: Callable[[Any], Any] | None = None
     """Spells a `LinearCall` as steps. Without one, a linear operation is one native step."""
     real_only: bool = False
-    """Whether `lowering` is only for real operands."""
+    """Whether, in a Jacobian's program, `lowering` is only for real operands."""
     tangent_lowering: Callable[[Any], Any] | None = None
     """Replaces `lowering` on tangents, where the derivative is not the operation itself."""
     expansion: Callable[[Any], Any] | None = None
-    """Spells a real `JetCall` that is not linear. Without one, the framework differentiates it."""
+    """Spells a `JetCall` that is not linear, and is real unless the rule is `AlsoComplex`.
+
+    Without one, the framework differentiates it.
+    """
 
 
 UNKNOWN = Facts()

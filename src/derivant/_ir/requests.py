@@ -1,7 +1,7 @@
 """Derivatives that a traced function asked for. Its terms also hold how it computed them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from derivant._ir.differential import Differential
 from derivant._ir.terms import Expression, Term
@@ -47,4 +47,5 @@ def terms_of(request: DerivativeRequest) -> list[Term]:
 
 def with_terms(request: DerivativeRequest, change: Callable[[Term], Term]) -> DerivativeRequest:
     changed = [list(map(change, terms)) for terms in request[:4]]
-    return request._make([*changed, *request[4:]])
+    kind: Any = type(request)
+    return kind(*changed, *request[4:])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.staging import StagingBackend, TraceOptions
-from derivant._ir.differential import IDENTITY, Differential, MultiIndex, combined
+from derivant._ir.differential import Differential, MultiIndex, combined
 from derivant._ir.specs import Array, Spec
 from derivant._ir.terms import Expression, Term, running_time
 from derivant._staging.rules import TracedRules, Unsuited
@@ -48,7 +48,7 @@ def jets_of(
     rules: TracedRules, variables: Sequence[Term], count: int | None, streams: Streams
 ) -> Jets:
     """The entries of a point of the `variables`, in turn, are the columns."""
-    builder, seeds = rules.builder, {}
+    builder, seeds = rules.builder, dict[Term, dict[int, Term]]()
     shapes = [x.spec.shape if count is None else (1, *x.spec.shape[1:]) for x in variables]
     sizes = [Spec(shape, "").size for shape in shapes]
     for x, shape, size, start in zip(
@@ -91,19 +91,20 @@ def require_few_streams(call: str, count: float) -> None:
         raise BadValueError._at(call, problem, fix)
 
 
-def quotients(operators: Sequence[Differential]) -> list[dict[int | None, Differential]]:
-    """Each operator as Σ Qᵢ D(i) plus a number, which is under `None`.
+def quotients(operators: Sequence[Differential]) -> list[dict[int, Differential]]:
+    """Each operator, but for its multiple of the identity, as Σ Qᵢ D(i).
 
     The Qᵢ are cheapest if they share their columns, so each term gives up its rarest.
     """
     uses = Counter(i for operator in operators for index, _ in operator.terms for i, _ in index)
     split = []
     for operator in operators:
-        terms: dict[int | None, list[tuple[MultiIndex, float]]] = {}
+        terms: dict[int, list[tuple[MultiIndex, float]]] = {}
         for index, coefficient in operator.terms:
-            column = min((i for i, _ in index), key=uses.__getitem__, default=None)
-            rest = index if column is None else combined(index, ((column, 1),), -1)
-            terms.setdefault(column, []).append((rest, coefficient))
+            if index:
+                column = min((i for i, _ in index), key=uses.__getitem__)
+                rest = combined(index, ((column, 1),), -1)
+                terms.setdefault(column, []).append((rest, coefficient))
         split.append({column: Differential(some) for column, some in terms.items()})
     return split
 
@@ -135,7 +136,8 @@ class Differentiator:
         if passes[self._mixed] >= passes[self._by_jets]:
             del passes[self._mixed]
             require_few_streams(self.call, passes[self._by_jets])
-        found, reason = [], None
+        found: list[Derived] = []
+        reason: Exception | None = None
         for route in sorted(passes, key=passes.__getitem__):
             if found and passes[route] > _CLEARLY_FEWER * min(passes.values()):
                 break
@@ -193,8 +195,10 @@ class Differentiator:
             return lower.setdefault(Wanted(output, operator), len(lower))
 
         plans = []
-        for (y, _), parts in zip(wanted, quotients([x.operator for x in wanted]), strict=True):
-            own = position(y, parts.pop(None, IDENTITY * 0))
+        for (y, operator), parts in zip(
+            wanted, quotients([x.operator for x in wanted]), strict=True
+        ):
+            own = position(y, Differential(term for term in operator.terms if not term[0]))
             entries = [[position(row + i, q) for i, q in parts.items()] for row in rows.get(y, ())]
             plans.append((own, entries if parts else []))
         derived, rules = then(expression, list(lower)), self._rules()

@@ -19,7 +19,8 @@ _routes: ContextVar[list[str] | None] = ContextVar("routes", default=None)
 @contextmanager
 def routes_noted() -> Iterator[list[str]]:
     """Collects how the calls of `dv.partials` in a function are computed."""
-    token = _routes.set(routes := [])
+    routes: list[str] = []
+    token = _routes.set(routes)
     try:
         yield routes
     finally:

@@ -150,7 +150,7 @@ class Jets:
             return Multiple(term)
         if term in self._seeds:
             seed = self._seeds[term].get(stream)
-            return seed and Multiple(seed)
+            return None if seed is None else Multiple(seed)
         if (region := self._region(term)) is None:
             return None
         if (yield from self._is_worth_composing(region)):
@@ -176,7 +176,11 @@ class Jets:
         if op == "mul" or (op == "power" and term.attr == 2):
             return (yield from self._products(args[0], args[-1], self._streams.leibniz(stream)))
         if op == "div":
-            return (yield from self._quotient(term, *args, stream, self._streams.leibniz(stream)))
+            return (
+                yield from self._quotient(
+                    term, args[0], args[1], stream, self._streams.leibniz(stream)
+                )
+            )
         if op in _KERNELS:
             slope = FACTORS[_KERNELS[op]](builder, args[1], args[1])
             return (yield builder.apply("mul", args[0], slope), stream)
@@ -383,7 +387,7 @@ class Jets:
                         given[position, s] = self._array(found, x)
             self._scans[call, order] = self._scan(call, wanted, given)
         result = self._scans[call, order].get((term.attr, stream))
-        return result and Multiple(result)
+        return None if result is None else Multiple(result)
 
     def _scan(
         self, call: Term, wanted: Sequence[int], given: dict[tuple[int, int], Term]

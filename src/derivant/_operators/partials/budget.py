@@ -40,8 +40,15 @@ def within_budget(
             return staging.compiled(terms, like, native=False)
         return staging.runner(terms, like)
 
+    def at_once() -> Budgeted:
+        run = program(expression)
+        if not expression.effects:
+            run = staging.thrifty(run)
+            run = subject.xp.compile(run) if compiles else run
+        return Budgeted(run, whole, None)
+
     if whole <= subject.budget and (workers == 1 or count < 2):
-        return Budgeted(program(expression), whole, None)
+        return at_once()
     if count < 2:
         raise over_budget(subject.call, "derivatives", subject.budget, whole)
     terms = ChunkedTerms(expression, count)
@@ -51,7 +58,7 @@ def within_budget(
     each = max(1, bytes_of(terms.body(1).terms))
     if fixed + each > subject.budget:
         if whole <= subject.budget:
-            return Budgeted(program(expression), whole, None)
+            return at_once()
         raise over_budget(subject.call, "derivatives", subject.budget, min(whole, fixed + each))
     share = -(-count // workers)
     trips = -(-share // ((subject.budget - fixed) // each))

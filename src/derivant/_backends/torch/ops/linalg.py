@@ -1,6 +1,6 @@
 """Matrix products, linear systems and decompositions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -40,7 +40,8 @@ def _product_plus_term(labels: Sequence[Labels], call: JetCall) -> Jet:
 def _product_axes(labels: Sequence[Labels], call: AnyCall) -> list[Labels]:
     *operands, result = labels
     added = aligned_axes(call.inputs[:-2], call.shape)[:-1]
-    renamed = [tuple(None if axis is None else result[axis] for axis in own) for own in added]
+    names: dict[Hashable, Hashable] = dict(enumerate(result))
+    renamed = [tuple(map(names.get, own)) for own in added]
     return [*renamed, *product_axes(operands, result)]
 
 

@@ -19,6 +19,7 @@ from derivant._backends.jax.core.state import pin_frozen_arrays, static_parts
 from derivant._backends.jax.core.trees import flatten_in_order
 from derivant._backends.jax.core.typed_axes import type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
+from derivant._backends.jax.ops.primitive import Primitive
 from derivant._backends.staging import (
     Flat,
     Guard,
@@ -108,6 +109,11 @@ def _jitted(function: Callable[..., list[Array]], expression: Expression, count:
     return lambda *arrays: run(*[x if w else None for x, w in zip(arrays, wanted, strict=True)])
 
 
+def _is_worth_keeping(primitive: Any, *_: Any, **params: Any) -> bool:
+    facts = Primitive(primitive, params).facts
+    return not (facts.elementwise or facts.moves)
+
+
 class _JaxStaging:
     mode_names: frozenset[str] = frozenset()
     flatten = staticmethod(flatten_in_order)
@@ -180,6 +186,10 @@ class _JaxStaging:
             return _run(expression, constants, *arrays)
 
         return _jitted(simplified, expression)
+
+    def thrifty(self, function: Flat) -> Flat:
+        """XLA fuses what is repeated into its readers, which halves the memory that a jet moves."""
+        return jax.checkpoint(function, policy=_is_worth_keeping)
 
     def evaluate(self, expression: Expression, like: Sequence[Array]) -> Sequence[Array]:
         with internals.eagerly():

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.capture.terms.kernels import applied
+from derivant._backends.torch.capture.terms.kernels import NUMBERS, applied
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import MemoryLayout, address, is_plain, spec_of
 from derivant._backends.torch.ops.table import INDEX_MAP, SMOOTH
-from derivant._ir.terms import Term, in_order
+from derivant._ir.terms import Term, filled, in_order
 from derivant._util.state.watch import is_reached
 
 aten = torch.ops.aten
@@ -131,6 +131,8 @@ class Aliases:
         held = self._tensors.get(id(tensor))
         if held is not None and held.layout == _layout(tensor):
             return held
+        if (number := NUMBERS.get(tensor)) is not None:
+            return self.define(tensor, filled(number, spec_of(tensor)))
         base = self._bases.get(address(tensor))
         closed_over = base is None or (base.given and base.term.op != "input" and not base.version)
         twin = base and base.views.get(_layout(tensor))

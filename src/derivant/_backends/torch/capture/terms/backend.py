@@ -177,6 +177,10 @@ class _TorchStaging:
     def compiled(self, expression: Expression, like: Sequence[Tensor], *, native: bool) -> Flat:
         return program(_listing(expression, like, separate=True), compiled=native)
 
+    def thrifty(self, function: Flat) -> Flat:
+        """Without fusion it is not faster, and the compiler makes that choice itself."""
+        return function
+
     def evaluate(self, expression: Expression, like: Sequence[Tensor]) -> Sequence[Tensor]:
         with internals.at_top_level(), torch.inference_mode(False):
             return self.runner(expression, like)()

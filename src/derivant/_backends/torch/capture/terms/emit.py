@@ -59,8 +59,10 @@ class _Emitter:
         with torch.inference_mode(False):
             if function is kernels.scalar and not isinstance(first, Register):
                 tensor = kernels.scalar(*args)
+                kernels.NUMBERS[tensor] = first
             elif function == "expand" and first.number in self._numbers:
                 tensor = self._numbers[first.number].expand(*args[1:])
+                kernels.NUMBERS[tensor] = kernels.NUMBERS[self._numbers[first.number]]
             else:
                 return None
         self._numbers[len(self.nodes)] = tensor

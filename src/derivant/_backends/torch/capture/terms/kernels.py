@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from derivant._backends.torch.core.calls import instances_within, mapped
 from derivant._backends.torch.core.tensors import MemoryLayout, is_plain
@@ -14,6 +15,8 @@ from derivant._ir.terms import STORE, NativeOp, Term, called
 
 ASSUME, REPLICATE, INDEPENDENT = "assume", "replicate", "independent"
 """With `STORE`, the names of the effects that a program performs outside its graph."""
+NUMBERS = WeakTensorKeyDictionary()
+"""The tensors that programs keep for their numbers. Another trace takes each for that number."""
 
 
 class Arrangement(NamedTuple):
