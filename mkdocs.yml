@@ -26,6 +26,7 @@ nav:
   - index.md
   - switching.md
   - Jacobians and Laplacians: [jacobians.md, training.md, sparse.md, second-derivatives.md]
+  - PDEs: [pdes.md]
   - Is my gradient right?: [checking.md]
   - Why is it slow?: [formulas.md, timing.md]
   - What does it compute and keep?: [pictures.md, memory.md]

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 
-from benchmarks import check, formulas, page, pictures, ragged, steps, workers
+from benchmarks import check, formulas, page, pdes, pictures, ragged, steps, workers
+from benchmarks.pdes.problems import EQUATIONS
 from benchmarks.workloads import FRAMEWORKS, WORKLOADS
 
 NAMES = [workload.name for workload in WORKLOADS]
@@ -14,6 +15,17 @@ Commands = Iterable[Sequence[str]]
 
 TABLES: dict[str, tuple[str, Commands]] = {
     "steps": (steps.HEADER, [("steps", name) for name in steps.STEPS]),
+    **{
+        f"pdes-{framework}": (
+            pdes.HEADERS[f"pdes-{framework}"],
+            [(f"pdes.in_{framework}", name) for name in EQUATIONS],
+        )
+        for framework in FRAMEWORKS
+    },
+    "pdes-memory": (
+        pdes.HEADERS["pdes-memory"],
+        [("pdes.memory", framework, n) for framework in FRAMEWORKS for n in ("2048", "20480")],
+    ),
     "memory": (
         "Framework | Route | Computes | Batch | Time | Peak | One gradient | Difference",
         [

@@ -9,6 +9,7 @@ from kits import JAX
 from oracles import close
 
 import derivant as dv
+from derivant._backends.jax.core.jaxprs import equations
 
 
 def _slope(kit, f, column):
@@ -74,6 +75,9 @@ def route_of(f, x, operators, batched=True, **options):
 
 def calls_in(staged, *args):
     """The names of the framework's operations in a simplified function."""
+    if isinstance(args[0], jax.Array):
+        inside = (inner for eqn in jax.make_jaxpr(staged)(*args).eqns for inner in equations(eqn))
+        return [eqn.primitive.name for eqn in inside]
     terms = staged._trace(args, {}).expression.terms
     return [term.attr.name for term in terms if term.op == "call"]
 

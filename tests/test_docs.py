@@ -59,6 +59,11 @@ def test_short_runs_of_the_examples(name, monkeypatch):
         assert example.solve(24) < 0.02
 
 
+def test_the_plate_bends_as_it_should(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    assert import_module("plate").solve(100) < 0.02
+
+
 def test_the_flow_is_a_density(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example = import_module("continuous_flow")

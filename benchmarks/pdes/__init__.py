@@ -10,5 +10,5 @@ HEADERS = {
         "Residual | Better of nested `grad` and `jvp` | `folx` or `jet` | `dv.partials` "
         "| Its compile | The baseline's compile"
     ),
-    "pdes-memory": "Framework | Points | Budget | Time | Peak | One gradient | Difference",
+    "pdes-memory": "Framework | Points | Budget | Time | Peak | One gradient",
 }

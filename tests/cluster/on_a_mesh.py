@@ -74,6 +74,19 @@ hessians = jax.jit(jax.vmap(jax.hessian(partial(f, W))))(X)
 close(whole(laplacian(x)), np.trace(hessians, 0, 2, 3))
 assert "all-gather" not in laplacian.lower(x).compile().as_text()
 
+
+def mixed(w, x, **options):
+    return dv.partials(partial(f, w), x, [dv.D(0) * dv.D(1)], batched=True, **options)[0]
+
+
+shared = jax.jit(partial(mixed, devices=MESH))
+close(whole(shared(W, x)), hessians[..., 0, 1])
+assert "all-gather" not in shared.lower(W, x).compile().as_text()
+slopes = (jax.jit(jax.grad(lambda w, g=g: jnp.sin(g(w, X[:7])).sum()))(W) for g in (shared, mixed))
+close(*map(whole, slopes))
+by_shards = jax.shard_map(mixed, mesh=MESH, in_specs=(P(), P(("a", "b"))), out_specs=P(("a", "b")))
+close(whole(jax.jit(by_shards)(W, x)), hessians[..., 0, 1])
+
 if PORT:
     with pytest.raises(dv.DerivantError, match=r"disagree about x.*\[3\].*\[4\]"):
         dv.jacobian(jnp.sin, np.ones(3 + RANK), devices=MESH)

@@ -41,6 +41,10 @@ assert "2 devices share the" in repr(J.plan("dense"))
 hessians = torch.func.vmap(torch.func.jacrev(torch.func.jacrev(model)))(X)
 found = dv.laplacian(model, X, batched=True, devices=GROUP).laplacian
 assert_close(*map(with_gradients, (found, torch.einsum("boii->bo", hessians))))
+operators = [dv.D(0) * dv.D(1), dv.D(2) ** 2]
+found = sum(dv.partials(model, X, operators, batched=True, devices=GROUP))
+hessians = torch.func.vmap(torch.func.jacrev(torch.func.jacrev(model)))(X)
+assert_close(*map(with_gradients, (found, hessians[..., 0, 1] + hessians[..., 2, 2])))
 with torch.inference_mode():
     found = dv.hessian(lambda x: model(x)[0], X[0], devices=GROUP).dense()
 assert_close(found, hessians[0, 0])
@@ -68,6 +72,10 @@ for shared in False, True:
         mine = {"x": x, "devices": GROUP} if shared else {"x": x[3 * RANK : 3 * RANK + 3]}
         for J in dv.jacobian(ours, batched=True, **mine), dv.jacobian(alone, x, batched=True):
             (J.value.square().mean() + J.squared_norm().mean()).backward()
+        for f, options in (ours, mine), (alone, {"x": x}):
+            sum(
+                dv.partials(f, operators=operators, batched=True, **options)
+            ).sin().mean().backward()
         optimiser.step(), optimiser.zero_grad()
         assert_close([*ours.parameters()], [*alone.parameters()], msg=f"at step {step}")
 

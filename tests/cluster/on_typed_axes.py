@@ -50,7 +50,9 @@ def plain_members(w, x):
 
 def second(w, x):
     H = dv.hessian(lambda x: model(w, x)[:, 0], x, batched=True)
-    return H.dense(), dv.laplacian(partial(model, w), x, batched=True, weights=w[0]).laplacian
+    mixed = dv.partials(partial(model, w), x, [dv.D(0) * dv.D(1)], batched=True)[0]
+    laplacian = dv.laplacian(partial(model, w), x, batched=True, weights=w[0]).laplacian
+    return H.dense(), laplacian + mixed
 
 
 def with_gradient(function):

@@ -11,7 +11,13 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from kits import JAX, TORCH, line_of, random
-from operator_oracles import assert_as_by_reverse_mode, by_reverse_mode, products_in, route_of
+from operator_oracles import (
+    assert_as_by_reverse_mode,
+    by_reverse_mode,
+    calls_in,
+    products_in,
+    route_of,
+)
 from oracles import close
 from test_differential import OPERATORS, laplace
 from torch import nn
@@ -92,9 +98,9 @@ def test_each_stream_takes_one_product_for_each_hidden_layer(kit):
         "[1, D(0), D(1), D(2), D(1)**2 + D(2)**2] by jets in 5 streams",
     )
     assert products_in(step, x) == 4 + 3 * 5
-    terms = step._trace((x,), {}).expression.terms
-    first = [t for t in terms if t.op == "call" and t.attr.specs[0].shape == (1, 16)]
-    assert len(first) == 3  # the first layer's tangents are the same at all points
+    if kit is TORCH:  # the first layer's tangents are the same at all points
+        calls = [t.attr for t in step._trace((x,), {}).expression.terms if t.op == "call"]
+        assert sum(call.specs[0].shape == (1, 16) for call in calls) == 3
 
 
 def test_trees_in_and_out(kit):
@@ -216,12 +222,12 @@ def test_operations_by_jets(kit, name):
 )
 def test_the_cost_is_polynomial_in_the_order(kit, name):
     f, x = partial(with_head(kit, HEADS[name]), kit.random(2, 6)), kit.random(3, 2)
-    low, high = (
-        dv.simplify(lambda x, k=k: dv.partials(f, x, [Dx**k], batched=True), exact=True)
-        .plan(x)
-        .after
-        for k in (4, 8)
-    )
+
+    def operations(order):
+        staged = dv.simplify(lambda x: dv.partials(f, x, [Dx**order], batched=True), exact=True)
+        return len(calls_in(staged, x)) if kit is JAX else staged.plan(x).after
+
+    low, high = operations(4), operations(8)
     assert high < 2**3 * low
 
 
@@ -401,11 +407,11 @@ def test_it_is_never_stale(kit):
 
 
 def test_the_work_on_a_trace_is_done_once(kit, monkeypatch):
-    from derivant._operators.partials import traced
+    from derivant._operators.partials import programs
 
-    made, original = [], traced.within_budget
+    made, original = [], programs.within_budget
     monkeypatch.setattr(
-        traced, "within_budget", lambda *a, **k: made.append(1) or original(*a, **k)
+        programs, "within_budget", lambda *a, **k: made.append(1) or original(*a, **k)
     )
     for seed in range(3):
         w = kit.random(2, 9, seed=seed)

@@ -124,7 +124,9 @@ class Differentiator:
     """Of the points, if the first axis of each variable and output holds a batch."""
     call: str
 
-    def __call__(self, expression: Expression, wanted: Sequence[Wanted]) -> Derived:
+    def __call__(
+        self, expression: Expression, wanted: Sequence[Wanted], *, may_nest: bool
+    ) -> Derived:
         """By the cheapest route that gives what nested reverse mode does."""
         operators = list(dict.fromkeys(operator for _, operator in wanted))
         differentiated = {expression.outputs[y] for y, operator in wanted if operator.order}
@@ -147,6 +149,8 @@ class Differentiator:
                 reason = obstacle if reason is None or isinstance(obstacle, Unsuited) else reason
         if found:
             return min(found, key=lambda derived: running_time(derived.expression.terms))
+        if not may_nest:
+            raise Unsuited(str(reason))
         require_nestable(self.call, operators, str(reason))
         nested = self._nested(expression, wanted).expression
         return Derived(nested, f"nested reverse mode, because {reason}")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from derivant._backends.compiler import outside_compiler
 from derivant._ir.differential import IDENTITY, Differential
-from derivant._ir.specs import Array, is_complex
 from derivant._operators.partials.nested import by_nested_jacobians
-from derivant._operators.partials.traced import NoProgram, by_trace
+from derivant._operators.partials.programs import by_trace
+from derivant._operators.partials.traced import NoProgram, floating_leaves
 from derivant._operators.subject import Subject, with_subject
 from derivant._staging.plan import note_route
 from derivant._util.errors import BadTypeError, BadValueError
@@ -72,19 +72,12 @@ def _partials(subject: Subject, operators: Sequence[Differential]) -> _Partials:
         parts, others = by_nested_jacobians(subject, obstacle, operators)
     pairs = zip(operators, parts, strict=True)
     trees = (
-        subject.outputs.build(_leaves_from(subject, own), others if operator == IDENTITY else None)
+        subject.outputs.build(
+            floating_leaves(subject, own), others if operator == IDENTITY else None
+        )
         for operator, own in pairs
     )
     return _Partials(tuple(trees))
-
-
-def _leaves_from(subject: Subject, parts: Sequence[Array]) -> list[Array]:
-    """The floating leaves, from real and imaginary parts."""
-    given = iter(parts)
-    return [
-        next(given) + 1j * next(given) if is_complex(spec.dtype) else next(given)
-        for spec in subject.outputs.specs
-    ]
 
 
 def _require_columns(subject: Subject, operators: Sequence[Differential]) -> None:

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from derivant._backends.arrays import Arrays
 from derivant._backends.compiler import outside_compiler
 from derivant._backends.numpy_check import is_host_array
-from derivant._backends.operators import Trace
+from derivant._backends.operators import Trace, Traced
 from derivant._ir.specs import Array, Spec, is_complex, working_dtype
 from derivant._operators.matrix import Matrix, MemberCall
+from derivant._operators.partials.traced import NoProgram
 from derivant._operators.routes.laplacian import split_program
+from derivant._operators.second.few_inputs import MOST_INPUTS, by_jets
 from derivant._operators.second.forward import ForwardLaplacian
 from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
 from derivant._operators.trees import Leaves, nested
-from derivant._util.errors import BadTypeError
+from derivant._util.errors import BadTypeError, DerivantError
 
 _CALL = "dv.laplacian"
 
@@ -58,14 +60,29 @@ def laplacian(
 
 def _laplacian(subject: Subject, weights: Any, request: MemberCall) -> Laplacian:
     extras = _weights(subject, subject.sharding_adapter.inward(weights))
-    trace = subject.operators.trace(subject, subject.point, _CALL)
-    return subject.xp.with_one_read(lambda: _from_trace(subject, trace, extras, request))
+    function: Traced = subject
+    if subject.layout(subject.inputs).inputs.size <= MOST_INPUTS and not request.progress:
+        try:
+            return _result(subject, *by_jets(subject, weights, extras))
+        except NoProgram as obstacle:
+            function = obstacle.function
+
+    def by_directions(function: Traced) -> Laplacian:
+        trace = subject.operators.trace(function, subject.point, _CALL)
+        return subject.xp.with_one_read(lambda: _from_trace(subject, trace, extras, request))
+
+    try:
+        return by_directions(function)
+    except DerivantError:
+        if function is subject:
+            raise
+    return by_directions(subject)  # only f itself can show the line that is at fault
 
 
 def _from_trace(
     subject: Subject, trace: Trace, extras: Sequence[Array], request: MemberCall
 ) -> Laplacian:
-    xp, point = subject.xp, subject.point
+    point = subject.point
     nesting = Nesting(subject, trace, point)
     if trace.forward is None or subject.layout(subject.outputs).is_empty:
         rows, (results, _) = _by_nesting(nesting, extras, request)
@@ -85,8 +102,12 @@ def _from_trace(
         with trace.forward.session(_CALL, extras):
             task = forward.task(gradient=True, weighted=bool(extras))
             rows = forward.compute(task, request, extras, safe, others)
+    return _result(subject, rows, results)
+
+
+def _result(subject: Subject, rows: Array, results: Sequence[Any]) -> Laplacian:
     outputs, layout = subject.outputs, subject.layout(subject.outputs)
-    gradient = xp.permute(rows[:, 1:], (0, 2, 1))
+    gradient = subject.xp.permute(rows[:, 1:], (0, 2, 1))
     return Laplacian(
         outputs.tree.unflatten(results),
         nested(gradient, outputs, subject.inputs, layout.outputs, layout.inputs),

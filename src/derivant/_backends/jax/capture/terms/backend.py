@@ -17,7 +17,7 @@ from derivant._backends.jax.core import internals, selftest
 from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.state import pin_frozen_arrays, static_parts
 from derivant._backends.jax.core.trees import flatten_in_order
-from derivant._backends.jax.core.typed_axes import type_of
+from derivant._backends.jax.core.typed_axes import alike, type_of
 from derivant._backends.jax.core.values import ARRAYS, NEEDS_VALUES
 from derivant._backends.jax.ops.primitive import Primitive
 from derivant._backends.staging import (
@@ -42,7 +42,8 @@ def _operation(term: Term, *xs: Any) -> Any:
         case "number":
             return np.asarray(attr).astype(jnp.dtype(dtype))[()]
         case "call":
-            return attr.run(*xs)
+            # Inside `shard_map`, a jet's constant seeds meet operands that vary.
+            return attr.run(*(alike(xs) if attr.linear or attr.facts.elementwise else xs))
         case "pick":
             return xs[0][attr]
         case "label":

@@ -11,6 +11,7 @@ import numpy as np
 from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.core.jaxprs import equations, walk
 from derivant._backends.jax.core.keys import equation_key, read_rule, structure
+from derivant._backends.jax.core.typed_axes import alike
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.ops.primitive import call_of
 from derivant._ir.functions import COMPARISONS
@@ -123,7 +124,10 @@ def _scan_of(eqn: Any) -> Scan:
             results = list(body(*arrays[:fixed], *carry, *xs))
             return results[:carried], results[carried:]
 
-        start, stacked = list(arrays[fixed : fixed + carried]), list(arrays[fixed + carried :])
+        start, stacked = (
+            alike(arrays[fixed : fixed + carried], *arrays),
+            list(arrays[fixed + carried :]),
+        )
         carry, ys = jax.lax.scan(step, start, stacked, **settings)
         return [*carry, *ys]
 

@@ -130,7 +130,11 @@ class _TorchStaging:
     def trace(
         self, function: Flat, arrays: Sequence[Tensor], call: str, options: TraceOptions
     ) -> Expression:
-        sandbox = Sandbox(call, options.reached.items(), restores_modules=not options.keeps_effects)
+        sandbox = Sandbox(
+            call,
+            options.reached.items(),
+            restores_modules=options.for_operator or not options.keeps_effects,
+        )
         if options.for_operator and (outer := tracing.enclosing()) is not None:
             options = replace(options, sizes=outer.sizes)
         modes: Any = self.modes(arrays) if options.mirrors_modes else None
@@ -139,6 +143,9 @@ class _TorchStaging:
             raise CannotKeep("f asks whether it runs in inference mode", "use torch.no_grad")
         with internals.at_top_level(), sandbox.entered(), _uncached_casts():
             copies = [trials.example_of(x, tracked=t) for x, t in zip(arrays, tracked, strict=True)]
+            if options.runs_once:  # what `f` keeps of its activations leads back to x
+                pairs = zip(arrays, copies, strict=True)
+                copies = [x.clone() if x.requires_grad else copy for x, copy in pairs]
             if options.watch is not None:
                 firsts = {id(x): copy for x, copy in zip(arrays, copies, strict=True)}
                 copies = [firsts[id(x)] for x in arrays]
@@ -161,6 +168,8 @@ class _TorchStaging:
             if options.watch is not None:
                 trials.audit(options.watch, expression, tracer.aliases, options)
                 trials.refuse_attributes(options.watch, [*arrays, *copies])
+            if options.for_operator:
+                sandbox.snapshot.release_modules()
         return expression
 
     def untraced(self, *_: Any) -> Any:

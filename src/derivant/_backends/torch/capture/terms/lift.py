@@ -50,6 +50,8 @@ def native(
     if is_aten:
         call = _call_of(function, given, specs)
         facts, linear, index = call.facts, linear_arguments(call), _subscript(call)
+        if facts.has_false_gradient is not None and facts.has_false_gradient(call):
+            traits["forward"] = False
     arrangements = () if facts.any_strides else list(map(Arrangement.of, operands))
     if is_aten and name in _SAVES_IF_TRACKED:
         kernel = Invocation.of(
