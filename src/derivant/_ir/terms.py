@@ -213,7 +213,8 @@ def running_time(terms: Iterable[Term]) -> float:
     time = 0.0
     for term in terms:
         if (entries := work(term)) > 1:
-            time += entries + _ENTRIES_FOR_A_LAUNCH
+            passes = 2 if term.op.endswith("_slope") else 1  # their own backward passes are long
+            time += passes * (entries + _ENTRIES_FOR_A_LAUNCH)
             if term.op == "call" and term.attr.call and term.attr.facts.multiply_adds:
                 time += term.attr.call.flops / _FLOPS_FOR_AN_ENTRY
     return time

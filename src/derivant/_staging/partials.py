@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.staging import StagingBackend, TraceOptions
-from derivant._ir.differential import Differential, MultiIndex, combined
+from derivant._ir.differential import Differential, MultiIndex, combined, order_of
 from derivant._ir.specs import Array, Spec
 from derivant._ir.terms import Expression, Term, running_time
 from derivant._staging.rules import TracedRules, Unsuited
@@ -56,11 +56,11 @@ def jets_of(
     ):
         seeds[x] = own = {}
         for stream, form in enumerate(streams.forms):
-            if streams.orders[stream] == 1:
-                entries = {index[0][0] - start: c for index, c in form.items()}
-                if entries := {i: c for i, c in entries.items() if 0 <= i < size}:
-                    vector = _vector(rules, entries, Spec(shape, x.spec.dtype))
-                    own[stream] = builder.fit(vector, x.spec)
+            slopes = {index[0][0] - start: c for index, c in form.items() if order_of(index) == 1}
+            if entries := {i: c for i, c in slopes.items() if 0 <= i < size}:
+                own[stream] = builder.fit(
+                    _vector(rules, entries, Spec(shape, x.spec.dtype)), x.spec
+                )
     return Jets(builder, streams, seeds, rules)
 
 

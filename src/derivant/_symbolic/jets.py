@@ -26,7 +26,14 @@ from derivant._ir.terms import (
 from derivant._symbolic.builder import TermBuilder
 from derivant._symbolic.slopes import DIVISORS, FACTORS
 from derivant._symbolic.streams import VALUE, StreamPair, Streams
-from derivant._symbolic.sums import ONE, Multiple, multiplied_out, total, total_of_products
+from derivant._symbolic.sums import (
+    ONE,
+    Multiple,
+    combination,
+    multiplied_out,
+    total,
+    total_of_products,
+)
 
 T = TypeVar("T")
 Stream: TypeAlias = Multiple | None
@@ -329,13 +336,16 @@ class Jets:
     def _is_worth_composing(self, region: _Region) -> Steps[bool]:
         """Whether to take a region as one function g, and not operation by operation.
 
-        That pays if it has several nonlinearities. It also does in a first layer, whose streams
-        are the same at all points, so that only g's own derivatives are large.
+        That pays if there are many more streams than orders, or several nonlinearities. It also
+        does in a first layer, whose streams are the same at all points, and so cost nothing.
         """
         streams = self._streams
         if not region.nonlinearities or streams.has_one_direction or streams.orders[-1] < 2:
             return False
-        if len(region.nonlinearities) > 1 or any(x.op == "pick" for x in region.nonlinearities):
+        is_costly = len(region.nonlinearities) > 1 or any(
+            x.op == "pick" for x in region.nonlinearities
+        )
+        if is_costly or len(streams) > 2 * streams.orders[-1]:
             return True
         for stream in range(1, len(streams)):
             if streams.orders[stream] == 1:
@@ -359,7 +369,7 @@ class Jets:
             power = yield from self._power(source, k, stream)
             if power and (derivative := along._stream(term, k)):
                 factors.append((derivative._replace(term=along._release(derivative.term)), power))
-        return total_of_products(builder, factors)
+        return combination(builder, factors)
 
     def _power(self, source: Term, k: int, stream: int) -> Steps[Stream]:
         """A stream of (z - z₀)ᵏ / k!, whose slope is the power before it."""

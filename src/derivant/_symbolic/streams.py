@@ -4,11 +4,15 @@ Read each operator as polynomials in the `D(i)`, one for each order, and close t
 differentiation of the polynomials. A *stream* is one element of a basis of the closure. Leibniz's
 rule writes a stream of a product in streams of the factors, so nothing else is ever needed.
 
+A column may count several times towards the order. With time counted twice, the heat operator is
+one polynomial, and needs no stream for the time derivative alone.
+
 Each basis polynomial has a *pivot*: a monomial that it has with coefficient 1, and that no other
 has. So coordinates in the basis can be read off at the pivots.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 from itertools import product
@@ -18,6 +22,8 @@ from typing import NamedTuple, TypeAlias
 from derivant._ir.differential import Differential, MultiIndex, combined, order_of
 
 MOST_STREAMS = 1000
+_MOST_TO_REWEIGH = 64
+"""With more streams, to try other weights of the columns would take long, and save little."""
 VALUE = 0
 """The stream of the identity."""
 _Form: TypeAlias = dict[MultiIndex, Fraction]
@@ -38,11 +44,11 @@ class Streams:
     """They are numbered by order."""
 
     def __init__(self, operators: Iterable[Differential]) -> None:
-        basis = _closure([form for operator in operators for form in _forms(operator)])
-        self._pivots = sorted(basis, key=lambda index: (order_of(index), index))
+        self._weights, basis = _smallest_closure(list(operators))
+        self._pivots = sorted(basis, key=lambda index: (_order(index, self._weights), index))
         self._numbers = {pivot: number for number, pivot in enumerate(self._pivots)}
         self.forms = [basis[pivot] for pivot in self._pivots]
-        self.orders = list(map(order_of, self._pivots))
+        self.orders = [_order(pivot, self._weights) for pivot in self._pivots]
         self.leibniz, self.chain = cache(self._leibniz), cache(self._chain)
 
     def __len__(self) -> int:
@@ -71,7 +77,7 @@ class Streams:
     def _chain(self, stream: int) -> list[StreamPair]:
         """That stream of g(z) is the sum of weight × (left of z) × (right of g′(z)).
 
-        Euler's operator E = Σ xᵢ Dᵢ multiplies each stream by its order, and E g(z) = g′(z) E z.
+        Euler's operator E = Σ wᵢ xᵢ Dᵢ multiplies a stream by its order, and E g(z) = g′(z) E z.
         So `right` is always of a lower order. For a single monomial one column's term of E does
         as well, and leaves fewer pairs.
         """
@@ -81,7 +87,7 @@ class Streams:
             counted = {min(pivot, key=lambda pair: pair[1])[0]}
 
         def order(index: MultiIndex) -> int:
-            return sum(power for column, power in index if column in counted)
+            return _order(tuple(pair for pair in index if pair[0] in counted), self._weights)
 
         return [
             StreamPair(left, right, weight * order(self._pivots[left]) / order(pivot))
@@ -90,10 +96,42 @@ class Streams:
         ]
 
 
-def _forms(operator: Differential) -> Iterable[_Form]:
+def _order(index: MultiIndex, weights: Mapping[int, int]) -> int:
+    return sum(weights.get(column, 1) * power for column, power in index)
+
+
+def _smallest_closure(
+    operators: Sequence[Differential],
+) -> tuple[dict[int, int], dict[MultiIndex, _Form]]:
+    """The weights of the columns, found one at a time, and the basis that they give."""
+
+    def closure(weights: Mapping[int, int]) -> dict[MultiIndex, _Form]:
+        return _closure([form for operator in operators for form in _forms(operator, weights)])
+
+    weights: dict[int, int] = {}
+    best = closure(weights)
+    if len(best) > _MOST_TO_REWEIGH:
+        return weights, best
+    # A weight helps only if it raises a term of an operator to the order of another.
+    trials = {
+        (column, 1 + (order - order_of(index)) // power)
+        for operator in operators
+        for order in {order_of(index) for index, _ in operator.terms}
+        for index, _ in operator.terms
+        for column, power in index
+        if order > order_of(index) and (order - order_of(index)) % power == 0
+    }
+    for column, weight in sorted(trials):
+        with suppress(TooManyStreams):
+            if len(basis := closure(weights | {column: weight})) < len(best):
+                best, weights[column] = basis, weight
+    return weights, best
+
+
+def _forms(operator: Differential, weights: Mapping[int, int]) -> Iterable[_Form]:
     forms: dict[int, _Form] = {}
     for index, coefficient in operator.terms:
-        forms.setdefault(order_of(index), {})[index] = Fraction(coefficient)
+        forms.setdefault(_order(index, weights), {})[index] = Fraction(coefficient)
     return forms.values()
 
 

@@ -5,7 +5,7 @@ other product. So a coefficient stays beside its term for as long as it can.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial, reduce
 from typing import NamedTuple
@@ -36,6 +36,17 @@ def _is_dyadic(number: Fraction) -> bool:
 
 def total(builder: TermBuilder, parts: Iterable[Multiple | None]) -> Multiple | None:
     """Terms with one coefficient are added first. `None` is zero by structure."""
+    groups = _by_size(parts)
+    if not groups:
+        return None
+    scale, sums = _scale(sorted(groups)), []
+    for size, group in groups.items():
+        term, sign = _signed_sum(builder, group)
+        sums.append(Multiple(multiplied_out(builder, Multiple(term, size / scale)), sign))
+    return _signed_sum(builder, sums).times(scale)
+
+
+def _by_size(parts: Iterable[Multiple | None]) -> dict[Fraction, list[Multiple]]:
     factors: dict[Term, Fraction] = {}
     for term, factor in filter(None, parts):
         factors[term] = factors.get(term, 0) + factor
@@ -43,15 +54,12 @@ def total(builder: TermBuilder, parts: Iterable[Multiple | None]) -> Multiple | 
     for term, factor in factors.items():
         if factor:
             groups.setdefault(abs(factor), []).append(Multiple(term, factor))
-    if not groups:
-        return None
-    exact = (size for size in sorted(groups) if all(_is_dyadic(other / size) for other in groups))
-    scale = next(exact, ONE)
-    sums = []
-    for size, group in groups.items():
-        term, sign = _signed_sum(builder, group)
-        sums.append(Multiple(multiplied_out(builder, Multiple(term, size / scale)), sign))
-    return _signed_sum(builder, sums).times(scale)
+    return groups
+
+
+def _scale(sizes: Sequence[Fraction]) -> Fraction:
+    """The first by which all the others can be divided without rounding."""
+    return next((size for size in sizes if all(_is_dyadic(other / size) for other in sizes)), ONE)
 
 
 def _signed_sum(builder: TermBuilder, parts: list[Multiple]) -> Multiple:
@@ -88,3 +96,25 @@ def total_of_products(
             term = multiply(shared, other.term) if is_left else multiply(other.term, shared)
             parts.append(Multiple(term, other.factor))
     return total(builder, parts)
+
+
+def combination(
+    builder: TermBuilder, pairs: Sequence[tuple[Multiple, Multiple]]
+) -> Multiple | None:
+    """A sum of elementwise products, whose left operands other sums have too.
+
+    So the coefficients go to those, where they are multiplied in once for all the sums, and where
+    they can take the signs. If a right operand is the same at all points, it is cheaper still.
+    """
+    if not pairs:
+        return None
+    factors = [left.factor * right.factor for left, right in pairs]
+    scale = factors[0] if _scale(list(map(abs, factors))) == abs(factors[0]) else ONE
+    products = []
+    for ((left, _), (right, _)), factor in zip(pairs, factors, strict=True):
+        if right.op == "broadcast":
+            right = multiplied_out(builder, Multiple(right, factor / scale))
+        else:
+            left = multiplied_out(builder, Multiple(left, factor / scale))
+        products.append(builder.apply("mul", left, right))
+    return Multiple(reduce(partial(builder.apply, "add"), products), scale)

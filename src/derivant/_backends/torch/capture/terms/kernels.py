@@ -15,6 +15,8 @@ from derivant._ir.terms import STORE, NativeOp, Term, called
 
 ASSUME, REPLICATE, INDEPENDENT = "assume", "replicate", "independent"
 """With `STORE`, the names of the effects that a program performs outside its graph."""
+EXACT_ALPHAS = (0.25, 0.5, 2, 4, 8)
+"""With these, `add(x, y, alpha=c)` rounds as x + c y does. They are usual in Leibniz's rule."""
 NUMBERS = WeakTensorKeyDictionary()
 """The tensors that programs keep for their numbers. Another trace takes each for that number."""
 

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.capture.terms.kernels import Arrangement, Invocation, applied, frozen
+from derivant._backends.torch.capture.terms.kernels import (
+    EXACT_ALPHAS,
+    Arrangement,
+    Invocation,
+    applied,
+    frozen,
+)
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
 from derivant._backends.torch.core.tensors import is_floating, spec_of
@@ -162,6 +168,12 @@ def _elementwise(
 ) -> Term | None:
     if name in ("add", "sub", "rsub") and len(args) == 3 and args[2] == 1:
         args.pop()
+    alpha = kwargs.get("alpha")
+    if name == "add" and type(alpha) is float and abs(alpha) in EXACT_ALPHAS:
+        is_plain = all(isinstance(x, Term) and x.spec.dtype == spec.dtype for x in args)
+        if is_plain and spec.dtype in PLAIN_FLOATS:
+            factor = filled(alpha, Spec((), spec.dtype))
+            return Term("add", [args[0], Term("mul", [factor, args[1]], args[1].spec)], spec)
     if name == "rsub":
         op, args = "sub", args[::-1]
     elif name == "reciprocal":

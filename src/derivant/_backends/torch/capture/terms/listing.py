@@ -16,6 +16,7 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import mapped, tensors_within
 from derivant._backends.torch.ops.operation import Hole
 from derivant._backends.torch.ops.table import FACTS
+from derivant._ir.functions import PLAIN_FLOATS
 from derivant._ir.terms import LEAVES, STORE, Expression, Term
 
 _MOVES = {"reshape": "reshape", "broadcast": "expand", "transpose": "permute"}
@@ -119,12 +120,33 @@ class _Lister:
         # A backward pass needs the values that these had before they were stored to.
         for target in dict.fromkeys(x.args[0] for x in _effects(expression, STORE)):
             self.registers[target] = self.add("clone", self.given[target])
+        sums, absorbed = self._scaled_sums(terms)
         for term in terms:
             if term.op == "call":
                 if not kernels.is_deferred(term):
                     self._results[term] = self._call(term)
-            elif term not in self.given:
+            elif term in sums:
+                x, y, alpha = sums[term]
+                args = self.registers[x], self.registers[y]
+                self.registers[term] = self._append(ListedCall(torch.add, args, {"alpha": alpha}))
+            elif term not in self.given and term not in absorbed:
                 self.registers[term] = self._operation(term)
+
+    def _scaled_sums(
+        self, terms: Sequence[Term]
+    ) -> tuple[dict[Term, tuple[Term, Term, float]], set[Term]]:
+        """Each x ± c y that one kernel computes with the same rounding; and those products."""
+        sums, absorbed = {}, set()
+        for term in terms:
+            if term.op not in ("add", "sub") or term.spec.dtype not in PLAIN_FLOATS:
+                continue
+            for x, product in (term.args, term.args[::-1]) if term.op == "add" else (term.args,):
+                if product.op == "mul" and self._uses[product] == 1 and term not in sums:
+                    c, y = product.args
+                    if c.op == "number" and abs(c.attr) in kernels.EXACT_ALPHAS:
+                        sums[term] = x, y, c.attr if term.op == "add" else -c.attr
+                        absorbed.add(product)
+        return sums, absorbed
 
     def add(self, function: Callable[..., Any] | str, *args: Any) -> Register:
         return self._append(ListedCall(function, args, {}))
