@@ -28,6 +28,7 @@ def test_private_framework_interfaces_stay_in_one_place():
 def test_public_names():
     assert sorted(dv.__all__) == [
         "CoupledBatchError",
+        "D",
         "DerivantError",
         "MemoryBudgetError",
         "bench",
@@ -43,6 +44,7 @@ def test_public_names():
         "laplacian",
         "memory",
         "memory_ratio",
+        "partials",
         "ragged",
         "scope",
         "simplify",

@@ -29,7 +29,7 @@ HOOKS = [
     if isinstance(hook, SelfTest)
 ]
 WATCHING = {"check", "memory", "simplify", "derivative"}
-OPERATORS = {"jacobian", "sparse", "laplacian"}
+OPERATORS = {"jacobian", "sparse", "laplacian", "partials"}
 
 
 def nothing(*args, **kwargs):

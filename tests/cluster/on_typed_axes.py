@@ -85,7 +85,9 @@ def one_model():
     H = jax.jit(jax.vmap(jax.hessian(partial(model, W))))(X)
     with jax.set_mesh(MESH):
         for wrapped in second, mapped(second):
-            all_close(jax.jit(wrapped)(w, x), (H[:, 0], np.einsum("boii,i->bo", H, W[0])))
+            all_close(
+                jax.jit(wrapped)(w, x), (H[:, 0], np.einsum("boii,i->bo", H, W[0]) + H[..., 0, 1])
+            )
         all_close(with_gradient(partial(members, devices=MESH))(w, x), wanted)
         all_close(with_gradient(mapped(members))(w, x), wanted)
         for use in per_sample, coupled:

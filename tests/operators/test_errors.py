@@ -143,6 +143,7 @@ def public_calls(tmp_path_factory):
         **dict.fromkeys(["x", "args"], x),
         "inputs": x.clone().requires_grad_(),
         "items": [x],
+        "operators": [1],
         "matrices": [x[None]],
         "candidates": {"f": f},
         "quantity": "trace",

@@ -200,6 +200,7 @@ HEADS = {
     "two arguments": lambda kit, z: (
         (2 + z[:, 0] ** 2) ** z[:, 1] + kit.xp.arctan2(z[:, 2], z[:, 3])
     ),
+    "product": lambda kit, z: (z * (1 - z)).prod(1),
     "stopped": lambda kit, z: (kit.xp.sin(z) * kit.stop_gradient(z)).sum(1),
     "complex": lambda kit, z: (kit.xp.exp(1j * z[:, 0]) / (2 + 1j * z[:, 1])).real,
 }
@@ -381,7 +382,8 @@ def test_it_composes_with_the_other_calls(kit):
     second = lambda x: dv.partials(cubes, x, [Dx**2], batched=True)[0]  # 6 x₀ x₁
     close(kit.numpy(dv.jacobian(second, x, batched=True).dense())[:, 0], 6 * kit.numpy(x)[:, ::-1])
     close(kit.numpy(kit.grad(lambda x: second(x).sum(), x)), 6 * kit.numpy(x)[:, ::-1])
-    mapped = (jax.vmap if kit is JAX else torch.vmap)(lambda x: dv.partials(cubes, x, [Dx**2])[0])
+    one = lambda x: dv.partials(cubes, x, [Dx**2])[0]
+    mapped = jax.vmap(one) if kit is JAX else torch.vmap(dv.simplify(one))
     close(kit.numpy(mapped(x)), kit.numpy(second(x)))
     trace = lambda x: dv.jacobian(lambda x: x**4, x, batched=True).trace()
     close(kit.numpy(dv.partials(trace, x, [Dx**2], batched=True)[0]), 24 * kit.numpy(x)[:, 1])
@@ -453,7 +455,7 @@ def test_modes_in_torch():
         close(TORCH.numpy(call(net, x)), TORCH.numpy(wanted), 0.1)
     close(TORCH.numpy(torch.compile(call, backend="eager")(net, x)), TORCH.numpy(wanted), 1e-5)
     loss = lambda weights: call(lambda x: torch.func.functional_call(net, weights, x), x).sum()
-    gradients = torch.func.grad(loss)(dict(net.named_parameters()))
+    gradients = torch.func.grad(dv.simplify(loss))(dict(net.named_parameters()))
     plain = torch.autograd.grad(wanted.sum(), list(net.parameters()), materialize_grads=True)
     close(TORCH.flat(list(gradients.values())), TORCH.flat(plain), 1e-5)
 
@@ -491,6 +493,8 @@ def test_memory_is_within_the_budget_at_ten_times_the_points(kit, differentiate)
         x = kit.random(count, 2, dtype="float32")
         ordinary = peak(lambda w, x: kit.grad(lambda p: apply(*p).sum(), (w, x)), weights, x)
         work = (lambda w, x: kit.grad(partial(loss, x=x), w)) if differentiate else loss
+        if kit is TORCH:
+            work(weights, x)  # a first call also traces f, and keeps its values meanwhile
         assert peak(work, weights, x) - ordinary <= budget
 
 
@@ -550,3 +554,41 @@ def test_bad_input(kit):
         dv.derivative(f, 1000)
     with pytest.raises(TypeError, match=r"dv\.partials"):
         dv.derivative(lambda x: x @ kit.random(3, 2))(x)
+
+
+def test_a_sum_that_takes_back_what_it_added(kit):
+    def apply(c, x):
+        return kit.xp.sin(kit.xp.tanh((x[:, 0] + c + x[:, 1]) - c))
+
+    assert_as_by_reverse_mode(kit, apply, kit.array(0.5), kit.random(3, 2), [Dt, laplace(2)])
+
+
+EDGES = {
+    "column": lambda xp, x: x[:, 0] ** 1.5 * xp.sin(x[:, 1]),
+    "scaled": lambda xp, x: xp.sqrt((2 * x)[:, 0]) * xp.sin(x[:, 1]),
+    "whole": lambda xp, x: xp.tanh(xp.sqrt(x)).sum(1) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_an_infinite_slope_in_another_column_does_not_spread(kit, name):
+    f, operators = partial(EDGES[name], kit.xp), [Dx, Dx**2]
+    found = dv.partials(f, kit.array([[0.0, 0.7], [0.5, 0.7]]), operators, batched=True)
+    wanted = by_reverse_mode(kit, f, kit.array([[1e-300, 0.7], [0.5, 0.7]]), operators)
+    close(kit.flat(found), kit.flat(wanted))
+
+
+def test_a_time_derivative_shares_a_stream(kit):
+    (weights, apply), x = kit.mlp(3, 6, 6, 2), kit.random(4, 3)
+    operators = [Dx, Dt - 0.1 * (Dx**2 + Dy**2), Dy * (Dt - Dx**2)]
+    assert route_of(partial(apply, weights), x, operators[:2]) == "jets in 4 streams"
+    assert_as_by_reverse_mode(kit, apply, weights, x, operators)
+
+
+@pytest.mark.parametrize("count", [3, 7])
+def test_a_laplacian_of_few_inputs_takes_jets(kit, count):
+    f = lambda x: kit.xp.sin(x.sum(1))
+    staged = dv.simplify(lambda x: dv.laplacian(f, x, batched=True), exact=True)
+    x = kit.random(4, count)
+    assert bool(staged.plan(x).operators) == (count == 3)
+    close(kit.numpy(staged(x).laplacian), -count * kit.numpy(f(x)))

@@ -51,7 +51,7 @@ def assert_same(loss, net, *args, staged=None):
 
 @pytest.mark.parametrize(
     ("name", "streams"),
-    [("navier-stokes", 5), ("stream-function", 11), ("kuramoto", 6), ("plate", 9)],
+    [("navier-stokes", 4), ("stream-function", 9), ("kuramoto", 5), ("plate", 9)],
 )
 def test_the_benchmarks_share_one_pass(name, streams):
     equation = problems.EQUATIONS[name]
@@ -142,7 +142,32 @@ def _written_in_place(net, x):
     return laplace(gradient[:, :1], x) + laplace(laplace(net(x), x), x)
 
 
+def _written_columns(net, x):
+    z, y = x.clone(), torch.zeros_like(x[:, :1])
+    z[:, 1] = x[:, 1].sin()
+    y[:, 0] = net(z)[:, 0]
+    y = y.sum(1).unsqueeze(1)
+    y += x[:, :1]
+    return laplace(laplace(y, x), x)
+
+
+def _box_and_distance(net, x):
+    distance = (x - 5).square().sum(1, True).clamp_min(1e-12).sqrt()
+    return laplace(laplace(net(x) * (x * (1 - x)).prod(1, True) * distance, x), x)
+
+
+def _cancelling_sum(net, x):
+    kinetic, total = net(x) ** 2, net(2 * x)
+    return laplace(grad(net(x), x)[:, :1] + (total - kinetic) + kinetic, x)
+
+
+def _cotangent_handed_back(net, x):
+    v = x * net(x)
+    return laplace(v[:, :1], x) + torch.autograd.grad(x + 1, x, v)[0]
+
+
 SPELLINGS = [
+    *(_written_columns, _box_and_distance, _cancelling_sum, _cotangent_handed_back),
     *(_separate_columns, _drawn_points, _variable_coefficient, _nonlinear_flux, _mean_and_weights),
     *(_last_without_graph, _copy_beside_its_source, _equal_views, _leaf_beside_a_detached_use),
     *(_whole_gradient, _two_batches, _moved_points, _written_in_place),
@@ -321,6 +346,35 @@ def test_a_closure_over_the_points_is_no_argument():
         return (a + b).square().mean()
 
     assert_same(loss, net, TORCH.random(POINTS, 2))
+
+
+def test_closure_data_that_equals_the_points_is_no_argument():
+    net = mlp(2, 1)
+
+    def loss(z):
+        f, x = lambda x: (2 * z - 1)[:, :1] * net(x), 2 * z - 1
+        return sum(dv.partials(f, x, [dv.D(i) ** 2], batched=True)[0] for i in range(2))
+
+    assert "in place of 2 calls" in assert_same(loss, net, TORCH.random(POINTS, 2))
+
+
+def test_an_inner_call_at_the_outer_calls_point():
+    net = mlp(2, 1)
+
+    def loss(x):
+        def f(y):
+            return dv.partials(lambda z: net(z) * net(y), x, [dv.D(0) ** 2], batched=True)[0]
+
+        return dv.partials(f, x, [dv.D(1) ** 2], batched=True)[0]
+
+    with jets_at_any_cost():
+        assert_same(loss, net, TORCH.random(9, 2))
+
+
+def test_a_grid_of_points_is_left_alone_quickly():
+    net = mlp(2, 1)
+    loss = lambda x: grad(grad(net(x), x)[..., 1], x)
+    assert "only axis 0 counts as points" in assert_same(loss, net, TORCH.random(16, 16, 2))
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 """What Jacobians, Hessians and Laplacians need of a framework."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from derivant._backends.arrays import Arrays
@@ -10,6 +11,7 @@ from derivant._backends.distributed import DeviceGroup, ShardingAdapter
 from derivant._ir.derivative import Derivative, Reason
 from derivant._ir.graph import Graph
 from derivant._ir.specs import Array
+from derivant._util.source import Line
 
 Traced = Callable[[Sequence[Array]], tuple[Sequence[Array], Any]]
 """From real arrays to real arrays and anything else."""
@@ -49,8 +51,24 @@ class Linearization:
         return nullcontext(lambda result: result)
 
 
+class Replay(NamedTuple):
+    """One run of a function, as another that has no effects, and that can be traced into terms."""
+
+    function: Callable[..., Sequence[Array]]
+    """Takes the inputs, and then the state."""
+    state: Sequence[Array]
+    key: Hashable = None
+    """Equal for equal functions. `None` if only their terms can tell."""
+    numbers: Mapping[int, float] = MappingProxyType({})
+    """By position in the state, the arrays that stand for Python's numbers, which it takes too."""
+    anchors: Sequence[Array] = ()
+    """What the run's own outputs can be differentiated in, if an enclosing trace can use that."""
+    line: Callable[[], Line | None] | None = None
+    """See `TraceOptions.line`."""
+
+
 class Trace(NamedTuple):
-    """One run of a function, from which second derivatives can be had in two ways."""
+    """One run of a function, from which higher derivatives can be had in several ways."""
 
     again: Callable[[Sequence[Array], Sequence[Array]], tuple[Sequence[Array], Any]]
     """`again(inputs, closure)` stands in for the function, at the same point."""
@@ -68,6 +86,8 @@ class Trace(NamedTuple):
     """Whether the function has run to its end."""
     condition: Array | None = None
     """If given, `forward` counts only where this is true and its result is finite."""
+    replay: Replay | None = None
+    """If there is none, `obstacle` says why."""
 
 
 class OperatorBackend(Protocol):

@@ -116,12 +116,10 @@ class TraceOptions:
     """Whether to run it in the modes of the call, and not in those that serve every call."""
     keeps_effects: bool = False
     """Whether what it assigns to a module stays."""
-    for_operator: bool = False
-    """Whether it is the `f` of an operator, which will differentiate its terms in the inputs."""
+    line: Callable[[], Line | None] | None = None
+    """Gives the user's line behind the present operation, where the stack does not show it."""
     notes_requests: bool = False
     """Whether to note the derivatives that it asks for. Its terms then have aliases."""
-    runs_once: bool = False
-    """Whether the terms are run only for this call, so that Python may read their values."""
     in_transform: bool = False
     sizes: Any = None
     """From `SizeStudy.observer`."""
@@ -159,15 +157,17 @@ class StagingBackend(Protocol):
     def is_tracing(self) -> bool:
         """Whether a trace of ours is being made, which can follow `f` itself."""
 
+    def anchors(self, arrays: Sequence[Array]) -> list[Array]:
+        """Equal arrays that nothing else reads, to differentiate in."""
+
     def note_operators(
         self,
         outputs: Sequence[Array],
-        closure: Sequence[Array],
         variables: Sequence[Array],
         results: Sequence[Array],
         operators: Sequence[Differential],
     ) -> None:
-        """Tells the trace that is being made of an `OperatorRequest`."""
+        """Tells the trace that is being made of a `DerivativeRequest`."""
 
     def size_study(self) -> SizeStudy | None:
         """`None` if each shape needs a program of its own in any case."""

@@ -56,6 +56,8 @@ class Facts:
     """
     bounded: bool = False
     """Whether its derivatives of all orders are finite at all finite operands."""
+    least: Callable[[Any], float | None] | None = None
+    """From a `Call` to a number that no entry of its result is below, if it has one."""
     has_false_gradient: Callable[[Any], bool] | None = None
     """Whether, in a `Call`, its backward pass may be something other than its derivative."""
     false_under_vmap: bool = False
@@ -73,6 +75,8 @@ class Facts:
     """Its name as a term, if both frameworks have it."""
     multiply_adds: Callable[[Any], Sequence[int]] | None = None
     """For a `Call` of a product: sizes that multiply to the number of its terms."""
+    written_out: Callable[[Any], Callable[..., Array] | None] | None = None
+    """From a `Call` to an equal function of its operands, whose jets are cheaper."""
     system: Callable[[Any], LinearSystem | None] | None = None
     """For a `Call` whose first result solves linear equations: which those are."""
 

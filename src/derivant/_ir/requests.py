@@ -1,51 +1,35 @@
-"""Derivatives that a traced function asked for. Its terms also hold how it computed them."""
+"""A derivative that a traced function asked for. Its terms also hold how it was computed."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from derivant._ir.differential import Differential
-from derivant._ir.terms import Expression, Term
+from derivant._ir.terms import Term
 from derivant._util.source import Line
 
 
-class GradientRequest(NamedTuple):
-    """A call of `torch.autograd.grad`."""
+class DerivativeRequest(NamedTuple):
+    """A call of `torch.autograd.grad`, or one of ours."""
 
     outputs: Sequence[Term]
-    cotangents: Sequence[Term]
     variables: Sequence[Term]
     results: Sequence[Term]
-    """One for each variable."""
-    is_stopped: bool
+    line: Line | None
+    cotangents: Sequence[Term] = ()
+    """For a gradient, one for each output. There is then one result for each variable."""
+    operators: Sequence[Differential] = ()
+    """For a call of ours, one for each output and result."""
+    is_stopped: bool = False
     """Whether the results have no gradient."""
-    line: Line | None
 
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.outputs, *self.variables, *self.results, *self.cotangents]
 
-class OperatorRequest(NamedTuple):
-    """A call of ours. Each result is its operator applied to its output."""
-
-    outputs: Sequence[Term]
-    closure: Sequence[Term]
-    """What else the outputs were computed from. The call did not differentiate through these."""
-    variables: Sequence[Term]
-    results: Sequence[Term]
-    operators: Sequence[Differential]
-    line: Line | None
-
-
-DerivativeRequest: TypeAlias = GradientRequest | OperatorRequest
-
-
-def shows_its_derivatives(traced: Expression) -> bool:
-    """Whether another trace of it could be differentiated. That may leave out an idle stop."""
-    return not traced.effects and all(term.op != "stop" for term in traced.terms)
-
-
-def terms_of(request: DerivativeRequest) -> list[Term]:
-    return [term for terms in request[:4] for term in terms]
-
-
-def with_terms(request: DerivativeRequest, change: Callable[[Term], Term]) -> DerivativeRequest:
-    changed = [list(map(change, terms)) for terms in request[:4]]
-    kind: Any = type(request)
-    return kind(*changed, *request[4:])
+    def with_terms(self, change: Callable[[Term], Term]) -> "DerivativeRequest":
+        return self._replace(
+            outputs=list(map(change, self.outputs)),
+            variables=list(map(change, self.variables)),
+            results=list(map(change, self.results)),
+            cotangents=list(map(change, self.cotangents)),
+        )

@@ -16,6 +16,8 @@ from derivant._util.source import Line
 LEAVES = ("input", "number", "constant")
 TRANSPARENT = ("stop", "label", "alias", "held")
 """These change no value."""
+RESHAPES = ("reshape", "transpose", "broadcast")
+"""These only move entries."""
 FREE = (*LEAVES, *TRANSPARENT, "pick")
 TUPLE = Spec((), "tuple")
 STORE = "store"
@@ -56,6 +58,10 @@ def next_id() -> int:
     return next(_ids)
 
 
+def operation_of(term: Term) -> Term:
+    return term.args[0] if term.op == "pick" else term
+
+
 def aliased(term: Term) -> Term:
     return Term("alias", [term], term.spec, next_id())
 
@@ -63,7 +69,7 @@ def aliased(term: Term) -> Term:
 def mark_line(results: Iterable[Term], line: Callable[[], Line | None], since: int) -> None:
     """For the operations behind `results`, if they are newer than the id `since`."""
     for term in results:
-        operation = term.args[0] if term.op == "pick" else term
+        operation = operation_of(term)
         if operation.id > since and operation.line is None:
             operation.line = line
 
@@ -137,6 +143,11 @@ class NativeOp:
     def system(self) -> LinearSystem | None:
         describe = self.facts.system
         return None if describe is None or self.call is None else describe(self.call)
+
+    @cached_property
+    def written_out(self) -> Callable[..., Array] | None:
+        write = self.facts.written_out
+        return None if write is None or self.call is None else write(self.call)
 
     def resized(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> NativeOp | None:
         if self.call is None or self.rebind is None:
@@ -224,7 +235,7 @@ def work(term: Term) -> int:
     """Roughly, the entries that it computes, plus as many as one launch is worth."""
     if term.op in FREE:
         return 0
-    if term.op in ("reshape", "transpose", "broadcast"):
+    if term.op in RESHAPES:
         return 1
     specs = [*term.attr.specs, *(x.spec for x in term.args)] if term.op == "call" else [term.spec]
     return 64 + max((spec.size for spec in specs), default=0)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from derivant._backends.compiler import outside_compiler
+from derivant._backends.operators import Linearization
 from derivant._operators.operator import Jacobian
 from derivant._operators.subject import Subject, with_subject
 
@@ -34,16 +35,16 @@ def jacobian(
     Raises:
         CoupledBatchError: If `batched` is true and samples depend on each other.
     """
-    return with_subject(jacobian_of, "dv.jacobian", f, x, batched, memory, has_aux, devices)
+    return with_subject(_jacobian, "dv.jacobian", f, x, batched, memory, has_aux, devices)
 
 
-def jacobian_of(subject: Subject) -> Jacobian:
+def _jacobian(subject: Subject) -> Jacobian:
     record = subject.operators.linearize(subject, subject.point, subject.call)
 
-    def build() -> Jacobian:
-        linearization = record()
-        outputs, (results, aux) = subject.outputs, linearization.aux
-        matrix = subject.matrix(subject.shared(linearization), outputs)
-        return Jacobian(matrix, outputs, subject.inputs, outputs.tree.unflatten(results), aux)
+    return subject.xp.with_one_read(lambda: jacobian_from(subject, record()))
 
-    return subject.xp.with_one_read(build)
+
+def jacobian_from(subject: Subject, linearization: Linearization) -> Jacobian:
+    outputs, (results, aux) = subject.outputs, linearization.aux
+    matrix = subject.matrix(subject.shared(linearization), outputs)
+    return Jacobian(matrix, outputs, subject.inputs, outputs.tree.unflatten(results), aux)

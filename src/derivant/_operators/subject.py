@@ -94,6 +94,14 @@ class Subject:
         x = self.inputs.build(arrays, self._leaves)
         return _call(self.backend, self._f, x, self._has_aux, self.call)
 
+    def floating_leaves(self, parts: Sequence[Array]) -> list[Array]:
+        """Like those of f(x), from real and imaginary parts."""
+        given = iter(parts)
+        return [
+            next(given) + 1j * next(given) if is_complex(spec.dtype) else next(given)
+            for spec in self.outputs.specs
+        ]
+
     def layout(self, outputs: Leaves) -> Layout:
         batched = self.batch is not None
         return Layout(Side(outputs.specs, batched), Side(self.inputs.specs, batched), self.batch)

@@ -13,15 +13,15 @@ import numpy as np
 from derivant._ir.differential import IDENTITY, D, Differential
 from derivant._ir.functions import FUNCTIONS
 from derivant._ir.specs import Spec
-from derivant._ir.terms import NativeOp, Term, in_order, number_in
-from derivant._staging.rules import TracedRules
+from derivant._ir.terms import NativeOp, Term, in_order, number_in, operation_of
+from derivant._staging.rules import TracedRules, Unsuited
 from derivant._symbolic.jets import Jets
 from derivant._symbolic.points import leading_stride, strides_behind
 from derivant._symbolic.streams import Streams
 from derivant._symbolic.sums import Multiple, multiplied_out, total
 
 MOST_COLUMNS = 128
-_MOST_ADDENDS = 256
+_MOST_ADDENDS, _MOST_DERIVATIVES = 256, 20_000
 MatrixOf = Callable[[NativeOp], Sequence[np.ndarray] | None]
 """Of a linear operation on points × entries: for each result, operands' entries × its entries."""
 
@@ -33,6 +33,7 @@ class Columns:
         """`moving` has the function's terms that depend on the variables."""
         self._rules, self._builder, self._count = rules, rules.builder, count
         self._moving, self._matrix_of = set(moving), matrix_of
+        self._derivatives = 0
         self.of: dict[Term, list[Term]] = {}
         """The function's terms that have been taken apart."""
 
@@ -56,7 +57,7 @@ class Columns:
 
     def follow(self, term: Term) -> None:
         """Takes it apart too, if it is simple arithmetic on what has been."""
-        operands = term.args[0].args if term.op == "pick" else term.args
+        operands = operation_of(term).args
         if not any(x in self.of for x in operands) or not self.has_points(term):
             return
         if term.op in ("reshape", "alias"):
@@ -130,6 +131,9 @@ class Columns:
         def is_leaf(term: Term) -> bool:
             return term.op == "partial" or term in self._moving
 
+        self._derivatives += 1
+        if self._derivatives > _MOST_DERIVATIVES:
+            raise Unsuited(f"it takes more than {_MOST_DERIVATIVES:,} derivatives of columns")
         if is_leaf(column):
             return self.partial(column, D(along))
         leaves = filter(is_leaf, in_order([column], lambda term: not is_leaf(term)))
@@ -153,7 +157,7 @@ class Columns:
             return column
         groups: dict[tuple[Term | None, Term], list[Differential]] = {}
         parts = []
-        for term, coefficient in _addends(column):
+        for term, coefficient in _linear_parts(column):
             factor, derivative = _factored(term)
             if derivative is None:
                 parts.append((term, coefficient))
@@ -173,7 +177,7 @@ class Columns:
 _FIRST_ORDER = Streams([D(0)])
 
 
-def _addends(column: Term) -> list[tuple[Term, float]]:
+def _linear_parts(column: Term) -> list[tuple[Term, float]]:
     addends, pending = [], [(column, 1.0)]
     for position, (term, c) in enumerate(pending):
         x, y = (term.args[0], term.args[-1]) if term.args else (term, term)

@@ -8,7 +8,6 @@ from derivant._backends.staging import Flat, Orders, TraceOptions
 from derivant._ir.differential import D
 from derivant._ir.specs import Array
 from derivant._ir.terms import Expression
-from derivant._staging.partials import jets_of
 from derivant._staging.pipeline import Simplifier
 from derivant._staging.rules import TracedRules, Unsuited
 from derivant._symbolic.singularities import why_modes_may_differ, with_guarded_powers
@@ -34,7 +33,7 @@ def _taylor(
         builder, operator = simplifier.builder(), D(0) ** order
         expression = builder.rebuild(expression)
         rules = TracedRules(simplifier.staging, xp, simplifier.like, builder, call)
-        jets = jets_of(rules, [expression.inputs[position]], None, Streams([operator]))
+        jets = rules.jets([expression.inputs[position]], Streams([operator]), batched=False)
         outputs = [jets.derivative(y, operator) for y in expression.outputs]
         expression = replace(expression, outputs=outputs)
     return simplifier(expression)

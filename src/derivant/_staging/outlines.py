@@ -4,7 +4,7 @@ Two traces have one *outline* if they differ only in their floating numbers and 
 constants. A number that has been seen to change becomes an input, as each constant does.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from derivant._backends.staging import StagingBackend, TraceOptions
@@ -28,9 +28,38 @@ def state_of(traced: Expression, options: TraceOptions) -> list[Array]:
     return [originals.get(key, x) for key, x in constants.items()]
 
 
-class Outlines(Generic[T]):
+class KeptWork(Generic[T]):
+    """By a key, and by those of some numbers that have never changed."""
+
     def __init__(self, capacity: int) -> None:
         self._kept = BoundedCache[Hashable, _Kept](capacity)
+
+    def find(
+        self,
+        key: Hashable,
+        numbers: Sequence[Any],
+        make: Callable[[Collection[int]], tuple[T, bool]],
+    ) -> tuple[T, Collection[int]]:
+        """The work, and the positions of the numbers that it has to be given at each call.
+
+        `make` gets those positions. It gives the work, and whether that may be kept.
+        """
+        known, values = self._kept.get(key), list(map(repr, numbers))
+        varying: frozenset[int] = frozenset()
+        if known is not None:
+            pairs = enumerate(zip(values, known.numbers, strict=True))
+            varying = known.varying | {i for i, (new, old) in pairs if new != old}
+            if varying == known.varying:
+                return known.work, varying
+        work, may_keep = make(varying)
+        if may_keep:
+            self._kept.put(key, _Kept(values, varying, work))
+        return work, varying
+
+
+class Outlines(Generic[T]):
+    def __init__(self, capacity: int) -> None:
+        self._kept = KeptWork[T](capacity)
 
     def find(
         self,
@@ -43,27 +72,23 @@ class Outlines(Generic[T]):
     ) -> tuple[T, list[Array]]:
         """The work, and the arrays of the state followed by those of the numbers that vary.
 
-        `make` gets the trace with constants for those numbers, and the same arrays. It gives the
-        work, and whether that may be kept.
+        `make` gets the trace with constants for those numbers, and the same arrays.
         """
         terms = traced.terms
         numbers = [x for x in terms if x.op == "number" and is_inexact(x.spec.dtype)]
-        values, key = [repr(x.attr) for x in numbers], (_outline(terms, traced), settings)
-        known = self._kept.get(key)
-        varying: frozenset[int] = frozenset()
-        if known is not None:
-            pairs = enumerate(zip(values, known.numbers, strict=True))
-            varying = known.varying | {i for i, (new, old) in pairs if new != old}
-        lifted = [numbers[i] for i in sorted(varying)]
-        scalars = [staging.scalar(x.attr, x.spec, like) for x in lifted]
-        arrays = [*state, *scalars]
-        if known is not None and varying == known.varying:
-            return known.work, arrays
-        swaps = {x: Term("constant", (), x.spec, s) for x, s in zip(lifted, scalars, strict=True)}
-        work, may_keep = make(traced.substituted(swaps), arrays)
-        if may_keep:
-            self._kept.put(key, _Kept(values, varying, work))
-        return work, arrays
+
+        def scalars(varying: Collection[int]) -> dict[Term, Array]:
+            lifted = (numbers[i] for i in sorted(varying))
+            return {x: staging.scalar(x.attr, x.spec, like) for x in lifted}
+
+        def with_constants(varying: Collection[int]) -> tuple[T, bool]:
+            arrays = scalars(varying)
+            swaps = {x: Term("constant", (), x.spec, array) for x, array in arrays.items()}
+            return make(traced.substituted(swaps), [*state, *arrays.values()])
+
+        key = _outline(terms, traced), settings
+        work, varying = self._kept.find(key, [x.attr for x in numbers], with_constants)
+        return work, [*state, *scalars(varying).values()]
 
 
 def _outline(terms: Sequence[Term], traced: Expression) -> Hashable:

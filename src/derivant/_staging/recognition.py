@@ -15,20 +15,12 @@ from derivant._backends.arrays import Arrays
 from derivant._backends.core import Backend
 from derivant._backends.staging import StagingBackend
 from derivant._ir.differential import Differential
-from derivant._ir.requests import (
-    DerivativeRequest,
-    GradientRequest,
-    OperatorRequest,
-    terms_of,
-    with_terms,
-)
+from derivant._ir.requests import DerivativeRequest
 from derivant._ir.specs import Array, Spec, is_real, with_size
 from derivant._ir.terms import (
-    LEAVES,
     Expression,
     NativeOp,
     Term,
-    aliased,
     called,
     depending_on,
     described_term,
@@ -36,9 +28,9 @@ from derivant._ir.terms import (
     running_time,
 )
 from derivant._staging.columns import MOST_COLUMNS, Columns
-from derivant._staging.partials import jets_of
 from derivant._staging.plan import operators_text
 from derivant._staging.rules import TracedRules, Unsuited
+from derivant._staging.variables import with_distinct_variables
 from derivant._symbolic.builder import Rewrites, TermBuilder
 from derivant._symbolic.points import leading_stride, where_points_may_mix
 from derivant._symbolic.singularities import why_modes_may_differ
@@ -51,11 +43,13 @@ _GAIN = 0.97
 """A rewrite has to bring the estimated time below this share of what it was."""
 _HOPELESS = 2
 """Jets are not built if a pass for each stream would alone take this many times as long."""
+_MOST_ENTRIES = 128
+"""Of the Jacobian of one point. Each becomes a term."""
 _CHEAPER = "that is cheaper"
 
 
 @dataclass
-class _Group:
+class _RequestGroup:
     """Requests about one batch of points."""
 
     count: int
@@ -83,7 +77,7 @@ class Recogniser:
         """It has no alias left."""
         if not traced.requests:
             return without_aliases(traced)
-        expression = self._with_distinct_variables(traced)
+        expression = with_distinct_variables(traced, self._builder)
         swaps: dict[Term, Term] = {}
         for group in self._groups(expression.requests):
             try:
@@ -93,20 +87,14 @@ class Recogniser:
         return without_aliases(expression, swaps) if swaps else without_aliases(traced)
 
     def _keep(self, requests: Sequence[DerivativeRequest], reason: str) -> None:
-        lines = list(dict.fromkeys(x.line for x in requests if isinstance(x, GradientRequest)))
+        lines = list(dict.fromkeys(x.line for x in requests if not x.operators))
         if lines:
             others = f" and {counted(len(lines) - 1, 'more line')}" if lines[1:] else ""
             note = f"autograd.grad at {lines[0]}{others} stays in reverse mode, because {reason}"
             self.notes += [note] if note not in self.notes else []
 
-    def _with_distinct_variables(self, traced: Expression) -> Expression:
-        """Equal terms become one, but no rule may merge a variable with another, or skip it."""
-        gradients = [x for x in traced.requests if isinstance(x, GradientRequest)]
-        shared = _copied(traced, gradients, TermBuilder(_NO_RULES, exact=True))
-        return _copied(shared, shared.requests, self._builder)
-
-    def _groups(self, requests: Sequence[DerivativeRequest]) -> list[_Group]:
-        groups: list[_Group] = []
+    def _groups(self, requests: Sequence[DerivativeRequest]) -> list[_RequestGroup]:
+        groups: list[_RequestGroup] = []
         for request in requests:
             if not request.variables:
                 continue
@@ -120,16 +108,16 @@ class Recogniser:
                 if is_related and _are_independent(variables):
                     break
             else:
-                groups.append(group := _Group(count))
+                groups.append(group := _RequestGroup(count))
             group.variables = sorted({*group.variables, *request.variables}, key=lambda x: x.id)
             group.requests.append(request)
         return groups
 
     def _rewritten(
-        self, expression: Expression, group: _Group, swaps: dict[Term, Term]
+        self, expression: Expression, group: _RequestGroup, swaps: dict[Term, Term]
     ) -> dict[Term, Term]:
         """`swaps`, and if it pays, those that compute the group's derivatives by jets."""
-        roots = [term for request in group.requests for term in terms_of(request)]
+        roots = [term for request in group.requests for term in request.terms]
         terms = in_order([*expression.effects, *expression.outputs, *roots])
         moving = depending_on(group.variables, terms)
         columns = Columns(self._rules, group.count, moving, self._matrix_of)
@@ -155,21 +143,22 @@ class Recogniser:
         network = moving.intersection(in_order(x.args[0] for x in partials))
         if (len(streams) - 1) * running_time(network) > _HOPELESS * before:
             raise Unsuited(_CHEAPER)
-        jets = jets_of(self._rules, group.variables, group.count, streams)
+        jets = self._rules.jets(group.variables, streams, batched=True)
         wider |= {x: jets.derivative(x.args[0], x.attr) for x in partials}
         if running_time(_live(expression, wider)) > _GAIN * before:
             raise Unsuited(_CHEAPER)
         route = f"jets in {counted(len(streams), 'stream')}"
-        source = f"{counted(len(understood), 'call')} from {understood[0].line} on"
-        self.notes.append(f"{operators_text(operators, route)}, for {source}")
+        calls = f"{len(understood)} calls, the first" if understood[1:] else "the call"
+        source = f"in place of {calls} at {understood[0].line}"
+        self.notes.append(f"{operators_text(operators, route)}, {source}")
         return wider
 
-    def _answer(self, request: DerivativeRequest, group: _Group, columns: Columns) -> None:
+    def _answer(self, request: DerivativeRequest, group: _RequestGroup, columns: Columns) -> None:
         """Writes its results in columns."""
         widths = list(map(leading_stride, group.variables))
         spans = dict(zip(group.variables, pairwise(accumulate(widths, initial=0)), strict=True))
         own = [column for x in request.variables for column in range(*spans[x])]
-        if isinstance(request, OperatorRequest):
+        if request.operators:
             self._require_jets(request.outputs, request, columns)
             for y, result, operator in zip(
                 request.outputs, request.results, request.operators, strict=True
@@ -206,8 +195,9 @@ class Recogniser:
         count, dtype = variables[0].spec.shape[0], variables[0].spec.dtype
         if any(y.spec.shape[:1] != (count,) for y in outputs):
             raise Unsuited("its output does not have the points on its first axis")
-        if not all(map(columns.has_points, outputs)):
-            raise Unsuited(_CHEAPER)
+        rows, width = (sum(map(leading_stride, terms)) for terms in (outputs, variables))
+        if not all(map(columns.has_points, outputs)) or rows * width > _MOST_ENTRIES:
+            raise Unsuited(_too_wide(f"{width:,} inputs and {rows:,} outputs"))
         if any(y.spec.dtype != dtype for y in (*outputs, *variables)):
             raise Unsuited("its inputs and outputs differ in dtype")
         vectors = [column for y in outputs for column in columns.columns(y)]
@@ -285,45 +275,20 @@ def _live(expression: Expression, swaps: dict[Term, Term]) -> set[Term]:
     return live
 
 
-def _copied(
-    expression: Expression, protected: Sequence[DerivativeRequest], builder: TermBuilder
-) -> Expression:
-    """With an alias for each variable of the `protected` requests, and none that is not needed."""
-    variables = {x for request in protected for x in request.variables}
-    swaps = {
-        x: aliased(Term(x.op, x.args, x.spec, x.attr))
-        for x in variables
-        if x.op not in (*LEAVES, "alias")
-    }
-    kept = {x for request in expression.requests for x in (*request.variables, *request.results)}
-    asked = [term for request in expression.requests for term in terms_of(request)]
-    terms = in_order([*expression.effects, *expression.outputs, *asked])
-    swaps |= {x: x.args[0] for x in terms if x.op == "alias" and x not in kept}
-    made: dict[Term, Term] = {}
-    builder.copy(
-        [*expression.inputs, *expression.effects, *expression.outputs, *asked], made, swaps
-    )
-    inputs, outputs, effects = (
-        [made[x] for x in terms]
-        for terms in (expression.inputs, expression.outputs, expression.effects)
-    )
-    requests = [with_terms(request, made.__getitem__) for request in expression.requests]
-    return replace(expression, inputs=inputs, outputs=outputs, effects=effects, requests=requests)
-
-
 def _why_not_points(request: DerivativeRequest) -> str | None:
     variables = request.variables
     counts = {x.spec.shape[:1] for x in variables}
     if len(counts) > 1 or counts.pop() < (2,) or not all(is_real(x.spec.dtype) for x in variables):
         return "its inputs are not a batch of points"
-    if not 0 < sum(map(leading_stride, variables)) <= MOST_COLUMNS:
-        return _CHEAPER
-    others = request.closure if isinstance(request, OperatorRequest) else ()
-    if not _are_independent(variables) or not depending_on(variables, in_order(others)).isdisjoint(
-        others
-    ):
+    if not 0 < (width := sum(map(leading_stride, variables))) <= MOST_COLUMNS:
+        return _too_wide(f"{width:,} inputs")
+    if not _are_independent(variables):
         return "one of its inputs is computed from another"
     return None
+
+
+def _too_wide(sizes: str) -> str:
+    return f"only axis 0 counts as points, and each then has {sizes}"
 
 
 def _are_independent(variables: Sequence[Term]) -> bool:

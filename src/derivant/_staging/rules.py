@@ -9,7 +9,10 @@ from derivant._backends.staging import Flat, StagingBackend, TraceOptions
 from derivant._ir.specs import Array, Spec, is_inexact
 from derivant._ir.terms import Expression, Scan, Term, called, number_in
 from derivant._symbolic.builder import TermBuilder
+from derivant._symbolic.jets import Jets
+from derivant._symbolic.seeds import ColumnSeeds
 from derivant._symbolic.singularities import with_guarded_powers
+from derivant._symbolic.streams import Streams
 
 
 class Unsuited(Exception):
@@ -77,13 +80,18 @@ class TracedRules:
         def run(*arrays: Array) -> list[Array]:
             return [self._xp.cast(function(*arrays), args[0].spec.dtype)]  # whatever autocast does
 
-        return self._traced(function, "solve", run, args)[0]
+        return self._traced(function, "an operation", run, args)[0]
 
     def scanned(
         self, scan: Scan, body: Expression, fixed: int, carried: int, args: Sequence[Term]
     ) -> Sequence[Term]:
         step = self._staging.runner(body, self._like)
         return self._traced(body, "scan", lambda *xs: scan.run(step, fixed, carried, xs), args)
+
+    def jets(self, variables: Sequence[Term], streams: Streams, *, batched: bool) -> Jets:
+        """The entries of one point of the `variables`, in turn, are the columns."""
+        seeds = ColumnSeeds(self.builder, self.positions, variables, streams, batched=batched)
+        return Jets(self.builder, streams, seeds.of_variables(), self, seeds.reached)
 
     def reshaped(self, term: Term, *shape: int) -> Term:
         return self.builder.make("reshape", [term], Spec(shape, term.spec.dtype))

@@ -13,8 +13,7 @@ from derivant._backends.compiler import outside_compiler
 from derivant._backends.core import Backend
 from derivant._backends.staging import AssumptionFailedError, Caution
 from derivant._ir.differential import IDENTITY, D
-from derivant._ir.requests import shows_its_derivatives
-from derivant._ir.specs import Array
+from derivant._ir.specs import Array, is_real
 from derivant._staging.anew import derivative_anew
 from derivant._staging.arguments import TracedArguments, flatten
 from derivant._staging.finder import TraceFinder
@@ -143,15 +142,20 @@ class Staged:
             trace, arrays = finder.find(given, args, kwargs, Caution.TRUSTING, is_sure=True)
         except CannotKeep:
             return
-        if trace.run is not None and shows_its_derivatives(trace.expression):
-            operator = prod((D(k) ** powers[i] for k, i in enumerate(varied)), start=IDENTITY)
-            given.staging.note_operators(
-                trace.run(*arrays),
-                [x for i, x in enumerate(arrays) if i not in varied],
-                [points[i] for i in varied],
-                results,
-                [operator] * len(results),
-            )
+        if trace.run is None or trace.expression.effects:
+            return
+        # All the points are variables, so that calls in different ones can share them.
+        full = [
+            i
+            for i, x in enumerate(points)
+            if x.shape == shape and is_real(given.backend.spec(x).dtype)
+        ]
+        anchors = dict(zip(full, given.staging.anchors([points[i] for i in full]), strict=True))
+        operator = prod((D(full.index(i)) ** powers[i] for i in varied), start=IDENTITY)
+        values = trace.run(*(anchors.get(i, x) for i, x in enumerate(arrays)))
+        given.staging.note_operators(
+            values, [*anchors.values()], results, [operator] * len(results)
+        )
 
     def _plain(self, given: TracedArguments, args: Any, kwargs: Any) -> Any:
         if not self._broadcasts:

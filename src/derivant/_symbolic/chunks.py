@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from derivant._ir.specs import Spec
-from derivant._ir.terms import FREE, TUPLE, Expression, Term, in_order
+from derivant._ir.terms import FREE, RESHAPES, TUPLE, Expression, Term, in_order, operation_of
 from derivant._symbolic.points import Strides, leading_stride, strides_behind, with_count
 
 Rows: TypeAlias = tuple[Term, int | None]
@@ -18,7 +18,7 @@ Rows: TypeAlias = tuple[Term, int | None]
 
 def bytes_of(terms: Iterable[Term]) -> int:
     """Of all their results at once, which is the most that a backward pass could keep."""
-    views = (*FREE, "reshape", "transpose", "broadcast")
+    views = (*FREE, *RESHAPES)
     return sum(
         sum(y.nbytes for y in term.attr.specs) if term.op == "call" else term.spec.nbytes
         for term in terms
@@ -52,7 +52,7 @@ class ChunkedTerms:
                     cuts.append(rows)
                 continue
             inside[rows] = strides
-            operands = term.args[0].args if term.op == "pick" else term.args
+            operands = operation_of(term).args
             pending += (
                 fresh := [
                     x for x in dict.fromkeys(zip(operands, strides, strict=False)) if x not in seen

@@ -6,24 +6,26 @@ made once, and only if something asks for it.
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from derivant._ir.differential import D, Differential
-from derivant._ir.functions import FUNCTIONS
 from derivant._ir.operations import LinearSystem
-from derivant._ir.specs import is_real
 from derivant._ir.terms import (
+    RESHAPES,
     Expression,
     Scan,
     Term,
-    carries_tangents,
     in_order,
     next_id,
     number_in,
+    operation_of,
 )
 from derivant._symbolic.builder import TermBuilder
+from derivant._symbolic.regions import ElementwiseRegion, Regions, is_elementwise, is_flat
+from derivant._symbolic.scans import StreamOf, through_scan
+from derivant._symbolic.singularities import has_bounded_slope
 from derivant._symbolic.slopes import DIVISORS, FACTORS
 from derivant._symbolic.streams import VALUE, StreamPair, Streams
 from derivant._symbolic.sums import (
@@ -43,8 +45,6 @@ Steps: TypeAlias = Generator[Demand, Stream, T]
 Seeds: TypeAlias = Mapping[Term, Mapping[int, Term]]
 """For each variable, the streams that are not zero."""
 
-_MOVES = ("reshape", "transpose", "broadcast")
-_PIECEWISE_LINEAR = (*_MOVES, "add", "sub", "neg", "where", "abs", "max", "min", "sign")
 _KERNELS = {"tanh_slope": "tanh", "logistic_slope": "logistic"}
 """A backward kernel multiplies its first operand by the slope of this, at its second."""
 _SUMS_OPENED = 32
@@ -65,23 +65,20 @@ class FrameworkRules(Protocol):
         """The same loop, round another body."""
 
 
-class _Region(NamedTuple):
-    """What makes a term an elementwise function of one other."""
-
-    source: Term
-    nonlinearities: frozenset[Term]
-
-
 class Jets:
     def __init__(
-        self, builder: TermBuilder, streams: Streams, seeds: Seeds, rules: FrameworkRules
+        self,
+        builder: TermBuilder,
+        streams: Streams,
+        seeds: Seeds,
+        rules: FrameworkRules,
+        reached: Callable[[Term, int], Term | None] | None = None,
     ) -> None:
-        """`builder` has made all the terms that it will be asked about."""
+        """`builder` has made the terms that it is asked about. See `ColumnSeeds` for `reached`."""
         self._builder, self._streams, self._seeds, self._rules = builder, streams, seeds, rules
         self._first_id = next_id()
         self._done: dict[Demand, Stream] = {}
-        self._regions: dict[Term, _Region | None] = {x: _Region(x, frozenset()) for x in seeds}
-        """`None` for a term that does not depend on the variables."""
+        self._region, self._reached = Regions(seeds), reached
         self._along_source: dict[Term, Jets] = {}
         self._powers: dict[tuple[Term, int, int], Stream] = {}
         self._scans: dict[tuple[Term, int], dict[tuple[int, int], Term]] = {}
@@ -126,33 +123,7 @@ class Jets:
         term = multiplied_out(builder, stream) if stream else builder.number(0, like.spec.dtype)
         return builder.fit(term, like.spec)
 
-    def _region(self, term: Term) -> _Region | None:
-        regions = self._regions
-        if term not in regions:
-            for part in in_order([term], lambda part: part not in regions):
-                if part not in regions:
-                    regions[part] = self._new_region(part)
-        return regions[term]
-
-    def _new_region(self, term: Term) -> _Region | None:
-        operands = _operation(term).args
-        moving = [region for x in operands if (region := self._regions[x])]
-        if not moving or not carries_tangents(term):
-            return None
-        source = moving[0].source
-        has_one_source = all(region.source is source for region in moving)
-        if not (has_one_source and _is_elementwise(term) and term.spec.dtype == source.spec.dtype):
-            return _Region(term, frozenset())
-        behind = frozenset().union(*(region.nonlinearities for region in moving))
-        is_scaling = len(moving) == 1 and (
-            term.op == "mul" or (term.op == "div" and self._regions[term.args[1]] is None)
-        )
-        is_flat = is_scaling or _is_flat(term)
-        # Only whether there are several counts, and a long chain must not hold them all.
-        return _Region(source, behind if is_flat or len(behind) > 1 else behind | {term})
-
     def _steps(self, term: Term, stream: int) -> Steps[Stream]:
-        builder, op, args = self._builder, term.op, term.args
         if stream == VALUE:
             return Multiple(term)
         if term in self._seeds:
@@ -161,17 +132,30 @@ class Jets:
         if (region := self._region(term)) is None:
             return None
         if (yield from self._is_worth_composing(region)):
-            return (yield from self._composed(term, region.source, stream))
+            found = yield from self._composed(term, region.source, stream)
+            is_bounded = region.is_bounded
+        else:
+            found = yield from self._by_operation(term, stream)
+            is_bounded = has_bounded_slope(operation_of(term))
+        if found is None or is_bounded or self._reached is None:
+            return found
+        if (mask := self._reached(term, stream)) is None:
+            return found
+        zero = self._builder.number(0, term.spec.dtype)
+        return found._replace(term=self._builder.apply("where", mask, found.term, zero))
+
+    def _by_operation(self, term: Term, stream: int) -> Steps[Stream]:
+        builder, op, args = self._builder, term.op, term.args
         if op in ("label", "alias"):
             return (yield args[0], stream)
-        if op in _MOVES:
+        if op in RESHAPES:
             moved = yield args[0], stream
             return moved and moved._replace(
                 term=builder.make(op, [moved.term], term.spec, term.attr)
             )
         if op in ("add", "sub", "neg"):
             parts = []
-            for part, weight in _addends(term).items():
+            for part, weight in _addends(term, self._seeds).items():
                 parts.append(_scaled((yield part, stream), weight))
             return total(builder, parts)
         if op == "where":
@@ -203,7 +187,7 @@ class Jets:
             )
         if op == "pick" and (steps := self._by_facts(term, stream)) is not None:
             return (yield from steps)
-        if _is_elementwise(term) and not _is_flat(term):
+        if is_elementwise(term) and not is_flat(term):
             return (yield from self._by_slopes(term, stream))
         return (yield from self._by_tangents(term, stream))
 
@@ -213,6 +197,8 @@ class Jets:
             return None
         if native.linear:
             return self._multilinear(term, stream)
+        if native.written_out is not None:
+            return _same_as(self._rules.applied(native.written_out, *term.args[0].args), stream)
         if native.scan is not None:
             return self._through_scan(term, stream)
         if term.attr == 0 and (system := native.system) is not None:
@@ -288,7 +274,7 @@ class Jets:
 
     def _by_slopes(self, term: Term, stream: int) -> Steps[Stream]:
         """A real elementwise operation, whose tangents for ones are its slopes."""
-        operation, builder, parts = _operation(term), self._builder, []
+        operation, builder, parts = operation_of(term), self._builder, []
         for position, x in enumerate(operation.args):
             if self._region(x):
                 ones: list[Term | None] = [None] * len(operation.args)
@@ -299,9 +285,9 @@ class Jets:
 
     def _by_tangents(self, term: Term, stream: int) -> Steps[Stream]:
         """The chain rule for any operation, by its tangent for a stream that is held fixed."""
-        operation, parts = _operation(term), []
+        operation, parts = operation_of(term), []
         for a, b, weight in self._streams.chain(stream):
-            if b != VALUE and _is_flat(term):
+            if b != VALUE and is_flat(term):
                 continue
             streams = []
             for x in operation.args:
@@ -333,7 +319,7 @@ class Jets:
                     released[term] = self._builder.make(term.op, args, term.spec, term.attr)
         return released[root]
 
-    def _is_worth_composing(self, region: _Region) -> Steps[bool]:
+    def _is_worth_composing(self, region: ElementwiseRegion) -> Steps[bool]:
         """Whether to take a region as one function g, and not operation by operation.
 
         That pays if there are many more streams than orders, or several nonlinearities. It also
@@ -359,7 +345,7 @@ class Jets:
         builder, streams = self._builder, self._streams
         if source not in self._along_source:
             # A rewrite may look through a move, so what has been moved changes alike.
-            moved = in_order([source], lambda x: x.op in _MOVES)
+            moved = in_order([source], lambda x: x.op in RESHAPES)
             one = builder.number(1, source.spec.dtype)
             seeds = {x: {1: builder.fit(one, x.spec)} for x in moved}
             line = Streams([D(0) ** streams.orders[-1]])
@@ -385,7 +371,6 @@ class Jets:
         return self._powers[source, k, stream]
 
     def _through_scan(self, term: Term, stream: int) -> Steps[Stream]:
-        """One loop carries all the streams."""
         call, orders = term.args[0], self._streams.orders
         # A loop that a rule has made may ask for no higher order, or the rules would never end.
         order = orders[-1] if call.id < self._first_id else orders[stream]
@@ -395,84 +380,38 @@ class Jets:
                 for s in wanted:
                     if found := (yield x, s):
                         given[position, s] = self._array(found, x)
-            self._scans[call, order] = self._scan(call, wanted, given)
+            self._scans[call, order] = through_scan(
+                self._builder, call, wanted, given, self._inner_pass, self._rules.scanned
+            )
         result = self._scans[call, order].get((term.attr, stream))
         return None if result is None else Multiple(result)
 
-    def _scan(
-        self, call: Term, wanted: Sequence[int], given: dict[tuple[int, int], Term]
-    ) -> dict[tuple[int, int], Term]:
-        """From streams by operand, to streams by result."""
-        scan: Scan = call.attr.scan
-        body = self._builder.rebuild(scan.body())
-        for position in scan.moving(body, {position for position, _ in given}):
-            if scan.fixed <= position < scan.fixed + scan.carried:
-                for s in wanted:
-                    given.setdefault((position, s), self._array(None, call.args[position]))
-        given |= {(position, VALUE): x for position, x in enumerate(call.args)}
-        slots = sorted(given)
-        inputs = {
-            (i, s): body.inputs[i] if s == VALUE else Term("input", (), body.inputs[i].spec)
-            for i, s in slots
-        }
-        seeds: dict[Term, dict[int, Term]] = {}
-        for (position, s), x in inputs.items():
-            if s != VALUE:
-                seeds.setdefault(body.inputs[position], {})[s] = x
+    def _inner_pass(self, seeds: Seeds) -> StreamOf:
         inner = Jets(self._builder, self._streams, seeds, self._rules)
-        fixed = sum(position < scan.fixed for position, _ in slots)
-        results = [(i - scan.fixed, s) for i, s in slots[fixed:] if i < scan.fixed + scan.carried]
-        carried = len(results)
-        for position, y in list(enumerate(body.outputs))[scan.carried :]:
-            results += [(position, s) for s in wanted if inner._stream(y, s)]
-        outputs = [
-            inner._release(inner._array(inner._stream(body.outputs[i], s), body.outputs[i]))
-            for i, s in results
-        ]
-        wider = Expression(list(inputs.values()), outputs)
-        terms = self._rules.scanned(scan, wider, fixed, carried, [given[slot] for slot in slots])
-        return dict(zip(results, terms, strict=True))
+
+        def stream_of(term: Term, stream: int) -> Term | None:
+            found = inner._stream(term, stream)
+            return None if found is None else inner._release(inner._array(found, term))
+
+        return stream_of
+
+
+def _same_as(term: Term, stream: int) -> Steps[Stream]:
+    return (yield term, stream)
 
 
 def _scaled(stream: Stream, factor: Fraction | int) -> Stream:
     return stream and stream.times(factor)
 
 
-def _operation(term: Term) -> Term:
-    return term.args[0] if term.op == "pick" else term
-
-
-def _is_elementwise(term: Term) -> bool:
-    """And real. A complex function need not have a slope."""
-    operation = _operation(term)
-    dtypes = {x.spec.dtype for x in (term, *operation.args)} - {"bool"}
-    if len(dtypes) != 1 or not is_real(term.spec.dtype):
-        return False
-    if term.op != "pick":
-        return term.op in FUNCTIONS
-    native = operation.attr
-    return native.facts.elementwise and len(native.specs) == 1 and not native.effect
-
-
-def _is_flat(term: Term) -> bool:
-    """Whether it is linear piece by piece."""
-    operation = _operation(term)
-    if not all(not x.spec.dtype.startswith("complex") for x in operation.args):
-        return False
-    if term.op != "pick":
-        return term.op in _PIECEWISE_LINEAR
-    facts = operation.attr.facts
-    return facts.flat or facts.constant or len(operation.attr.linear) == 1
-
-
-def _addends(sum_: Term) -> Counter[Term]:
+def _addends(sum_: Term, variables: Container[Term]) -> Counter[Term]:
     """The parts of a sum, with their weights. It is opened further if some cancel: (a + b) - a.
 
     Reverse mode cancels them exactly. Adding in the sum's own order would lose b's digits.
     """
     deep, queue, cancels = Counter[Term](), [(sum_, 1)], False
     for position, (term, sign) in enumerate(queue):
-        if term.op in ("add", "sub", "neg") and position < _SUMS_OPENED:
+        if term.op in ("add", "sub", "neg") and position < _SUMS_OPENED and term not in variables:
             *firsts, last = term.args
             queue += [*((x, sign) for x in firsts), (last, sign if term.op == "add" else -sign)]
         elif term.op != "number":

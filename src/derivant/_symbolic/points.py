@@ -10,7 +10,7 @@ from math import prod
 from derivant._ir.axes import Labels, aligned_axes
 from derivant._ir.functions import FUNCTIONS
 from derivant._ir.specs import Shape, Spec, with_size
-from derivant._ir.terms import TRANSPARENT, Term, depending_on, in_order
+from derivant._ir.terms import TRANSPARENT, Term, depending_on, in_order, operation_of
 
 Strides = Sequence[int | None]
 """`None` for an array that belongs to no one point."""
@@ -86,7 +86,7 @@ def where_points_may_mix(
     seen = set(pending)
     while pending:
         term, stride = pending.pop()
-        operation = term.args[0] if term.op == "pick" else term
+        operation = operation_of(term)
         strides = None if term in variables else strides_behind(term, stride, count)
         if strides is None:
             if term in variables and stride == leading_stride(term):

@@ -13,7 +13,9 @@ from derivant._ir.functions import FUNCTIONS
 from derivant._ir.operations import is_extreme
 from derivant._ir.specs import is_complex, is_inexact
 from derivant._ir.terms import (
+    RESHAPES,
     Expression,
+    NativeOp,
     Term,
     carries_tangents,
     described_term,
@@ -34,8 +36,8 @@ class _Sign(IntEnum):
     POSITIVE = 3
 
 
-_MOVES = ("reshape", "transpose", "broadcast", "pick", "label", "alias")
-_LINEAR = (*_MOVES, "add", "sub", "neg", "where")
+_KEEP_ENTRIES = (*RESHAPES, "pick", "label", "alias")
+_LINEAR = (*_KEEP_ENTRIES, "add", "sub", "neg", "where")
 _DROPS = ("where", "max", "min", "sign")
 _REGULAR_FROM = {
     "log1p": _Sign.NONNEGATIVE,
@@ -75,7 +77,7 @@ def _why(
             extreme.add(term)
         if _drops(term, moving):
             dropped.add(term)
-            if _has_extreme_fill(term):
+            if _has_extreme_fill(term, moving):
                 extreme.add(term)
         elif not dropped.isdisjoint(term.args):
             dropped.add(term)
@@ -136,26 +138,34 @@ def _is_infinite(number: complex | None) -> bool:
     return number is not None and not isfinite(abs(number))
 
 
-def _has_extreme_fill(term: Term) -> bool:
+def _has_extreme_fill(term: Term, moving: set[Term]) -> bool:
     """A scalar that is read at each call may hold anything."""
     operands = [x.args[0] if x.op == "broadcast" else x for x in term.args]
     operands = [x for x in operands if is_inexact(x.spec.dtype)]
     numbers = [x.attr for x in operands if x.op == "number"]
     if term.op == "call":
         numbers += [number for _, number in term.attr.settings]
-    is_unknown = any(x.op == "constant" and not x.spec.shape for x in operands)
+    scalars = (x for x in operands if not x.spec.shape and x not in moving)
+    is_mask = term.op != "call" or term.attr.facts.drops
+    is_unknown = any(x.op == "constant" or (x.op == "input" and is_mask) for x in scalars)
     return is_unknown or any(map(is_extreme, numbers))
 
 
+def has_bounded_slope(operation: Term) -> bool:
+    if operation.op == "call":
+        facts = operation.attr.facts
+        is_real = not any(is_complex(x.spec.dtype) for x in operation.args)
+        return facts.bounded or (facts.constant and is_real)
+    if operation.op == "power":
+        return operation.attr >= 0
+    op = operation.op
+    return op not in FUNCTIONS or (FUNCTIONS[op].total and op != "atan2")
+
+
 def _is_singular_where_dropped(term: Term, dropped: set[Term], signs: dict[Term, _Sign]) -> bool:
+    bounded = has_bounded_slope(term)
     if term.op == "call":
-        facts = term.attr.facts
-        is_step = facts.constant and not any(is_complex(x.spec.dtype) for x in term.args)
-        return not (facts.bounded or is_step) and (facts.drops or not dropped.isdisjoint(term.args))
-    if term.op == "power":
-        bounded = term.attr >= 0
-    else:
-        bounded = term.op not in FUNCTIONS or (FUNCTIONS[term.op].total and term.op != "atan2")
+        return not bounded and (term.attr.facts.drops or not dropped.isdisjoint(term.args))
     operands = term.args[1:] if term.op == "div" else term.args
     if bounded or dropped.isdisjoint(operands):
         return False
@@ -191,11 +201,18 @@ def _sign(term: Term, signs: list[_Sign]) -> _Sign:
             return min(signs)
         case "div" if signs[1] is _Sign.POSITIVE:
             return min(signs[0], _Sign.NONNEGATIVE)
+        case "call" if (least := _least(term.attr)) is not None and least >= 0:
+            return _Sign.POSITIVE if least else _Sign.NONNEGATIVE
         case "call" if term.attr.facts.sums and term.args[0].spec.size:
             return signs[0]
-        case op if op in (*_MOVES, "stop"):
+        case op if op in (*_KEEP_ENTRIES, "stop"):
             return signs[0]
     return _Sign.ANY
+
+
+def _least(native: NativeOp) -> float | None:
+    least = native.facts.least
+    return None if least is None or native.call is None else least(native.call)
 
 
 def with_guarded_powers(expression: Expression) -> Expression:

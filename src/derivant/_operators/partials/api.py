@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from derivant._backends.compiler import outside_compiler
 from derivant._ir.differential import IDENTITY, Differential
 from derivant._operators.partials.nested import by_nested_jacobians
-from derivant._operators.partials.programs import by_trace
-from derivant._operators.partials.traced import NoProgram, floating_leaves
+from derivant._operators.partials.programs import by_terms
 from derivant._operators.subject import Subject, with_subject
 from derivant._staging.plan import note_route
 from derivant._util.errors import BadTypeError, BadValueError
@@ -62,22 +61,18 @@ def _checked(operators: Any) -> list[Differential]:
 
 def _partials(subject: Subject, operators: Sequence[Differential]) -> _Partials:
     _require_columns(subject, operators)
-    obstacle = None
-    try:
-        parts, others = by_trace(subject, operators)
-    except NoProgram as caught:
-        obstacle = caught  # so that an error of f's own is not shown as caused by this one
-    if obstacle is not None:
-        note_route(operators, f"nested Jacobians, because {obstacle.why}")
-        parts, others = by_nested_jacobians(subject, obstacle, operators)
-    pairs = zip(operators, parts, strict=True)
-    trees = (
-        subject.outputs.build(
-            floating_leaves(subject, own), others if operator == IDENTITY else None
-        )
-        for operator, own in pairs
-    )
-    return _Partials(tuple(trees))
+    trace = subject.operators.trace(subject, subject.point, _CALL)
+    found = by_terms(subject, trace, operators)
+    if isinstance(found, str):
+        note_route(operators, f"nested Jacobians, because {found}")
+        results = by_nested_jacobians(subject, trace, operators, found)
+    else:
+        results = list(map(subject.floating_leaves, found))
+    outputs, others = subject.outputs, None
+    if IDENTITY in operators and len(outputs.positions) < outputs.count:
+        _, (others, _) = trace.again(subject.point, trace.closure)
+    pairs = zip(operators, results, strict=True)
+    return _Partials(tuple(outputs.build(y, others if x == IDENTITY else None) for x, y in pairs))
 
 
 def _require_columns(subject: Subject, operators: Sequence[Differential]) -> None:

@@ -5,41 +5,40 @@ It is slow, but follows whatever reverse mode does, and refuses what that would 
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from derivant._backends.operators import Traced
+from derivant._backends.operators import Trace
 from derivant._ir.differential import Differential, MultiIndex, combined, order_of
 from derivant._ir.specs import Array
-from derivant._operators.jacobian import jacobian_of
-from derivant._operators.partials.traced import NoProgram
+from derivant._operators.jacobian import jacobian_from
 from derivant._operators.subject import Subject
-from derivant._staging.partials import require_nestable
+from derivant._staging.differentiator import require_nestable
 
 Known = dict[MultiIndex, Sequence[Array]]
 
 
 def by_nested_jacobians(
-    subject: Subject, obstacle: NoProgram, operators: Sequence[Differential]
-) -> tuple[list[list[Array]], Any]:
-    """For each operator, the real parts of its result; and all the leaves of f(x)."""
-    require_nestable(subject.call, operators, obstacle.why)
+    subject: Subject, trace: Trace, operators: Sequence[Differential], why: str
+) -> list[list[Array]]:
+    """For each operator, the floating leaves of its result."""
+    require_nestable(subject.call, operators, why)
     indices: set[MultiIndex] = {()}
     for index in (index for operator in operators for index, _ in operator.terms):
         while index not in indices:
             indices.add(index)
             index = _parent(index)
     order = max(map(order_of, indices))
-    known, (leaves, _) = _up_to(subject, obstacle.function, sorted(indices), order, subject.point)
-    if obstacle.is_pure:
-        # In JAX, the value that a `custom_vjp` gives under differentiation has lost its rule.
-        known[()] = obstacle.function(subject.point)[0]
+    known = _up_to(subject, trace, sorted(indices), order, subject.point) if order else {}
+    terms = {index: subject.floating_leaves(parts) for index, parts in known.items()}
+    # Not the value that has been differentiated, which in JAX has lost the rule of a `custom_vjp`.
+    _, (leaves, _) = trace.again(subject.point, trace.closure)
+    terms[()] = [leaves[position] for position in subject.outputs.positions]
     results = []
     for operator in operators:
-        parts = [subject.xp.full(y.shape, 0, subject.xp.spec(y).dtype) for y in known[()]]
+        total = [subject.xp.full(spec.shape, 0, spec.dtype) for spec in subject.outputs.specs]
         for index, coefficient in operator.terms:
-            parts = [y + coefficient * term for y, term in zip(parts, known[index], strict=True)]
-        results.append(parts)
-    return results, leaves
+            total = [y + coefficient * term for y, term in zip(total, terms[index], strict=True)]
+        results.append(total)
+    return results
 
 
 def _parent(index: MultiIndex) -> MultiIndex:
@@ -48,31 +47,30 @@ def _parent(index: MultiIndex) -> MultiIndex:
 
 def _up_to(
     subject: Subject,
-    function: Traced,
+    trace: Trace,
     indices: Sequence[MultiIndex],
     order: int,
     point: Sequence[Array],
-) -> tuple[Known, Any]:
-    """The derivatives up to `order`, and what else `function` gives."""
+) -> Known:
+    """The derivatives up to `order`, in real parts."""
     if not order:
-        parts, rest = function(point)
-        return {(): parts}, rest
+        return {(): trace.again(point, trace.closure)[0]}
     highest = [index for index in indices if order_of(index) == order]
     parents = sorted(set(map(_parent, highest)))
 
-    def lower(point: Sequence[Array]) -> tuple[list[Sequence[Array]], Any]:
-        known, rest = _up_to(subject, function, indices, order - 1, point)
-        return [known[index] for index in parents], (known, rest)
+    def lower(point: Sequence[Array]) -> tuple[list[Sequence[Array]], Known]:
+        known = _up_to(subject, trace, indices, order - 1, point)
+        return [known[index] for index in parents], known
 
-    J = jacobian_of(subject.with_function(lower, point))
-    known, rest = J.aux
+    inner = subject.with_function(lower, point)
+    J = jacobian_from(inner, trace.linearize(inner, point))
     columns = sorted({index[-1][0] for index in highest})
     products = {
         column: J @ list(map(partial(_unit, subject, column), range(len(point))))
         for column in columns
     }
     found = {index: products[index[-1][0]][parents.index(_parent(index))] for index in highest}
-    return known | found, rest
+    return J.aux | found
 
 
 def _unit(subject: Subject, column: int, leaf: int) -> Array:

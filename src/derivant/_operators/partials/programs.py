@@ -1,122 +1,161 @@
-"""Operators from the terms of `f`. It is traced at each call, and the work on its terms is kept."""
+"""Operators from the terms of one run of `f`. The work on those terms is kept for later runs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
 
-from derivant._backends.staging import AssumptionFailedError
-from derivant._ir.differential import IDENTITY, Differential
-from derivant._ir.requests import shows_its_derivatives
+from derivant import _backends
+from derivant._backends.operators import Replay, Trace
+from derivant._backends.staging import TraceOptions, UntraceableError
+from derivant._ir.differential import Differential
 from derivant._ir.specs import Array, epsilon, is_inexact
-from derivant._ir.terms import STORE, Expression, depending_on, described_term
+from derivant._ir.terms import Expression, depending_on, described_term
 from derivant._operators.partials.budget import Budgeted, ChunkedRun, within_budget
-from derivant._operators.partials.traced import NoProgram, TracedSubject
+from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject
-from derivant._staging.outlines import Outlines
-from derivant._staging.partials import Derived, Differentiator, ReverseModeFails, Wanted
+from derivant._staging.differentiator import Differentiator, ReverseModeFails, Wanted
+from derivant._staging.outlines import KeptWork, Outlines, state_of
 from derivant._staging.plan import note_route
 from derivant._staging.rules import Unsuited
 from derivant._symbolic.chunks import bytes_of
 from derivant._symbolic.points import where_points_may_mix
-from derivant._util.errors import MemoryBudgetError
+from derivant._util.errors import MemoryBudgetError, UnsupportedVersionError
+from derivant._util.state.reads import CannotKeep
 
 
 @dataclass(frozen=True)
-class _Program:
+class _OperatorProgram:
     budgeted: Budgeted
+    """It takes the point and the state, and gives the real parts of each operator's result."""
     route: str
     is_proved: bool
     """Whether the terms show that the points are independent."""
-    is_plain: bool
-    """Whether an enclosing trace would see all that its derivatives depend on."""
 
 
-_programs = Outlines[_Program | str](32)
-"""Each a program, or why there is none."""
+_Found = _OperatorProgram | str
+"""Or why there is none."""
+_MOST_KEPT = 32
+_by_graph, _by_outline = KeptWork[_Found](_MOST_KEPT), Outlines[_Found](_MOST_KEPT)
 
 
-def by_trace(
-    subject: Subject, operators: Sequence[Differential], *, has_rival: bool = False
-) -> tuple[list[list[Array]], list[Any]]:
-    """For each operator, the real parts of its result; and the leaves of f(x).
+def by_terms(
+    subject: Subject, trace: Trace, operators: Sequence[Differential], *, has_rival: bool = False
+) -> list[list[Array]] | str:
+    """For each operator, the real parts of its result. Or else why the terms will not do.
 
     If the caller `has_rival`, a fast route of its own, then only the best cases are taken.
     """
-    traced = TracedSubject(subject)
-    program, state = _Builder(traced, operators, has_rival).find()
-    if isinstance(program, str):
-        raise traced.declined(program)
-    if not program.is_proved:
-        traced.require_independence()
-    (run, peak, _), xp = program.budgeted, subject.shared_xp
-    xp.within_budget(peak, subject.budget, subject.batch)
+    if (replay := trace.replay) is None:
+        return trace.obstacle
+    if subject.sharding_adapter.has_types:
+        return "its arrays are sharded by type"
+    if subject.layout(subject.inputs).is_empty:
+        return "x is empty"
+    finder = _ProgramFinder(subject, replay, tuple(operators), has_rival)
     try:
-        outputs = iter(
-            (partial(run, xp) if isinstance(run, ChunkedRun) else run)(*subject.point, *state)
-        )
-    except AssumptionFailedError:
-        raise NoProgram("a numerical test inside f has failed", subject) from None
+        program, state = finder.find()
+    except (UntraceableError, CannotKeep) as obstacle:
+        return obstacle.why
+    except UnsupportedVersionError:
+        return "this version of the framework cannot be traced"
+    if isinstance(program, str):
+        return program
+    if not program.is_proved:
+        Nesting(subject, trace, subject.point).first_order(subject.point)  # which tests that
+    (run, peak, chunk), xp = program.budgeted, subject.shared_xp
+    xp.within_budget(peak, subject.budget, subject.batch)
+    with trace.forward.session(subject.call) if trace.forward else nullcontext():
+        results = (partial(run, xp) if isinstance(run, ChunkedRun) else run)(*subject.point, *state)
     note_route(operators, program.route)
-    own = list(islice(outputs, len(traced.expression.outputs)))
-    values = own[: traced.parts]
-    parts = [values if x == IDENTITY else list(islice(outputs, traced.parts)) for x in operators]
-    if traced.is_enclosed and subject.batch and program.is_plain:
-        asked = [
-            (*pair, x)
-            for x, some in zip(operators, parts, strict=True)
-            if x != IDENTITY
-            for pair in zip(values, some, strict=True)
-        ]
-        if asked:
-            ys, results, applied = zip(*asked, strict=True)
-            traced.staging.note_operators(ys, state, subject.point, results, applied)
-    return parts, traced.leaves(own)
+    count, given = len(results) // len(operators), iter(results)
+    if subject.batch and chunk is None and trace.forward and replay.anchors:
+        applied = [operator for operator in operators for _ in range(count)]
+        outputs = [*trace.forward.outputs] * len(operators)
+        finder.staging.note_operators(outputs, replay.anchors, results, applied)
+    return [list(islice(given, count)) for _ in operators]
 
 
-class _Builder:
+class _ProgramFinder:
     def __init__(
-        self, traced: TracedSubject, operators: Sequence[Differential], has_rival: bool
+        self, subject: Subject, replay: Replay, operators: Sequence[Differential], has_rival: bool
     ) -> None:
-        self._traced, self._subject, self._has_rival = traced, traced.subject, has_rival
-        self._operators = tuple(operator for operator in operators if operator != IDENTITY)
+        self._subject, self._replay = subject, replay
+        self._operators, self._has_rival = operators, has_rival
+        self.staging = _backends.for_staging(subject.backend.name)
 
-    def find(self) -> tuple[_Program | str, Sequence[Array]]:
+    def find(self) -> tuple[_Found, Sequence[Array]]:
         """With the arrays that it takes after the point."""
-        traced, subject, xp = self._traced, self._subject, self._subject.shared_xp
-        expression, state = traced.expression, traced.state
-        if traced.is_enclosed:  # which would take a number that has become an input for a constant
-            return self._program(expression, state, compiles=True), state
-        calls = (term.attr for term in expression.terms if term.op == "call")
-        may_hold_tracers = any(call.custom and not call.facts.elementwise for call in calls)
-        if may_hold_tracers and not xp.is_concrete([*subject.point, *state]):
-            return self._program(expression, state, compiles=False), state
+        subject, replay, xp = self._subject, self._replay, self._subject.shared_xp
+        like = [*subject.point, *replay.state]
         settings = (
-            (self._operators, self._has_rival, traced.parts),
-            (subject.batch, subject.budget, xp.device),
-            traced.staging.signature(subject.point, 0, state),
+            (self._operators, self._has_rival, subject.batch, subject.budget, xp.device),
+            self.staging.signature(like, 0, ()),
         )
+        # An enclosing trace is made once, and its plan is to name the lines of this very call.
+        may_keep = not self.staging.is_tracing()
+        if replay.key is not None:
 
-        def make(lifted: Expression, arrays: Sequence[Array]) -> tuple[_Program | str, bool]:
-            return self._program(lifted, arrays, compiles=True), True
+            def from_graph(varying: Collection[int]) -> tuple[_Found, bool]:
+                fixed = dict(
+                    pair for i, pair in enumerate(replay.numbers.items()) if i not in varying
+                )
+                return self._program(self._traced(fixed), like, compiles=True), True
 
-        return _programs.find(traced.staging, expression, state, subject.point, settings, make)
+            numbers = list(replay.numbers.values())
+            found = (
+                _by_graph.find((replay.key, settings), numbers, from_graph)
+                if may_keep
+                else from_graph(())
+            )
+            return found[0], replay.state
 
-    def _program(
-        self, expression: Expression, state: Sequence[Array], *, compiles: bool
-    ) -> _Program | str:
-        """It gives the outputs of `f`, and then the parts of each operator's result."""
-        subject, terms = self._subject, expression.terms
-        parts = expression.outputs[: self._traced.parts]
-        mixing = where_points_may_mix(parts, expression.inputs, subject.batch or 1)
+        traced = self._traced({})
+
+        def from_terms(
+            lifted: Expression, constants: Sequence[Array], *, compiles: bool = True
+        ) -> tuple[_Found, bool]:
+            expression = lifted.with_arrays(constants, list(map(subject.backend.spec, constants)))
+            return self._program(expression, [*like, *constants], compiles=compiles), True
+
+        constants = state_of(traced, TraceOptions())
+        calls = (term.attr for term in traced.terms if term.op == "call")
+        # A custom rule may close over a tracer, and has a new key in every trace.
+        if any(call.custom and not call.facts.elementwise for call in calls) and not xp.is_concrete(
+            like
+        ):
+            return from_terms(traced, constants, compiles=False)[0], [*replay.state, *constants]
+        program, constants = _by_outline.find(
+            self.staging, traced, constants, like, settings, from_terms
+        )
+        return program, [*replay.state, *constants]
+
+    def _traced(self, numbers: dict[int, float]) -> Expression:
+        """With these numbers in the places of some of the state."""
+        subject, replay, count = self._subject, self._replay, len(self._subject.point)
+
+        def function(*arrays: Array) -> Sequence[Array]:
+            return replay.function(*(numbers.get(i - count, x) for i, x in enumerate(arrays)))
+
+        options = TraceOptions(smooth=True, line=replay.line)
+        return self.staging.trace(function, [*subject.point, *replay.state], subject.call, options)
+
+    def _program(self, expression: Expression, like: Sequence[Array], *, compiles: bool) -> _Found:
+        subject, staging, count = self._subject, self.staging, len(self._subject.point)
+        outputs = range(len(expression.outputs))
+        wanted = [Wanted(y, operator) for operator in self._operators for y in outputs]
+        mixing = where_points_may_mix(
+            expression.outputs, expression.inputs[:count], subject.batch or 1
+        )
+        differentiator = Differentiator(
+            staging, subject.xp, like, count, subject.batch, subject.call
+        )
         try:
             self._require_suitable(expression, is_proved=mixing is None)
-            derived, route = self._derived(expression, state)
-            like = [*subject.point, *state]
-            budgeted = within_budget(
-                subject, self._traced.staging, derived, bytes_of(terms), like, compiles=compiles
-            )
+            derived, route = differentiator(expression, wanted, may_nest=not self._has_rival)
+            free = bytes_of(expression.terms)
+            budgeted = within_budget(subject, staging, derived, free, like, compiles=compiles)
         except Unsuited as reason:
             return str(reason)
         except ReverseModeFails as error:
@@ -127,38 +166,16 @@ class _Builder:
             return "one point exceeds the budget"
         if budgeted.chunk is not None:
             route += f", for {budgeted.chunk:,} points at a time"
-        is_plain = budgeted.chunk is None and shows_its_derivatives(expression)
-        return _Program(budgeted, route, mixing is None, is_plain)
+        return _OperatorProgram(budgeted, route, mixing is None)
 
     def _require_suitable(self, expression: Expression, *, is_proved: bool) -> None:
         terms = expression.terms
-        moving = depending_on(expression.inputs, terms)
+        moving = depending_on(expression.inputs[: len(self._subject.point)], terms)
         for term in filter(moving.__contains__, terms):
             if term.op == "call" and term.attr.custom and not term.attr.forward:
-                raise Unsuited(f"{described_term(term)} has a custom backward pass")
+                raise Unsuited(f"{described_term(term)} has a custom backward")
             dtype = term.spec.dtype
             if self._has_rival and is_inexact(dtype) and epsilon(dtype) > epsilon("float32"):
                 raise Unsuited("jets would be in half precision")
-        has_effects = any(x.attr.specs or x.attr.name == STORE for x in expression.effects)
-        if not is_proved and (has_effects or self._has_rival):
+        if self._has_rival and not is_proved:
             raise Unsuited("only a test can tell whether the points are independent")
-
-    def _derived(self, expression: Expression, state: Sequence[Array]) -> Derived:
-        traced, subject, count = self._traced, self._subject, len(self._subject.point)
-        wanted = [Wanted(y, IDENTITY) for y in range(len(expression.outputs))]
-        wanted += [Wanted(y, operator) for operator in self._operators for y in range(traced.parts)]
-        # A trace may write only to what it closes over, so those arrays become inputs last.
-        targets = {id(x.args[0].attr) for x in expression.effects if x.attr.name == STORE}
-        written = [x for x in state if id(traced.options.held_for(x)) in targets]
-        read = [x for x in state if id(traced.options.held_for(x)) not in targets]
-        like = [*subject.point, *read]
-        differentiator = Differentiator(
-            traced.staging, subject.xp, like, count, subject.batch, subject.call
-        )
-        derived, route = differentiator(
-            traced.with_state(expression, read), wanted, may_nest=not self._has_rival
-        )
-        derived = traced.with_state(derived, written)
-        inputs = dict(zip(map(id, [*read, *written]), derived.inputs[count:], strict=True))
-        ordered = [*derived.inputs[:count], *(inputs[id(x)] for x in state)]
-        return Derived(replace(derived, inputs=ordered), route)

@@ -4,29 +4,28 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+from derivant._backends.operators import Trace
 from derivant._ir.differential import D, Differential
 from derivant._ir.specs import Array
-from derivant._operators.partials.programs import by_trace
-from derivant._operators.partials.traced import floating_leaves
+from derivant._operators.partials.programs import by_terms
 from derivant._operators.subject import Subject
 
 MOST_INPUTS = 6
 """With more, it is faster to stack the directions in one array, and to keep them sparse."""
 
 
-def by_jets(subject: Subject, given: Any, weights: Sequence[Array]) -> tuple[Array, list[Any]]:
-    """What `ForwardLaplacian.compute` gives, and the leaves of f(x). May raise `NoProgram`.
-
-    `given` is the weights as the user wrote them.
-    """
+def by_jets(subject: Subject, trace: Trace, given: Any, weights: Sequence[Array]) -> Array | None:
+    """What `ForwardLaplacian.compute` gives, if jets apply. `given` is the user's own `weights`."""
     xp, size = subject.xp, subject.layout(subject.inputs).inputs.size
     groups = _equally_weighted(given, size)
     sums = [Differential(term for i in group for term in (D(i) ** 2).terms) for group in groups]
-    parts, leaves = by_trace(subject, [*map(D, range(size)), *sums], has_rival=True)
+    parts = by_terms(subject, trace, [*map(D, range(size)), *sums], has_rival=True)
+    if isinstance(parts, str):
+        return None
     layout = subject.layout(subject.outputs)
 
     def row(own: Sequence[Array]) -> Array:
-        pairs = zip(floating_leaves(subject, own), layout.outputs.sizes, strict=True)
+        pairs = zip(subject.floating_leaves(own), layout.outputs.sizes, strict=True)
         flat = [xp.cast(y, layout.dtype).reshape(layout.samples, 1, width) for y, width in pairs]
         return flat[0] if len(flat) == 1 else xp.concatenate(flat, 2)
 
@@ -34,7 +33,7 @@ def by_jets(subject: Subject, given: Any, weights: Sequence[Array]) -> tuple[Arr
     if weights:
         factors = xp.cast(weights[0], layout.dtype)
         seconds = [factors[group[0]] * y for group, y in zip(groups, seconds, strict=True)]
-    return xp.concatenate([sum(seconds[1:], seconds[0]), *gradient], 1), leaves
+    return xp.concatenate([sum(seconds[1:], seconds[0]), *gradient], 1)
 
 
 def _equally_weighted(weights: Any, size: int) -> list[list[int]]:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from derivant._backends.arrays import Arrays
 from derivant._backends.compiler import outside_compiler
 from derivant._backends.numpy_check import is_host_array
-from derivant._backends.operators import Trace, Traced
+from derivant._backends.operators import Trace
 from derivant._ir.specs import Array, Spec, is_complex, working_dtype
 from derivant._operators.matrix import Matrix, MemberCall
-from derivant._operators.partials.traced import NoProgram
 from derivant._operators.routes.laplacian import split_program
 from derivant._operators.second.few_inputs import MOST_INPUTS, by_jets
 from derivant._operators.second.forward import ForwardLaplacian
@@ -20,7 +19,7 @@ from derivant._operators.second.nested import Nesting
 from derivant._operators.subject import Subject, with_subject
 from derivant._operators.tasks import Kind, Task
 from derivant._operators.trees import Leaves, nested
-from derivant._util.errors import BadTypeError, DerivantError
+from derivant._util.errors import BadTypeError
 
 _CALL = "dv.laplacian"
 
@@ -60,23 +59,13 @@ def laplacian(
 
 def _laplacian(subject: Subject, weights: Any, request: MemberCall) -> Laplacian:
     extras = _weights(subject, subject.sharding_adapter.inward(weights))
-    function: Traced = subject
-    if subject.layout(subject.inputs).inputs.size <= MOST_INPUTS and not request.progress:
-        try:
-            return _result(subject, *by_jets(subject, weights, extras))
-        except NoProgram as obstacle:
-            function = obstacle.function
-
-    def by_directions(function: Traced) -> Laplacian:
-        trace = subject.operators.trace(function, subject.point, _CALL)
+    trace = subject.operators.trace(subject, subject.point, _CALL)
+    is_small = 0 < subject.layout(subject.inputs).inputs.size <= MOST_INPUTS
+    rows = by_jets(subject, trace, weights, extras) if is_small and not request.progress else None
+    if rows is None:
         return subject.xp.with_one_read(lambda: _from_trace(subject, trace, extras, request))
-
-    try:
-        return by_directions(function)
-    except DerivantError:
-        if function is subject:
-            raise
-    return by_directions(subject)  # only f itself can show the line that is at fault
+    _, (results, _) = trace.again(subject.point, trace.closure)
+    return _result(subject, rows, results)
 
 
 def _from_trace(

@@ -127,7 +127,7 @@ def _saved_dict(items: dict[Any, Any]) -> Saved:
     def change() -> str | None:
         now = dict(kind.items(items))
         if keys := _changed_keys(now, before):
-            return f"[{keys[0]!r}]"
+            return f"[{keys[0]!r}]" if isinstance(keys[0], str | int) else "[…]"
         return None if all(map(_is_unchanged, now, before)) else ""
 
     def restore() -> None:

@@ -16,7 +16,7 @@ from derivant._backends.jax.core.values import NEEDS_VALUES
 from derivant._backends.jax.ops import solvers
 from derivant._backends.jax.ops.primitive import Primitive
 from derivant._backends.jax.ops.record import JaxprRecorder, derivative_in
-from derivant._backends.operators import Linearization, Trace, Traced
+from derivant._backends.operators import Linearization, Replay, Trace, Traced
 from derivant._ir.graph import Graph, Mark, Node
 from derivant._ir.operations import is_extreme
 from derivant._ir.specs import Array, is_inexact
@@ -169,14 +169,17 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
         outputs, aux = tree.unflatten(internals.evaluate(jaxpr, closure, inputs))
         return outputs, arrays.restored(aux)
 
-    recorder = _ForwardRecorder()
+    def outputs_of(*given: Array) -> Sequence[Array]:
+        return internals.evaluate(jaxpr, given[len(inputs) :], given[: len(inputs)])[: len(like[0])]
+
+    replay, recorder = Replay(outputs_of, consts), _ForwardRecorder()
     sources = tuple(map(recorder.value, jaxpr.invars))
     recorder.varying.update(sources)
     try:
         results = tuple(recorder.inline(closed, sources, ())[: len(like[0])])
     except (_UnfaithfulError, *NEEDS_VALUES) as error:
         reason = str(error) if isinstance(error, _UnfaithfulError) else "a rule needs values"
-        return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason)
+        return Trace(lambda xs, closure: function(xs), linearized, obstacle=reason, replay=replay)
     outputs = tuple(value if value in recorder.varying else None for value in results)
     graph = Graph(recorder.specs, recorder.nodes, sources, outputs, frozenset(recorder.zeros))
     forward, slots = derivative_in(graph, recorder.arrays)
@@ -186,9 +189,17 @@ def trace(function: Traced, inputs: Sequence[Array], call: str) -> Trace:
     try:
         condition = _condition(recorder, linearization, unchecked, inputs)
     except _UnfaithfulError as error:
-        return Trace(again, linearized, consts, obstacle=str(error))
+        return Trace(again, linearized, consts, obstacle=str(error), replay=replay)
     symmetric = not unchecked and not any(
         node.marks & (Mark.STOPS_GRADIENT | Mark.CUSTOM_RULE) or node.op.name in CONTROL_FLOW
         for node in forward.graph.nodes
     )
-    return Trace(again, linearized, consts, linearization, symmetric=symmetric, condition=condition)
+    return Trace(
+        again,
+        linearized,
+        consts,
+        linearization,
+        symmetric=symmetric,
+        condition=condition,
+        replay=replay,
+    )

@@ -9,6 +9,7 @@ from derivant._backends.operators import Linearization, Trace, Traced
 from derivant._backends.torch.capture.forward_recorder import ForwardRecorder
 from derivant._backends.torch.capture.linearize import Run, check_parameters_are_used
 from derivant._backends.torch.capture.missing_formulas import without_second_derivative
+from derivant._backends.torch.capture.replay import replay_of
 from derivant._backends.torch.core import following, internals
 from derivant._backends.torch.core.chunk_loops import is_chunk_loop
 from derivant._backends.torch.core.internals import autograd
@@ -40,8 +41,10 @@ def trace(function: Traced, inputs: Sequence[Tensor], call: str) -> Trace:
         return Trace(again, linearize, obstacle=obstacle)
     graph = Graph(recorder.values.specs, recorder.nodes, tuple(recorder.inputs), tuple(outputs))
     with grad_mode(True):
-        linearization = run.linearization_of(*derivative_of(graph, recorder.held), forward=True)
-    return Trace(again, linearize, (), linearization, symmetric=not recorder.stops)
+        derivative, held = derivative_of(graph, recorder.held)
+        linearization = run.linearization_of(derivative, held, forward=True)
+    replay = replay_of(linearization, held, run.anchors)
+    return Trace(again, linearize, (), linearization, symmetric=not recorder.stops, replay=replay)
 
 
 def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]) -> str | None:

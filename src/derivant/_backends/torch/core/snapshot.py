@@ -59,10 +59,6 @@ class Snapshot:
         self._kept_modules.update(map(id, state.children))
         return True
 
-    def release_modules(self) -> None:
-        """What has been assigned to them is to stay."""
-        self._states.clear()
-
     def keep_tensor(self, tensor: Tensor) -> None:
         if is_plain(tensor) and not tensor.is_meta and id(tensor) not in self._contents:
             self._contents[id(tensor)] = tensor, tensor.detach().clone()

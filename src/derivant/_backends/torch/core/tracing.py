@@ -17,10 +17,6 @@ from derivant._ir.specs import Shape
 
 
 class EnclosingTrace(Protocol):
-    @property
-    def sizes(self) -> Any:
-        """What watches the sizes that the user's code reads."""
-
     def note_operators(self, *request: Any) -> None:
         """As `StagingBackend.note_operators`."""
 

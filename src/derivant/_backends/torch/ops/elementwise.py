@@ -7,7 +7,7 @@ import torch
 from derivant._backends.torch.ops.operation import Operator
 from derivant._backends.torch.ops.table import ELEMENTWISE, FACTS, PIECEWISE_LINEAR, SMOOTH, STEP
 from derivant._ir.functions import COMPARISONS
-from derivant._ir.operations import EITHER, FIRST, Facts
+from derivant._ir.operations import EITHER, FIRST, AnyCall, Facts
 from derivant._ir.specs import Array
 from derivant._linear.builder import Linear
 from derivant._linear.jets.builder import Jet
@@ -74,7 +74,15 @@ FACTS.declare("minimum", PIECEWISE_LINEAR, common="min")
 FACTS.declare("exp2 logaddexp celu addcmul lerp", SMOOTH)
 FACTS.declare("rsub", SMOOTH, flat=True)
 FACTS.declare("reciprocal log2 log10 lgamma digamma polygamma erfinv", ELEMENTWISE)
-FACTS.declare("relu clamp clamp_min clamp_max hardsigmoid frac remainder fmod", PIECEWISE_LINEAR)
+
+
+def _lower_bound(call: AnyCall) -> float | None:
+    bounds = [call[name] for name in ("min", "max") if name == "min" or call[name] is not None]
+    return min(bounds) if all(isinstance(x, int | float) for x in bounds) else None
+
+
+FACTS.declare("clamp clamp_min", PIECEWISE_LINEAR, least=_lower_bound)
+FACTS.declare("relu clamp_max hardsigmoid frac remainder fmod", PIECEWISE_LINEAR)
 FACTS.declare("sgn", STEP, bounded=False)  # that of a complex number
 FACTS.declare("floor ceil round trunc floor_divide heaviside bernoulli", STEP)
 

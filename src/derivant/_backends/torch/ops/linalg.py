@@ -9,7 +9,7 @@ from torch import Tensor
 
 from derivant._backends.torch.ops.matrix_functions import lu_solve, solve
 from derivant._backends.torch.ops.table import FACTS
-from derivant._ir.axes import Labels, Shaped, aligned_axes, product_axes
+from derivant._ir.axes import Labels, Shaped, aligned_axes, leading_axes, product_axes
 from derivant._ir.operations import EITHER, FIRST, AnyCall, Facts, LinearSystem
 from derivant._ir.specs import Array, Shape, Spec
 from derivant._linear.builder import Linear
@@ -151,9 +151,13 @@ def _factored_solve(call: LinearCall) -> Linear:
     return _solve(call, partial(lu_solve, left=call["left"], adjoint=call["adjoint"]))
 
 
-# These keep no axes apart for the framework to differentiate: PyTorch's derivatives of `solve` and
-# `det` call `lu_solve`, which is false under `vmap`.
-@FACTS.expansion("_linalg_slogdet", drops=False)
+def _batch_of_matrices(call: AnyCall) -> list[Labels] | None:
+    return leading_axes(call.arrays, len(call.inputs[0].shape) - 2)
+
+
+# Only what always has a rule keeps axes apart. PyTorch's own derivatives of `solve` and `det` call
+# `lu_solve`, which is false under `vmap`.
+@FACTS.expansion("_linalg_slogdet", drops=False, apart=_batch_of_matrices)
 @AlsoComplex
 def _log_determinant(call: JetCall) -> list[Jet | None]:
     """Its other results are the factors of the matrix."""
@@ -161,7 +165,9 @@ def _log_determinant(call: JetCall) -> list[Jet | None]:
     return [*formulas.signed_log_determinant(call.builder, call["A"], sign, magnitude), None, None]
 
 
-@FACTS.expansion("linalg_inv_ex", drops=False, system=lambda call: _INVERSE)
+@FACTS.expansion(
+    "linalg_inv_ex", drops=False, apart=_batch_of_matrices, system=lambda call: _INVERSE
+)
 @AlsoComplex
 def _solution(call: JetCall) -> Jet | None:
     a, b, x = call["A"], call["B"], call.result

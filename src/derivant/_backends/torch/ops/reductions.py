@@ -1,10 +1,12 @@
 """Sums, extrema, softmax, losses and Fourier transforms: operators that mix along given axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from derivant._backends.torch.ops.table import BACKWARD_KERNEL, FACTS
 from derivant._ir.axes import Labels, leading_axes, mixing_along, without_axes
@@ -38,6 +40,7 @@ def _reducing(call: AnyCall) -> Sequence[Labels]:
     return without_axes(call.inputs[0], call.outputs[0], _reduced_axes(call))
 
 
+_MOST_FACTORS = 16
 _SMOOTH = Facts(any_strides=True, drops=False, bounded=True)
 _SMOOTH_BACKWARD = replace(_SMOOTH, linear_in=FIRST, any_strides=False)
 
@@ -45,7 +48,18 @@ FACTS.declare(
     "amax amin max min cummax cummin sort topk median", apart=_before_dim, flat=True, bounded=True
 )
 FACTS.declare("var glu", apart=_before_dim, bounded=True)
-FACTS.declare("prod cumprod logcumsumexp std var_mean std_mean", apart=_before_dim)
+
+
+def _factor_by_factor(call: AnyCall) -> Callable[[Tensor], Tensor] | None:
+    """PyTorch's own derivative goes through cumulative products, in case of a zero."""
+    axes, shape, result = _reduced_axes(call), call.inputs[0].shape, call.shape
+    if len(axes) != 1 or not shape or not 0 < shape[axes[0]] <= _MOST_FACTORS:
+        return None
+    return lambda x: reduce(torch.mul, x.unbind(axes[0])).reshape(result)
+
+
+FACTS.declare("prod", _SMOOTH, apart=_before_dim, written_out=_factor_by_factor)
+FACTS.declare("cumprod logcumsumexp std var_mean std_mean", apart=_before_dim)
 FACTS.declare("cumsum", _SMOOTH, linear_in=FIRST, apart=_along_dim)
 
 

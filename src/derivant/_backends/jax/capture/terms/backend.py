@@ -142,6 +142,9 @@ class _JaxStaging:
     def is_tracing(self) -> bool:
         return False
 
+    def anchors(self, arrays: Sequence[Array]) -> list[Array]:
+        return list(arrays)
+
     def note_operators(self, *_: Any) -> None:
         """A jaxpr has no place for it."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from derivant._backends.torch.capture.terms.kernels import NUMBERS, applied
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import MemoryLayout, address, is_plain, spec_of
 from derivant._backends.torch.ops.table import INDEX_MAP, SMOOTH
-from derivant._ir.terms import Term, filled, in_order
+from derivant._ir.axes import Labels, without_axes
+from derivant._ir.operations import AnyCall, Call, Facts, Positional
+from derivant._ir.terms import NativeOp, Term, filled, in_order
 from derivant._util.state.watch import is_reached
 
 aten = torch.ops.aten
@@ -112,6 +115,40 @@ def straight_through(old: Term, new: Term) -> Term:
     return applied("overwrite", _overwrite, args, old.spec, facts=SMOOTH, compiles=False)
 
 
+def _is_reshaped(view: Any, base: Any) -> bool:
+    """Whether a view has all the entries of its base, in their order, but another shape."""
+    if view == base or not isinstance(view, MemoryLayout) or not isinstance(base, MemoryLayout):
+        return False
+    is_whole = prod(view.shape) == prod(base.shape) and view[2:] == base[2:]
+    return is_whole and view.is_contiguous and base.is_contiguous
+
+
+@dataclass(frozen=True)
+class _Assignment(Positional):
+    """`_assign`, as the facts of an operation need it."""
+
+    axis: int
+
+    @property
+    def facts(self) -> Facts:
+        return replace(_SCATTER, apart=self._other_axes)
+
+    def _other_axes(self, call: AnyCall) -> list[Labels]:
+        base, values = without_axes(call.inputs[0], call.inputs[1], [self.axis])
+        return [base, values, base]
+
+
+def _assigned(whole: Term, index: Sequence[Any], values: Term) -> Term:
+    op = _Assignment(index[0])
+    call = Call(op, [whole.spec, values.spec], [whole.spec])
+    traits = {"facts": op.facts, "linear": ((0, 1),), "call": call, "rebind": _same_kernel}
+    return applied("assignment", _assign, (whole, index, values), whole.spec, **traits)
+
+
+def _same_kernel(native: NativeOp, call: AnyCall) -> Any:
+    return native.run
+
+
 def _indices(positions: Tensor) -> Term:
     return Term("constant", (), spec_of(positions), positions)
 
@@ -194,7 +231,9 @@ class Aliases:
         base, chain = held.base, [held]
         while chain[-1].layout != base.layout and chain[-1].index is not None:
             chain.append(chain[-1].parent or base)
-        if chain[-1].layout != base.layout:
+        if _is_reshaped(held.layout, base.layout):
+            term = Term("reshape", [term], base.term.spec)
+        elif chain[-1].layout != base.layout:
             args = base.term, _indices(_positions(held.tensor, base).flatten()), term
             term = applied(
                 "scatter", _scatter, args, base.term.spec, facts=_SCATTER, linear=((0, 2),)
@@ -202,10 +241,7 @@ class Aliases:
         else:
             for view, parent in pairwise(chain):
                 whole = base.term if parent.layout == base.layout else parent.current()
-                given = whole, view.index, term
-                term = applied(
-                    "scatter", _assign, given, whole.spec, facts=_SCATTER, linear=((0, 1),)
-                )
+                term = _assigned(whole, view.index or (), term)
         base.term, base.version = term, base.version + 1
 
     def forget(self, inputs: Sequence[Term]) -> None:

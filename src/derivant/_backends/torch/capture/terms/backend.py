@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -123,6 +122,9 @@ class _TorchStaging:
     def is_tracing(self) -> bool:
         return tracing.enclosing() is not None
 
+    def anchors(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+        return [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in arrays]
+
     def note_operators(self, *request: Any) -> None:
         if (trace := tracing.enclosing()) is not None:
             trace.note_operators(*request)
@@ -133,19 +135,14 @@ class _TorchStaging:
         sandbox = Sandbox(
             call,
             options.reached.items(),
-            restores_modules=options.for_operator or not options.keeps_effects,
+            restores_modules=not options.keeps_effects,
         )
-        if options.for_operator and (outer := tracing.enclosing()) is not None:
-            options = replace(options, sizes=outer.sizes)
         modes: Any = self.modes(arrays) if options.mirrors_modes else None
         enabled, is_inference, tracked = modes or (True, False, [True] * len(arrays))
         if is_inference and options.watch and "is_inference_mode_enabled" in options.watch.names:
             raise CannotKeep("f asks whether it runs in inference mode", "use torch.no_grad")
         with internals.at_top_level(), sandbox.entered(), _uncached_casts():
             copies = [trials.example_of(x, tracked=t) for x, t in zip(arrays, tracked, strict=True)]
-            if options.runs_once:  # what `f` keeps of its activations leads back to x
-                pairs = zip(arrays, copies, strict=True)
-                copies = [x.clone() if x.requires_grad else copy for x, copy in pairs]
             if options.watch is not None:
                 firsts = {id(x): copy for x, copy in zip(arrays, copies, strict=True)}
                 copies = [firsts[id(x)] for x in arrays]
@@ -168,8 +165,6 @@ class _TorchStaging:
             if options.watch is not None:
                 trials.audit(options.watch, expression, tracer.aliases, options)
                 trials.refuse_attributes(options.watch, [*arrays, *copies])
-            if options.for_operator:
-                sandbox.snapshot.release_modules()
         return expression
 
     def untraced(self, *_: Any) -> Any:

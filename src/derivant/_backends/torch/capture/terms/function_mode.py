@@ -14,6 +14,7 @@ from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import ESCAPES, name_of, tensors_within
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.ops.fused import Respelling, is_silently_wrong
+from derivant._ir.terms import next_id
 from derivant._util.state.reads import CannotKeep
 from derivant._util.state.watch import is_reached
 
@@ -50,9 +51,9 @@ class TracedFunctions(TorchFunctionMode):
             return spellings.stacked(data, like)
         if name == "one_hot" and (result := spellings.one_hot(*args, **kwargs)) is not None:
             return result
-        if name in _AS_NUMBERS and not tracer.may_read(args[:1]):
+        if name in _AS_NUMBERS and not tracer.is_fixed(args[:1]):
             tracer.refuse("Python reads a value")  # `Tensor([x])` would, where no operator is heard
-        elif name in ESCAPES and not tracer.may_read(args[:1]):
+        elif name in ESCAPES and not tracer.is_fixed(args[:1]):
             tracer.refuse(f"`{name}` takes a value out of PyTorch")
         elif name == "register_hook":
             tracer.refuse("a hook may change the backward pass", NO_HOOKS)
@@ -89,8 +90,7 @@ class TracedFunctions(TorchFunctionMode):
             )
         if any(map(internals.has_hooks, tensors_within((args, kwargs.get("inputs"))))):
             tracer.refuse("a hook may change the backward pass", NO_HOOKS)
-        if tracer.is_for_operator and not kwargs.get("create_graph"):
-            tracer.refuse("it takes a gradient without create_graph=True")
+        since = next_id()
         if func is torch.autograd.grad:
             with internals.no_function_modes():
                 tracer.note_gradient(tensors_within(args[0]), tensors_within(args[1]))
@@ -100,5 +100,5 @@ class TracedFunctions(TorchFunctionMode):
             results = redispatch_function(func, types, args, kwargs)
         if func is torch.autograd.grad and tracer.notes is not None:
             with internals.no_modes(), torch.enable_grad():
-                tracer.notes.gradient(args, kwargs, results)
+                tracer.notes.gradient(args, kwargs, results, since)
         return results

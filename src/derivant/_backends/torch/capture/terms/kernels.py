@@ -1,6 +1,5 @@
 """How a `NativeOp` of PyTorch is run: a function, and its arguments with holes for tensors."""
 
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -104,8 +103,7 @@ def store(target: Term, value: Term) -> Term:
 
 def replication(wrapper: Any) -> Term:
     """The duties of a DistributedDataParallel whose module has been traced."""
-    native = NativeOp(REPLICATE, weakref.ref(wrapper), weakref.proxy(wrapper), (), effect=True)
-    return called(native, [])[0]
+    return called(NativeOp(REPLICATE, REPLICATE, wrapper, (), effect=True), [])[0]
 
 
 def independence(targets: Sequence[Term], sources: Sequence[Term]) -> Term:

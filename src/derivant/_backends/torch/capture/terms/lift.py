@@ -21,7 +21,7 @@ from derivant._backends.torch.ops.operation import Operator
 from derivant._backends.torch.ops.table import SMOOTH
 from derivant._ir.functions import COMPARISONS, PLAIN_FLOATS
 from derivant._ir.operations import UNKNOWN, AnyCall, Call
-from derivant._ir.specs import Spec, is_inexact
+from derivant._ir.specs import Spec, is_complex, is_inexact
 from derivant._ir.terms import NativeOp, Term, filled, linear_arguments, slice_text
 
 _SAVES_IF_TRACKED = ("mkldnn_rnn_layer", "_sparse_mm_reduce_impl")
@@ -180,6 +180,8 @@ def _elementwise(
         op, args = "div", [1, *args]
     if op is None or kwargs not in ({}, {"alpha": 1}):
         return None
+    if op.endswith("_slope") and is_complex(spec.dtype):
+        return None  # the kernel conjugates its slope
     if op == "pow" and spec.dtype in PLAIN_FLOATS and all(isinstance(x, Term) for x in args):
         args = [_converted(x, spec.dtype) for x in args]  # as in x ** arange(n)
     operands = args[1:] if op == "where" else args

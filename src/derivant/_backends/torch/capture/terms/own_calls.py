@@ -23,10 +23,6 @@ class OwnCalls:
     def __init__(self, tracer: Tracer, caution: Caution) -> None:
         self._tracer, self._caution = tracer, caution
 
-    @property
-    def sizes(self) -> Any:
-        return self._tracer.sizes
-
     def note_operators(self, *request: Any) -> None:
         if self._tracer.notes is not None:
             with internals.no_modes():

@@ -1,6 +1,5 @@
 """Running a PyTorch function once, and writing it down as terms."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -68,8 +67,8 @@ class Tracer:
         options: TraceOptions,
     ) -> None:
         sizes: SizeObserver | None = options.sizes
-        self._runs_once, self.is_for_operator = options.runs_once, options.for_operator
-        self._is_whole = not options.smooth or options.runs_once
+        self._line = options.line or (calling_line if options.notes_requests else None)
+        self._is_whole = not options.smooth
         """Whether its program is run once for a call, as a derivative's need not be."""
         self._call, self.device, self.sizes = call, device, sizes
         self.aliases = Aliases()
@@ -128,7 +127,7 @@ class Tracer:
             yield
 
     def _call_wrapped(self, wrapper: Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_first = all(term.attr.key != weakref.ref(wrapper) for term in self.effects)
+        is_first = all(term.attr.run is not wrapper for term in self.effects)
         with self.paused():
             module = replicas.wrapped_module(
                 wrapper, args, kwargs, is_first=is_first and self._is_whole
@@ -224,7 +223,7 @@ class Tracer:
     def note_gradient(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """A pass of `f`'s own is about to run."""
         targets = [x for x in inputs if self.is_argument(x) or is_reached(x)]
-        if not targets or not self._is_whole or self.is_for_operator or internals.in_functorch():
+        if not targets or not self._is_whole or internals.in_functorch():
             return
         with internals.no_dispatch_modes():
             roots = [self.aliases.find(y).current() for y in outputs]
@@ -252,10 +251,6 @@ class Tracer:
             or (term.op == "call" and (term.attr.effect or term.attr.custom))
             for term in terms
         )
-
-    def may_read(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether Python may have their values, which the terms then hold as constants."""
-        return self._runs_once or self.is_fixed(tensors)
 
     def subscript(self, table: Tensor, index: Any) -> Tensor:
         """`table[index]`, where PyTorch would read each scalar tensor of the index in Python."""
@@ -350,8 +345,8 @@ class Tracer:
                 self._unseen.update(map(address, tensors_within(result)))
             return result
         since, result = next_id(), self._traced(func, args, kwargs)
-        if self.notes is not None or self.is_for_operator:
-            line = calling_line()
+        if self._line is not None:
+            line = self._line()
             made = (self.aliases.find(y).term for y in tensors_within(result))
             mark_line(made, lambda: line, since)
         if self.sizes is not None:
@@ -367,7 +362,7 @@ class Tracer:
             self._sandbox.keep_generator(argument)
         selects = name != "index" or any(x.dtype == torch.bool for x in tensors[1:])
         deciding = tensors[1:] if name in ("index", "masked_select") else tensors
-        if torch.Tag.dynamic_output_shape in func.tags and selects and not self.may_read(deciding):
+        if torch.Tag.dynamic_output_shape in func.tags and selects and not self.is_fixed(deciding):
             self.refuse(f"the shape of what `{name}` gives depends on values")
         given = mapped(self.read, (args, kwargs))
         if schema.random and FACTS.fixed(name).shape_only:
@@ -380,7 +375,7 @@ class Tracer:
         result = func(*args, **kwargs)
         outputs = tensors_within(result)
         if not outputs and result is not None:
-            if not name.startswith(_ABOUT_TYPES) and not self.may_read(tensors):
+            if not name.startswith(_ABOUT_TYPES) and not self.is_fixed(tensors):
                 self._read_in_python(name, tensors[0], result)
             return result
         if name in _BELOW_AUTOGRAD and self._is_tracked(tensors[0], helds[0]):

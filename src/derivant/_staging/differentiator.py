@@ -3,19 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.staging import StagingBackend, TraceOptions
-from derivant._ir.differential import Differential, MultiIndex, combined, order_of
-from derivant._ir.specs import Array, Spec
+from derivant._ir.differential import Differential, MultiIndex, combined
+from derivant._ir.specs import Array
 from derivant._ir.terms import Expression, Term, running_time
 from derivant._staging.rules import TracedRules, Unsuited
 from derivant._symbolic.builder import TermBuilder
-from derivant._symbolic.jets import Jets
 from derivant._symbolic.singularities import why_modes_may_differ, with_guarded_powers
 from derivant._symbolic.streams import MOST_STREAMS, Streams, TooManyStreams
 from derivant._symbolic.sums import Multiple, multiplied_out, total
@@ -42,39 +39,6 @@ class Derived(NamedTuple):
 
 class ReverseModeFails(Exception):
     """The framework cannot take a gradient of the terms."""
-
-
-def jets_of(
-    rules: TracedRules, variables: Sequence[Term], count: int | None, streams: Streams
-) -> Jets:
-    """The entries of a point of the `variables`, in turn, are the columns."""
-    builder, seeds = rules.builder, dict[Term, dict[int, Term]]()
-    shapes = [x.spec.shape if count is None else (1, *x.spec.shape[1:]) for x in variables]
-    sizes = [Spec(shape, "").size for shape in shapes]
-    for x, shape, size, start in zip(
-        variables, shapes, sizes, accumulate([0, *sizes]), strict=False
-    ):
-        seeds[x] = own = {}
-        for stream, form in enumerate(streams.forms):
-            slopes = {index[0][0] - start: c for index, c in form.items() if order_of(index) == 1}
-            if entries := {i: c for i, c in slopes.items() if 0 <= i < size}:
-                own[stream] = builder.fit(
-                    _vector(rules, entries, Spec(shape, x.spec.dtype)), x.spec
-                )
-    return Jets(builder, streams, seeds, rules)
-
-
-def _vector(rules: TracedRules, entries: dict[int, Fraction], spec: Spec) -> Term:
-    builder = rules.builder
-    if spec.size == 1:
-        return builder.number(float(entries[0]), spec.dtype)
-    vector = builder.number(0, spec.dtype)
-    for position, value in entries.items():
-        is_there = builder.apply(
-            "eq", rules.positions(spec.size), builder.number(position, "float32")
-        )
-        vector = builder.apply("where", is_there, builder.number(float(value), spec.dtype), vector)
-    return rules.reshaped(vector, *spec.shape)
 
 
 def stream_count(operators: Iterable[Differential]) -> float:
@@ -167,7 +131,7 @@ class Differentiator:
         if reason := why_modes_may_differ(differentiated, variables):
             raise Unsuited(reason)
         streams = Streams(dict.fromkeys(operator for _, operator in wanted))
-        jets = jets_of(rules, variables, self.count, streams)
+        jets = rules.jets(variables, streams, batched=self.count is not None)
         results = [jets.derivative(outputs[y], operator) for y, operator in wanted]
         route = f"jets in {counted(len(streams), 'stream')}"
         return Derived(replace(expression, outputs=results), route)
@@ -234,10 +198,7 @@ class Differentiator:
         expression, kept = rules.builder.rebuild(expression), len(expression.outputs)
         entries = {y: rules.columns(expression.outputs[y], count) for y in outputs}
         scalars = [entry for some in entries.values() for entry in some]
-        # The duties of a wrapper, which read and give no array, are not to be done while tracing.
-        duties = [x for x in expression.effects if not x.args and not x.attr.specs]
-        effects = [x for x in expression.effects if x not in duties]
-        wider = replace(expression, outputs=[*expression.outputs, *scalars], effects=effects)
+        wider = replace(expression, outputs=[*expression.outputs, *scalars])
         run = staging.runner(with_guarded_powers(wider), self.like)
         function = partial(self._with_gradients, run, kept, [y.spec.dtype for y in scalars])
         try:
@@ -246,7 +207,7 @@ class Differentiator:
             raise
         except (RuntimeError, TypeError, ValueError) as error:  # how a framework lacks a rule
             raise ReverseModeFails(described(error)) from error
-        traced = rules.builder.rebuild(replace(traced, effects=[*duties, *traced.effects]))
+        traced = rules.builder.rebuild(traced)
         results, gradients = list(traced.outputs[:kept]), iter(traced.outputs[kept:])
         rows: dict[int, list[int]] = {y: [] for y in outputs}
         for y, some in entries.items():
