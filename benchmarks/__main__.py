@@ -89,7 +89,11 @@ def main() -> None:
     for name in options.names or names:
         header, commands = TABLES.get(name) or (SPEED, speed[name])
         print(f"\n| {header} |", flush=True)
-        rows = measured(command for command in commands if left_out.isdisjoint(command))
+        rows = measured(
+            command
+            for command in commands
+            if left_out.isdisjoint([*command, name.removeprefix("pdes-")])
+        )
         if not options.keep_page and not left_out:
             page.write(
                 *(("speed", header, rows, _place) if name in speed else (name, header, rows))

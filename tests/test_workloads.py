@@ -51,8 +51,8 @@ OPERATIONS = {
     ("gaussian-point", "torch"): 7,
     ("gaussian", "jax"): 7,
     ("gaussian", "torch"): 7,
-    ("sixth", "jax"): 139,
-    ("sixth", "torch"): 139,
+    ("sixth", "jax"): 140,
+    ("sixth", "torch"): 140,
 }
 
 

@@ -110,6 +110,8 @@ def run(name: str, compiles: bool = True) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+_SLOW_TO_COMPILE = ("biharmonic-5",)
+"""Its eager way has over 6,000 operations."""
 FIRST_CALLS = {"partials": by_partials, "autograd": by_autograd}
 
 if __name__ == "__main__":
@@ -117,4 +119,4 @@ if __name__ == "__main__":
     if mode in FIRST_CALLS:
         print(first_call(EQUATIONS[name], FIRST_CALLS[mode]))
     else:
-        print(run(name, mode != "uncompiled"))
+        print(run(name, mode != "uncompiled" and name not in _SLOW_TO_COMPILE))

@@ -585,7 +585,7 @@ def test_a_time_derivative_shares_a_stream(kit):
     assert_as_by_reverse_mode(kit, apply, weights, x, operators)
 
 
-@pytest.mark.parametrize("count", [3, 7])
+@pytest.mark.parametrize("count", [3, 13])
 def test_a_laplacian_of_few_inputs_takes_jets(kit, count):
     f = lambda x: kit.xp.sin(x.sum(1))
     staged = dv.simplify(lambda x: dv.laplacian(f, x, batched=True), exact=True)

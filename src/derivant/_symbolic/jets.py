@@ -48,6 +48,8 @@ Seeds: TypeAlias = Mapping[Term, Mapping[int, Term]]
 _KERNELS = {"tanh_slope": "tanh", "logistic_slope": "logistic"}
 """A backward kernel multiplies its first operand by the slope of this, at its second."""
 _SUMS_OPENED = 32
+_MOST_DIVIDED = 3
+"""More streams share one reciprocal. XLA fuses no division whose result is read twice."""
 
 
 class FrameworkRules(Protocol):
@@ -232,7 +234,13 @@ class Jets:
         lower = [pair for pair in pairs if pair.right != VALUE] if self._region(divisor) else []
         known = yield from self._products(term, divisor, lower)
         rest = total(self._builder, [(yield numerator, stream), _scaled(known, -1)])
-        return rest and rest._replace(term=self._builder.apply("div", rest.term, divisor))
+        if rest is None:
+            return None
+        builder = self._builder
+        if len(self._streams) <= _MOST_DIVIDED:
+            return rest._replace(term=builder.apply("div", rest.term, divisor))
+        reciprocal = builder.apply("power", divisor, attr=-1)
+        return rest._replace(term=builder.apply("mul", rest.term, reciprocal))
 
     def _multilinear(self, term: Term, stream: int) -> Steps[Stream]:
         call, builder = term.args[0], self._builder

@@ -10,8 +10,8 @@ from derivant._ir.specs import Array
 from derivant._operators.partials.programs import by_terms
 from derivant._operators.subject import Subject
 
-MOST_INPUTS = 6
-"""With more, it is faster to stack the directions in one array, and to keep them sparse."""
+MOST_INPUTS = 12
+"""With more, sparse directions can gain much, and an array for each stream is slow to compile."""
 
 
 def by_jets(subject: Subject, trace: Trace, given: Any, weights: Sequence[Array]) -> Array | None:
