@@ -578,6 +578,31 @@ def test_an_infinite_slope_in_another_column_does_not_spread(kit, name):
     close(kit.flat(found), kit.flat(wanted))
 
 
+@pytest.mark.filterwarnings("ignore:derivant.*the slower loop route")
+def test_nor_does_it_spread_by_nested_jacobians(kit):
+    sine = kit.custom(kit.xp.sin, lambda x, u: (u * kit.xp.cos(x),))
+
+    def f(x):
+        return kit.xp.sqrt(x[:, 0]) + sine(x[:, 1])
+
+    x = kit.array([[0.0, 0.7], [0.5, 0.2]])
+    assert route_of(f, x + 1, [Dx**2]).startswith("nested Jacobians")
+    _, first, second = dv.partials(f, x, [Dt, Dx, Dx**2], batched=True)
+    close(kit.numpy(first), np.cos([0.7, 0.2]))
+    close(kit.numpy(second), -np.sin([0.7, 0.2]))
+
+
+def test_an_argument_that_torch_cannot_track():
+    weight, x = TORCH.random(3).abs(), TORCH.random(3)
+
+    def f(x):
+        return nn.functional.binary_cross_entropy_with_logits(x, weight / 9, weight)
+
+    wanted = TORCH.numpy(weight * x.sigmoid() * (-x).sigmoid() / 3)
+    close(TORCH.flat(dv.partials(f, x, [Dt**2, Dx**2, Dy**2])), wanted)
+    close(TORCH.numpy(dv.laplacian(f, x).laplacian), wanted.sum())
+
+
 def test_a_time_derivative_shares_a_stream(kit):
     (weights, apply), x = kit.mlp(3, 6, 6, 2), kit.random(4, 3)
     operators = [Dx, Dt - 0.1 * (Dx**2 + Dy**2), Dy * (Dt - Dx**2)]

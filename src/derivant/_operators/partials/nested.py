@@ -4,7 +4,6 @@ It is slow, but follows whatever reverse mode does, and refuses what that would 
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 from derivant._backends.operators import Trace
 from derivant._ir.differential import Differential, MultiIndex, combined, order_of
@@ -64,17 +63,13 @@ def _up_to(
 
     inner = subject.with_function(lower, point)
     J = jacobian_from(inner, trace.linearize(inner, point))
-    columns = sorted({index[-1][0] for index in highest})
-    products = {
-        column: J @ list(map(partial(_unit, subject, column), range(len(point))))
-        for column in columns
+    # Not products with unit vectors, whose zeros may meet an infinite slope in another column.
+    matrix, rows = J.dense(), inner.layout(inner.outputs).outputs
+    if subject.batch is None:
+        matrix = matrix[None]
+    columns = {
+        column: inner.outputs.split(matrix[:, :, column], rows)
+        for column in sorted({index[-1][0] for index in highest})
     }
-    found = {index: products[index[-1][0]][parents.index(_parent(index))] for index in highest}
+    found = {index: columns[index[-1][0]][parents.index(_parent(index))] for index in highest}
     return J.aux | found
-
-
-def _unit(subject: Subject, column: int, leaf: int) -> Array:
-    xp, side = subject.xp, subject.layout(subject.inputs).inputs
-    is_there = xp.arange(side.offsets[leaf], side.offsets[leaf + 1]) == column
-    shape, dtype = subject.inputs.specs[leaf]
-    return xp.broadcast(xp.cast(is_there, dtype).reshape(side.shapes[leaf]), shape)

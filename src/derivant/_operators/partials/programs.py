@@ -21,8 +21,9 @@ from derivant._staging.plan import note_route
 from derivant._staging.rules import Unsuited
 from derivant._symbolic.chunks import bytes_of
 from derivant._symbolic.points import where_points_may_mix
-from derivant._util.errors import MemoryBudgetError, UnsupportedVersionError
+from derivant._util.errors import DerivantError, MemoryBudgetError, UnsupportedVersionError
 from derivant._util.state.reads import CannotKeep
+from derivant._util.text import described
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,16 @@ class _ProgramFinder:
                 fixed = dict(
                     pair for i, pair in enumerate(replay.numbers.items()) if i not in varying
                 )
-                return self._program(self._traced(fixed), like, compiles=True), True
+                try:
+                    traced = self._traced(fixed)
+                except UntraceableError as obstacle:
+                    return obstacle.why, True
+                except DerivantError:
+                    raise
+                except RuntimeError as error:
+                    # PyTorch refuses to track some settings, such as the weights of a loss.
+                    return f"its graph cannot be traced: {described(error)}", True
+                return self._program(traced, like, compiles=True), True
 
             numbers = list(replay.numbers.values())
             found = (
