@@ -82,10 +82,13 @@ class Sandbox:
     @contextmanager
     def entered(self, *, discover: bool = True) -> Iterator[None]:
         """One eager run. Without `discover`, only what earlier runs discovered is restored."""
+        follows_calls = discover and self._restores_modules
         with (
             isolated(self._call),  # which first tests the interfaces that the others use
             self._restoring(),
-            hooks.around_modules(self._keep_module) if discover else nullcontext(),
+            hooks.around_modules(self._enter_module, self.snapshot.leave_module)
+            if follows_calls
+            else nullcontext(),
         ):
             self._discovering = discover
             for module in list(self.names.roots):
@@ -129,7 +132,11 @@ class Sandbox:
             self.snapshot.restore()
 
     def _keep_module(self, module: Module) -> None:
-        if self._restores_modules and self.snapshot.keep_module(module):
+        if self._restores_modules:
+            self.snapshot.keep_module(module)
+
+    def _enter_module(self, module: Module) -> None:
+        if self.snapshot.enter_module(module):
             with internals.no_function_modes():
                 self.names.add(type(module).__name__, module)
 
