@@ -592,6 +592,19 @@ def test_nor_does_it_spread_by_nested_jacobians(kit):
     close(kit.numpy(second), -np.sin([0.7, 0.2]))
 
 
+def test_a_backward_pass_on_the_host_has_one_derivative(kit):
+    def on_the_host(x, u):
+        slope = lambda x, u: np.asarray(u) * np.cos(np.asarray(x))
+        if kit is JAX:
+            return (jax.pure_callback(slope, x, x, u, vmap_method="sequential"),)
+        return (torch.tensor(slope(x.detach().cpu(), u.detach().cpu())),)
+
+    f, x = kit.custom(kit.xp.sin, on_the_host), kit.random(2)
+    close(kit.flat(dv.partials(f, x, [Dx])), [0, np.cos(float(x[1]))])
+    with pytest.raises(dv.DerivantError, match="cannot be differentiated"):
+        dv.partials(f, x, [Dx**2])
+
+
 def test_an_argument_that_torch_cannot_track():
     weight, x = TORCH.random(3).abs(), TORCH.random(3)
 

@@ -9,8 +9,10 @@ from derivant._backends.operators import Trace
 from derivant._ir.differential import Differential, MultiIndex, combined, order_of
 from derivant._ir.specs import Array
 from derivant._operators.jacobian import jacobian_from
-from derivant._operators.subject import Subject
+from derivant._operators.second.nested import no_second_derivative
+from derivant._operators.subject import Subject, WrongFrameworkError
 from derivant._staging.differentiator import require_nestable
+from derivant._util.errors import DerivantError
 
 Known = dict[MultiIndex, Sequence[Array]]
 
@@ -62,7 +64,14 @@ def _up_to(
         return [known[index] for index in parents], known
 
     inner = subject.with_function(lower, point)
-    J = jacobian_from(inner, trace.linearize(inner, point))
+    try:
+        J = jacobian_from(inner, trace.linearize(inner, point))
+    except (DerivantError, WrongFrameworkError, MemoryError):
+        raise
+    except Exception as error:  # a custom rule is the user's code, and may raise anything
+        if order == 1 or not trace.ran:
+            raise
+        raise no_second_derivative(subject.call, error, None) from error
     # Not products with unit vectors, whose zeros may meet an infinite slope in another column.
     matrix, rows = J.dense(), inner.layout(inner.outputs).outputs
     if subject.batch is None:

@@ -62,7 +62,7 @@ class Nesting:
             if not (firsts or self.trace.ran):
                 raise
             graph = firsts[0].linearization.graph if firsts else None
-            raise _no_second_derivative(self.subject.call, error, graph) from error
+            raise no_second_derivative(self.subject.call, error, graph) from error
         leaves = self.gradient_leaves(entry)
         symmetric = self.trace.symmetric and leaves is self.subject.inputs
         return self.subject.matrix(self.subject.shared(linearization), leaves, symmetric)
@@ -88,7 +88,7 @@ class Nesting:
         return parts
 
 
-def _no_second_derivative(call: str, error: Exception, graph: Graph | None) -> BadStateError:
+def no_second_derivative(call: str, error: Exception, graph: Graph | None) -> BadStateError:
     cause = first_line(error)
     line = raised_at(error)
     place = f" at {line}" if line else ""
