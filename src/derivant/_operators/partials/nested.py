@@ -66,14 +66,15 @@ def _up_to(
     inner = subject.with_function(lower, point)
     try:
         J = jacobian_from(inner, trace.linearize(inner, point))
+        # Not products with unit vectors, whose zeros may meet an infinite slope in another column.
+        matrix = J.dense()
     except (DerivantError, WrongFrameworkError, MemoryError):
         raise
     except Exception as error:  # a custom rule is the user's code, and may raise anything
         if order == 1 or not trace.ran:
             raise
         raise no_second_derivative(subject.call, error, None) from error
-    # Not products with unit vectors, whose zeros may meet an infinite slope in another column.
-    matrix, rows = J.dense(), inner.layout(inner.outputs).outputs
+    rows = inner.layout(inner.outputs).outputs
     if subject.batch is None:
         matrix = matrix[None]
     columns = {
