@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from contextlib import ExitStack
@@ -6,8 +7,10 @@ from importlib.metadata import version
 # The suite runs on one worker per core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if version("jaxlib").startswith("0.10."):  # a quarter less compiling; XLA aborts on unknown flags
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+if version("jaxlib").startswith("0.10."):  # XLA aborts on unknown flags
+    os.environ.setdefault(  # each saves a quarter of the compiling
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 
 import jax
 import pytest
@@ -36,6 +39,13 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--whole-sweep", action="store_true", help="run every case, not a sample")
+
+
+def pytest_collection_finish():
+    # Otherwise a quarter of a test's time can go to walking the frameworks' own objects.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):

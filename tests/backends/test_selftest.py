@@ -62,7 +62,7 @@ def test_each_passes_whatever_modes_the_caller_is_in(hook, untested):
         (JAX, jax_internals.Listening, "installed", nothing, {"check", "memory"}),
         (JAX, jax_internals, "item_patches", list, {"check"}),
         (JAX, jax_internals, "is_staging", lambda: False, {"memory"}),
-        (JAX, jax_internals, "scopes", lambda eqn: [], WATCHING | {"laplacian"}),
+        (JAX, jax_internals, "scopes", lambda eqn: [], WATCHING | {"laplacian", "partials"}),
     ],
     ids=lambda value: value if isinstance(value, str) else getattr(value, "name", ""),
 )

@@ -153,7 +153,8 @@ def _written_columns(net, x):
 
 def _box_and_distance(net, x):
     distance = (x - 5).square().sum(1, True).clamp_min(1e-12).sqrt()
-    return laplace(laplace(net(x) * (x * (1 - x)).prod(1, True) * distance, x), x)
+    # No point is near a wall, where autograd's `prod` divides by a small factor and loses digits.
+    return laplace(laplace(net(x) * (1 - x * x / 36).prod(1, True) * distance, x), x)
 
 
 def _cancelling_sum(net, x):
