@@ -567,6 +567,9 @@ EDGES = {
     "column": lambda xp, x: x[:, 0] ** 1.5 * xp.sin(x[:, 1]),
     "scaled": lambda xp, x: xp.sqrt((2 * x)[:, 0]) * xp.sin(x[:, 1]),
     "whole": lambda xp, x: xp.tanh(xp.sqrt(x)).sum(1) ** 2,
+    "times integers": lambda xp, x: xp.sqrt(x * (xp.arange(2) + 1)).sum(1),
+    "running sum": lambda xp, x: xp.sqrt(xp.cumsum(x, 1)).sum(1),
+    "complex": lambda xp, x: xp.sqrt(x * (1 + 1j)).real.sum(1),
 }
 
 
@@ -576,6 +579,20 @@ def test_an_infinite_slope_in_another_column_does_not_spread(kit, name):
     found = dv.partials(f, kit.array([[0.0, 0.7], [0.5, 0.7]]), operators, batched=True)
     wanted = by_reverse_mode(kit, f, kit.array([[1e-300, 0.7], [0.5, 0.7]]), operators)
     close(kit.flat(found), kit.flat(wanted))
+
+
+def test_the_root_of_an_imaginary_part(kit):
+    def apply(c, x):
+        z = kit.xp.exp(c * x) * (1 + 2j)
+        return kit.xp.sqrt(z.imag).sum(1) + kit.xp.log(z.conj()).imag.sum(1)
+
+    assert_as_by_reverse_mode(kit, apply, kit.array(0.5), kit.random(3, 2), [Dt, Dx**2])
+
+
+def test_nor_does_it_spread_through_a_cast(kit):
+    single = lambda x: x.float() if kit is TORCH else x.astype("float32")
+    result = dv.laplacian(lambda x: kit.xp.sqrt(single(x)).sum(), kit.array([0.0, 0.25, 4.0]))
+    close(kit.numpy(result.gradient), [np.inf, 1, 0.25], 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:derivant.*the slower loop route")

@@ -37,6 +37,8 @@ class Facts:
     """Whether it only moves, copies or adds up entries, as an index map does."""
     sums: bool = False
     """Whether it is a sum or a mean over axes, and so keeps the sign of its operand."""
+    accumulates: bool = False
+    """Whether it is a running sum along an axis."""
     apart: Callable[[Any], Sequence[Labels] | None] | None = None
     """From a `Call` to the axes that it keeps apart, labelled as in `axes.py`.
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 
 from derivant._ir.differential import order_of
-from derivant._ir.specs import Spec, is_real
+from derivant._ir.functions import FUNCTIONS
+from derivant._ir.specs import Spec, is_complex
 from derivant._ir.terms import RESHAPES, Term, carries_tangents, in_order, number_in, operation_of
 from derivant._symbolic.builder import TermBuilder
-from derivant._symbolic.regions import is_elementwise
 from derivant._symbolic.streams import Streams
 
 
@@ -90,23 +90,31 @@ class ColumnSeeds:
             return None
         if all(number_in(x) == 0 for x in known):
             return _zeros(builder, term)
-        if not is_real(term.spec.dtype):
-            return None
         if term.op in RESHAPES:
             return builder.make(term.op, known, term.spec, term.attr)
-        if is_elementwise(term) or term.op in ("label", "alias"):
-            real = [x for x in known if x.spec.dtype == term.spec.dtype]
-            return builder.fit(reduce(lambda x, y: builder.apply("add", x, y), real), term.spec)
-        native = operation.attr
-        if (
-            term.op != "pick"
-            or len(native.linear) != 1
-            or not (native.facts.moves or native.facts.sums)
-        ):
+        native = operation.attr if term.op == "pick" else None
+        is_elementwise = native and native.facts.elementwise and len(native.specs) == 1
+        if is_elementwise or term.op in (*FUNCTIONS, "label", "alias"):
+            parts = [_in_dtype(builder, x, term.spec.dtype) for x in known if number_in(x) != 0]
+            return builder.fit(reduce(partial(builder.apply, "add"), parts), term.spec)
+        if native is None or len(native.linear) != 1:
+            return None
+        dtypes = {term.spec.dtype, *(known[i].spec.dtype for i in native.linear[0])}
+        if len(dtypes) > 1 and any(map(is_complex, dtypes)):
+            return None  # a count has no imaginary part to move
+        # No coefficient of these is negative, so paths never cancel.
+        if not (native.facts.moves or native.facts.sums or native.facts.accumulates):
             return None
         args = [known[i] if i in native.linear[0] else x for i, x in enumerate(operation.args)]
         call = builder.make("call", args, operation.spec, native)
         return builder.make("pick", [call], term.spec, term.attr)
+
+
+def _in_dtype(builder: TermBuilder, count: Term, dtype: str) -> Term:
+    if count.spec.dtype == dtype:
+        return count
+    is_reached = builder.apply("ne", count, builder.number(0, count.spec.dtype))
+    return builder.apply("where", is_reached, builder.number(1, dtype), builder.number(0, dtype))
 
 
 def _zeros(builder: TermBuilder, like: Term) -> Term:

@@ -26,7 +26,9 @@ FACTS.declare(
 FACTS.declare("top_k", flat=True, bounded=True)
 FACTS.declare("reduce_prod cumprod", apart=_along_named_axes, bounded=True, drops=False)
 FACTS.declare("cumlogsumexp", apart=_along_named_axes, drops=False)
-FACTS.declare("cumsum", linear_in=FIRST, apart=_along_named_axes, bounded=True, drops=False)
+FACTS.declare(
+    "cumsum", linear_in=FIRST, accumulates=True, apart=_along_named_axes, bounded=True, drops=False
+)
 
 
 @FACTS.lowering(

@@ -60,7 +60,7 @@ def _factor_by_factor(call: AnyCall) -> Callable[[Tensor], Tensor] | None:
 
 FACTS.declare("prod", _SMOOTH, apart=_before_dim, written_out=_factor_by_factor)
 FACTS.declare("cumprod logcumsumexp std var_mean std_mean", apart=_before_dim)
-FACTS.declare("cumsum", _SMOOTH, linear_in=FIRST, apart=_along_dim)
+FACTS.declare("cumsum", _SMOOTH, linear_in=FIRST, accumulates=True, apart=_along_dim)
 
 
 @FACTS.lowering("sum mean", _SMOOTH, linear_in=FIRST, sums=True, apart=_reducing)
