@@ -64,6 +64,7 @@ def test_a_whole_training_step_reads_one(memory):
         lambda: dv.jacobian(model, x, batched=True, memory=memory).squared_norm(),
         lambda: dv.hessian(f, x, batched=True, memory=memory).trace(),
         lambda: dv.laplacian(f, x, batched=True, memory=memory).laplacian,
+        lambda: dv.partials(f, x, [dv.D(0) ** 2], batched=True, memory=memory)[0],
     ]
     assert all(warm_reads(lambda p=p: p().sum().backward()) <= 1 for p in penalties)
     traced = dv.simplify(lambda: [penalty() for penalty in penalties])

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from derivant._backends.compiler import outside_compiler
+from derivant._backends.operators import Trace
 from derivant._ir.differential import IDENTITY, Differential
+from derivant._ir.specs import Array
 from derivant._operators.partials.nested import by_nested_jacobians
 from derivant._operators.partials.programs import by_terms
 from derivant._operators.subject import Subject, with_subject
@@ -62,17 +64,23 @@ def _checked(operators: Any) -> list[Differential]:
 def _partials(subject: Subject, operators: Sequence[Differential]) -> _Partials:
     _require_columns(subject, operators)
     trace = subject.operators.trace(subject, subject.point, _CALL)
-    found = by_terms(subject, trace, operators)
-    if isinstance(found, str):
-        note_route(operators, f"nested Jacobians, because {found}")
-        results = by_nested_jacobians(subject, trace, operators, found)
-    else:
-        results = list(map(subject.floating_leaves, found))
+    results = subject.xp.with_one_read(lambda: _applied(subject, trace, operators))
     outputs, others = subject.outputs, None
     if IDENTITY in operators and len(outputs.positions) < outputs.count:
         _, (others, _) = trace.again(subject.point, trace.closure)
     pairs = zip(operators, results, strict=True)
     return _Partials(tuple(outputs.build(y, others if x == IDENTITY else None) for x, y in pairs))
+
+
+def _applied(
+    subject: Subject, trace: Trace, operators: Sequence[Differential]
+) -> list[list[Array]]:
+    """For each operator, the floating leaves of its result."""
+    found = by_terms(subject, trace, operators)
+    if isinstance(found, str):
+        note_route(operators, f"nested Jacobians, because {found}")
+        return by_nested_jacobians(subject, trace, operators, found)
+    return list(map(subject.floating_leaves, found))
 
 
 def _require_columns(subject: Subject, operators: Sequence[Differential]) -> None:

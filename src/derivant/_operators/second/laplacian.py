@@ -61,11 +61,16 @@ def _laplacian(subject: Subject, weights: Any, request: MemberCall) -> Laplacian
     extras = _weights(subject, subject.sharding_adapter.inward(weights))
     trace = subject.operators.trace(subject, subject.point, _CALL)
     is_small = 0 < subject.layout(subject.inputs).inputs.size <= MOST_INPUTS
-    rows = by_jets(subject, trace, weights, extras) if is_small and not request.progress else None
-    if rows is None:
-        return subject.xp.with_one_read(lambda: _from_trace(subject, trace, extras, request))
-    _, (results, _) = trace.again(subject.point, trace.closure)
-    return _result(subject, rows, results)
+    tries_jets = is_small and not request.progress
+
+    def work() -> Laplacian:
+        rows = by_jets(subject, trace, weights, extras) if tries_jets else None
+        if rows is None:
+            return _from_trace(subject, trace, extras, request)
+        _, (results, _) = trace.again(subject.point, trace.closure)
+        return _result(subject, rows, results)
+
+    return subject.xp.with_one_read(work)
 
 
 def _from_trace(
