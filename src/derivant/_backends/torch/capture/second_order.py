@@ -51,7 +51,8 @@ def _obstacle(run: Run, recorder: ForwardRecorder, outputs: Sequence[int | None]
     def follows_x(node: Any) -> bool:
         return autograd.reaches(autograd.walk_from([node], run.first), run.anchors)
 
-    for node in run.custom:
+    # The oldest first: in a trace, PyTorch 2.14 has nodes of ours after each of the user's.
+    for node in sorted(run.custom, key=autograd.sequence_number):
         # A chunk loop of ours that x does not reach only lies in the history of a constant.
         if not is_chunk_loop(node) or follows_x(node):
             name, line = node.name().removesuffix("Backward"), recorder.line_of(node)
