@@ -8,7 +8,7 @@ from importlib.metadata import version
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if version("jaxlib").startswith("0.10."):  # XLA aborts on unknown flags
-    os.environ.setdefault(  # each saves a quarter of the compiling
+    os.environ.setdefault(  # each saves about a fifth of the compiling
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
 
