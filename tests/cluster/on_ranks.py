@@ -79,6 +79,18 @@ for shared in False, True:
         optimiser.step(), optimiser.zero_grad()
         assert_close([*ours.parameters()], [*alone.parameters()], msg=f"at step {step}")
 
+# The wrapper as x: each rank has the rows of its own samples, and a penalty's gradient is averaged.
+ours, alone = nn.parallel.DistributedDataParallel(copy.deepcopy(model)), copy.deepcopy(model)
+for x in torch.randn(3, 6, 7):
+    rows = slice(3 * RANK, 3 * RANK + 3)
+    mine, every = (
+        dv.jacobian(lambda m, x=inputs: m(x).sum(1), module).squared_norm(per="output")
+        for module, inputs in ((ours, x[rows]), (alone, x))
+    )
+    assert_close(mine, every[rows])
+    mine.mean().backward(), every.mean().backward()
+    assert_close(*([p.grad for p in module.parameters()] for module in (ours, alone)))
+
 
 # A traced loss that calls the wrapper, with buffers, unused weights, and steps that do not sync.
 class Partly(nn.Module):

@@ -84,19 +84,25 @@ def test_parameters_that_f_ignores():
     model, inputs = nn.Linear(2, 2), torch.ones(2)
     with raises(ValueError, "dv.jacobian", "does not use its argument", "functional_call"):
         dv.jacobian(lambda p: model(inputs), dict(model.named_parameters()))
-    with raises(TypeError, "dv.jacobian", "of type Linear", "functional_call"):
-        dv.jacobian(lambda m: m(inputs), model)
+    with raises(ValueError, "dv.jacobian", "does not use its argument", "lambda m: m(inputs)"):
+        dv.jacobian(lambda m: model(inputs), model)
 
 
 @pytest.mark.parametrize("call", [dv.jacobian, dv.hessian, dv.laplacian])
-def test_a_module_or_its_parameters_as_x(call):
+def test_a_generator_of_parameters_or_a_module_that_cannot_be_x(call):
     model, name = nn.Linear(2, 2), f"dv.{call.__name__}"
-    advice = f"{name}(f, dict(model.named_parameters()))"
+    advice = f"{name}(lambda m: m(inputs), model)"
     for x in model.parameters(), model.named_parameters(), (torch.ones(2), model.parameters()):
         with raises(TypeError, name, r"the generator model\.\w*parameters\(\)", advice):
             call(lambda x: x, x)
-    for x in model, [model]:
-        with raises(TypeError, name, "no real floating leaf", advice):
+    with raises(ValueError, name, "x holds a module", "leave out batched=True"):
+        call(lambda m: m(torch.ones(2, 2)), model, batched=True)
+    with raises(RuntimeError, name, "LazyLinear, which is not complete", "one batch first"):
+        call(lambda m: m(torch.ones(2)), nn.Sequential(model, nn.LazyLinear(1)))
+    with raises(TypeError, name, "TorchScript", "from which it was scripted"):
+        call(lambda m: m(torch.ones(2)), torch.jit.script(model))
+    for x in model.requires_grad_(False), [model], nn.Tanh():
+        with raises(ValueError, name, "no trainable parameter", "requires_grad_()"):
             call(lambda x: x, x)
 
 
@@ -105,9 +111,8 @@ def test_arrays_in_a_container_that_is_no_pytree():
     for x, kind in (arrays.values(), "list"), (iter([1.0]), "list"), (arrays.items(), "dict"):
         with raises(TypeError, "dv.jacobian", "not a pytree", f"in {kind}(...)"):
             dv.jacobian(lambda x: x, x)
-    for x, kind in (nn.ParameterList(arrays.values()), "list"), (nn.ParameterDict(arrays), "dict"):
-        with raises(TypeError, "dv.jacobian", "no real floating leaf", f"in {kind}(...)"):
-            dv.jacobian(lambda x: x, x)
+    with raises(TypeError, "dv.jacobian", "no real floating leaf", "in list(...)"):
+        dv.jacobian(lambda x: x, [arrays.values()])
 
 
 @pytest.mark.parametrize("call", [dv.check, dv.memory, dv.grad_graph])

@@ -6,7 +6,7 @@ written once, for every framework.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from derivant._backends.arrays import Arrays
 from derivant._ir.specs import Array, Spec
@@ -19,6 +19,14 @@ class Tree(Protocol):
     def unflatten(self, leaves: Any, /) -> Any: ...
 
     def flatten_up_to(self, tree: Any, /) -> list[Any]: ...
+
+
+class OfParameters(NamedTuple):
+    """A function of modules, as a function of their trainable parameters."""
+
+    f: Callable[[Any], Any]
+    x: Any
+    """With a dict by name in place of each module."""
 
 
 class Core(Protocol):
@@ -47,6 +55,9 @@ class Backend(Core, Protocol):
 
     def arrays(self, leaves: Sequence[Any], device_group: Any = None) -> Arrays:
         """Operations on the device of `leaves`, whose chunk loops `device_group` shares."""
+
+    def of_parameters(self, f: Callable[[Any], Any], x: Any, call: str) -> OfParameters | None:
+        """`None` unless `x` holds a module that has something to train, and is no pytree."""
 
     def wait(self, leaves: Sequence[Array]) -> None:
         """Return once the work that was launched for `leaves` is done."""

@@ -23,7 +23,9 @@ def jacobian(
 
     Args:
         f: A JAX or PyTorch function, or module, of one argument. What it closes over is constant.
-        x: A real array, or a pytree. Leaves that are not floating point are carried along.
+        x: A real array, or a pytree. Leaves that are not floating point are carried along. A
+            PyTorch module stands for its trainable parameters: `f` is given a module, and results
+            that are shaped like `x` are dicts by parameter name.
         batched: Whether axis 0 of every floating leaf of `x` and `f(x)` counts independent
             samples. The operator is then the stack of each sample's own Jacobian.
         memory: The most working memory of one call, in bytes or as a string such as "512MB", on

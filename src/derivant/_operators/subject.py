@@ -132,6 +132,7 @@ def with_subject(
     require_flags(call, batched=batched, has_aux=has_aux)
     refuse_iterators(x, call)
     budget = parse_budget(memory, call)
+    f, x = _without_modules(f, x, batched, call)
     possible = _backends.candidates(x, call, "x")
     *others, last = [b for b in possible if type(devices).__module__.startswith(b.name)] or possible
 
@@ -164,6 +165,24 @@ def with_subject(
     except WrongFrameworkError as error:
         problem = f"x is given to {_backends.title(last)}, but f uses {error.args[0]}"
         raise _backends.mixed(call, problem) from error.__cause__
+
+
+def _without_modules(f: Any, x: Any, batched: bool, call: str) -> tuple[Any, Any]:
+    """`f` and `x`, with the trainable parameters of each module of `x` in its place."""
+    for backend in _backends.imported():
+        opened = backend.of_parameters(f, x, call)
+        if opened is None:
+            continue
+        if batched:
+            raise BadValueError._at(
+                call,
+                "batched=True needs the batch on axis 0 of x, but x holds a module, whose "
+                "parameters all samples share",
+                "leave out batched=True: an f that gives a loss for each sample has their "
+                "gradients as its rows. To differentiate in the module's inputs, pass those as x.",
+            )
+        return opened
+    return f, x
 
 
 class WrongFrameworkError(Exception):
@@ -207,8 +226,15 @@ def _check_inputs(inputs: Leaves, x: Any, leaves: Sequence[Any], call: str) -> N
                 "differentiate with respect to its two parts:\n"
                 f"    {call}(lambda p: f(p[0] + 1j * p[1]), (z.real, z.imag))",
             )
+    if not inputs.specs and any(hasattr(leaf, "named_parameters") for leaf in leaves):
+        raise BadValueError._at(
+            call,
+            f"x has no trainable parameter: it is {_kind(x)}",
+            "call requires_grad_() on the module, or on the parameters to differentiate in. To "
+            f"differentiate in its inputs, pass those as x: {call}(model, inputs).",
+        )
     if not inputs.specs:
-        fixes = filter(None, (how_to_pass(leaf, call) for leaf in leaves))
+        fixes = filter(None, map(how_to_pass, leaves))
         fix = next(fixes, "convert it to a floating dtype, as in x * 1.0.")
         raise BadTypeError._at(call, f"x has no real floating leaf: it is {_kind(x)}", fix)
 

@@ -1,6 +1,7 @@
 """Copying a function together with the model that it closes over."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -51,16 +52,22 @@ def _with_copied_weights(value: Any, memo: dict[int, Any]) -> Any:
 
 def _copied_function(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
     memo[id(function)] = function  # for one that refers to itself
+    memo[id(function)] = twin = with_variables(function, partial(_with_copied_weights, memo=memo))
+    return twin
+
+
+def with_variables(function: FunctionType, substitute: Callable[[Any], Any]) -> FunctionType:
+    """With `substitute` applied to its closure and defaults. It is copied only if one changes."""
     cells = []
     for cell in function.__closure__ or ():
-        value = _with_copied_weights(in_cell(cell), memo)
+        value = substitute(in_cell(cell))
         cells.append(cell if value is in_cell(cell) else CellType(value))
-    defaults = _with_copied_weights(function.__defaults__, memo)
+    defaults = substitute(function.__defaults__)
     is_same = all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True))
     if is_same and defaults is function.__defaults__:
         return function
     code, scope = function.__code__, function.__globals__
-    memo[id(function)] = twin = FunctionType(code, scope, function.__name__, defaults, tuple(cells))
+    twin = FunctionType(code, scope, function.__name__, defaults, tuple(cells))
     twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
     vars(twin).update(vars(function))
     return twin

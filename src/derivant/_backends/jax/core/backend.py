@@ -32,6 +32,9 @@ class _JaxCore:
     def paths(self, tree: Any) -> list[str]:
         return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
+    def of_parameters(self, f: Callable[[Any], Any], x: Any, call: str) -> None:
+        return None  # the models of Flax and Equinox are pytrees
+
     def wait(self, leaves: Sequence[Array]) -> None:
         for leaf in leaves:
             leaf.block_until_ready()
