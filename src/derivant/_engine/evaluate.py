@@ -1,6 +1,6 @@
 """Running a linear program on many samples and directions at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,10 +8,12 @@ import numpy as np
 
 from derivant._backends.arrays import Arrays
 from derivant._engine.passes import PassWork, launches
+from derivant._engine.scans import run_scan
 from derivant._ir.graph import last_uses
 from derivant._ir.specs import Array, Shape, along, is_complex, with_size
 from derivant._linear import work
 from derivant._linear.constants import Constant, ancestry
+from derivant._linear.loops import Scan
 from derivant._linear.program import Program
 from derivant._linear.steps import (
     Add,
@@ -229,27 +231,28 @@ class Evaluator:
         xp, shapes = self.xp, self.program.shapes
         split = [use.samples is not None for use in step.uses]
         present = [x for x in xs if x is not None]
-        count = samples if any(split) or step.assumed else max(x.shape[0] for x in present)
+        together = step.whole_batch
+        count = samples if any(split) or not step.is_divisible else max(x.shape[0] for x in present)
         lead = count, present[0].shape[1]
         inputs = [
             xp.full(lead + shapes[value], 0, dtype)
             if x is None
-            else self._spread(xp.cast(x, dtype), count)
+            else self._spread(x if isinstance(step, Scan) else xp.cast(x, dtype), count)
             for x, value, dtype in zip(xs, step.inputs, step.input_dtypes, strict=True)
         ]
         wanted = [shapes[value] for value in step.outputs]
-        if step.assumed:
-            wanted = [
-                whole_shape(s, at, count) for s, at in zip(wanted, step.assumed[1], strict=True)
-            ]
+        if together:
+            wanted = [whole_shape(s, at, count) for s, at in zip(wanted, together[1], strict=True)]
 
         def call(*args: Array) -> Sequence[Array]:
             return list(step.call(xp, args[: len(inputs)], args[len(inputs) :], wanted))
 
         directions = xp.vmap(call, [True] * len(inputs) + [False] * len(constants))
-        if step.assumed:
-            merged = [self._merge(x, at) for x, at in zip(inputs, step.assumed[0], strict=True)]
-            outputs = zip(directions(*merged, *constants), step.assumed[1], strict=True)
+        if isinstance(step, Scan):
+            results = self._scan(step, inputs, constants)
+        elif together:
+            merged = [self._merge(x, at) for x, at in zip(inputs, together[0], strict=True)]
+            outputs = zip(directions(*merged, *constants), together[1], strict=True)
             results = [self._unmerge(y, at, count) for y, at in outputs]
         else:
             results = list(xp.vmap(directions, [True] * len(inputs) + split)(*inputs, *constants))
@@ -257,6 +260,14 @@ class Evaluator:
         return [
             xp.cast(y, dtype if is_complex(dtype) else self.program.dtype) for y, dtype in pairs
         ]
+
+    def _scan(self, step: Scan, inputs: Sequence[Array], constants: Sequence[Array]) -> list[Array]:
+        body, count = Evaluator(self.xp, step.body), inputs[0].shape[0]
+
+        def run_body(sources: Sequence[Array], arrays: Mapping[Use, Array]) -> list[Array]:
+            return body(sources, count, [arrays[use] for use in body.uses])
+
+        return run_scan(self.xp, step, run_body, inputs, constants)
 
     def _merge(self, x: Array, at: Position) -> Array:
         """From samples × directions × one sample's shape, to directions × the batch's shape."""

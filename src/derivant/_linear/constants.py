@@ -23,6 +23,8 @@ class Constant:
     view: bool = False
     """Whether it takes no memory of its own."""
     zero: bool = False
+    bundle: bool = False
+    """Whether it is a list of arrays, of as many bytes in all: see `computed_together`."""
 
     @property
     def spec(self) -> Spec:
@@ -35,11 +37,25 @@ class Constant:
         if self.slot is not None:
             return xp.asarray(slots[self.slot])
         assert self.compute is not None
+        if self.bundle:
+            return self.compute(xp, *args)
         return xp.broadcast(self.compute(xp, *args), self.shape if shape is None else shape)
 
 
 def computed(compute: Callable[..., Array], spec: Spec, *args: Constant) -> Constant:
     return Constant(*spec, compute=compute, args=args)
+
+
+def computed_together(
+    compute: Callable[..., Sequence[Array]], specs: Sequence[Spec], *args: Constant
+) -> list[Constant]:
+    """The results of one call, which is made once however many of them are read."""
+    size = sum(spec.nbytes for spec in specs)
+    bundle = Constant((size,), "uint8", compute=compute, args=args, bundle=True)
+    return [
+        Constant(*spec, compute=lambda xp, arrays, i=i: arrays[i], args=(bundle,), view=True)
+        for i, spec in enumerate(specs)
+    ]
 
 
 def pointwise(compute: Callable[..., Array], dtype: str, *args: Constant) -> Constant:

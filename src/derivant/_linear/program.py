@@ -26,6 +26,11 @@ class Program:
     def size(self, value: int) -> int:
         return prod(self.shapes[value])
 
+    @property
+    def is_divisible(self) -> bool:
+        """For the program of one sample: whether it can run on part of the batch."""
+        return all(step.is_divisible for step in self.steps if isinstance(step, Native))
+
     def between(self, sources: Iterable[int], sinks: Iterable[int | None]) -> "Program":
         """The map from the values `sources` to the values `sinks`, with other sources at zero."""
         sources = tuple(sources)

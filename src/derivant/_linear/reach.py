@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from derivant._linear.constants import Constant
 
 Pairs: TypeAlias = tuple[Any, Any]
 """Positions along an axis of the output, and the position in the input that each reads."""
@@ -77,6 +81,19 @@ class Body(NamedTuple):
     outputs: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Trips:
+    """What it takes to run the program of a scan's body, in place of the framework's scan."""
+
+    count: int
+    slots: tuple[Constant, ...]
+    """The body's slots, as constants of the outer program. One that varies has an axis of trips."""
+    recomputes: bool
+    """Whether those hold much more than the scan's operands do, as under `checkpoint`."""
+    run: Callable[..., tuple[list[Any], list[Any]]]
+    """`run(trip, state, stacks, reverse)`, where `trip(state, slices)` gives `(state, results)`."""
+
+
 class Nested(NamedTuple):
     """A scan, a loop, or a choice among several bodies."""
 
@@ -90,6 +107,8 @@ class Nested(NamedTuple):
     trips: int | None = 1
     """`None` if the values decide."""
     reverse: bool = False
+    is_choice: bool = False
+    opened: Trips | None = None
 
 
 Reach: TypeAlias = Separable | Moves | Nested

@@ -1,12 +1,14 @@
 """Following the sample axis through a linear program, to get the program of one sample."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from derivant._ir.axes import Labels
-from derivant._ir.specs import Shape, with_size
+from derivant._ir.specs import Array, Shape, with_size
+from derivant._linear.fission import Fission
+from derivant._linear.loops import Loop, Port, loops_of
 from derivant._linear.program import Program
 from derivant._linear.steps import (
     Einsum,
@@ -38,6 +40,7 @@ class Lost(NamedTuple):
 
 
 Fate: TypeAlias = Position | Pooled | Lost
+_LOST = Lost(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,32 +63,208 @@ def per_sample(program: Program, count: int) -> PerSample:
 
     Where a native step hides the samples, their place is guessed: see `PerSample.assumed`.
     """
-    shapes = program.shapes
-    fates: dict[int, Fate] = {value: Position(0, 1) for value in program.sources}
-    feeding = _feeding_products(program)
-    steps = []
+    seeds = dict.fromkeys(program.sources, Position(0, 1))
+    split, fates = _follow_program(program, seeds, count, _feeding_products(program))
+    ends = tuple(None if value is None else fates.get(value) for value in program.sinks)
+    leading = tuple(
+        value is not None
+        and isinstance(fate, Position)
+        and fate.stride(program.shapes[value]) * count == prod(program.shapes[value])
+        for value, fate in zip(program.sinks, ends, strict=True)
+    )
+    return PerSample(split.between(program.sources, program.sinks), count, ends, leading)
+
+
+def _follow_program(
+    program: Program, seeds: Mapping[int, Fate], count: int, may_guess: Set[int] = frozenset()
+) -> tuple[Program, dict[int, Fate]]:
+    """The steps of one sample, and the fate of each value. One that has none is zero."""
+    fates = dict(seeds)
+    shapes = list(program.shapes)
+    read = {*program.sinks, *(value for step in program.steps for value in step.inputs)}
+    steps: list[Step] = []
     for step in program.steps:
         reached = {i: fates[value] for i, value in enumerate(step.inputs) if value in fates}
-        step, results = _follow(step, reached, shapes, count, not feeding.isdisjoint(step.outputs))
+        if not reached:
+            continue
+        may_assume = not may_guess.isdisjoint(step.outputs)
+        has_samples = any(isinstance(fate, Position) for fate in reached.values())
+        if isinstance(step, Native) and step.nested is not None and has_samples:
+            proof = _through_control_flow(step, fates, read, shapes, count, program.dtype)
+            if proof is not None:
+                steps += proof[0]
+                fates.update(proof[1])
+                continue
+        step, results = _follow(step, reached, shapes, count, may_assume)
         fates.update(zip(step.outputs, results, strict=True))
         if isinstance(step, Native) and step.assumed:  # inputs that are zero get a place too
             fates.update(zip(step.inputs, step.assumed[0], strict=True))
         if not isinstance(results[0], Lost):
             steps.append(step)
 
-    local = list(shapes)
     for value, fate in fates.items():
         if isinstance(fate, Position):
-            local[value] = with_size(shapes[value], fate.axis, shapes[value][fate.axis] // count)
-    ends = tuple(None if value is None else fates[value] for value in program.sinks)
-    leading = tuple(
-        value is not None
-        and isinstance(fate, Position)
-        and fate.stride(shapes[value]) * count == prod(shapes[value])
-        for value, fate in zip(program.sinks, ends, strict=True)
+            shapes[value] = with_size(shapes[value], fate.axis, shapes[value][fate.axis] // count)
+    return replace(program, shapes=shapes, steps=steps), fates
+
+
+def _through_control_flow(
+    step: Native,
+    fates: Mapping[int, Fate],
+    read: Set[int | None],
+    shapes: list[Shape],
+    count: int,
+    dtype: str,
+) -> tuple[list[Step], dict[int, Fate]] | None:
+    """The steps that stand for `step` and the fates of their results, if its bodies show them."""
+    assert step.nested is not None
+    loops = loops_of(step, shapes)
+    followed = [_follow_loop(loop, fates, count) for loop in loops]
+    results: dict[int, Fate] = {}
+    for loop, (_, inner) in zip(loops, followed, strict=True):
+        for value, fate in _results_of(loop, inner).items():
+            if value in read:
+                agree = _agree(results.get(value, fate), fate)
+                results[value] = _blamed_on(step, fate if agree else _LOST)
+
+    trips, (body, inner) = step.nested.opened, followed[0]
+    pooled = any(isinstance(fate, Pooled) for fate in results.values())
+    apart = all(isinstance(fate, Position) for fate in results.values())
+    if not results:
+        return [], results
+    # Only per-sample gradients are worth holding what a rematerialised body would recompute.
+    if trips is not None and (pooled or (apart and body.is_divisible and not trips.recomputes)):
+        loop = _surviving(replace(loops[0], body=body), inner, fates.keys(), results)
+        terms = {value for value, fate in inner.items() if isinstance(fate, Pooled)}
+        fission = Fission(step, loop, trips, terms, shapes, dtype)
+        steps = fission.steps()
+        # A loop round this one moves the same products out again.
+        return steps, results | dict.fromkeys(fission.gradients, Pooled(step.origin, False))
+    return ([_on_whole_batch(step, fates, results, shapes)], results) if apart else None
+
+
+def _follow_loop(
+    loop: Loop, outer: Mapping[int, Fate], count: int
+) -> tuple[Program, dict[int, Fate]]:
+    """Follow the body until each state has a fate that a trip leaves as it is."""
+    seeds: dict[int, Fate] = {}
+    for port in loop.inputs:
+        if port.inner is not None and port.outer is not None and port.outer in outer:
+            fate = outer[port.outer]
+            seeds[port.inner] = _in_slice(fate) if port in loop.sliced else fate
+    while True:
+        body, fates = _follow_program(loop.body, seeds, count)
+        started: dict[int, Fate] = {}
+        spoilt: dict[int, Fate] = {}
+        for first, last in zip(loop.initial, loop.final, strict=True):
+            assert first.inner is not None
+            before, after = seeds.get(first.inner), _fate_of(last, fates)
+            if after is None or isinstance(before, Lost) or _agree(before, after):
+                continue
+            if before is None and not isinstance(after, Lost):
+                started[first.inner] = after
+            else:
+                spoilt[first.inner] = _LOST
+        if not started and not spoilt:
+            return body, fates
+        # States that start at zero come first: a step may lose the samples for want of them.
+        seeds.update(started or spoilt)
+
+
+def _fate_of(port: Port, inner: Mapping[int, Fate]) -> Fate | None:
+    return None if port.inner is None else inner.get(port.inner)
+
+
+def _results_of(loop: Loop, inner: Mapping[int, Fate]) -> dict[int, Fate]:
+    """The fates of a loop's outputs, from those in its body."""
+    states = (
+        last._replace(inner=first.inner)
+        for first, last in zip(loop.initial, loop.final, strict=True)
     )
-    split = replace(program, shapes=local, steps=steps)
-    return PerSample(split.between(program.sources, program.sinks), count, ends, leading)
+    results = {}
+    for port in (*loop.summed, *states, *loop.stacked):
+        if port.outer is not None and (fate := _fate_of(port, inner)) is not None:
+            if port in loop.stacked and isinstance(fate, Position):
+                fate = fate._replace(axis=fate.axis + 1)
+            results[port.outer] = fate
+    return results
+
+
+def _in_slice(fate: Fate) -> Fate:
+    if not isinstance(fate, Position):
+        return fate
+    # Along the axis of trips, a state could take one sample to the next.
+    return fate._replace(axis=fate.axis - 1) if fate.axis else _LOST
+
+
+def _agree(one: Fate | None, other: Fate) -> bool:
+    return type(one) is type(other) and (not isinstance(one, Position) or one == other)
+
+
+def _blamed_on(step: Step, fate: Fate) -> Fate:
+    """A body's nodes have no number outside it. Its sums are not plain: it may never run."""
+    return fate if isinstance(fate, Position) else fate._replace(origin=step.origin, plain=False)
+
+
+def _surviving(
+    loop: Loop, inner: Mapping[int, Fate], reached: Set[int], results: Mapping[int, Fate]
+) -> Loop:
+    """Without the ports that are zero, are not read, or have lost the samples."""
+
+    def survives(port: Port) -> bool:
+        return isinstance(_fate_of(port, inner), Position | Pooled)
+
+    initial, final = [], []
+    for first, last in zip(loop.initial, loop.final, strict=True):
+        if survives(first):
+            initial.append(first if first.outer in reached else first._replace(outer=None))
+            final.append(last if last.outer in results else last._replace(outer=None))
+    return replace(
+        loop,
+        shared=list(filter(survives, loop.shared)),
+        initial=initial,
+        sliced=list(filter(survives, loop.sliced)),
+        summed=[port for port in loop.summed if port.outer in results and survives(port)],
+        final=final,
+        stacked=[port for port in loop.stacked if port.outer in results and survives(port)],
+    )
+
+
+def _on_whole_batch(
+    step: Native, fates: Mapping[int, Fate], results: Mapping[int, Fate], shapes: Sequence[Shape]
+) -> Native:
+    """`step` between the values that hold samples. Its other inputs do not reach those outputs."""
+
+    def placed(values: Sequence[int], known: Mapping[int, Fate]) -> dict[int, Position]:
+        pairs = ((i, known.get(value)) for i, value in enumerate(values))
+        return {i: fate for i, fate in pairs if isinstance(fate, Position)}
+
+    before, after = placed(step.inputs, fates), placed(step.outputs, results)
+    specs = list(zip((shapes[value] for value in step.inputs), step.input_dtypes, strict=True))
+    wanted = [shapes[value] for value in step.outputs]
+
+    def call(
+        xp: Any, inputs: Sequence[Array], constants: Sequence[Array], _: Sequence[Shape]
+    ) -> Sequence[Array]:
+        given = dict(zip(before, inputs, strict=True))
+        filled = [
+            given[i] if i in given else xp.full(shape, 0, dtype)
+            for i, (shape, dtype) in enumerate(specs)
+        ]
+        outputs = step.call(xp, filled, constants, wanted)
+        return [outputs[i] for i in after]
+
+    return replace(
+        step,
+        inputs=tuple(step.inputs[i] for i in before),
+        outputs=tuple(step.outputs[i] for i in after),
+        call=call,
+        input_dtypes=tuple(step.input_dtypes[i] for i in before),
+        output_dtypes=tuple(step.output_dtypes[i] for i in after),
+        whole_batch=(tuple(before.values()), tuple(after.values())),
+        reach=None,
+        transpose_of=None,
+    )
 
 
 def _follow(
@@ -157,7 +336,7 @@ def _assume(
         outputs = tuple(map(guess, step.outputs))
     except ValueError:
         return None
-    return replace(step, assumed=(inputs, outputs)), list(outputs)
+    return replace(step, whole_batch=(inputs, outputs), guessed=True), list(outputs)
 
 
 def _feeding_products(program: Program) -> set[int]:

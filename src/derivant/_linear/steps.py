@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape
 from derivant._linear.constants import Constant
-from derivant._linear.reach import Reach
+from derivant._linear.reach import Nested, Reach
 
 NativeCall: TypeAlias = Callable[
     [Any, Sequence[Array], Sequence[Array], Sequence[Shape]], Sequence[Array]
@@ -25,6 +25,10 @@ class Position(NamedTuple):
     def stride(self, shape: Sequence[int]) -> int:
         """The entries from one sample to the next."""
         return self.inner * prod(shape[self.axis + 1 :])
+
+
+Places: TypeAlias = tuple[tuple[Position, ...], tuple[Position, ...]]
+"""Where the samples lie in each input of a step, and in each output."""
 
 
 class Use(NamedTuple):
@@ -126,14 +130,31 @@ class Native(Step):
     """FLOPs per entry of the inputs and outputs together."""
     scratch: float = 1.0
     """Temporary entries per entry of the inputs and outputs together."""
-    assumed: tuple[tuple[Position, ...], tuple[Position, ...]] | None = None
-    """Where samples are guessed to lie in inputs and outputs. Must be tested before it is used."""
+    whole_batch: Places | None = None
+    """Set in the program of one sample, if `call` takes all the samples at once."""
+    guessed: bool = False
+    """Whether those places are a guess, which must be tested before it is used."""
     reach: Reach | None = None
     """What it reads along the axes that it mixes. By default, everything."""
+    transpose_of: Nested | None = None
+    """The control flow whose adjoint it is."""
 
     @property
     def uses(self) -> tuple[Use, ...]:
         return self.constants
+
+    @property
+    def assumed(self) -> Places | None:
+        return self.whole_batch if self.guessed else None
+
+    @property
+    def nested(self) -> Nested | None:
+        """The control flow that it runs, in either direction."""
+        return self.reach if isinstance(self.reach, Nested) else self.transpose_of
+
+    @property
+    def is_divisible(self) -> bool:
+        return self.whole_batch is None
 
     def transposed(self) -> "Native":
         """The adjoint of the whole step. The caller fills in its inputs and outputs."""
@@ -153,8 +174,9 @@ class Native(Step):
             input_dtypes=self.output_dtypes,
             output_dtypes=dtypes,
             axes=axes,
-            reach=None,
-            assumed=self.assumed and self.assumed[::-1],
+            reach=self.transpose_of,
+            transpose_of=self.reach if isinstance(self.reach, Nested) else None,
+            whole_batch=self.whole_batch and self.whole_batch[::-1],
         )
 
 

@@ -129,7 +129,7 @@ def one_sample(program: Program, count: int) -> Program | None:
     apart = all(
         leading or fate is None for fate, leading in zip(split.fates, split.leading, strict=True)
     )
-    return split.program if apart and not split.assumed else None
+    return split.program if apart and split.program.is_divisible else None
 
 
 def _program(structure: Structure, forward: bool) -> Program:

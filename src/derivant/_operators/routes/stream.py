@@ -8,7 +8,7 @@ from derivant._engine.passes import NumberedPass, Pass, Pull
 from derivant._ir.specs import Array
 from derivant._linear.constants import Constant
 from derivant._linear.program import Program
-from derivant._linear.steps import Native, Use
+from derivant._linear.steps import Use
 from derivant._operators.routes.subprograms import Subprogram
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import BlockTerm, Kind
@@ -33,8 +33,7 @@ def streamed(
         ]
         return [block[:, :, constants[-1]] for block in blocks] if extra else blocks
 
-    divisible = not any(isinstance(step, Native) and step.assumed for step in program.steps)
-    return Pass(run, evaluator.uses + extra, evaluator.work(), divisible)
+    return Pass(run, evaluator.uses + extra, evaluator.work(), program.is_divisible)
 
 
 def stream_terms(subprogram: Subprogram) -> Iterator[BlockTerm]:

@@ -1,6 +1,6 @@
 """Rules for scan, while and cond: each is linear, or bounded, if its bodies are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from derivant._backends.jax.core import internals
 from derivant._backends.jax.ops.record import record
 from derivant._backends.jax.ops.table import FACTS
+from derivant._backends.jax.ops.trips import trips_of
 from derivant._ir.derivative import Reason, extract_derivative
+from derivant._ir.graph import Graph
 from derivant._ir.specs import Array, Shape
 from derivant._linear.builder import Linear, NotLinearError, Operand, require_linear
 from derivant._linear.constants import Constant
@@ -28,23 +30,35 @@ class _BodySummary(NamedTuple):
     entries: float
     transposable: bool
     lowered: Body
+    masks: bool
+    """Whether its program multiplies by zero where the framework drops an entry."""
+    graph: Graph
+    arrays: Mapping[int, Array]
+    slots: Sequence[int]
+    """The values of `graph` that fill the slots of its program."""
 
 
 def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _BodySummary:
-    graph, _ = record(jaxpr, sorted(zero - varying))
-    graph = replace(graph, inputs=tuple(graph.inputs[position] for position in sorted(varying)))
+    whole, arrays = record(jaxpr, sorted(zero - varying))
+    graph = replace(whole, inputs=tuple(whole.inputs[position] for position in sorted(varying)))
     reached = set(graph.inputs)
     for node in graph.nodes:
         if not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
     outputs = {position: v for position, v in enumerate(graph.outputs) if v in reached}
-    lowered = lower(extract_derivative(replace(graph, outputs=tuple(outputs.values())))[0])
+    derivative, slots = extract_derivative(replace(graph, outputs=tuple(outputs.values())))
+    lowered = lower(derivative)
     if isinstance(lowered, Reason):
         raise NotLinearError
     zeros = {position for position, value in enumerate(graph.outputs) if value in graph.zeros}
     transposable = lowered.program.obstacle_to_transposing() is None
     body = Body(lowered.program, tuple(sorted(varying)), tuple(outputs))
-    return _BodySummary(set(outputs), zeros, *totals(lowered.program), transposable, body)
+    facts = (node.op.facts for node in derivative.graph.nodes)
+    masks = lowered.discards or any(each.elementwise and each.drops for each in facts)
+    flops, entries = totals(lowered.program)
+    return _BodySummary(
+        set(outputs), zeros, flops, entries, transposable, body, masks, whole, arrays, slots
+    )
 
 
 def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
@@ -109,6 +123,10 @@ def _scan(call: LinearCall) -> list[Linear | None]:
         "trips": call["length"],
         "reverse": call["reverse"],
     }
+    if call.op.types is None:  # on explicit axes, the body's operations need their own mesh
+        shape["opened"] = trips_of(call, body.graph, body.arrays, body.slots)
+        # An infinite slope on one trip can meet a mask on the next.
+        call.builder.discards |= body.masks
     return _native(call, body, [body], 0, **shape)
 
 
@@ -134,4 +152,4 @@ def _cond(call: LinearCall) -> list[Linear | None]:
     costliest = max(bodies, key=lambda body: body.flops)
     transposable = all(body.transposable for body in bodies)
     either = costliest._replace(varying=varying, transposable=transposable)
-    return _native(call, either, bodies, 1, fixed=len(call.inputs) - 1)
+    return _native(call, either, bodies, 1, fixed=len(call.inputs) - 1, is_choice=True)
