@@ -13,7 +13,7 @@ from derivant._ir.graph import last_uses
 from derivant._ir.specs import Array, Shape, along, is_complex, with_size
 from derivant._linear import work
 from derivant._linear.constants import Constant, ancestry
-from derivant._linear.loops import Scan
+from derivant._linear.loops import SampleScan
 from derivant._linear.program import Program
 from derivant._linear.steps import (
     Add,
@@ -237,7 +237,7 @@ class Evaluator:
         inputs = [
             xp.full(lead + shapes[value], 0, dtype)
             if x is None
-            else self._spread(x if isinstance(step, Scan) else xp.cast(x, dtype), count)
+            else self._spread(x if isinstance(step, SampleScan) else xp.cast(x, dtype), count)
             for x, value, dtype in zip(xs, step.inputs, step.input_dtypes, strict=True)
         ]
         wanted = [shapes[value] for value in step.outputs]
@@ -248,7 +248,7 @@ class Evaluator:
             return list(step.call(xp, args[: len(inputs)], args[len(inputs) :], wanted))
 
         directions = xp.vmap(call, [True] * len(inputs) + [False] * len(constants))
-        if isinstance(step, Scan):
+        if isinstance(step, SampleScan):
             results = self._scan(step, inputs, constants)
         elif together:
             merged = [self._merge(x, at) for x, at in zip(inputs, together[0], strict=True)]
@@ -261,7 +261,9 @@ class Evaluator:
             xp.cast(y, dtype if is_complex(dtype) else self.program.dtype) for y, dtype in pairs
         ]
 
-    def _scan(self, step: Scan, inputs: Sequence[Array], constants: Sequence[Array]) -> list[Array]:
+    def _scan(
+        self, step: SampleScan, inputs: Sequence[Array], constants: Sequence[Array]
+    ) -> list[Array]:
         body, count = Evaluator(self.xp, step.body), inputs[0].shape[0]
 
         def run_body(sources: Sequence[Array], arrays: Mapping[Use, Array]) -> list[Array]:

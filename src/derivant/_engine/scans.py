@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from derivant._backends.arrays import Arrays
 from derivant._ir.specs import Array, is_complex
-from derivant._linear.loops import Scan
+from derivant._linear.loops import SampleScan
 from derivant._linear.steps import Use
 
 BodyRunner = Callable[[Sequence[Array], Mapping[Use, Array]], Sequence[Array | None]]
@@ -13,7 +13,7 @@ BodyRunner = Callable[[Sequence[Array], Mapping[Use, Array]], Sequence[Array | N
 
 def run_scan(
     xp: Arrays,
-    step: Scan,
+    step: SampleScan,
     run_body: BodyRunner,
     inputs: Sequence[Array],
     constants: Sequence[Array],

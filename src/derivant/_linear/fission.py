@@ -13,7 +13,7 @@ from typing import Any
 from derivant._ir.specs import Array, Shape
 from derivant._linear import constants
 from derivant._linear.constants import Constant, ancestry
-from derivant._linear.loops import Loop, Port, Scan
+from derivant._linear.loops import LinearLoop, Port, SampleScan
 from derivant._linear.program import Program
 from derivant._linear.reach import Trips
 from derivant._linear.steps import Add, Einsum, Join, Native, Reshape, Slice, Step, Use
@@ -33,7 +33,7 @@ class Fission:
     def __init__(
         self,
         step: Native,
-        loop: Loop,
+        loop: LinearLoop,
         trips: Trips,
         pooled: Container[int],
         shapes: list[Shape],
@@ -64,7 +64,7 @@ class Fission:
                 self._after.append(kind(tuple(terms), (output,), origin))
         return [self._scan(), *self._after]
 
-    def _scan(self) -> Scan:
+    def _scan(self) -> SampleScan:
         """What is left inside the loop."""
         loop, step, trips = self._loop, self._step, self._trips
         summed, stacked = self._given_out(self._totals), self._given_out(self._stacks)
@@ -80,7 +80,7 @@ class Fission:
             body.size(port.inner) for port in (*loop.sliced, *stacked) if port.inner is not None
         )
         flops, entries = totals(body)
-        return Scan(
+        return SampleScan(
             tuple(map(self._connected, inputs, source_shapes)),
             tuple(map(self._connected, outputs, sink_shapes)),
             step.origin,
@@ -206,7 +206,9 @@ def _from_stacked(constant: Constant, args: Sequence[Constant], trips: int) -> C
     return replace(constant, shape=shape, compute=compute, args=tuple(args))
 
 
-def _without_accumulators(loop: Loop, pooled: Container[int]) -> tuple[Loop, dict[int, int]]:
+def _without_accumulators(
+    loop: LinearLoop, pooled: Container[int]
+) -> tuple[LinearLoop, dict[int, int]]:
     """Make a summed output of each state that is only added to, as a shared weight's gradient is.
 
     Also gives, for such an output, the outer value from which it started.
@@ -224,7 +226,7 @@ def _without_accumulators(loop: Loop, pooled: Container[int]) -> tuple[Loop, dic
     return loop.trimmed(), offsets
 
 
-def _is_only_added_to(loop: Loop, first: Port, last: Port) -> bool:
+def _is_only_added_to(loop: LinearLoop, first: Port, last: Port) -> bool:
     assert first.inner is not None
     others = [port.inner for port in loop.outputs if port is not last]
     alone = loop.body.between([first.inner], [last.inner, *others])

@@ -19,7 +19,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class LinearLoop:
     """A scan, a `while` loop, or one branch of a choice, which is a loop of one trip."""
 
     body: Program
@@ -45,14 +45,14 @@ class Loop:
     def outputs(self) -> list[Port]:
         return [*self.summed, *self.final, *self.stacked]
 
-    def trimmed(self) -> "Loop":
+    def trimmed(self) -> "LinearLoop":
         """With a body whose sources and sinks are those of the ports, in their order."""
         sources = [port.inner for port in self.inputs if port.inner is not None]
         body = self.body.between(sources, [port.inner for port in self.outputs])
         summed, final, stacked = _rewired([self.summed, self.final, self.stacked], body.sinks)
         return replace(self, body=body, summed=summed, final=final, stacked=stacked)
 
-    def transposed(self, shapes: Sequence[Shape]) -> "Loop":
+    def transposed(self, shapes: Sequence[Shape]) -> "LinearLoop":
         """The adjoint, between the same outer values, which have `shapes`."""
         sink_shapes = [
             *(shapes[port.outer] for port in self.summed if port.outer is not None),
@@ -62,7 +62,7 @@ class Loop:
         body = self.trimmed().body.transposed(sink_shapes)
         shared, initial, sliced = _rewired([self.summed, self.final, self.stacked], body.sources)
         summed, final, stacked = _rewired([self.shared, self.initial, self.sliced], body.sinks)
-        return Loop(body, shared, initial, sliced, summed, final, stacked, not self.reverse)
+        return LinearLoop(body, shared, initial, sliced, summed, final, stacked, not self.reverse)
 
 
 def _rewired(groups: Sequence[Sequence[Port]], values: Sequence[int | None]) -> list[list[Port]]:
@@ -70,7 +70,7 @@ def _rewired(groups: Sequence[Sequence[Port]], values: Sequence[int | None]) -> 
     return [[port._replace(inner=next(inner)) for port in ports] for ports in groups]
 
 
-def loops_of(step: Native, shapes: Sequence[Shape]) -> list[Loop]:
+def loops_of(step: Native, shapes: Sequence[Shape]) -> list[LinearLoop]:
     """One for each body of a step that is control flow, or the transpose of it."""
     if step.transpose_of is not None:
         recorded = replace(step.transposed(), inputs=step.outputs, outputs=step.inputs)
@@ -79,7 +79,7 @@ def loops_of(step: Native, shapes: Sequence[Shape]) -> list[Loop]:
     return [_loop(step, step.reach, body) for body in step.reach.bodies]
 
 
-def _loop(step: Native, nested: Nested, body: Body) -> Loop:
+def _loop(step: Native, nested: Nested, body: Body) -> LinearLoop:
     sinks = dict(zip(body.outputs, body.program.sinks, strict=True))
     summed, final, stacked = [], [], []
     for position, value, dtype in zip(
@@ -107,14 +107,14 @@ def _loop(step: Native, nested: Nested, body: Body) -> Loop:
             initial.append(Port(value, source, dtype))
         else:
             sliced.append(Port(value, source, dtype))
-    return Loop(body.program, shared, initial, sliced, summed, final, stacked, nested.reverse)
+    return LinearLoop(body.program, shared, initial, sliced, summed, final, stacked, nested.reverse)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Scan(Native):
+class SampleScan(Native):
     """A scan whose body is a program of one sample, so that it runs on any chunk of samples.
 
-    Its inputs and outputs are the body's sources and sinks, in the order in which `Loop` has them.
+    Its inputs and outputs are the body's sources and sinks, in the order of `LinearLoop`'s ports.
     The engine runs the body, and has no use for `call`.
     """
 
@@ -132,7 +132,7 @@ class Scan(Native):
     def is_divisible(self) -> bool:
         return self.body.is_divisible
 
-    def transposed(self) -> "Scan":
+    def transposed(self) -> "SampleScan":
         return replace(
             self,
             body=self.body.transposed(self.sink_shapes),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, with_size
 from derivant._linear.fission import Fission
-from derivant._linear.loops import Loop, Port, loops_of
+from derivant._linear.loops import LinearLoop, Port, loops_of
 from derivant._linear.program import Program
 from derivant._linear.steps import (
     Einsum,
@@ -144,7 +144,7 @@ def _through_control_flow(
 
 
 def _follow_loop(
-    loop: Loop, outer: Mapping[int, Fate], count: int
+    loop: LinearLoop, outer: Mapping[int, Fate], count: int
 ) -> tuple[Program, dict[int, Fate]]:
     """Follow the body until each state has a fate that a trip leaves as it is."""
     seeds: dict[int, Fate] = {}
@@ -175,7 +175,7 @@ def _fate_of(port: Port, inner: Mapping[int, Fate]) -> Fate | None:
     return None if port.inner is None else inner.get(port.inner)
 
 
-def _results_of(loop: Loop, inner: Mapping[int, Fate]) -> dict[int, Fate]:
+def _results_of(loop: LinearLoop, inner: Mapping[int, Fate]) -> dict[int, Fate]:
     """The fates of a loop's outputs, from those in its body."""
     states = (
         last._replace(inner=first.inner)
@@ -207,8 +207,8 @@ def _blamed_on(step: Step, fate: Fate) -> Fate:
 
 
 def _surviving(
-    loop: Loop, inner: Mapping[int, Fate], reached: Set[int], results: Mapping[int, Fate]
-) -> Loop:
+    loop: LinearLoop, inner: Mapping[int, Fate], reached: Set[int], results: Mapping[int, Fate]
+) -> LinearLoop:
     """Without the ports that are zero, are not read, or have lost the samples."""
 
     def survives(port: Port) -> bool:

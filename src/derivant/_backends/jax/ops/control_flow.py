@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 from derivant._backends.jax.core import internals
 from derivant._backends.jax.ops.record import record
 from derivant._backends.jax.ops.table import FACTS
-from derivant._backends.jax.ops.trips import trips_of
+from derivant._backends.jax.ops.trips import downstream, trips_of
 from derivant._ir.derivative import Reason, extract_derivative
 from derivant._ir.graph import Graph
 from derivant._ir.specs import Array, Shape
 from derivant._linear.builder import Linear, NotLinearError, Operand, require_linear
 from derivant._linear.constants import Constant
 from derivant._linear.lowering import lower
+from derivant._linear.program import Program
 from derivant._linear.reach import Body, Nested
 from derivant._linear.rules import LinearCall
+from derivant._linear.steps import Native
 from derivant._linear.work import totals
 
 _GUESSED_TRIPS = 10
@@ -31,7 +33,6 @@ class _BodySummary(NamedTuple):
     transposable: bool
     lowered: Body
     masks: bool
-    """Whether its program multiplies by zero where the framework drops an entry."""
     graph: Graph
     arrays: Mapping[int, Array]
     slots: Sequence[int]
@@ -41,10 +42,7 @@ class _BodySummary(NamedTuple):
 def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _BodySummary:
     whole, arrays = record(jaxpr, sorted(zero - varying))
     graph = replace(whole, inputs=tuple(whole.inputs[position] for position in sorted(varying)))
-    reached = set(graph.inputs)
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
+    reached = downstream(graph, graph.inputs)
     outputs = {position: v for position, v in enumerate(graph.outputs) if v in reached}
     derivative, slots = extract_derivative(replace(graph, outputs=tuple(outputs.values())))
     lowered = lower(derivative)
@@ -53,12 +51,19 @@ def _inspect(jaxpr: Any, varying: set[int], zero: set[int]) -> _BodySummary:
     zeros = {position for position, value in enumerate(graph.outputs) if value in graph.zeros}
     transposable = lowered.program.obstacle_to_transposing() is None
     body = Body(lowered.program, tuple(sorted(varying)), tuple(outputs))
-    facts = (node.op.facts for node in derivative.graph.nodes)
-    masks = lowered.discards or any(each.elementwise and each.drops for each in facts)
+    masks = _may_mask_an_infinity(derivative.graph, lowered.program)
     flops, entries = totals(lowered.program)
     return _BodySummary(
         set(outputs), zeros, flops, entries, transposable, body, masks, whole, arrays, slots
     )
+
+
+def _may_mask_an_infinity(graph: Graph, program: Program) -> bool:
+    """A program multiplies by zero where the framework selects, on this trip or on a later one."""
+    names = {node.op.name for node in graph.nodes}
+    has_natives = any(isinstance(step, Native) for step in program.steps)
+    selects = not names.isdisjoint(("select_n", "scan"))
+    return selects and (has_natives or not names.isdisjoint(("mul", "div")))
 
 
 def _classify(operands: Sequence[Operand]) -> tuple[set[int], set[int]]:
@@ -72,13 +77,20 @@ def _iterate(jaxpr: Any, operands: Sequence[Operand], fixed: int, carried: int) 
     """Inspect a loop body until it is settled which carried values vary, and which stay zero."""
     varying, zero = _classify(operands)
     carry = set(range(fixed, fixed + carried))
+    # This comes first: as a constant, a state that only starts at zero would make the body affine.
+    graph, _ = record(jaxpr)
+    while True:
+        reached = downstream(graph, [graph.inputs[position] for position in varying])
+        grown = {i for i in carry - varying if graph.outputs[i - fixed] in reached}
+        if not grown:
+            break
+        varying |= grown
     while True:
         body = _inspect(jaxpr, varying, zero)
-        grown = ({fixed + position for position in body.varying} & carry) - varying
         spoilt = (zero & carry) - {fixed + position for position in body.varying | body.zero}
-        if not grown and not spoilt:
+        if not spoilt:
             break
-        varying, zero = varying | grown, zero - spoilt
+        zero -= spoilt
     require_linear(operands, [varying])
     positions = {position - fixed for position in varying & carry}
     if not positions <= body.varying | body.zero:
@@ -125,7 +137,6 @@ def _scan(call: LinearCall) -> list[Linear | None]:
     }
     if call.op.types is None:  # on explicit axes, the body's operations need their own mesh
         shape["opened"] = trips_of(call, body.graph, body.arrays, body.slots)
-        # An infinite slope on one trip can meet a mask on the next.
         call.builder.discards |= body.masks
     return _native(call, body, [body], 0, **shape)
 

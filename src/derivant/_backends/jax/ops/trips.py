@@ -33,10 +33,7 @@ def trips_of(
     }
     states = dict(zip(graph.inputs[fixed : fixed + carried], graph.outputs[:carried], strict=True))
     sliced = graph.inputs[fixed + carried :]
-    varying = set(graph.inputs[fixed:])
-    for node in graph.nodes:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
+    varying = downstream(graph, graph.inputs[fixed:])
 
     def once(wanted: Sequence[int], given: Mapping[int, Array]) -> list[Array]:
         nodes = [graph.nodes[position] for position in needed(graph.nodes, wanted)]
@@ -76,6 +73,15 @@ def trips_of(
     saved = sum(operands[value].spec.nbytes for value in sliced if value in operands)
     recomputes = sum(x.spec.nbytes for x in recomputed.values()) > saved
     return Trips(count, tuple(known[value] for value in slots), recomputes, partial(_scan, count))
+
+
+def downstream(graph: Graph, values: Sequence[int]) -> set[int]:
+    """`values`, and all that are computed from them."""
+    reached = set(values)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return reached
 
 
 def _inputs_behind(
