@@ -21,12 +21,11 @@ class Tree(Protocol):
     def flatten_up_to(self, tree: Any, /) -> list[Any]: ...
 
 
-class OfParameters(NamedTuple):
-    """A function of modules, as a function of their trainable parameters."""
+class Adapted(NamedTuple):
+    """A function of a model and that model, as a function of a pytree and that pytree."""
 
     f: Callable[[Any], Any]
     x: Any
-    """With a dict by name in place of each module."""
 
 
 class Core(Protocol):
@@ -56,8 +55,10 @@ class Backend(Core, Protocol):
     def arrays(self, leaves: Sequence[Any], device_group: Any = None) -> Arrays:
         """Operations on the device of `leaves`, whose chunk loops `device_group` shares."""
 
-    def of_parameters(self, f: Callable[[Any], Any], x: Any, call: str) -> OfParameters | None:
-        """`None` unless `x` holds a module that has something to train, and is no pytree."""
+    def adapt_models(
+        self, f: Callable[[Any], Any], x: Any, batched: bool, call: str
+    ) -> Adapted | None:
+        """`None` unless `x` holds a model that is more than a plain pytree."""
 
     def wait(self, leaves: Sequence[Array]) -> None:
         """Return once the work that was launched for `leaves` is done."""

@@ -60,6 +60,11 @@ def doubt_of(structure: Structure, forward: bool) -> Source | None:
     return next(iter(guesses), None)
 
 
+def known_doubt(structure: Structure) -> Source | None:
+    """In the mode that was recorded."""
+    return structure.remember("doubt", lambda: doubt_of(structure, structure.forward))
+
+
 def suspect_of(structure: Structure) -> Source | None:
     """The likeliest source, by the graph alone."""
     return doubt_of(structure, _has_forward_mode(structure))
@@ -89,7 +94,10 @@ def locate(structure: Structure, slots: Sequence[Array]) -> Source | None:
 def advice(source: Source, graph: Graph | None) -> str:
     node = None if graph is None or source.reason.node is None else graph.nodes[source.reason.node]
     if node is not None and _is_batch_norm(node):
-        return f"put batch normalisation in evaluation mode, or {_WHOLE_BATCH}"
+        return (
+            'hold its statistics constant with dv.jacobian(..., coupling="constant"), put batch '
+            f"normalisation in evaluation mode, or {_WHOLE_BATCH}"
+        )
     if source.reason.text == _ONE_NUMBER:
         return (
             "compute that number for each sample, or stop its gradient. If it is the error norm "
@@ -128,8 +136,11 @@ def _is_sum(step: Step) -> bool:
 
 def _is_batch_norm(node: Node) -> bool:
     """Where it runs as elementary operations, only the innermost module tells."""
-    layer = "" if node.site is None else node.site.layer
-    return "batch_norm" in node.op.name or _BATCH_NORM_MODULE.search(layer) is not None
+    return "batch_norm" in node.op.name or is_batch_norm_module(node)
+
+
+def is_batch_norm_module(node: Node) -> bool:
+    return node.site is not None and _BATCH_NORM_MODULE.search(node.site.layer) is not None
 
 
 def _first_meeting(
@@ -169,15 +180,18 @@ def _any_nonzero(arrays: Sequence[Array | None]) -> bool:
 _NEED = "batched=True needs independent samples, but one sample's output depends on another's input"
 
 
-def require_independence(structure: Structure, linearization: Linearization, call: str) -> None:
-    doubt = structure.remember("doubt", lambda: doubt_of(structure, structure.forward))
+def require_independence(
+    structure: Structure, linearization: Linearization, call: str, fix: str | None = None
+) -> None:
+    """`fix` takes the place of the usual advice."""
+    doubt = known_doubt(structure)
     if doubt is None:
         return
     xp, graph, line = structure.xp, linearization.graph, calling_line()
 
     def error(source: Source, size: float | None) -> CoupledBatchError:
         problem = f"{_NEED}{_in_words(size)}: {source.reason.explain(graph)}"
-        return CoupledBatchError._called_at(line, call, problem, advice(source, graph))
+        return CoupledBatchError._called_at(line, call, problem, fix or advice(source, graph))
 
     measure: Callable[..., Array] = partial(_measure, structure, linearization.pull)
     if structure.pure:

@@ -1,18 +1,20 @@
 """What can be known about a derivative without its values. It is cached, with its plans."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.operators import Linearization
+from derivant._engine.evaluate import Evaluator, compute_constants
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Derivative, Reason
 from derivant._ir.specs import Array, is_complex, working_dtype
 from derivant._linear.constants import ancestry
 from derivant._linear.jets.expansion import expand
 from derivant._linear.lowering import Lowered, lower
+from derivant._linear.masking import with_masks
 from derivant._linear.program import Program
 from derivant._linear.samples import PerSample, per_sample
 from derivant._operators.layout import Layout
@@ -55,9 +57,27 @@ class Structure(_Memo):
     derivative: Derivative | None = field(compare=False)
     symmetric: bool = False
     """Whether the matrix is known to be symmetric."""
+    definition: Lowered | None = None
+    """The program, in reverse mode, where that defines the matrix and the recording does not."""
+
+    @property
+    def matches_framework(self) -> bool:
+        """Whether the framework's own derivative, and so the recorded graph, is this matrix.
+
+        If not, neither may be run. `natively` then runs the program.
+        """
+        return self.definition is None
+
+    def defined_by(self, program: Program) -> "Structure":
+        """That of another matrix, whose program in reverse mode reads the same slots."""
+        assert isinstance(self.lowered, Lowered)
+        definition = self.lowered._replace(program=program)
+        return replace(self, forward=False, pure=True, definition=definition, _memo={})
 
     @cached_property
     def lowered(self) -> Lowered | Reason:
+        if self.definition is not None:
+            return self.definition
         if self.obstacle is not None:
             return self.obstacle
         if self.layout.is_empty:
@@ -124,6 +144,8 @@ class Structure(_Memo):
         self, slots: Sequence[Array], pull: Pull, stacked: Sequence[Array]
     ) -> Sequence[Array]:
         """The framework's own derivative, in the recorded mode, of stacked seeds."""
+        if not self.matches_framework:
+            return self._by_definition(slots, stacked)
         if pull is not None:
             return pull(stacked)
         assert self.derivative is not None
@@ -135,6 +157,20 @@ class Structure(_Memo):
             return [xp.full(spec.shape, 0, spec.dtype) if y is None else y for y, spec in results]
 
         return xp.vmap(once, [True] * len(stacked))(*stacked)
+
+    def _by_definition(self, slots: Sequence[Array], stacked: Sequence[Array]) -> list[Array]:
+        assert self.definition is not None
+        xp, program = self.xp, self.definition.program
+        evaluator = self.remember(
+            "definition", lambda: Evaluator(xp, with_masks(program) if self.discards else program)
+        )
+        seeds = [xp.cast(u, program.dtype)[None] for u in stacked]
+        results = evaluator(seeds, 1, compute_constants(xp, evaluator.uses, slots))
+        shapes = [(len(stacked[0]), *part.spec.shape) for part in self.layout.inputs.components]
+        return [
+            xp.full(shape, 0, program.dtype) if y is None else y[0]
+            for y, shape in zip(results, shapes, strict=True)
+        ]
 
 
 class JetStructure(Structure):

@@ -12,6 +12,7 @@ from derivant._backends.distributed import DeviceGroup, ShardingAdapter, agree, 
 from derivant._backends.numpy_check import is_host_array
 from derivant._backends.operators import Linearization
 from derivant._ir.specs import Array, is_complex
+from derivant._operators.constant_coupling import with_constant_statistics
 from derivant._operators.coupling import require_independence
 from derivant._operators.layout import Layout, Side
 from derivant._operators.matrix import Matrix
@@ -107,11 +108,18 @@ class Subject:
         return Layout(Side(outputs.specs, batched), Side(self.inputs.specs, batched), self.batch)
 
     def matrix(
-        self, linearization: Linearization, outputs: Leaves, symmetric: bool = False
+        self,
+        linearization: Linearization,
+        outputs: Leaves,
+        symmetric: bool = False,
+        *,
+        holds_statistics: bool = False,
     ) -> Matrix:
         """Raises if the samples are not independent."""
         structure = structure_of(linearization, self.layout(outputs), symmetric)
-        if self.batch is not None:
+        if holds_statistics:
+            structure, linearization = with_constant_statistics(structure, linearization, self.call)
+        elif self.batch is not None:
             require_independence(structure, linearization, self.call)
         return Matrix(linearization, structure, self.budget, self.sharding_adapter)
 
@@ -132,7 +140,8 @@ def with_subject(
     require_flags(call, batched=batched, has_aux=has_aux)
     refuse_iterators(x, call)
     budget = parse_budget(memory, call)
-    f, x = _without_modules(f, x, batched, call)
+    for backend in _backends.imported():
+        f, x = backend.adapt_models(f, x, batched, call) or (f, x)
     possible = _backends.candidates(x, call, "x")
     *others, last = [b for b in possible if type(devices).__module__.startswith(b.name)] or possible
 
@@ -165,24 +174,6 @@ def with_subject(
     except WrongFrameworkError as error:
         problem = f"x is given to {_backends.title(last)}, but f uses {error.args[0]}"
         raise _backends.mixed(call, problem) from error.__cause__
-
-
-def _without_modules(f: Any, x: Any, batched: bool, call: str) -> tuple[Any, Any]:
-    """`f` and `x`, with the trainable parameters of each module of `x` in its place."""
-    for backend in _backends.imported():
-        opened = backend.of_parameters(f, x, call)
-        if opened is None:
-            continue
-        if batched:
-            raise BadValueError._at(
-                call,
-                "batched=True needs the batch on axis 0 of x, but x holds a module, whose "
-                "parameters all samples share",
-                "leave out batched=True: an f that gives a loss for each sample has their "
-                "gradients as its rows. To differentiate in the module's inputs, pass those as x.",
-            )
-        return opened
-    return f, x
 
 
 class WrongFrameworkError(Exception):

@@ -10,6 +10,7 @@ import numpy as np
 
 from derivant._backends.core import Backend, Tree
 from derivant._backends.jax.core.arrays import arrays_for
+from derivant._backends.jax.core.nnx import adapt_models
 from derivant._backends.jax.core.state import HABITS
 from derivant._backends.jax.core.values import spec_of
 from derivant._ir.specs import Array
@@ -21,6 +22,7 @@ class _JaxCore:
     name = "jax"
     habits = HABITS
     arrays = staticmethod(arrays_for)
+    adapt_models = staticmethod(adapt_models)
     spec = staticmethod(spec_of)
 
     def owns(self, leaf: Any) -> bool:
@@ -31,9 +33,6 @@ class _JaxCore:
 
     def paths(self, tree: Any) -> list[str]:
         return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
-
-    def of_parameters(self, f: Callable[[Any], Any], x: Any, call: str) -> None:
-        return None  # the models of Flax and Equinox are pytrees
 
     def wait(self, leaves: Sequence[Array]) -> None:
         for leaf in leaves:

@@ -1,6 +1,7 @@
 """Everything that reads JAX's unstable or version-dependent structures."""
 
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
@@ -413,3 +414,28 @@ def marker(array: Array) -> Array:
 
 def literal(value: Any) -> Any:
     return core.Literal(value, jax.typeof(value))
+
+
+NNX_WRITE_CHECK = "_check_can_update"
+"""The method that a variable of Flax NNX calls before each write."""
+
+
+def nnx_trace() -> Any:
+    """The current trace, as NNX notes it in a variable."""
+    return sys.modules["flax.nnx.tracers"].TraceState()
+
+
+def nnx_can_write(variable: Any) -> bool:
+    return variable._can_update
+
+
+def nnx_lend(variable: Any) -> Callable[[], None]:
+    """Let the current trace write to it. Gives the function that puts it back as it was."""
+    before = {name: getattr(variable, name) for name in ("_trace_state", "_raw_value")}
+    object.__setattr__(variable, "_trace_state", nnx_trace())
+
+    def give_back() -> None:
+        for name, value in before.items():
+            object.__setattr__(variable, name, value)
+
+    return give_back

@@ -9,7 +9,7 @@ import torch
 from derivant._backends.core import Backend, Tree
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.arrays import arrays_for
-from derivant._backends.torch.core.parameters import of_parameters
+from derivant._backends.torch.core.parameters import adapt_models
 from derivant._backends.torch.core.tensors import spec_of
 from derivant._ir.specs import Array
 from derivant._util.state.reads import Habits
@@ -27,7 +27,7 @@ class _TorchCore:
         arrays_have_attributes=True,
     )
     arrays = staticmethod(arrays_for)
-    of_parameters = staticmethod(of_parameters)
+    adapt_models = staticmethod(adapt_models)
     spec = staticmethod(spec_of)
 
     def owns(self, leaf: Any) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from derivant._backends.core import OfParameters
+from derivant._backends.core import Adapted
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.internals import autograd, checkpoints
 from derivant._backends.torch.core.internals.module_copies import ModuleCopies, is_lazy
@@ -15,12 +15,21 @@ from derivant._util.errors import BadStateError, BadTypeError, BadValueError
 from derivant._util.substitution import first_held
 
 
-def of_parameters(f: Callable[[Any], Any], x: Any, call: str) -> OfParameters | None:
+def adapt_models(f: Callable[[Any], Any], x: Any, batched: bool, call: str) -> Adapted | None:
+    """Each module that has trainable parameters becomes a dict of them."""
     leaves, tree = internals.flatten(x)
     roots = {position: leaf for position, leaf in enumerate(leaves) if isinstance(leaf, Module)}
     named = _trainable(roots)
     if not named:
         return None
+    if batched:
+        raise BadValueError._at(
+            call,
+            "batched=True needs the batch on axis 0 of x, but x holds a module, whose parameters "
+            "all samples share",
+            "leave out batched=True: an f that gives a loss for each sample has their gradients "
+            "as its rows. To differentiate in the module's inputs, pass those as x.",
+        )
     modules = list({id(m): m for root in roots.values() for m in root.modules()}.values())
     _require_copyable(modules, call)
     names = [name for own in named.values() for name in own]
@@ -44,7 +53,7 @@ def of_parameters(f: Callable[[Any], Any], x: Any, call: str) -> OfParameters | 
         return result
 
     dicts = [named.get(position, leaf) for position, leaf in enumerate(leaves)]
-    return OfParameters(of_dicts, tree.unflatten(dicts))
+    return Adapted(of_dicts, tree.unflatten(dicts))
 
 
 def _trainable(roots: dict[int, Module]) -> dict[int, dict[str, Tensor]]:
