@@ -12,6 +12,8 @@ from derivant._ir.specs import Array, Shape, Spec
 T = TypeVar("T")
 Tick = Callable[[], None]
 """Advances a progress bar."""
+Tested = Callable[[Sequence[Array]], tuple[T, Array]]
+"""Gives an array or a list of arrays, and whether that has passed its tests."""
 
 
 class Arrays(Protocol):
@@ -114,7 +116,7 @@ class Arrays(Protocol):
         totals: Sequence[Array],
         tick: Tick | None,
     ) -> list[Array]:
-        """Run a chunk loop. Differentiating it recomputes each chunk in place of keeping it."""
+        """Run a chunk loop. Differentiating it recomputes each chunk, unless they are `kept`."""
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
 
@@ -138,11 +140,22 @@ class Arrays(Protocol):
 
     def guarded(
         self,
-        fast: Callable[[Sequence[Array]], tuple[Array, Array]],
-        safe: Callable[[Sequence[Array]], Array],
+        fast: Tested[T],
+        safe: Callable[[Sequence[Array]], T],
         arrays: Sequence[Array],
-    ) -> Array:
-        """The first result of `fast` where its second is true, and otherwise that of `safe`."""
+    ) -> T:
+        """The result of `fast` where its test has passed, and otherwise that of `safe`."""
+
+    def is_differentiated(self, arrays: Sequence[Array]) -> bool:
+        """Whether an outer gradient is known to follow what is computed from these."""
+
+    def can_defer_graph(self, arrays: Sequence[Array]) -> bool:
+        """Whether `with_late_graph` may be called on these."""
+
+    def with_late_graph(
+        self, fast: Tested[T], differentiable: Tested[T], arrays: Sequence[Array]
+    ) -> tuple[T, Array]:
+        """`fast(arrays)`. Only if its result is differentiated does its equal run, for that."""
 
     def holds(self, condition: Array) -> bool:
         """The value of a concrete test."""

@@ -54,8 +54,8 @@ class ChunkLoop:
     """Whether `body` reads no arrays but its operands."""
     split: int | None = None
     """The loop that is shared among workers, if there are several."""
-    fits_whole: bool = False
-    """Whether the budget would hold all its chunks at once. They are then only for speed."""
+    kept: bool = False
+    """Whether an outer gradient keeps the values of every chunk. If not, it recomputes them."""
     compiled: dict[Any, Any] = field(default_factory=dict)
     """A place for the back end to keep what it compiles."""
 

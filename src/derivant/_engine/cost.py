@@ -10,6 +10,9 @@ from derivant._ir.specs import itemsize
 
 # Under an outer gradient each array of a chunk is kept, and then gets a cotangent.
 _COPIES = 2
+_LAUNCHES_PER_TRIP = 4
+STEP = 3
+"""The time of a computation and its backward pass, in units of the computation's."""
 
 
 class Cost(NamedTuple):
@@ -21,9 +24,18 @@ class Cost(NamedTuple):
         return Cost(*(a + b for a, b in zip(self, other, strict=True)))
 
 
+class JobCost(NamedTuple):
+    """Of a job, for each thing that an outer gradient may do with its chunks."""
+
+    value: Cost
+    """There is no outer gradient. The bytes allow for one all the same."""
+    recomputed: Cost
+    kept: Cost
+
+
 def estimate(
     schedule: Schedule, chunk: Mapping[Label, int], device: Device, split: Label | None = None
-) -> Cost:
+) -> JobCost:
     """For one worker, if several share the loop over `split`."""
     speed, width = speeds(device), itemsize(schedule.dtype)
     trips, filled = 1, 1.0
@@ -44,20 +56,20 @@ def estimate(
         return entries * width * (slow / speed.uncached_bytes + (1 - slow) / speed.cached_bytes)
 
     seconds = flops = held = 0.0
+    loop_seconds = trip_entries = 0.0
     sizes: list[float] = []
     for instruction, in_loop in zip(schedule.instructions, schedule.in_loop, strict=True):
         count = points(instruction.dims)
         sizes.append(count * instruction.extent)
-        written = count * instruction.entries
+        written, free = count * instruction.entries, 0.0
         if instruction.source and device.fuses and not chunk.keys().isdisjoint(instruction.dims):
             held += count  # the slice is a copy
         if not written:
             continue
         spanned = count * points(instruction.summed)
         if (work := instruction.work) is not None:
-            done, calls = count * work.flops, work.calls
-            time = moving(2 * written, count * work.largest)
-            written -= work.free_entries
+            done, calls, free = count * work.flops, work.calls, work.free_entries
+            time = moving(2 * count * work.moved, count * work.largest)
         else:
             flops_per_term = 2 if instruction.summed else 1
             done, calls = spanned * instruction.extent * flops_per_term, 1
@@ -67,9 +79,19 @@ def estimate(
         # Reading is cheaper than writing to fresh memory.
         time += sum(moving(sizes[value], sizes[value]) for value in instruction.inputs) / 2
         time += done / speed.flops
-        repeats = trips if in_loop else 1
-        share = filled if in_loop else 1
-        seconds += repeats * (time * share + calls * speed.launch)
-        flops += repeats * share * done
-        held += written
-    return Cost(seconds + 4 * trips * speed.launch, flops, _COPIES * width * held)
+        held += written - free
+        if in_loop:
+            loop_seconds += trips * (time * filled + calls * speed.launch)
+            flops += trips * filled * done
+            trip_entries += written
+        else:
+            seconds += time + calls * speed.launch
+            flops += done
+
+    seconds += loop_seconds + _LAUNCHES_PER_TRIP * trips * speed.launch
+    value = Cost(seconds, flops, _COPIES * width * held)
+    # What the other trips keep is written to fresh memory, and comes back from it.
+    others = (trips - 1) * trip_entries
+    keeping = Cost(moving(others, others) / 4, 0, width * others)
+    step = value._replace(seconds=STEP * seconds)
+    return JobCost(value, step.plus(Cost(loop_seconds)), step.plus(keeping))

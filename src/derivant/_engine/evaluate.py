@@ -73,12 +73,21 @@ class Evaluator:
                 flops += work.flops(step, shapes)
                 entries += [program.size(value) for value in step.inputs if value in units]
         entries += [program.size(value) for value in program.sinks if value in units]
-        return PassWork(flops, sum(entries), max(entries), launches(program) + 2)
+        return PassWork(flops, sum(entries), sum(entries), max(entries), launches(program) + 2)
 
     def __call__(
         self, seeds: Sequence[Array | Units], samples: int, constants: Sequence[Array]
     ) -> list[Array]:
         """Each sink, at its full number of samples. A zero sink gives `None`."""
+        values = self._values(seeds, samples, constants)
+        return [
+            None if sink is None else self._spread(self._dense(values[sink], sink), samples)
+            for sink in self.program.sinks
+        ]
+
+    def _values(
+        self, seeds: Sequence[Array | Units], samples: int, constants: Sequence[Array]
+    ) -> dict[int, Any]:
         values = dict(zip(self.program.sources, seeds, strict=True))
         arrays = dict(zip(self.uses, constants, strict=True))
         for step, dead in zip(self.program.steps, self._dead, strict=True):
@@ -86,10 +95,7 @@ class Evaluator:
             values.update(zip(step.outputs, results, strict=True))
             for value in dead:
                 values.pop(value, None)
-        return [
-            None if sink is None else self._spread(self._dense(values[sink], sink), samples)
-            for sink in self.program.sinks
-        ]
+        return values
 
     def _step(
         self, step: Step, values: dict[int, Any], constants: Sequence[Array], samples: int
@@ -253,7 +259,9 @@ class Evaluator:
         elif together:
             merged = [self._merge(x, at) for x, at in zip(inputs, together[0], strict=True)]
             outputs = zip(directions(*merged, *constants), together[1], strict=True)
-            results = [self._unmerge(y, at, count) for y, at in outputs]
+            results = [
+                samples_first(xp, y, at._replace(axis=at.axis + 1), count) for y, at in outputs
+            ]
         else:
             results = list(xp.vmap(directions, [True] * len(inputs) + split)(*inputs, *constants))
         pairs = zip(results, step.output_dtypes, strict=True)
@@ -278,11 +286,15 @@ class Evaluator:
         x = self.xp.permute(x, (1, 2, 0, 3))
         return x.reshape((directions, *whole_shape(tuple(shape), at, count)))
 
-    def _unmerge(self, y: Array, at: Position, count: int) -> Array:
-        directions, *shape = y.shape
-        y = y.reshape((directions, -1, count, at.stride(shape)))
-        local = with_size(tuple(shape), at.axis, shape[at.axis] // count)
-        return self.xp.permute(y, (2, 0, 1, 3)).reshape((count, directions, *local))
+
+def samples_first(xp: Arrays, array: Array, at: Position, count: int) -> Array:
+    """From the shape of a batch, to samples × the shape of one."""
+    shape = tuple(array.shape)
+    local = with_size(shape, at.axis, shape[at.axis] // count)
+    outer, inner = local[at.axis] // at.inner, at.inner
+    split = array.reshape((*shape[: at.axis], outer, count, inner, *shape[at.axis + 1 :]))
+    others = [axis for axis in range(len(shape) + 2) if axis != at.axis + 1]
+    return xp.permute(split, [at.axis + 1, *others]).reshape((count, *local))
 
 
 def whole_shape(local: Shape, at: Position, count: int) -> Shape:
@@ -303,3 +315,13 @@ def compute_constants(xp: Arrays, uses: Sequence[Use], slots: Sequence[Array]) -
     for constant in ancestry(use.constant for use in uses):
         known[constant] = constant.evaluate(xp, slots, [known[arg] for arg in constant.args])
     return [known[use.constant] for use in uses]
+
+
+def constants_by_sample(
+    xp: Arrays, uses: Sequence[Use], slots: Sequence[Array], count: int
+) -> list[Array]:
+    """The arrays behind `uses`, as the program of one sample takes them for all `count` at once."""
+    return [
+        array if use.samples is None else samples_first(xp, array, use.samples, count)
+        for use, array in zip(uses, compute_constants(xp, uses, slots), strict=True)
+    ]

@@ -22,7 +22,7 @@ class _Wiring(NamedTuple):
 
 
 class Executable:
-    def __init__(self, xp: Arrays, chunking: Chunking, budget: float) -> None:
+    def __init__(self, xp: Arrays, chunking: Chunking) -> None:
         self._xp, self._summands = xp, chunking.job.summands
         self._labels: list[Label] = list(chunking.chunk)
         schedule = self._schedule = chunking.job.schedule(frozenset(self._labels))
@@ -66,9 +66,8 @@ class Executable:
             partial(self._body, None),
             chunking.job.pure,
             None if chunking.split is None else self._labels.index(chunking.split),
+            chunking.kept,
         )
-        fits_whole = chunking.cost.peak_bytes * self._chunk_loop.trips <= budget
-        self._chunk_loop = replace(self._chunk_loop, fits_whole=fits_whole)
 
     @property
     def trips(self) -> int:

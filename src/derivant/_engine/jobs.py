@@ -21,13 +21,18 @@ class Chunking(NamedTuple):
     cost: Cost
     split: Label | None = None
     """The label that workers share."""
+    kept: bool = False
+    """Whether an outer gradient keeps the values of every chunk, and recomputes none."""
 
 
 class Job:
     """Summands that share their passes, and so are computed in one loop."""
 
-    def __init__(self, summands: Sequence[Summand], dtype: str, device: Device) -> None:
+    def __init__(
+        self, summands: Sequence[Summand], dtype: str, device: Device, differentiated: bool
+    ) -> None:
         self.summands, self.dtype, self.device = summands, dtype, device
+        self._differentiated = differentiated
         self._schedules: dict[frozenset[Label], Schedule] = {}
         self._orders = []
         for network, _, _ in summands:
@@ -48,10 +53,19 @@ class Job:
                 schedule.add(summand, products)
         return self._schedules[looped]
 
-    def chunked(self, chunk: Mapping[Label, int], split: Label | None = None) -> Chunking:
+    def chunked(
+        self, chunk: Mapping[Label, int], split: Label | None = None, budget: float = 0
+    ) -> Chunking:
+        """Its chunks are kept for an outer gradient if that is faster, and fits `budget`."""
         chunk = {label: size for label, size in chunk.items() if size < label.size}
-        cost = estimate(self.schedule(frozenset(chunk)), chunk, self.device, split)
-        return Chunking(self, chunk, cost, split)
+        value, recomputed, kept = estimate(
+            self.schedule(frozenset(chunk)), chunk, self.device, split
+        )
+        if not self._differentiated:
+            return Chunking(self, chunk, value, split)
+        if split is None and kept.peak_bytes <= budget and kept.seconds <= recomputed.seconds:
+            return Chunking(self, chunk, kept, kept=True)
+        return Chunking(self, chunk, recomputed, split)
 
     def fit(self, *budgets: float) -> Chunking:
         """The fastest chunks found within the first budget that any fit; or else the smallest."""
@@ -74,11 +88,11 @@ class Job:
         """Change the chunk size of one label at a time, for as long as that helps."""
         badness, labels = partial(_badness, budget), self._divisible()
         share = {} if split is None else {split: -(-split.size // self.device.workers)}
-        best = self.chunked(share, split)
+        best = self.chunked(share, split, budget)
         patience = _MOST_SLOWDOWN * best.cost.seconds + _UNNOTICED_SECONDS
         while True:
             moves = [
-                self.chunked({**best.chunk, label: size}, split)
+                self.chunked({**best.chunk, label: size}, split, budget)
                 for label in labels
                 for size in _chunk_sizes(share.get(label, label.size))
             ]
@@ -122,10 +136,12 @@ def _chunk_sizes(size: int) -> list[int]:
     return sizes
 
 
-def group(summands: Sequence[Summand], dtype: str, device: Device) -> list[Job]:
+def group(
+    summands: Sequence[Summand], dtype: str, device: Device, differentiated: bool = False
+) -> list[Job]:
     groups: dict[Hashable, list[Summand]] = {}
     for summand in summands:
         blocks = (factor.source for factor in summand.network.blocks)
         passes = frozenset(block.of for block in blocks if isinstance(block, Block))
         groups.setdefault(passes, []).append(summand)
-    return [Job(members, dtype, device) for members in groups.values()]
+    return [Job(members, dtype, device, differentiated) for members in groups.values()]

@@ -61,14 +61,30 @@ class Factor:
     squared: bool = False
     minus: "Factor | None" = None
     """Subtracted from `source` before anything else is done."""
+    lookup: "Lookup | None" = None
+    """Set last of all, once no label will change."""
+
+    @property
+    def own_labels(self) -> Index:
+        return tuple(label for index in self.axes for label in index)
 
     @property
     def labels(self) -> Index:
-        return tuple(label for index in self.axes for label in index)
+        if self.lookup is None:
+            return self.own_labels
+        both = dict.fromkeys(self.own_labels + self.lookup.indices.labels)
+        return tuple(label for label in both if label != self.lookup.label)
 
     def mapped(self, change: Callable[[Index], Index]) -> "Factor":
         minus = self.minus and self.minus.mapped(change)
         return Factor(self.source, tuple(map(change, self.axes)), self.squared, minus)
+
+
+class Lookup(NamedTuple):
+    """A factor is read at `indices` along `label`, in place of a product with one-hot rows."""
+
+    label: Label
+    indices: Factor
 
 
 @dataclass(frozen=True)

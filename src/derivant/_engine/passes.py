@@ -19,11 +19,17 @@ class PassWork(NamedTuple):
 
     flops: float
     entries: float
+    """What it may hold at once."""
+    moved: float
+    """The entries that it writes, which a fused kernel does not do for each of its steps."""
     largest: float
     calls: int
     """The operations launched, whatever the chunk's size."""
     free_entries: float = 0
     """Entries of a whole chunk that an ordinary gradient needs too, and the budget leaves out."""
+
+    def with_results(self, entries: float) -> "PassWork":
+        return self._replace(entries=self.entries + entries, moved=self.moved + entries)
 
 
 def launches(program: Program) -> int:
@@ -34,7 +40,9 @@ def work_of(program: Program) -> PassWork:
     """For one dense seed."""
     values = [*program.sources, *(value for step in program.steps for value in step.outputs)]
     flops, entries = totals(program)
-    return PassWork(flops, entries, max(map(program.size, values), default=1), launches(program))
+    return PassWork(
+        flops, entries, entries, max(map(program.size, values), default=1), launches(program)
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,13 @@
 """Turning networks into instructions, with equal work done once and chunk-free work hoisted."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
 from derivant._backends.arrays import Arrays
-from derivant._engine.network import Block, Factor, Index, Label, Summand, new_index
+from derivant._engine.lookups import Alignment, coincidences, indices_of, look_up
+from derivant._engine.network import Block, Factor, Index, Label, Lookup, Summand, extent, new_index
 from derivant._engine.ordering import Product
 from derivant._engine.passes import NumberedPass, PassWork, Pull
 from derivant._ir.specs import Array, Shape, itemsize, tiniest, with_size, working_dtype
@@ -60,13 +61,25 @@ class Schedule:
     _wholes: dict[Constant, int] = field(default_factory=dict)
 
     def add(self, summand: Summand, products: Sequence[Product]) -> None:
-        values = [(self._factor(factor), factor.labels) for factor in summand.network.factors]
-        if not values:
+        factors = summand.network.factors
+        if not factors:
             one = Instruction(lambda frame: frame.xp.full((), 1, self.dtype), ())
-            values.append((self._emit("one", one), ()))
+            self.results.append((self._emit("one", one), ()))
+            return
+        made: list[tuple[int, Index]] = []
+
+        def operand(number: int) -> tuple[int, Index]:
+            if number < len(factors):
+                return self._factor(factors[number]), factors[number].labels
+            return made[number - len(factors)]
+
         for operands, labels in products:
-            values.append((self._product([values[i] for i in operands], labels), labels))
-        self.results.append(values[-1])
+            first = operands[0]
+            if len(operands) == 1 and first < len(factors) and factors[first].squared:
+                made.append((self._sum_of_squares(factors[first], labels), labels))
+            else:
+                made.append((self._product(list(map(operand, operands)), labels), labels))
+        self.results.append(made[-1])
 
     def varies(self, value: int) -> bool:
         """Whether a value differs from chunk to chunk."""
@@ -120,6 +133,8 @@ class Schedule:
                     entries=0 if constant.view else 1,
                     elementwise=True,
                 )
+            elif constant.by_rows and self._loops_over_rows_only(constant, axes):
+                instruction = self._rows(constant, axes[0], dims)
             else:
                 shape = tuple(1 if label is None else label.size for label in dims)
                 instruction = Instruction(
@@ -131,6 +146,24 @@ class Schedule:
                 )
             values[constant] = self._emit(("labelled", constant), instruction)
         return values[root]
+
+    def _loops_over_rows_only(self, constant: Constant, axes: Sequence[Index]) -> bool:
+        rows, *others = (self.looped.intersection(index) for index in axes)
+        return bool(rows) and not any(others) and extent(axes[0]) == constant.shape[0]
+
+    def _rows(self, constant: Constant, rows: Index, dims: Dims) -> Instruction:
+        """A chunk of a constant that is computed row by row."""
+        (argument,) = constant.args
+        rest = argument.shape[1:]
+        axes = [new_index("inner", ("row", axis), size) for axis, size in enumerate(rest)]
+
+        def run(frame: Frame, array: Array) -> Array:
+            count = prod(frame.shape(rows))
+            shape = count, *constant.shape[1:]
+            result = constant.evaluate(frame.xp, (), [array.reshape((count, *rest))], shape)
+            return result.reshape(frame.shape(dims))
+
+        return Instruction(run, (self._constant(argument, [rows, *axes]),), dims)
 
     def _use(self, use: Use, samples: Index) -> int:
         """A constant as a pass takes it."""
@@ -177,7 +210,9 @@ class Schedule:
 
     def _factor(self, factor: Factor) -> int:
         dims, source = factor.labels, factor.source
-        if isinstance(source, Block):
+        if factor.lookup is not None:
+            value = self._lookup(factor, factor.lookup)
+        elif isinstance(source, Block):
             value = self._block(source, factor.axes)
         else:
             value = self._constant(source, factor.axes)
@@ -192,6 +227,38 @@ class Schedule:
         if factor.squared:
             value = self._emit("square", Instruction(_square, (value,), dims, elementwise=True))
         return value
+
+    def _lookup(self, factor: Factor, lookup: Lookup) -> int:
+        dims, (label, indices) = factor.labels, lookup
+        table, read = replace(factor, lookup=None), look_up
+        if (others := indices_of(table)) is not None:
+            table, read = others, coincidences
+        alignment = Alignment(table.labels, indices.labels, label, dims, self.dtype)
+
+        def run(frame: Frame, *arrays: Array) -> Array:
+            return read(frame.xp, alignment, *arrays)
+
+        inputs = self._factor(table), self._factor(indices)
+        return self._emit(alignment, Instruction(run, inputs, dims, entries=2, elementwise=True))
+
+    def _sum_of_squares(self, factor: Factor, result: Index) -> int:
+        """For the guard, as `_square` and a sum would give it, but with no array of full size."""
+        pattern = tuple(range(len(factor.labels)))
+        wanted = tuple(map(factor.labels.index, result))
+        axes = tuple(axis for axis in pattern if axis not in wanted)
+        order = [sorted(wanted).index(axis) for axis in wanted]
+
+        def run(frame: Frame, array: Array) -> Array:
+            xp, array = frame.xp, frame.xp.stop_gradient(array)
+            squares = xp.einsum([(array, pattern)] * 2, wanted)
+            # Each entry may have lost up to the least normal number.
+            lost = prod(array.shape[axis] for axis in axes) * tiniest(self.dtype)
+            nonzero = array.any(axes) if axes else array != 0
+            return squares + xp.cast(xp.permute(nonzero, order), self.dtype) * lost
+
+        summed = tuple(factor.labels[axis] for axis in axes)
+        inputs = (self._factor(replace(factor, squared=False)),)
+        return self._emit(("squares", wanted), Instruction(run, inputs, result, 2, summed))
 
     def _product(self, operands: Sequence[tuple[int, Index]], result: Index) -> int:
         labels = dict.fromkeys(label for _, index in operands for label in index)

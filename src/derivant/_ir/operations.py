@@ -145,6 +145,9 @@ class Operation(Protocol):
     def linear_parts(self, count: int) -> Iterator[LinearPart]:
         """`facts.linear_in`, in terms of its `count` inputs."""
 
+    def only(self, wanted: Sequence[bool]) -> Operation | None:
+        """One that computes only the `wanted` results, if there is one."""
+
 
 class Positional:
     """A base for operations whose inputs have no names."""
@@ -155,6 +158,9 @@ class Positional:
 
     def arguments(self, inputs: Sequence[Any]) -> Mapping[str, Any]:
         return {}
+
+    def only(self, wanted: Sequence[bool]) -> Operation | None:
+        return None
 
     def linear_parts(self: Operation, count: int) -> Iterator[LinearPart]:
         for group in self.facts.linear_in:

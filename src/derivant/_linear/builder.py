@@ -10,7 +10,18 @@ from derivant._ir.axes import Labels
 from derivant._ir.specs import Array, Shape, Spec, is_inexact, with_size
 from derivant._linear import constants
 from derivant._linear.constants import Constant
-from derivant._linear.steps import Add, Axes, Einsum, Join, Native, Reshape, Slice, Step, Use
+from derivant._linear.steps import (
+    Add,
+    Axes,
+    Einsum,
+    Join,
+    Native,
+    Position,
+    Reshape,
+    Slice,
+    Step,
+    Use,
+)
 
 
 class NotLinearError(Exception):
@@ -69,6 +80,10 @@ class ProgramBuilder:
             if x.singular:
                 self._singular.add(self._emitted[x])
         return self._emitted[x]
+
+    def number(self, x: Linear) -> int | None:
+        """The number of `x` in the program, unless its scale is still pending."""
+        return x.root if x.scale is None else self._emitted.get(x)
 
     def dtype_for(self, *operands: Operand) -> str:
         """The dtype of the constants by which these operands are multiplied."""
@@ -142,11 +157,14 @@ class ProgramBuilder:
         weight: Constant,
         labels: Iterable[Hashable],
         after: Iterable[Hashable],
+        samples: Position | None = None,
     ) -> Linear:
+        """In the program of one sample, `samples` says where they lie in `weight`."""
         before, labels, after = tuple(before), tuple(labels), tuple(after)
         sizes = dict(zip(before + labels, x.shape + weight.shape, strict=True))
         shape = tuple(sizes[label] for label in after)
-        return self._emit(Einsum, [x], shape, before, after, Use(self.working(weight)), labels)
+        use = Use(self.working(weight), samples)
+        return self._emit(Einsum, [x], shape, before, after, use, labels)
 
     def product(
         self, operands: Sequence[Operand], labels: Sequence[Labels], after: Labels
@@ -156,6 +174,14 @@ class ProgramBuilder:
         x, weight = operands[first], operands[1 - first]
         assert isinstance(x, Linear) and isinstance(weight, Constant)
         return self.einsum(x, labels[first], weight, labels[1 - first], after)
+
+    def scatter(self, x: Linear, indices: Constant, rows: int, samples: Position | None) -> Linear:
+        """The gradient of a table of `rows`, of which `indices` have picked some."""
+        axes, count = tuple(range(len(x.shape))), len(indices.shape)
+        one_hot = constants.one_hot(indices, rows, self.dtype)
+        return self.einsum(
+            x, axes, one_hot, (*axes[:count], "row"), ("row", *axes[count:]), samples
+        )
 
     def permute(self, x: Linear, order: Iterable[int]) -> Linear:
         order, axes = tuple(order), tuple(range(len(x.shape)))

@@ -1,7 +1,7 @@
 """Recipes for the constants of a linear program. They hold no array, so they can be cached."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ class Constant:
     zero: bool = False
     bundle: bool = False
     """Whether it is a list of arrays, of as many bytes in all: see `computed_together`."""
+    by_rows: bool = False
+    """Whether a slice along the first axis can be computed from that slice of its one argument."""
+    indices: "Constant | None" = None
+    """Set for one-hot rows: where each has its one. An index out of range gives a row of zeros."""
 
     @property
     def spec(self) -> Spec:
@@ -112,6 +116,13 @@ def shifted_identity(rows: int, columns: int, shift: int, dtype: str) -> Constan
     """Ones where `column == row + shift`. It is pointwise, so it is never held whole in a loop."""
     down = reshaped(counting(rows, shift), (rows, 1))
     return pointwise(lambda xp, i, j: xp.cast(i == j, dtype), dtype, down, counting(columns))
+
+
+def one_hot(indices: Constant, size: int, dtype: str) -> Constant:
+    """It is formed only by a reader that has no use for `indices`."""
+    down = reshaped(indices, (*indices.shape, 1))
+    rows = pointwise(lambda xp, i, j: xp.cast(i == j, dtype), dtype, down, counting(size))
+    return replace(rows, indices=indices)
 
 
 def ancestry(

@@ -1,6 +1,8 @@
 """From a recorded derivative to a linear program, by each operation's own rule."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from derivant._ir.derivative import Derivative, Reason
@@ -18,6 +20,8 @@ class Lowered(NamedTuple):
     """See `ProgramBuilder.discards`."""
     masks: bool = False
     """Whether a forward graph drops entries at all."""
+    recorded: Mapping[int, int] = MappingProxyType({})
+    """For values of the program, the value of the graph that is equal."""
 
 
 def lower(derivative: Derivative) -> Lowered | Reason:
@@ -62,4 +66,6 @@ def lower(derivative: Derivative) -> Lowered | Reason:
             return Reason("a gradient is not computed from the cotangent", makers.get(output))
         sinks.append(builder.value(sink) if isinstance(sink, Linear) else None)
     program = Program(builder.shapes, builder.steps, sources, tuple(sinks), builder.dtype)
-    return Lowered(program.between(sources, sinks), builder.discards)
+    linear = ((x, value) for value, x in known.items() if isinstance(x, Linear))
+    recorded = {number: value for x, value in linear if (number := builder.number(x)) is not None}
+    return Lowered(program.between(sources, sinks), builder.discards, recorded=recorded)

@@ -52,6 +52,8 @@ class PerSample:
     """What became of the samples in each sink."""
     leading: tuple[bool, ...]
     """For each sink, whether the samples are its outermost index."""
+    places: Mapping[int, Fate]
+    """What became of them in every value."""
 
     @property
     def assumed(self) -> list[Native]:
@@ -72,7 +74,7 @@ def per_sample(program: Program, count: int) -> PerSample:
         and fate.stride(program.shapes[value]) * count == prod(program.shapes[value])
         for value, fate in zip(program.sinks, ends, strict=True)
     )
-    return PerSample(split.between(program.sources, program.sinks), count, ends, leading)
+    return PerSample(split.between(program.sources, program.sinks), count, ends, leading, fates)
 
 
 def _follow_program(

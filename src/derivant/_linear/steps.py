@@ -138,6 +138,11 @@ class Native(Step):
     """What it reads along the axes that it mixes. By default, everything."""
     transpose_of: Nested | None = None
     """The control flow whose adjoint it is."""
+    as_product: Callable[[Any, Any, Sequence[Use]], Any] | None = None
+    """For a weight's gradient: `as_product(builder, x, constants)` spells it as an `Einsum`.
+
+    The kernel is the faster way to form it, but only a product has Gram matrices.
+    """
 
     @property
     def uses(self) -> tuple[Use, ...]:
@@ -175,6 +180,7 @@ class Native(Step):
             output_dtypes=dtypes,
             axes=axes,
             reach=self.transpose_of,
+            as_product=None,
             transpose_of=self.reach if isinstance(self.reach, Nested) else None,
             whole_batch=self.whole_batch and self.whole_batch[::-1],
         )

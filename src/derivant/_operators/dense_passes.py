@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from derivant._engine.evaluate import Evaluator
 from derivant._engine.passes import DensePass, Pass, PassWork, Pull, work_of
+from derivant._ir.graph import Graph
 from derivant._ir.specs import Array, is_real
 from derivant._linear.constants import Constant
 from derivant._linear.program import Program
@@ -35,18 +36,28 @@ def native_pass(structure: Structure) -> DensePass:
 def _native_work(structure: Structure) -> PassWork:
     """For one seed of the whole batch."""
     layout, derivative = structure.layout, structure.derivative
-    sizes = [spec.size for spec in layout.inputs.specs + layout.outputs.specs]
-    flops, calls = 0.0, 20
-    if derivative is not None:
-        graph = derivative.graph
-        for node in graph.nodes:
-            flops += node.call(graph.specs).flops
-            sizes += [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
-        calls = len(graph.nodes) * (1 if structure.pure else _LAUNCHES_PER_BATCHED_NODE)
-    entries = float(sum(sizes))
+    ends = [spec.size for spec in layout.inputs.specs + layout.outputs.specs]
+    work = PassWork(0, 0, 0, 0, 20) if derivative is None else graph_work(derivative.graph)
+    flops, moved = work.flops, work.moved + sum(ends)
+    entries = moved
     if isinstance(program := structure.program(structure.forward), Program):
+        # Only the program counts the trips of a loop, and what a kernel's derivative holds.
         flops, entries = map(max, (flops, entries), totals(program))
-    return PassWork(flops, entries, max(sizes), calls)
+        if structure.pure:
+            moved = entries
+    calls = work.calls * (1 if structure.pure else _LAUNCHES_PER_BATCHED_NODE)
+    return PassWork(flops, entries, moved, max(work.largest, *ends), calls)
+
+
+def graph_work(graph: Graph) -> PassWork:
+    """Of the framework's own kernels."""
+    flops, sizes = 0.0, [0]
+    for node in graph.nodes:
+        if node.op.facts.common in ("reshape", "transpose", "broadcast"):
+            continue  # a view
+        flops += node.call(graph.specs).flops
+        sizes += [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
+    return PassWork(flops, sum(sizes), sum(sizes), max(sizes), len(graph.nodes))
 
 
 def whole_batch_pass(structure: Structure, forward: bool) -> DensePass:
@@ -93,6 +104,7 @@ def _on_whole_batch(
     work = PassWork(
         batch_work.flops / count,
         (batch_work.entries + sum(spec.size for spec in specs)) / count,
+        batch_work.moved / count,
         batch_work.largest / count,
         batch_work.calls + _LAUNCHES_TO_ARRANGE,
         free_entries=batch_work.entries,
@@ -105,8 +117,13 @@ def per_sample_pass(structure: Structure, forward: bool) -> DensePass:
     program = one_sample(_program(structure, forward), structure.layout.samples)
     if program is None:
         return whole_batch_pass(structure, forward)
+    return program_pass(structure, program, _sink_sizes(structure, forward))
+
+
+def program_pass(structure: Structure, program: Program, sizes: Sequence[int]) -> DensePass:
+    """Of the program of one sample, whose sinks have `sizes`."""
     xp, evaluator = structure.xp, Evaluator(structure.xp, program)
-    shapes, sizes = [program.shapes[v] for v in program.sources], _sink_sizes(structure, forward)
+    shapes = [program.shapes[value] for value in program.sources]
 
     def run(
         pull: Pull, samples: int, seeds: Sequence[Array], constants: Sequence[Array]

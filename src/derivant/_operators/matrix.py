@@ -1,7 +1,7 @@
 """A linearised function as a matrix of flat arrays: plans, runs and guards each quantity."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil, floor, log10
 
@@ -16,7 +16,8 @@ from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
-from derivant._operators.routes.traits import ROUTES, Route
+from derivant._operators.routes.layers import sums_over_columns
+from derivant._operators.routes.traits import CONTRACT, ROUTES, Route
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Kind, Task
 from derivant._util.arguments import require_flags
@@ -63,7 +64,34 @@ class Matrix:
     def xp(self) -> Arrays:
         return self.structure.xp
 
+    @property
+    def is_differentiated(self) -> bool:
+        return self.xp.is_differentiated(self.linearization.slots)
+
+    @property
+    def needs_graph_now(self) -> bool:
+        """Whether a result's gradient cannot be left to a later run."""
+        return self.is_differentiated and not self.xp.can_defer_graph(self.linearization.slots)
+
+    def reading(self, slots: Sequence[Array]) -> "Matrix":
+        """With arrays that stand for its slots, as the operands of a traced branch do."""
+        return replace(self, linearization=replace(self.linearization, slots=slots))
+
     def choose(self, task: Task, request: MemberCall) -> Choice:
+        if not self.is_differentiated:
+            return self._choose(task, request)
+        # Per-sample gradients are seldom differentiated, although PyTorch's grad mode allows it.
+        if self._may_be_per_sample(task) and not self.needs_graph_now:
+            choice = choose(self.structure, task, self.budget, request.forced)
+            if choice.fits and choice.recipe and choice.recipe.candidate.only_values:
+                return self._choose(task, request)
+        return self._choose(task._replace(differentiated=True), request)
+
+    def _may_be_per_sample(self, task: Task) -> bool:
+        structure = self.structure
+        return structure.layout.batch is None and not structure.pure and sums_over_columns(task)
+
+    def _choose(self, task: Task, request: MemberCall) -> Choice:
         forced = request.forced
         self._require_room(result_spec(self.structure.layout, task), task, request)
         choice = choose(self.structure, task, self.budget, forced)
@@ -98,6 +126,9 @@ class Matrix:
         fits = self.budget_note
         fits(recipe.cost.peak_bytes)
         fast = runner(recipe, pull, request)
+        if recipe.candidate.only_values and self.is_differentiated:
+            again = partial(_differentiably, self.structure, task, self.budget, request.call)
+            fast = partial(self.xp.with_late_graph, fast, again)
         if not recipe.claims:
             return fast(slots)[0]
         # A traced branch outlives this call, so it must not hold this call's arrays.
@@ -149,6 +180,19 @@ class Matrix:
         )
         slow, fast = fallback.candidate.route.name, recipe.candidate.route.name
         warn_of_fallback(self.structure, request, slow, fast, claims)
+
+
+def _differentiably(
+    structure: Structure, task: Task, budget: int, call: str, slots: Sequence[Array]
+) -> tuple[Array, Array]:
+    """What a recipe that gives only values has given, for its gradient."""
+    choice = choose(structure, task._replace(differentiated=True), budget, CONTRACT)
+    assert choice.recipe is not None
+    if not choice.fits:
+        raise over_budget(
+            call, f"gradient of the {task.kind.value}", budget, least_budget(choice.recipe)
+        )
+    return choice.recipe(slots, None, None)
 
 
 def warn_of_fallback(

@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeVar, cast
 from derivant._backends.compiler import outside_compiler
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, complex_dtype, is_complex
-from derivant._operators import exports
+from derivant._operators import clipping, exports
+from derivant._operators.clipping import ClippedSum
 from derivant._operators.estimate import Estimate
 from derivant._operators.layout import Side
 from derivant._operators.matrix import Matrix, MemberCall
@@ -30,6 +31,7 @@ _QUANTITIES = {
     "trace": Kind.TRACE,
     "diagonal": Kind.DIAGONAL,
     "gram": Kind.GRAM,
+    "clipped_sum": Kind.ROW_NORMS,
     "dense": Kind.DENSE,
     "blocks": Kind.DENSE,
     "columns": Kind.COLUMNS,
@@ -152,6 +154,23 @@ class Jacobian:
         return self._unbatched(self._compute(kind, MemberCall("J.gram", route, progress)))
 
     @member
+    def clipped_sum(
+        self, max_norm: Any, *, route: str | None = None, progress: bool | None = None
+    ) -> ClippedSum:
+        """The sum of the rows, each first scaled to a norm of at most `max_norm`, and their norms.
+
+        For per-sample losses and parameters, that is the sum of the clipped per-sample gradients.
+        """
+        request, matrix = MemberCall("J.clipped_sum", route, progress), self._matrix
+        bound = clipping.read_bound(matrix.xp, max_norm, matrix.structure.dtype, request.call)
+        with matrix.linearization.session(request.call, [bound]) as finish:
+            leaves, norms = clipping.clipped_sum(matrix, self._transposed, bound, request)
+            leaves, norms = [finish(self._conj(leaf)) for leaf in leaves], finish(norms)
+        specs = zip(leaves, self._columns.specs, strict=True)
+        value = self._columns.build([leaf.reshape(spec.shape) for leaf, spec in specs])
+        return ClippedSum(value, self._rows.split(norms, self._sides[0]))
+
+    @member
     def dense(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The matrix."""
         return self._unbatched(self._compute(Kind.DENSE, MemberCall("J.dense", route, progress)))
@@ -256,7 +275,10 @@ class Jacobian:
             task, pattern = exports.sparse_task(self._matrix, request)
             lost = pattern if isinstance(pattern, Reason) else pattern.lost
             notes = [lost] if lost and task.kind is Kind.DENSE and route is None else []
-        choice = self._matrix.choose(task, request)
+        if quantity == "clipped_sum":
+            choice, notes = clipping.choice_of(self._matrix, self._transposed, request)
+        else:
+            choice = self._matrix.choose(task, request)
         return explain(choice, self._shape, self._matrix.linearization.graph, notes)
 
     @property

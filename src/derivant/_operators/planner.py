@@ -6,6 +6,7 @@ from functools import cached_property
 from math import inf
 
 from derivant._backends.devices import speeds
+from derivant._engine.cost import STEP
 from derivant._engine.jobs import Job, group
 from derivant._engine.network import MismatchError
 from derivant._ir.derivative import Reason
@@ -56,15 +57,28 @@ def _choose(
     structure: Structure, task: Task, budget: int, allowed: Collection[Route], *, sure: bool = False
 ) -> Choice:
     """Among the routes `allowed`; and if `sure`, among candidates that assume nothing."""
-    contest = _Contest(
-        structure, task, budget, lambda c: c.route in allowed and not (sure and c.checks)
-    )
+
+    def is_allowed(candidate: Candidate) -> bool:
+        lacks_gradient = task.differentiated and candidate.only_values
+        return candidate.route in allowed and not (sure and candidate.checks) and not lacks_gradient
+
+    contest = _Contest(structure, task, budget, is_allowed)
     contest.enter(offers.candidates(structure, task))
     may_colour = any(route.uses_pattern for route in allowed)
     if may_colour or task.kind is Kind.SPARSE:
         rival = min(map(contest.seconds, contest.recipes), default=None)
         contest.enter(colour.candidates(structure, task, rival, natively=not may_colour))
     return contest.choice()
+
+
+def _jobs(structure: Structure, task: Task, candidate: Candidate) -> list[Job]:
+    summands = summands_of(structure, task, candidate)
+    return group(summands, structure.dtype, structure.xp.device, task.differentiated)
+
+
+def in_one_piece(structure: Structure, task: Task, candidate: Candidate) -> Recipe:
+    chunkings = [job.chunked({}) for job in _jobs(structure, task, candidate)]
+    return Recipe(structure, task, candidate, chunkings)
 
 
 @dataclass
@@ -77,8 +91,11 @@ class _Contest:
     rejections: list[Rejection] = field(default_factory=list)
 
     def seconds(self, recipe: Recipe) -> float:
-        guards = _GUARD_LAUNCHES * len(recipe.claims) * speeds(self.structure.xp.device).launch
-        return (recipe.cost.seconds + guards) * recipe.candidate.route.handicap
+        device, seconds = self.structure.xp.device, recipe.cost.seconds
+        if recipe.claims and self.task.differentiated and device.fuses:
+            seconds += seconds / STEP  # a compiled branch is run again for its gradient
+        seconds += _GUARD_LAUNCHES * len(recipe.claims) * speeds(device).launch
+        return seconds * recipe.candidate.route.handicap
 
     def _reject(self, candidate: Candidate, text: str) -> None:
         self.rejections.append(Rejection(candidate.route, candidate.method, Reason(text)))
@@ -91,8 +108,7 @@ class _Contest:
                 self.rejections.append(offer)
             elif self.allowed(offer):
                 try:
-                    summands = summands_of(structure, task, offer)
-                    jobs = group(summands, structure.dtype, structure.xp.device)
+                    jobs = _jobs(structure, task, offer)
                 except MismatchError:
                     self._reject(offer, offers.MISMATCH.text)
                 else:
@@ -101,14 +117,17 @@ class _Contest:
         for flops, candidate, jobs in sorted(drafts, key=lambda draft: draft[0]):
             fitting = (self.seconds(r) for r in self.recipes if r.cost.peak_bytes <= budget)
             device = structure.xp.device
-            if flops / speeds(device).flops / device.workers > min(fitting, default=inf):
+            least = (
+                flops / speeds(device).flops / device.workers * (STEP if task.differentiated else 1)
+            )
+            if least > min(fitting, default=inf):
                 self._reject(candidate, f"slower, with at least {format_flops(flops)}")
                 continue
             # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.
             share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
             room = max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
             chunkings = [job.fit(share * room, share) for job in jobs]
-            self.recipes.append(Recipe(structure, task, candidate, chunkings, share * room))
+            self.recipes.append(Recipe(structure, task, candidate, chunkings))
 
     def choice(self) -> Choice:
         budget, launch = self.budget, speeds(self.structure.xp.device).launch

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, product
 
+from derivant._engine.lookups import with_lookups
 from derivant._engine.network import Factor, MismatchError, Network, Summand, extent
 from derivant._ir.specs import Spec, is_complex
 from derivant._linear import constants
@@ -63,8 +64,18 @@ class Quantity:
             summands = self._gram(terms)
         else:
             summands = (summand for term in terms for summand in self._linear(term))
-        magnitudes = map(self._magnitude, terms) if self.expanded and kind in QUADRATIC else ()
-        return [*summands, *magnitudes]
+        return [*summands, *map(self._magnitude, self._may_cancel(terms))]
+
+    def _may_cancel(self, terms: Sequence[BlockTerm]) -> list[BlockTerm]:
+        """All but plain blocks that are alone at their leaves. Centring can cancel any."""
+        if not self.expanded or self.task.kind not in QUADRATIC:
+            return []
+        return [
+            term
+            for group in _grouped(terms, lambda term: (term.row, term.column))
+            for term in group
+            if len(group) > 1 or not term.is_plain or self.task.kind is Kind.CENTRED_GRAM
+        ]
 
     def _offsets(self, term: BlockTerm) -> tuple[int, int, int]:
         rows, columns = self.structure.layout.sides(self.task.transposed)
@@ -94,7 +105,8 @@ class Quantity:
                 seen.add(label)
                 index.append(label)
             indices.append(tuple(index))
-        return Summand(network.with_indices(indices), total, (0, *(offsets[i] for i in kept)))
+        network = with_lookups(network.with_indices(indices))
+        return Summand(network, total, (0, *(offsets[i] for i in kept)))
 
     def _linear(self, term: BlockTerm) -> Iterator[Summand]:
         kind, network, offsets = self.task.kind, term.network, self._offsets(term)

@@ -35,10 +35,7 @@ class Recipe:
         task: Task,
         candidate: Candidate,
         chunkings: Sequence[Chunking],
-        share: float = 0,
     ) -> None:
-        """`share` is the part of the budget that each job has."""
-        self._share = share
         self.structure, self.task = structure, task
         self.candidate, self.chunkings = candidate, chunkings
         self._expanded = candidate.is_expanded
@@ -60,7 +57,7 @@ class Recipe:
 
     @cached_property
     def _executables(self) -> list[Executable]:
-        return [Executable(self.structure.xp, chunking, self._share) for chunking in self.chunkings]
+        return [Executable(self.structure.xp, chunking) for chunking in self.chunkings]
 
     @property
     def trips(self) -> int:

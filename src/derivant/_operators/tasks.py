@@ -45,6 +45,8 @@ class Task(NamedTuple):
     indices: Indices | None = None
     weighted: bool = False
     """For `LAPLACIAN`: whether it takes a weight for each direction as an extra slot."""
+    differentiated: bool = False
+    """Whether the result is part of a training step, whose backward pass then counts too."""
 
 
 class BlockTerm(NamedTuple):
@@ -53,6 +55,11 @@ class BlockTerm(NamedTuple):
     row: int
     column: int
     network: Network
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a pass gives it, so that it is no product."""
+        return len(self.network.factors) == len(self.network.blocks) == 1
 
     def transposed(self) -> "BlockTerm":
         samples, rows, columns = self.network.indices
@@ -87,6 +94,8 @@ class Candidate:
     assembly: Assembly | None = None
     native: bool = False
     """Whether it runs the framework's own derivative, although its route does not always."""
+    only_values: bool = False
+    """Whether its result must not be differentiated."""
 
     @property
     def is_expanded(self) -> bool:

@@ -139,7 +139,7 @@ class _ColourAssembler:
             return finish(which, table, derivative.run(pull, samples, seeds, rest))
 
         uses = Use(fixed(part.colours)), Use(fixed(table)), *derivative.uses
-        work = derivative.work._replace(entries=derivative.work.entries + len(part.owned))
+        work = derivative.work.with_results(len(part.owned))
         return Pass(run, uses, work, derivative.divisible, derivative.pure)
 
     def _norms(self, part: Part) -> Iterator[Summand]:

@@ -6,7 +6,8 @@ matrices can be multiplied with each other, once, in place of with every directi
 
 from collections.abc import Callable, Iterator, Sequence
 
-from derivant._engine.network import Block, Factor, Index, Network, new_index
+from derivant._engine.network import Block, Factor, Index, Network, extent, new_index
+from derivant._engine.passes import NumberedPass
 from derivant._ir.graph import last_uses
 from derivant._linear import constants
 from derivant._linear.program import Program
@@ -75,17 +76,24 @@ def _streamed_with_tail(
 ) -> list[list[Network]]:
     frontier = _frontier(program)
     sizes = [program.size(value) for value in frontier]
-    which = constants.counting(program.size(program.sources[0]))
     body = streamed(subprogram.ends.structure, program.between(program.sources, frontier), sizes)
-    seeds = {}
-    for result, value in enumerate(frontier):
-        indices = (
-            subprogram.samples,
-            directions,
-            new_index("inner", ("frontier", value), sizes[result]),
-        )
+    return _tail(subprogram, body, program.between(frontier, program.sinks), directions)
+
+
+def terms_from(subprogram: Subprogram, body: NumberedPass, tail: Program) -> list[BlockTerm]:
+    """`body` gives the sources of `tail`, which stays symbolic."""
+    return _terms(subprogram, _tail(subprogram, body, tail, _directions(subprogram)))
+
+
+def _tail(
+    subprogram: Subprogram, body: NumberedPass, tail: Program, directions: Index
+) -> list[list[Network]]:
+    which, seeds = constants.counting(extent(directions)), {}
+    for result, value in enumerate(tail.sources):
+        entries = new_index("inner", ("frontier", value), tail.size(value))
+        indices = subprogram.samples, directions, entries
         seeds[value] = Network(indices, (Factor(Block(body, which, result), indices),))
-    return expand(program.between(frontier, program.sinks), seeds)
+    return expand(tail, seeds)
 
 
 def _joined(

@@ -132,5 +132,5 @@ class _LaplacianAssembler:
         work = work_of(program)
         if self.whole:
             flops, entries, largest = (amount / layout.samples for amount in work[:3])
-            work = work._replace(flops=flops, entries=entries, largest=largest)
+            work = work._replace(flops=flops, entries=entries, moved=entries, largest=largest)
         return Pass(run, evaluator.uses + extra, work, not self.whole)

@@ -20,7 +20,8 @@ _FLOPS_PER_ENTRY = 20
 
 def candidates(structure: Structure, task: Task) -> Iterator[Candidate]:
     derivative, forward = native_pass(structure), structure.forward
-    method = f"the framework's own {'forward mode' if forward else 'backward pass'}"
+    whose = "the framework's own" if structure.matches_framework else "a whole"
+    method = f"{whose} {'forward mode' if forward else 'backward pass'}"
     shared = list(whole_batch_terms(structure, task, forward, derivative))
     if structure.linear or structure.layout.samples == 1:
         yield Candidate(LOOP, method, shared)
@@ -93,8 +94,7 @@ def _of_unit_vectors(ends: Ends, derivative: DensePass, alone: bool) -> Numbered
             return blocks
         return [y[:, :, constants[-1]] if ends.wants(i) else y for i, y in enumerate(blocks)]
 
-    work = derivative.work
-    work = work._replace(entries=work.entries + sum(sinks.sizes[p.leaf] for p in sinks.components))
+    work = derivative.work.with_results(sum(sinks.sizes[part.leaf] for part in sinks.components))
     if alone:
         flops = count * work.flops + _FLOPS_PER_ENTRY * work.free_entries
         work = work._replace(flops=flops, calls=count * work.calls)

@@ -6,7 +6,7 @@ from derivant._engine.network import MismatchError
 from derivant._ir.derivative import Reason
 from derivant._linear.program import Program
 from derivant._operators.dense_passes import whole_batch_pass
-from derivant._operators.routes import contract, laplacian, loop
+from derivant._operators.routes import contract, laplacian, layers, loop
 from derivant._operators.routes.expand import NoExpansionError
 from derivant._operators.routes.stream import stream_terms
 from derivant._operators.routes.subprograms import Subprogram, folded_subprograms, plain_subprograms
@@ -17,6 +17,7 @@ from derivant._operators.tasks import BlockTerm, Candidate, Kind, Rejection, Tas
 _WORTH_TRYING = 4
 """A mode with this many times the directions of the other is not planned."""
 _MOST_SOURCES = 16
+_PER_SAMPLE = "rows, split along the first axis of f(x)"
 MISMATCH = Reason("two paths split an axis in different ways")
 
 
@@ -42,9 +43,7 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
         ):
             subprograms, notes = folded_subprograms(structure, task)
             if any(subprogram.folded is not None for subprogram in subprograms):
-                yield from _from_subprograms(
-                    subprograms, "rows, split along the first axis of f(x)", notes
-                )
+                yield from _from_subprograms(subprograms, _PER_SAMPLE, notes)
             else:
                 yield from (Rejection(CONTRACT, "per-sample gradients", note) for note in notes)
     yield from loop.candidates(structure, task)
@@ -75,6 +74,17 @@ def _in_mode(structure: Structure, task: Task, forward: bool) -> Iterator[Candid
         yield Candidate(STREAM, f"{mode}, the whole batch at once", terms, notes=notes)
 
 
+def layered(parts: Sequence[layers.Layers], notes: Sequence[Reason]) -> Candidate:
+    checks = [check for part in parts for check in part.subprogram.checks]
+    terms = [term for part in parts for term in part.terms()]
+    replays = any(part.replay for part in parts)
+    backward = "the framework's kernels" if replays else "chunks of samples"
+    method = f"layer by layer, on {backward} ({'; '.join(map(str, parts))})"
+    # Some of PyTorch's kernels have a wrong derivative, or none.
+    only_values = replays and not parts[0].subprogram.ends.structure.pure
+    return Candidate(CONTRACT, method, terms, checks, notes, only_values=only_values)
+
+
 def _from_subprograms(
     subprograms: Sequence[Subprogram], mode: str, notes: Sequence[Reason], *, first: bool = True
 ) -> Iterator[Candidate | Rejection]:
@@ -84,9 +94,16 @@ def _from_subprograms(
     if not subprograms or subprograms[0].ends.task.kind is Kind.COLUMNS:
         return
     folded = any(subprogram.folded is not None for subprogram in subprograms)
+    by_layers = folded and layers.sums_over_columns(subprograms[0].ends.task)
+    if by_layers:
+        parts = [layers.by_layers(subprogram) for subprogram in subprograms]
+        yield layered(parts, notes)
+        replaying = [part.with_replay() or part for part in parts]
+        if any(part.replay for part in replaying):
+            yield layered(replaying, notes)
     # Only the method that streams from the sources depends on the mode.
     for name, method in contract.METHODS.items():
-        if not first and method is not contract.last_products:
+        if by_layers if method is contract.last_products else not first:
             continue
         title = f"{name} ({mode})" if method is contract.last_products or folded else name
         terms: list[BlockTerm] = []

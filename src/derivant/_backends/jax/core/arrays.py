@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from derivant._backends.arrays import Arrays, Tick
+from derivant._backends.arrays import Arrays, T, Tested, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
 from derivant._backends.jax.core import chunk_loops, guard
 from derivant._backends.jax.core.convolution import with_channels_last
-from derivant._backends.jax.core.internals import is_tracer
+from derivant._backends.jax.core.internals import is_differentiated, is_tracer
 from derivant._backends.jax.core.jaxprs import folded
 from derivant._backends.jax.core.mesh import MeshGroup
 from derivant._backends.jax.core.typed_axes import alike
@@ -203,6 +203,17 @@ class _JaxArrays:
             return function(*args[:position], x, *args[position + 1 :])
 
         return jax.jvp(of_one, [args[position]], [jnp.ones_like(args[position])])[1]
+
+    def is_differentiated(self, arrays: Sequence[Array]) -> bool:
+        return any(map(is_differentiated, arrays))
+
+    def can_defer_graph(self, arrays: Sequence[Array]) -> bool:
+        return True
+
+    def with_late_graph(
+        self, fast: Tested[T], differentiable: Tested[T], arrays: Sequence[Array]
+    ) -> tuple[T, Array]:
+        return differentiable(arrays)  # JAX differentiates only when it is asked to
 
     def is_traced(self) -> bool:
         return False

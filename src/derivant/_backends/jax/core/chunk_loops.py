@@ -53,7 +53,8 @@ def _step(
         ]
         return chunk_loop.body(sizes, windows)
 
-    results = (jax.checkpoint(pieces) if chunk_loop.pure else pieces)(starts, operands)
+    recomputed = chunk_loop.pure and not chunk_loop.kept
+    results = (jax.checkpoint(pieces) if recomputed else pieces)(starts, operands)
     totals = list(totals)
     for write, piece in zip(chunk_loop.writes, results, strict=True):
         totals[write.total] = add_at(totals[write.total], write.starts(starts), piece)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from derivant._backends.arrays import T, Tested
 from derivant._backends.jax.core.internals import is_tracer
 from derivant._backends.jax.core.typed_axes import alike
 from derivant._ir.specs import Array
@@ -30,23 +31,20 @@ def _(size: int, batched: Sequence[bool], condition: Array) -> tuple[Array, bool
     return _everywhere(condition.all()), False
 
 
-def _either(
-    which: Array, yes: Callable[[], Array], no: Callable[[], Array], read: Sequence[Array]
-) -> Array:
-    return lax.cond(which, lambda: alike([yes()], *read)[0], lambda: alike([no()], *read)[0])
+def _either(which: Array, yes: Callable[[], T], no: Callable[[], T], read: Sequence[Array]) -> T:
+    def branch(function: Callable[[], T]) -> Callable[[], T]:
+        return lambda: jax.tree.map(lambda y: alike([y], *read)[0], function())
+
+    return lax.cond(which, branch(yes), branch(no))
 
 
-def guarded(
-    fast: Callable[[Sequence[Array]], tuple[Array, Array]],
-    safe: Callable[[Sequence[Array]], Array],
-    arrays: Sequence[Array],
-) -> Array:
+def guarded(fast: Tested[T], safe: Callable[[Sequence[Array]], T], arrays: Sequence[Array]) -> T:
     if is_concrete(arrays):
         result, sound = fast(arrays)
         return result if sound else safe(arrays)
 
     @jax.custom_jvp
-    def decide(*arrays: Array) -> tuple[Array, Array]:
+    def decide(*arrays: Array) -> tuple[T, Array]:
         result, sound = fast(arrays)
         sound = _everywhere(sound)
         return _either(sound, lambda: result, lambda: safe(arrays), arrays), sound.astype("float32")
@@ -57,7 +55,7 @@ def guarded(
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         @jax.checkpoint
-        def taken(moved: dict[int, Array]) -> Array:
+        def taken(moved: dict[int, Array]) -> T:
             point = [moved.get(i, primal) for i, primal in enumerate(primals)]
             return _either(sound > 0, lambda: fast(point)[0], lambda: safe(point), point)
 

@@ -29,6 +29,15 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_differentiated(value: Any) -> bool:
+    """Whether it carries a tangent, perhaps under `vmap`. A `jit` inside `grad` hides that."""
+    while is_tracer(value):
+        if hasattr(type(value), "tangent"):
+            return True
+        value = value.val if hasattr(type(value), "batch_dim") else None
+    return False
+
+
 def is_literal(var: Any) -> bool:
     return isinstance(var, core.Literal)
 

@@ -11,8 +11,10 @@ from derivant._backends.jax.ops.table import FACTS, INDEX_MAP
 from derivant._ir.axes import Labels, mixing_along, without_axes
 from derivant._ir.operations import ALL, AnyCall, Facts
 from derivant._ir.specs import Array, Shape
-from derivant._linear.builder import Linear, NotLinearError
+from derivant._linear import constants
+from derivant._linear.builder import Linear, NotLinearError, ProgramBuilder
 from derivant._linear.rules import LinearCall
+from derivant._linear.steps import Use
 
 
 def _along(mixed: Callable[[AnyCall], Iterable[int]]) -> Callable[[AnyCall], list[Labels]]:
@@ -208,7 +210,36 @@ def _overwrite_axes(call: AnyCall) -> Sequence[Labels]:
     return [tuple(label if label in axes[0] else None for label in labels) for labels in axes]
 
 
+def _is_gradient_of_table(call: LinearCall) -> bool:
+    """Whether it adds whole rows to zeros, as the transpose of an embedding does."""
+    (table, indices, updates), numbers = call.inputs, call["dimension_numbers"]
+    tokens = len(indices.shape) - 1
+    return (
+        not isinstance(table, Linear)
+        and call.is_real
+        and numbers == (tuple(range(tokens, len(updates.shape))), (0,), (0,), (), ())
+        and updates.shape[tokens:] == table.shape[1:]
+    )
+
+
+def _scatter_add(call: LinearCall) -> list[Linear]:
+    if not _is_gradient_of_table(call):
+        return call.native()
+    rows, clips = call.shape[0], call["mode"] is lax.GatherScatterMode.CLIP
+
+    def as_product(builder: ProgramBuilder, g: Linear, uses: Sequence[Use]) -> Linear:
+        indices, samples = uses[1]
+        flat = constants.pointwise(
+            lambda xp, index: index.clip(0, rows - 1) if clips else index,
+            indices.dtype,
+            constants.reshaped(indices, indices.shape[:-1]),
+        )
+        return builder.scatter(g, flat, rows, samples)
+
+    return call.native(as_product=as_product)
+
+
 _SCATTER = replace(INDEX_MAP, linear_in=((0, 2),), apart=_scatter_axes)
-FACTS.declare("scatter-add", _SCATTER)
+FACTS.declare("scatter-add", _SCATTER, lowering=_scatter_add)
 FACTS.declare("scatter-sub", _SCATTER, moves=False, drops=True)
 FACTS.declare("scatter", _SCATTER, apart=_overwrite_axes, drops=True)

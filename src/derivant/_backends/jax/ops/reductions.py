@@ -1,15 +1,26 @@
 """Sums, extrema, windows and Fourier transforms: primitives that mix along given axes."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from derivant._backends.jax.ops.table import FACTS
 from derivant._ir.axes import Labels, mixing_along, other_axes
 from derivant._ir.operations import EITHER, FIRST, AnyCall
-from derivant._linear.builder import Linear
+from derivant._ir.specs import Array
+from derivant._linear.builder import Linear, ProgramBuilder
+from derivant._linear.constants import Constant
 from derivant._linear.reach import Backward, Bins, Separable, Span, Window
 from derivant._linear.rules import LinearCall
+from derivant._linear.steps import Use
+
+_MOST_SLICES = 64
+"""Patches take a slice for each offset of a filter. Larger filters are left to the kernel."""
 
 
 def _along_named_axes(call: AnyCall) -> list[Labels]:
@@ -119,4 +130,49 @@ def _convolution(call: LinearCall) -> list[Linear]:
         windows = _windows(call, sizes, call["rhs_dilation"], call["lhs_dilation"])
         spans = zip(left, [None, Bins(call["feature_group_count"]), *windows], strict=True)
         reach = Separable(tuple(span for _, span in sorted(zip(out, spans, strict=True))))
-    return call.native(selects=False, scratch=3, reach=reach)
+    ungrouped = call["batch_group_count"] == call["feature_group_count"] == 1
+    is_small = prod(call.shape[axis] for axis in out[2:]) <= _MOST_SLICES
+    has_patches = ungrouped and is_small and call.is_real and isinstance(call.inputs[1], Linear)
+    as_product = partial(_with_patches, call) if has_patches else None
+    return call.native(selects=False, scratch=3, reach=reach, as_product=as_product)
+
+
+def _with_patches(
+    call: LinearCall, builder: ProgramBuilder, g: Linear, uses: Sequence[Use]
+) -> Linear | None:
+    """A filter's gradient is a convolution of the images, whose batch is its summed axis."""
+    (left, right, out), ((images, samples),) = call["dimension_numbers"], uses
+    if samples is not None and samples.axis != left[1]:
+        return None
+    offsets, positions = (
+        [shape[axis] for axis in axes[2:]] for shape, axes in ((call.shape, out), (g.shape, right))
+    )
+    ones = (1,) * len(offsets)
+    strides, steps = call["window_strides"], call["rhs_dilation"] or ones
+    spreads = zip(call["padding"], call["lhs_dilation"] or ones, strict=True)
+    padding = [(0, 0, 0), *((low, high, spread - 1) for (low, high), spread in spreads), (0, 0, 0)]
+
+    def patches_of(xp: Any, images: Array) -> Array:
+        channels_last = images.transpose(left[1], *left[2:], left[0])
+        padded, slices = lax.pad(channels_last, np.zeros((), images.dtype), padding), []
+        for offset in np.ndindex(*offsets):
+            geometry = zip(offset, strides, positions, steps, strict=True)
+            cuts = (slice(k * s, k * s + (n - 1) * step + 1, step) for k, s, n, step in geometry)
+            slices.append(padded[:, *cuts])
+        return jnp.stack(slices, -2).reshape(len(padded), *positions, *offsets, -1)
+
+    shape = (images.shape[left[1]], *positions, *offsets, images.shape[left[0]])
+    patches = Constant(
+        shape,
+        builder.dtype,
+        compute=patches_of,
+        args=(builder.working(images),),
+        by_rows=left[1] == 0,
+    )
+    at, by = ([(name, axis) for axis in range(len(offsets))] for name in ("position", "offset"))
+    before, after = (
+        [label for _, label in sorted(zip(axes, labels, strict=True))]
+        for axes, labels in ((right, ["out", "batch", *at]), (out, ["in", "out", *by]))
+    )
+    labels = ["batch", *at, *by, "in"]
+    return builder.einsum(g, before, patches, labels, after, samples and samples._replace(axis=0))

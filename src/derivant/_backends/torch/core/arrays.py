@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derivant._backends.arrays import Arrays, Tick
+from derivant._backends.arrays import Arrays, T, Tested, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
-from derivant._backends.torch.core import chunk_loops, following, reads, tracing
+from derivant._backends.torch.core import chunk_loops, following, late_graph, reads, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.einsum import einsum
 from derivant._backends.torch.core.precision import product_dtype
@@ -82,6 +82,9 @@ class _TorchArrays:
     exp = staticmethod(torch.exp)
     holds = staticmethod(reads.holds)
     add_at = staticmethod(chunk_loops.add_at)
+    is_differentiated = staticmethod(late_graph.is_differentiated)
+    can_defer_graph = staticmethod(late_graph.can_defer)
+    with_late_graph = staticmethod(late_graph.with_late_graph)
 
     def chunk_loop(
         self,
@@ -240,10 +243,10 @@ class _TorchArrays:
 
     def guarded(
         self,
-        fast: Callable[[Sequence[Array]], tuple[Array, Array]],
-        safe: Callable[[Sequence[Array]], Array],
+        fast: Tested[T],
+        safe: Callable[[Sequence[Array]], T],
         arrays: Sequence[Array],
-    ) -> Array:
+    ) -> T:
         trace = tracing.enclosing()
         if trace is None or trace.tries_fast_routes():
             result, sound = fast(arrays)

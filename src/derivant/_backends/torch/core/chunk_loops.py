@@ -1,6 +1,7 @@
 """Chunk loops in PyTorch, whose backward pass recomputes one chunk at a time."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.precision import full_precision
 from derivant._util.errors import BadStateError
 
-_MOST_UNROLLED = 4
+_MOST_UNROLLED = 16
+"""In a trace, whose size grows with each."""
 
 
 def _window(tensor: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Tensor:
@@ -62,19 +64,61 @@ def _run(
 
 
 def _unrolled(
-    chunk_loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor]
+    chunk_loop: ChunkLoop,
+    operands: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    tick: Tick | None = None,
 ) -> list[Tensor]:
-    """Without writes in place, which `vmap` refuses, and without recomputing."""
-    totals = list(totals)
+    """With the graph of every chunk, and without writes in place, which `vmap` refuses.
+
+    Operands are split and pieces joined once. The gradient of a window takes a whole array.
+    """
+    grids = [
+        _split(chunk_loop, x, reads) for x, reads in zip(operands, chunk_loop.reads, strict=True)
+    ]
+    sums: list[dict[tuple[int, ...], Tensor]] = [{} for _ in chunk_loop.writes]
     for starts, sizes in chunk_loop.chunks():
-        pieces = chunk_loop.body(sizes, windows(chunk_loop, operands, starts, sizes))
-        for write, piece in zip(chunk_loop.writes, pieces, strict=True):
-            total = totals[write.total]
-            ends = zip(write.starts(starts), piece.shape, total.shape, strict=True)
-            margins = [side for i, n, size in reversed(list(ends)) for side in (i, size - i - n)]
-            padded = torch.constant_pad_nd(piece, margins) if any(margins) else piece
-            totals[write.total] = (total + padded).to(total.dtype)
+        parts = [
+            grid[tuple(starts[loop] for _, loop in reads)]
+            for grid, reads in zip(grids, chunk_loop.reads, strict=True)
+        ]
+        pieces = chunk_loop.body(sizes, parts)
+        for write, piece, placed in zip(chunk_loop.writes, pieces, sums, strict=True):
+            place = tuple(write.starts(starts))
+            placed[place] = placed[place] + piece if place in placed else piece
+        if tick is not None:
+            tick()
+    totals = list(totals)
+    for write, placed in zip(chunk_loop.writes, sums, strict=True):
+        total, piece = totals[write.total], _joined(sorted(placed.items()), 0)
+        ends = zip(min(placed), piece.shape, total.shape, strict=True)
+        margins = [side for i, n, size in reversed(list(ends)) for side in (i, size - i - n)]
+        padded = torch.constant_pad_nd(piece, margins) if any(margins) else piece
+        totals[write.total] = (total + padded).to(total.dtype)
     return totals
+
+
+def _split(
+    chunk_loop: ChunkLoop, operand: Tensor, reads: Sequence[tuple[int, int]]
+) -> dict[tuple[int, ...], Tensor]:
+    """Its windows, by where they start in each loop that it is read along."""
+    grid: dict[tuple[int, ...], Tensor] = {(): operand}
+    for axis, loop in reads:
+        size, chunk, _ = chunk_loop.loops[loop]
+        grid = {
+            (*starts, number * chunk): part
+            for starts, whole in grid.items()
+            for number, part in enumerate(whole.split(chunk, axis) if chunk < size else [whole])
+        }
+    return grid
+
+
+def _joined(placed: Sequence[tuple[tuple[int, ...], Tensor]], axis: int) -> Tensor:
+    """Pieces that tile a box, in the order of their starts, which agree before `axis`."""
+    if len(placed) == 1:
+        return placed[0][1]
+    slabs = [_joined(list(some), axis + 1) for _, some in groupby(placed, lambda p: p[0][axis])]
+    return slabs[0] if len(slabs) == 1 else torch.cat(slabs, axis)
 
 
 def _run_shared(
@@ -102,7 +146,7 @@ def chunk_loop(
 ) -> list[Tensor]:
     trace = tracing.enclosing()
     # Unrolled, a short loop is not computed again in the backward pass, and a compiler sees it.
-    is_short = chunk_loop.trips <= (_MOST_UNROLLED if chunk_loop.fits_whole else 1)
+    is_short = chunk_loop.trips <= (_MOST_UNROLLED if chunk_loop.kept else 1)
     if internals.in_functorch() or (trace is not None and is_short):
         return _unrolled(chunk_loop, operands, totals)
     if trace is not None:
@@ -111,6 +155,8 @@ def chunk_loop(
         # A second derivative keeps the values of all the chunks, so they would save no memory. In
         # one piece, the outer call can also prove that the samples stay apart, and chunk them.
         return _unrolled(chunk_loop.whole(), operands, totals)
+    if torch.is_grad_enabled() and chunk_loop.kept:
+        return _unrolled(chunk_loop, operands, totals, tick)
     if torch.is_grad_enabled() and not chunk_loop.pure:
         device_group = (
             None  # its gradient does not pass through its operands, so it could not be summed

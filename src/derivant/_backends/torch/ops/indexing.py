@@ -11,8 +11,9 @@ from derivant._ir.axes import Labels, aligned_axes, mixing_along, other_axes, wi
 from derivant._ir.operations import AnyCall, Facts
 from derivant._ir.specs import Array, Shape, Spec, is_complex
 from derivant._linear import constants
-from derivant._linear.builder import Linear
+from derivant._linear.builder import Linear, ProgramBuilder
 from derivant._linear.rules import LinearCall, lower_call
+from derivant._linear.steps import Use
 
 aten = torch.ops.aten
 _PADDING = replace(INDEX_MAP, drops=True)
@@ -279,17 +280,37 @@ FACTS.declare("embedding", bounded=True, flat=True, has_false_gradient=_scales_b
 FACTS.declare("_embedding_bag", has_false_gradient=_scales_by_frequency)
 
 
+def _embedding_axes(call: AnyCall) -> list[Labels]:
+    tokens = tuple(range(len(call["indices"].shape)))
+    return [(*tokens, None), tokens, (None, None)]
+
+
 @FACTS.lowering("embedding_dense_backward", BACKWARD_KERNEL, bounded=True)
-def _embedding_backward(call: LinearCall) -> Linear | list[Linear]:
-    """A product with one-hot rows, so that per-sample gradients need not be formed."""
+def _embedding_backward(call: LinearCall) -> list[Linear]:
     if call["scale_grad_by_freq"]:
         return call.native(transposable=False)
-    indices, skipped, dtype = call["indices"], call["padding_idx"], call.builder.dtype
-    one_hot = constants.pointwise(
-        lambda xp, index, row: xp.cast((index == row) & (row != skipped), dtype),
-        dtype,
-        constants.reshaped(indices, (*indices.shape, 1)),
-        constants.counting(call["num_weights"]),
+    skipped, rows = call["padding_idx"], call["num_weights"]
+
+    def scatter(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+        """PyTorch's own kernel has no rule for `vmap`."""
+        g, indices = arrays[0].reshape(-1, shapes[0][1]), arrays[1].reshape(-1)
+        g = g if skipped < 0 else g.masked_fill((indices == skipped)[:, None], 0)
+        return [g.new_zeros(shapes[0]).index_add_(0, indices, g)]
+
+    def as_product(builder: ProgramBuilder, g: Linear, uses: Sequence[Use]) -> Linear:
+        ((indices, samples),) = uses
+        kept = constants.pointwise(
+            lambda xp, index: xp.where(index == skipped, -1, index), indices.dtype, indices
+        )
+        return builder.scatter(g, kept, rows, samples)
+
+    operands, axes = [call.x, call["indices"]], _embedding_axes(call)
+    return call.builder.native(
+        scatter,
+        operands,
+        call.outputs,
+        axes,
+        selects=skipped >= 0,
+        scratch=0,
+        as_product=as_product,
     )
-    tokens = tuple(range(len(indices.shape)))
-    return call.builder.einsum(call.x, (*tokens, "d"), one_hot, (*tokens, "v"), "vd")

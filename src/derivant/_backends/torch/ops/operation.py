@@ -127,6 +127,15 @@ class Operator(NamedTuple):
     def with_settings(self, **settings: Any) -> "Operator":
         return self._replace(bound=tuple((dict(self.bound) | settings).items()))
 
+    def only(self, wanted: Sequence[bool]) -> "Operator | None":
+        if (mask := self.setting("output_mask")) is None:
+            return None
+        given = iter(wanted)
+        mask = tuple(
+            [is_output and next(given) for is_output in self.returned or [True] * len(mask)]
+        )
+        return self.with_settings(output_mask=mask)._replace(returned=mask)
+
     def positions(self, name: str) -> list[int]:
         """Which of the node's inputs make up the argument `name`."""
         argument = dict(self.bound).get(name)

@@ -16,12 +16,13 @@ from derivant._backends.torch.ops.table import BACKWARD_KERNEL, FACTS
 from derivant._ir.axes import Labels, leading_axes, mixing_along, other_axes
 from derivant._ir.operations import AnyCall, Facts
 from derivant._ir.specs import Shape
-from derivant._linear.builder import Linear
+from derivant._linear.builder import Linear, ProgramBuilder
 from derivant._linear.constants import Constant
 from derivant._linear.jets.builder import Jet
 from derivant._linear.jets.rules import JetCall
 from derivant._linear.reach import Backward, Bins, Moves, Reach, Separable, Window
 from derivant._linear.rules import LinearCall
+from derivant._linear.steps import Use
 
 aten = torch.ops.aten
 
@@ -88,6 +89,23 @@ def _convolution_backward(call: LinearCall) -> Sequence[Linear | None]:
             aten.convolution_backward(*arrays[:2], like, None, *options, [False, True, False])[1]
         ]
 
+    def patches_of(xp: Any, x: Tensor) -> Tensor:
+        """Samples × groups × the entries of one filter × positions."""
+        x = torch.constant_pad_nd(x, [side for p in reversed(padding) for side in (p, p)])
+        for axis, (k, s, d) in enumerate(zip(weight.shape[2:], stride, dilation, strict=True)):
+            x = x.unfold(2 + axis, d * (k - 1) + 1, s)[..., ::d]
+        filters_first = x.permute(0, 1, *range(2 + spatial, x.ndim), *range(2, 2 + spatial))
+        return filters_first.reshape(len(x), groups, prod(weight.shape[1:]), prod(g.shape[2:]))
+
+    def as_product(builder: ProgramBuilder, g: Linear, uses: Sequence[Use]) -> Linear:
+        positions = prod(g.shape[2:])
+        shape = (x.shape[0], groups, prod(weight.shape[1:]), positions)
+        patches = Constant(
+            shape, builder.dtype, compute=patches_of, args=(builder.working(x),), by_rows=True
+        )
+        g = builder.reshape(g, (g.shape[0], groups, g.shape[1] // groups, positions))
+        return builder.einsum(g, "ngot", patches, "ngkt", "gok", uses[0].samples)
+
     batch, none = other_axes(len(x.shape), range(1, len(x.shape))), (None,) * len(x.shape)
     flops = 2 * prod(_convolution_terms(call, g.shape))
 
@@ -103,7 +121,12 @@ def _convolution_backward(call: LinearCall) -> Sequence[Linear | None]:
             to_input, [g, weight], [x.spec], [batch, none, batch], reach=reach, **traits(x)
         ),
         *builder.native(
-            to_weight, [g, x, weight], [weight.spec], [batch, batch, none, none], **traits(weight)
+            to_weight,
+            [g, x, weight],
+            [weight.spec],
+            [batch, batch, none, none],
+            as_product=None if transposed else as_product,
+            **traits(weight),
         ),
         builder.reshape(builder.sum(g, [0, *range(2, len(g.shape))]), g.shape[1:2]),
     ]

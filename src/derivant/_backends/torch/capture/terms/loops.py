@@ -23,7 +23,7 @@ class TracedLoop:
 
     def __init__(self, loop: ChunkLoop, bodies: dict[Sizes, Flat], outside: int) -> None:
         reads = (*loop.reads, *[()] * outside)
-        self._loop = replace(loop, reads=reads, body=self._body, pure=True, compiled={})
+        self._loop = replace(loop, reads=reads, body=self._body, pure=True, kept=False, compiled={})
         self._bodies = bodies
 
     def _body(self, sizes: Sizes, operands: Sequence[Tensor]) -> Sequence[Tensor]:
