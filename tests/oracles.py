@@ -87,7 +87,7 @@ def every_result(J, kind, chunked, false=()):
     `false` holds the claims that are untrue of this function. Their tests must fail, and all others
     must pass.
     """
-    matrix, task = J._matrix, Task(kind, J._transposed)
+    matrix, task = J._recorded(), Task(kind, J._transposed)
     structure, linearization = matrix.structure, matrix.linearization
     task = task._replace(indices=indices_of(structure, linearization.slots, needed=True))
     coloured = colour.candidates(structure, task, None)

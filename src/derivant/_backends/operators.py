@@ -17,6 +17,13 @@ Traced = Callable[[Sequence[Array]], tuple[Sequence[Array], Any]]
 """From real arrays to real arrays and anything else."""
 
 
+class RecordingChangedError(Exception):
+    """Deferred slots do not belong to the derivative that was expected.
+
+    What was planned for it is void. Start again from `Linearization.recorded()`.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Linearization:
     """A function's outputs at one point, and its derivative there as the framework defines it."""
@@ -25,8 +32,9 @@ class Linearization:
     outputs: Sequence[Array]
     aux: Any
     derivative: Derivative | None
+    """Reading it records nothing. If the slots were deferred, it may lack source lines."""
     slots: Sequence[Array]
-    """The live arrays that `derivative` reads."""
+    """The live arrays that `derivative` reads. While `deferred`, only their count is free."""
     obstacle: Reason | None = None
     """Why `derivative` must not be run in place of the framework's own backward pass."""
     linear: bool = False
@@ -35,9 +43,28 @@ class Linearization:
     """Whether `derivative` maps input tangents to outputs, for want of a reverse mode."""
     pull: Callable[[Sequence[Array]], Sequence[Array]] | None = None
     """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
+    connected: bool = False
+    """In PyTorch, whether results that are computed in grad mode will carry a graph."""
+    extra_bytes: int = 0
+    """What the slots hold, once recorded, beyond what the forward pass keeps for its gradient."""
+    scratch_bytes: int = 0
+    """About what else it takes to record deferred slots, and is freed again at once."""
+
+    @property
+    def deferred(self) -> bool:
+        """Whether reading a slot would first record the backward pass.
+
+        Reading `graph` may do so too. Either may then raise `RecordingChangedError`.
+        """
+        return False
+
+    def recorded(self) -> "Linearization":
+        """The same, with nothing deferred, and with the derivative that its slots belong to."""
+        return self
 
     @property
     def graph(self) -> Graph | None:
+        """With source lines."""
         return None if self.derivative is None else self.derivative.graph
 
     def session(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from derivant._ir.graph import Graph, Node, needed
 from derivant._ir.specs import Array
+from derivant._util.cache import Hashed
 
 
 class Reason(NamedTuple):
@@ -36,8 +37,8 @@ class Derivative:
     def key(self) -> Hashable:
         """Equal for derivatives that differ only in what their slots hold."""
         graph = self.graph
-        nodes = tuple((node.op.key, node.inputs, node.outputs) for node in graph.nodes)
-        return tuple(graph.specs), nodes, graph.inputs, graph.outputs, graph.zeros
+        nodes = tuple([(node.op.key, node.inputs, node.outputs) for node in graph.nodes])
+        return Hashed((tuple(graph.specs), nodes, graph.inputs, graph.outputs, graph.zeros))
 
     def run(self, xp: Any, slots: Sequence[Array], seeds: Sequence[Array]) -> list[Array | None]:
         """Run the native operations again."""

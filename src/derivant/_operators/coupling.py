@@ -187,6 +187,10 @@ def require_independence(
     doubt = known_doubt(structure)
     if doubt is None:
         return
+    if linearization.deferred:  # only the error needs the slots
+        with linearization.session(call):
+            if structure.xp.holds(_measure(structure, linearization.pull, ()) == 0):
+                return
     xp, graph, line = structure.xp, linearization.graph, calling_line()
 
     def error(source: Source, size: float | None) -> CoupledBatchError:

@@ -12,13 +12,14 @@ from derivant._backends.operators import Linearization
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, Spec
+from derivant._operators.coupling import require_independence
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
 from derivant._operators.routes.layers import sums_over_columns
-from derivant._operators.routes.traits import CONTRACT, ROUTES, Route
-from derivant._operators.structure import Structure
+from derivant._operators.routes.traits import CONTRACT, LOOP, ROUTES, Route
+from derivant._operators.structure import Structure, structure_of
 from derivant._operators.tasks import Kind, Task
 from derivant._util.arguments import require_flags
 from derivant._util.errors import BadValueError, MemoryBudgetError, warn_at_callers_line
@@ -77,6 +78,20 @@ class Matrix:
         """With arrays that stand for its slots, as the operands of a traced branch do."""
         return replace(self, linearization=replace(self.linearization, slots=slots))
 
+    def as_recorded(self, call: str) -> "Matrix":
+        """The matrix to go on with after a `RecordingChangedError`."""
+        linearization, layout = self.linearization.recorded(), self.structure.layout
+        structure = structure_of(linearization, layout, self.structure.symmetric)
+        if layout.batch is not None:
+            require_independence(structure, linearization, call)
+        return replace(self, linearization=linearization, structure=structure)
+
+    def slots(self, *, native: bool) -> list[Array]:
+        """If only the `native` derivative will run, deferred slots are left unread, as `None`."""
+        if native and self.linearization.deferred and self.structure.linear:
+            return [None] * self.structure.slot_count
+        return list(self.linearization.slots)
+
     def choose(self, task: Task, request: MemberCall) -> Choice:
         if not self.is_differentiated:
             return self._choose(task, request)
@@ -121,8 +136,9 @@ class Matrix:
     def compute(self, task: Task, request: MemberCall, extras: Sequence[Array] = ()) -> Array:
         """Must be called inside a session of the linearization."""
         choice, pull = self.choose(task, request), self.linearization.pull
-        recipe, slots = choice.recipe, [*self.linearization.slots, *extras]
+        recipe = choice.recipe
         assert recipe is not None
+        slots = [*self.slots(native=recipe.candidate.route is LOOP and not recipe.claims), *extras]
         fits = self.budget_note
         fits(recipe.cost.peak_bytes)
         fast = runner(recipe, pull, request)

@@ -6,6 +6,7 @@ from functools import partial, wraps
 from typing import Any, Literal, TypeVar, cast
 
 from derivant._backends.compiler import outside_compiler
+from derivant._backends.operators import RecordingChangedError
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, complex_dtype, is_complex
 from derivant._operators import clipping, exports
@@ -46,7 +47,9 @@ def member(method: F) -> F:
     @wraps(method)
     def call(self: "Jacobian", *args: Any, **kwargs: Any) -> Any:
         def run(xs: Any, named: Any) -> Any:
-            return self._matrix.xp.with_one_read(lambda: method(self, *xs, **named))
+            return self._matrix.xp.with_one_read(
+                lambda: self._on_true_structure(lambda J: method(J, *xs, **named))
+            )
 
         return self._matrix.sharding_adapter.ours(run, args, kwargs)
 
@@ -213,7 +216,7 @@ class Jacobian:
     def as_linear_operator(self) -> Any:
         """A SciPy `LinearOperator` on flat NumPy vectors. A batch is block diagonal."""
         call = "J.as_linear_operator"
-        return exports.linear_operator(self._matrix, self._transposed, self._conjugated, call)
+        return exports.linear_operator(self._recorded(), self._transposed, self._conjugated, call)
 
     @member
     def columns(
@@ -221,7 +224,7 @@ class Jacobian:
     ) -> Iterator[tuple[slice, Array]]:
         """Iterate over `(where, block)`, with `block` equal to `J.dense()[..., where]`."""
         require_flags("J.columns", allow_none=True, progress=progress)
-        request, matrix = MemberCall("J.columns", route, False), self._matrix
+        request, matrix = MemberCall("J.columns", route, False), self._recorded()
         tasks = list(matrix.column_tasks(self._transposed, request))
         recipes = [matrix.choose(task, request).recipe for _, task in tasks]
         seconds = sum(recipe.cost.seconds for recipe in recipes if recipe)
@@ -280,6 +283,18 @@ class Jacobian:
         else:
             choice = self._matrix.choose(task, request)
         return explain(choice, self._shape, self._matrix.linearization.graph, notes)
+
+    def _on_true_structure(self, use: Callable[["Jacobian"], Any]) -> Any:
+        try:
+            return use(self)
+        except RecordingChangedError:
+            return use(replace(self, _matrix=self._matrix.as_recorded("dv.jacobian")))
+
+    def _recorded(self) -> Matrix:
+        """For a member whose work goes on after it has returned, and so cannot start again."""
+        matrix = self._matrix
+        is_final = matrix.linearization.recorded() is matrix.linearization
+        return matrix if is_final else matrix.as_recorded("dv.jacobian")
 
     @property
     def _sides(self) -> tuple[Side, Side]:

@@ -65,7 +65,8 @@ def _real_product(
     )
     if direct is None:
         return matrix.compute(task, request, vector)
-    arrays = [*matrix.linearization.slots, *vector]
+    is_native = native or not isinstance(structure.program(not transposed), Program)
+    arrays = [*matrix.slots(native=is_native), *vector]
     if not guarded:
         return direct(arrays, pull)[0]
 

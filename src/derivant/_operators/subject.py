@@ -10,7 +10,7 @@ from derivant._backends.core import Backend
 from derivant._backends.devices import default_budget
 from derivant._backends.distributed import DeviceGroup, ShardingAdapter, agree, announcing
 from derivant._backends.numpy_check import is_host_array
-from derivant._backends.operators import Linearization
+from derivant._backends.operators import Linearization, RecordingChangedError
 from derivant._ir.specs import Array, is_complex
 from derivant._operators.constant_coupling import with_constant_statistics
 from derivant._operators.coupling import require_independence
@@ -117,10 +117,13 @@ class Subject:
     ) -> Matrix:
         """Raises if the samples are not independent."""
         structure = structure_of(linearization, self.layout(outputs), symmetric)
-        if holds_statistics:
-            structure, linearization = with_constant_statistics(structure, linearization, self.call)
-        elif self.batch is not None:
-            require_independence(structure, linearization, self.call)
+        try:
+            if holds_statistics:
+                structure, linearization = with_constant_statistics(structure, linearization, self.call)
+            elif self.batch is not None:
+                require_independence(structure, linearization, self.call)
+        except RecordingChangedError:
+            return self.matrix(linearization.recorded(), outputs, symmetric, holds_statistics=holds_statistics)
         return Matrix(linearization, structure, self.budget, self.sharding_adapter)
 
 

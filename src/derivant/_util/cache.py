@@ -1,14 +1,25 @@
-"""A cache in memory, with a limit on its number of entries."""
+"""A cache in memory, with a limit on its number of entries, and a key for caches."""
 
 import threading
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 _WRITING = threading.RLock()
 """One for all caches, so that an object that holds a cache can still be copied and pickled."""
+
+
+class Hashed(tuple[Any, ...]):
+    """A long tuple that computes its hash once."""
+
+    _hash: int | None = None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = super().__hash__()
+        return self._hash
 
 
 class BoundedCache(Generic[K, V]):

@@ -5,6 +5,7 @@ from numbers import Number
 from operator import call, is_
 from typing import Any
 
+from derivant._util.cache import Hashed
 from derivant._util.state.paths import path_of
 from derivant._util.state.reads import Habits, Reads
 from derivant._util.state.values import PLAIN, as_token
@@ -17,7 +18,7 @@ class StateSnapshot:
     def __init__(self, habits: Habits, roots: Sequence[Any], reads: Reads) -> None:
         walk = Walk(habits, roots, reads)
         self.reads, self._roots, self._array_types = reads, tuple(roots), habits.array_types
-        self.key: Hashable = _Hashed([*walk.tokens, *walk.labels])
+        self.key: Hashable = Hashed([*walk.tokens, *walk.labels])
         """Equal for states in which the function does the same with its arrays."""
         self.tokens, self._origins = walk.tokens, walk.origins
         self.pinned = [walk.objects[place] for place in reads.pinned if place < len(walk.objects)]
@@ -92,14 +93,3 @@ class StateSnapshot:
 def _is_same(new: Any, old: Any) -> bool:
     is_plain = type(new) in PLAIN or type(new) is float
     return new is old or (is_plain and as_token(new) == as_token(old))
-
-
-class _Hashed(tuple[Any, ...]):
-    """A long tuple that computes its hash once."""
-
-    _hash: int | None = None
-
-    def __hash__(self) -> int:
-        if self._hash is None:
-            self._hash = super().__hash__()
-        return self._hash

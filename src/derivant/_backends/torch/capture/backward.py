@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.torch.capture.cutoff import Cutoffs, Gradients, may_cut
@@ -21,6 +22,7 @@ from derivant._backends.torch.capture.refusal import (
     REWRITE_THE_OPERATION,
     Refusal,
 )
+from derivant._backends.torch.capture.skipping import Skipper
 from derivant._backends.torch.core import internals, tracing
 from derivant._backends.torch.core.arrays import arrays_for, vmap
 from derivant._backends.torch.core.internals import autograd
@@ -45,6 +47,8 @@ class Tape:
     """The nodes of custom Functions."""
     spelled: Sequence[Any]
     """The nodes that `fused.py` can spell."""
+    roots: Sequence[Tensor | GradientEdge]
+    """The outputs, as the forward pass left them."""
 
     @cached_property
     def checkpoints(self) -> list[Any]:
@@ -63,7 +67,7 @@ class Tape:
             )
         with hooks([*self.custom, *self.spelled]):
             return autograd.backward(
-                self.outputs, cotangents, self.inputs, self.checkpoints, create_graph, hooks
+                self.roots, cotangents, self.inputs, self.checkpoints, create_graph, hooks
             )
 
     def pull(self, stacked: Sequence[Tensor], trainable: bool) -> Sequence[Tensor]:
@@ -100,9 +104,24 @@ class Recording:
     """The tensors in which a custom backward has lost its own derivative."""
     reached: bool
     """Whether any gradient arrived."""
+    extra_bytes: int
+    """As for a `Linearization`."""
+    gradients: Gradients | None
+    """Of a fixed cotangent, if the pass did its arithmetic."""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its derivative says all that there is to know."""
+        return self.reached and not (self.obstacle or self.untrainable or self.losses)
 
 
-def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable: bool) -> Recording:
+def record_backward(
+    recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable: bool, *, tested: bool = False
+) -> Recording:
+    """If `tested`, the caller knows that no code of the user's sees a cotangent.
+
+    A recorder that keeps no slots needs that, and gives none.
+    """
     untrainable, losses, first = None, list[Refusal](), autograd.next_sequence_number()
     if not trainable:
         inputs, gradients = _run_backward(recorder, tape, False)
@@ -123,20 +142,23 @@ def record_backward(recorder: Recorder, tape: Tape, cutoffs: Cutoffs, trainable:
         with tracing.unseen():
             missing = _missing_formula(recorder, derivative, gradients, first)
         untrainable = Refusal(missing, REWRITE_THE_OPERATION, tape.outputs) if missing else None
-    slots = as_arrays(arrays_for(tape.inputs), [recorder.held[value] for value in filled])
+    held = [recorder.held[value] for value in filled] if recorder.keeps_slots else []
+    slots = as_arrays(arrays_for(tape.inputs), held)
+    skipped = recorder.skipper is not None and recorder.skipper.skipped
     obstacles = list(recorder.obstacles)
     if trainable and untrainable is None and recorder.second_rule is not None:
         obstacles.append(f"{recorder.second_rule.describe()} has a custom second derivative")
     if any(internals.version(recorder.held[v]) != was for v, was in recorder.versions.items()):
         obstacles.append("the backward pass overwrites a tensor that it has read")
-    if not obstacles and recorder.ran_python:
-        if recorder.skipped_work:
+    if not obstacles and recorder.ran_python and not tested:
+        if skipped:
             gradients = tape.backward(_probes(tape), False)
         if not _replays(derivative, slots, _probes(tape), gradients):
             obstacles.append(_UNSEEN_WORK)
     obstacle = Reason(obstacles[0]) if obstacles else None
     reached = any(g is not None for g in gradients)
-    return Recording(derivative, slots, obstacle, untrainable, losses, reached)
+    extra_bytes, real = recorder.allocated_bytes(filled), None if skipped else gradients
+    return Recording(derivative, slots, obstacle, untrainable, losses, reached, extra_bytes, real)
 
 
 _DIFFERENTIABLE: set[tuple[str, str, Mark]] = set()
@@ -152,6 +174,8 @@ def _missing_formula(
     if steps <= _DIFFERENTIABLE:
         return None
     given = [g for g in gradients if g is not None]
+    if recorder.skipper is not None:
+        recorder.skipper.initialise()  # the nodes that are tried have saved cotangents
     for autograd_node, message in without_derivative(given, first, OF_BACKWARD_KERNELS):
         # The node of an operator that has no formula at all has no number, but names it.
         named = [node for node in nodes if f"::{node.op.name} " in message]
@@ -200,6 +224,9 @@ def _run_backward(
 ) -> tuple[list[int], Gradients]:
     cotangents = _probes(tape)
     inputs = [recorder.values.define(u, varying=True, zero=False) for u in cotangents]
+    # A pass in which Python runs is compared with its recording, for which it must give values.
+    if not (recorder.ran_python or recorder.may_have_hooks or recorder.met_checkpoint):
+        recorder.skipper = recorder.skipper or Skipper()
     with recorder.recording(backward=True):
         return inputs, tape.backward(cotangents, create_graph, hooks)
 
@@ -230,6 +257,14 @@ def _replays(
         return True
 
 
-def _is_close(ours: Tensor | None, theirs: Tensor) -> Tensor:
+def are_alike(first: Gradients, second: Gradients) -> Tensor | None:
+    """Whether two passes agree to half their digits. With a graph, PyTorch takes other formulas."""
+    with torch.no_grad():
+        pairs = [(a, b) for a, b in zip(first, second, strict=True) if b is not None and b.numel()]
+        verdicts = [_is_close(a, b, torch.finfo(b.dtype).eps ** -0.5) for a, b in pairs]
+        return torch.stack([x.to(verdicts[0].device) for x in verdicts]).all() if pairs else None
+
+
+def _is_close(ours: Tensor | None, theirs: Tensor, roundings: float = 16) -> Tensor:
     gap = (theirs - (0 if ours is None else ours)).nan_to_num(0, 0, 0).abs().max()
-    return gap <= 16 * torch.finfo(theirs.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max()
+    return gap <= roundings * torch.finfo(theirs.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max()

@@ -44,6 +44,8 @@ class InnerPasses:
         """The gradients that have no graph, and what has been computed from them."""
         self._accumulated: _Graphless | None = None
         """The last such pass that wrote to `.grad`."""
+        self.ran = False
+        """Whether there was any."""
 
     def call(self, func: Any, types: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a call of the forward pass."""
@@ -55,7 +57,7 @@ class InnerPasses:
         return result
 
     def _run(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        caller = _caller()
+        caller, self.ran = _caller(), True
         if in_package(caller.f_code.co_filename, "derivant") or internals.in_custom_forward():
             return func(*args, **kwargs)
         with internals.no_function_modes():

@@ -1,22 +1,34 @@
 """Running a PyTorch function once, and recording the backward pass that defines its derivative."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from derivant._backends.operators import Linearization, Traced
-from derivant._backends.torch.capture.backward import Recording, Tape, as_arrays, record_backward
-from derivant._backends.torch.capture.cutoff import Cutoffs
+from derivant._backends.operators import Linearization, RecordingChangedError, Traced
+from derivant._backends.torch.capture.backward import (
+    Recording,
+    Tape,
+    are_alike,
+    as_arrays,
+    record_backward,
+)
+from derivant._backends.torch.capture.cutoff import Cutoffs, Gradients
+from derivant._backends.torch.capture.deferred import (
+    DeferredSlots,
+    LateRecording,
+    naming_a_freed_graph,
+)
 from derivant._backends.torch.capture.inference_mode import AdoptInferenceTensors
 from derivant._backends.torch.capture.inner_passes import InnerPasses
 from derivant._backends.torch.capture.missing_formulas import lacks_formula, without_derivative
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusals_among, refusing
+from derivant._backends.torch.capture.signature import Signature, signature_of
 from derivant._backends.torch.capture.staleness import StalenessCheck
 from derivant._backends.torch.core import following, internals, selftest, tracing
 from derivant._backends.torch.core.arrays import arrays_for
@@ -26,7 +38,9 @@ from derivant._backends.torch.core.precision import full_precision
 from derivant._backends.torch.core.tensors import address
 from derivant._backends.torch.ops import fused
 from derivant._ir.derivative import Derivative
+from derivant._ir.graph import Graph
 from derivant._ir.specs import Array
+from derivant._util.cache import BoundedCache
 from derivant._util.errors import BadStateError, BadValueError, DerivantError
 from derivant._util.text import first_line
 
@@ -39,9 +53,6 @@ class _TorchLinearization(Linearization):
 
     untrainable: bool = False
     """Whether they lack every derivative."""
-
-    connected: bool = False
-    """Whether the slots lead back to tensors of the user's that require grad."""
 
     @contextmanager
     def session(
@@ -59,6 +70,53 @@ class _TorchLinearization(Linearization):
             yield finish
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _DeferredLinearization(_TorchLinearization):
+    late: DeferredSlots
+    """Its `slots`, unless a caller has replaced those."""
+
+    has_lines: bool
+    """Whether `derivative` is this run's own, and not a remembered one."""
+
+    @property
+    def deferred(self) -> bool:
+        return self.late.pending
+
+    def recorded(self) -> Linearization:
+        return replace(self.late.recorded(), arrays=self.arrays)
+
+    @property
+    def graph(self) -> Graph | None:
+        if self.has_lines:
+            return super().graph
+        try:
+            return self.late.expected().graph
+        except BadStateError:
+            return super().graph  # it is too late to record, but a plan can do without lines
+
+    @contextmanager
+    def session(
+        self, call: str, vector: Sequence[Array] = ()
+    ) -> Iterator[Callable[[Array], Array]]:
+        if self.late.is_mistaken:
+            raise RecordingChangedError
+        with super().session(call, vector) as finish, self.late.session(call):
+            yield finish
+
+
+class _Expected(NamedTuple):
+    """What is known of a backward pass without its slots."""
+
+    derivative: Derivative
+    linear: bool
+    extra_bytes: int
+    cotangent_bytes: int
+
+
+_REMEMBERED: BoundedCache[Hashable, _Expected] = BoundedCache(128)
+"""By signature, and by whether the recording had a graph."""
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """One forward pass, with its autograd graph."""
@@ -74,6 +132,10 @@ class Run:
     cutoffs: Cutoffs
     outputs: Sequence[Tensor]
     aux: Any
+    heard: range | None = None
+    """The numbers of its autograd nodes, if each was made by a call that the recorder heard."""
+    is_alone: bool = False
+    """Whether it ran outside all modes, traces and checkpoints, and so can be recorded later."""
 
     @staticmethod
     def start(
@@ -90,25 +152,34 @@ class Run:
             with tracing.unseen():
                 selftest.OPERATORS.require(call)
                 selftest.FUSED_NODES.require(call)
+            is_alone = not (
+                internals.in_any_mode()
+                or internals.in_custom_forward()
+                or autograd.has_saved_tensor_hooks()
+                or torch.is_anomaly_enabled()
+            )
             first = autograd.next_sequence_number()
             anchors = [_anchor(x, enabled) for x in inputs]
             # Copies, because f may change its argument in place.
             copies = [anchor.clone() for anchor in anchors]
             recorder, cutoffs = recorder_for(copies), Cutoffs()
             inner = InnerPasses(call, anchors, first, cutoffs)
+            start = autograd.next_sequence_number()
             with recorder.recording(inner, backward=False), adopt:
                 outputs, aux = function(copies)
+            end = autograd.next_sequence_number()
+            heard = range(first, end) if end - start == recorder.nodes_made else None
             inner.refuse_graphless(outputs)
-        return Run(call, inputs, anchors, first, enabled, recorder, cutoffs, outputs, aux)
+        given = call, inputs, anchors, first, enabled, recorder, cutoffs, outputs, aux
+        return Run(*given, heard, is_alone and not inner.ran)
 
     def continued(self, function: Traced, inputs: Sequence[Tensor]) -> "Run":
         """The run of a function that goes on from this one's results, in the same graph."""
         enabled, recorder = torch.is_grad_enabled(), self.recorder.successor()
         with grad_mode(True), recorder.recording(backward=False):
             outputs, aux = function(self.anchors)
-        return replace(
-            self, inputs=inputs, enabled=enabled, recorder=recorder, outputs=outputs, aux=aux
-        )
+        run = replace(self, inputs=inputs, enabled=enabled, recorder=recorder, heard=None)
+        return replace(run, outputs=outputs, aux=aux, is_alone=False)
 
     @cached_property
     def _results(self) -> list[Tensor]:
@@ -128,7 +199,8 @@ class Run:
     @cached_property
     def tape(self) -> Tape:
         spelled = [node for node in self.nodes if fused.has_spelling(node.name())]
-        tape = Tape(self.anchors, self.outputs, self.custom, spelled)
+        roots = list(map(autograd.root_of, self.outputs))
+        tape = Tape(self.anchors, self.outputs, self.custom, spelled, roots)
         if tape.checkpoints:
             with tracing.unseen():
                 selftest.RECOMPUTATION.require(self.call)
@@ -160,29 +232,133 @@ class Run:
         """`aux` as the user gets it: with a graph only if that leads to something of theirs."""
         return self.aux if self.trainable else internals.map_tensors(Tensor.detach, self.aux)
 
-    def recording(self) -> Recording:
-        self.recorder.ran_python = bool(self.custom)
+    def recording(self, recorder: Recorder | None = None, *, tested: bool = False) -> Recording:
+        """By its own recorder, or by a successor of that. See `record_backward` for `tested`."""
+        recorder = recorder or self.recorder
+        recorder.ran_python = bool(self.custom)
+        with_graph = self.trainable and recorder.keeps_slots
         with grad_mode(True), full_precision():
             try:
-                return record_backward(self.recorder, self.tape, self.cutoffs, self.trainable)
+                return record_backward(recorder, self.tape, self.cutoffs, with_graph, tested=tested)
             except RuntimeError as error:
                 if lacks_formula(error) and not isinstance(error, DerivantError):
                     raise self._no_formula(error) from error
                 raise
 
-    def linearization(self, *, uses_inputs: bool = False) -> Linearization:
-        recording = self.recording()
-        check_parameters_are_used(self.inputs, recording.reached or not uses_inputs, self.call)
-        tape, connected = self.tape, self.trainable and recording.untrainable is None
+    def linearization(self) -> Linearization:
+        return self._recorded(self.recording(), self.recorder)
+
+    def cheapest_linearization(self) -> Linearization:
+        """Its slots are deferred, if the derivative can be known without them."""
+        if self.is_alone and not (self.recorder.may_have_hooks or self.recorder.met_subclass):
+            if self.recorder.met_checkpoint or self.tape.checkpoints:
+                return self._with_checkpoints()
+            if (signature := self._signature()) is not None:
+                return self._by_signature(signature)
+        return self._at_once()
+
+    def _signature(self) -> Signature | None:
+        if self.heard is None or self.custom or not selftest.SAVED_STATE.works():
+            return None
+        with grad_mode(True):
+            calls = self.recorder.calls
+            return signature_of(calls, self.nodes, self.heard, self.anchors, self.outputs)
+
+    def _by_signature(self, signature: Signature) -> Linearization:
+        key = signature.key, self.trainable
+        if (expected := _REMEMBERED.get(key)) is not None:
+            return self._deferred(expected, self._watch(signature.saved), key=key)
+        recorder = self.recorder.successor()
+        recording = self.recording(recorder)
+        if recording.is_sound and not (recorder.ran_python or recorder.read_values):
+            sizes = recording.extra_bytes, recorder.cotangent_bytes
+            _REMEMBERED.put(key, _Expected(recording.derivative.without_sites(), True, *sizes))
+        return self._checked(recording, recorder)
+
+    def _with_checkpoints(self) -> Linearization:
+        """Slots would keep all that the checkpoints recompute, so this recording keeps none."""
+        if len(self.custom) > len(self.tape.checkpoints):
+            return self._at_once()
+        recorder = self.recorder.successor(keeps_slots=False)
+        recording = self.recording(recorder, tested=True)
+        met_theirs = recorder.ran_custom_rule or recorder.may_have_hooks
+        if met_theirs or not recording.is_sound:
+            return self._at_once()
+        sizes = recording.extra_bytes, recorder.cotangent_bytes
+        expected = _Expected(recording.derivative, not recorder.ran_python, *sizes)
+        watch = self._watch([], reads_all=True)
+        return self._deferred(expected, watch, gradients=recording.gradients)
+
+    def _at_once(self) -> Linearization:
+        recorder = self.recorder.successor()
+        return self._checked(self.recording(recorder), recorder)
+
+    def _checked(self, recording: Recording, recorder: Recorder) -> Linearization:
+        check_parameters_are_used(self.inputs, recording.reached, self.call)
+        return self._recorded(recording, recorder)
+
+    def _deferred(
+        self,
+        expected: _Expected,
+        watch: StalenessCheck,
+        *,
+        key: Hashable = None,
+        gradients: Gradients | None = None,
+    ) -> Linearization:
+        """`key` is where `expected` is remembered. `gradients` are what a recording must give."""
+        derivative, theirs = expected.derivative, self._results if self.trainable else []
+
+        def record() -> LateRecording:
+            recorder = self.recorder.successor()
+            with internals.without_hooks(theirs):  # any that they have now came later
+                recording = self.recording(recorder, tested=gradients is not None)
+            is_as_expected = recording.is_sound and recording.derivative.key == derivative.key
+            if not is_as_expected:
+                _REMEMBERED.discard(key)
+            now = recording.gradients
+            unchanged = None if gradients is None or now is None else are_alike(now, gradients)
+            return LateRecording(
+                self._recorded(recording, recorder, watch), is_as_expected, unchanged
+            )
+
+        slots = DeferredSlots(len(derivative.slots), record, watch, self.call)
+        slots.record_before_freeing(theirs)
+        return _DeferredLinearization(
+            *(arrays_for(self.inputs), self.outputs, self.given_aux, derivative, slots),
+            linear=expected.linear,
+            pull=self._pull(self.trainable),
+            connected=self.trainable,
+            extra_bytes=expected.extra_bytes,
+            # The graph of a backward pass saves its cotangents.
+            scratch_bytes=expected.cotangent_bytes if self.trainable else 0,
+            watch=watch,
+            late=slots,
+            has_lines=key is None,
+        )
+
+    def _recorded(
+        self, recording: Recording, recorder: Recorder, watch: StalenessCheck | None = None
+    ) -> Linearization:
         return self.linearization_of(
             recording.derivative,
             recording.slots,
+            watch,
             obstacle=recording.obstacle,
-            linear=not self.recorder.ran_python,
-            pull=lambda stacked: tape.pull(stacked, connected),
+            linear=not recorder.ran_python,
+            pull=self._pull(self.trainable and recording.untrainable is None),
+            extra_bytes=recording.extra_bytes,
             refusals=self.refusals(recording),
             untrainable=recording.untrainable is not None,
         )
+
+    def _pull(self, connected: bool) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        tape, call = self.tape, self.call
+
+        def pull(stacked: Sequence[Tensor]) -> Sequence[Tensor]:
+            with naming_a_freed_graph(call):
+                return tape.pull(stacked, connected)
+
+        return pull
 
     def refusals(self, recording: Recording) -> list[Refusal]:
         if recording.untrainable is not None:
@@ -201,19 +377,25 @@ class Run:
         )
 
     def linearization_of(
-        self, derivative: Derivative, held: Sequence[Any], **fields: Any
+        self,
+        derivative: Derivative,
+        held: Sequence[Any],
+        watch: StalenessCheck | None = None,
+        **fields: Any,
     ) -> Linearization:
         xp, connected = arrays_for(self.inputs), self.trainable and not fields.get("untrainable")
         slots = [x if connected else x.detach() for x in as_arrays(xp, held)]
+        watch = watch or self._watch(slots, reads_all=bool(self.custom or fields.get("obstacle")))
+        given = xp, self.outputs, self.given_aux, derivative, slots
+        return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
+
+    def _watch(self, slots: Sequence[Tensor], *, reads_all: bool = False) -> StalenessCheck:
+        """`slots` are what the derivative reads, or what those will be computed from."""
         # What f itself writes to, such as running statistics, will change again at its next call.
         read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
         unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
-        exposed = self._exposed(
-            unchanged, slots, reads_all=bool(self.custom or fields.get("obstacle"))
-        )
-        watch = StalenessCheck([*unchanged, *self.inputs, *slots], exposed, self.call)
-        given = xp, self.outputs, self.given_aux, derivative, slots
-        return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
+        exposed = self._exposed(unchanged, slots, reads_all=reads_all)
+        return StalenessCheck([*unchanged, *self.inputs, *slots], exposed, self.call)
 
     def _exposed(
         self, read: Sequence[Tensor], slots: Sequence[Tensor], *, reads_all: bool
@@ -239,8 +421,7 @@ class Run:
 
 
 def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Callable[[], Linearization]:
-    run = Run.start(function, inputs, call, lambda copies: Recorder())
-    return lambda: replace(run, recorder=run.recorder.successor()).linearization(uses_inputs=True)
+    return Run.start(function, inputs, call, lambda copies: Recorder()).cheapest_linearization
 
 
 def _anchor(x: Tensor, enabled: bool) -> Tensor:

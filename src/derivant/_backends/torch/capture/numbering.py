@@ -51,9 +51,10 @@ class Values:
 
     def read(self, tensor: Tensor) -> int:
         storage, layout = self._locate(tensor)
-        if layout not in storage.views:
-            storage.views[layout] = self._view(storage, layout, spec_of(tensor))
-        return storage.views[layout]
+        value = storage.views.get(layout)
+        if value is None:
+            value = storage.views[layout] = self._view(storage, layout, spec_of(tensor))
+        return value
 
     def may_vary(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether any of an operator's arguments lies in a storage that holds a cotangent."""
@@ -116,7 +117,8 @@ class Values:
         return value
 
     def _locate(self, tensor: Tensor) -> tuple[_Storage, MemoryLayout | None]:
-        key, layout = address(tensor), MemoryLayout.of(tensor) if is_plain(tensor) else None
+        layout = MemoryLayout.of(tensor) if is_plain(tensor) else None
+        key = id(tensor) if layout is None else internals.storage_address(tensor)
         storage = self._storages.get(key)
         if storage is None:
             claim = tensor if layout is None else internals.claim_address(tensor)

@@ -2,10 +2,10 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 from weakref import ref
 
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from derivant._backends.torch.capture.inner_passes import InnerPasses
 from derivant._backends.torch.capture.numbering import Values
+from derivant._backends.torch.capture.skipping import Skipper
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
@@ -26,7 +27,7 @@ from derivant._backends.torch.core.calls import (
     updated_statistics,
 )
 from derivant._backends.torch.core.internals import autograd
-from derivant._backends.torch.core.tensors import is_plain, spec_of
+from derivant._backends.torch.core.tensors import address, is_plain, spec_of
 from derivant._backends.torch.ops.operation import (
     CallSite,
     Hole,
@@ -40,7 +41,7 @@ from derivant._backends.torch.ops.sparse import is_sparse_product, sparse_produc
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.graph import Graph, Mark, Node, needed
 from derivant._ir.operations import Operation
-from derivant._util.source import Line, calling_line, is_users
+from derivant._util.source import Line, calling_line, is_plumbing, is_users
 
 aten = torch.ops.aten
 
@@ -53,7 +54,8 @@ _SCALINGS = {
     for packet in (aten.mul, aten.div)
     for overload in (packet.Tensor, packet.Scalar)
 }
-_SKIPPED = {aten.mm.default, aten.bmm.default}
+_HOOKS = frozenset({"register_hook", "grad_fn", "retain_grad", "_backward_hooks"})
+"""The methods and properties that may put a hook on the backward pass."""
 
 
 class Recorder:
@@ -62,8 +64,8 @@ class Recorder:
     The forward pass leaves just its source lines, and the tensors that it read.
     """
 
-    def __init__(self, *, forward: bool = False) -> None:
-        self._sees_forward = forward
+    def __init__(self, *, forward: bool = False, keeps_slots: bool = True) -> None:
+        self._sees_forward, self.keeps_slots = forward, keeps_slots
         self.nodes: list[Node] = []
         self.values = Values(self.nodes)
         self.read: dict[int, tuple[ref[Tensor], int]] = {}
@@ -71,14 +73,33 @@ class Recorder:
         self.updated: set[int] = set()
         """The identities of the running statistics that it wrote to, on which nothing depends."""
         self.met_checkpoint = False
+        self.may_have_hooks = False
+        """Whether `f` may have put a hook on the backward pass, or run code that no mode hears."""
+        self.calls: list[Hashable] = []
+        """The calls of the forward pass that made autograd nodes, and their operands' shapes."""
+        self.nodes_made = 0
+        """By those calls."""
+        self.met_subclass = False
         self.held: dict[int, Any] = {}
-        """The arrays that the backward pass combines with the cotangents."""
+        """The arrays that the backward pass combines with the cotangents.
+
+        Without `keeps_slots`, weak references to them.
+        """
+        self._allocated: dict[int, int] = {}
+        """By address, the bytes of each constant that the backward pass has computed."""
+        self.cotangent_bytes = 0
+        """Of all the cotangents that it has computed."""
+        self._storages: dict[int, int] = {}
+        """The address of each value in `held`."""
         self.versions: dict[int, int] = {}
         self.obstacles: list[str] = []
         """What makes the recording unfaithful."""
         self.ran_python = False
-        self.skipped_work = False
-        """Whether the gradients that the recorded pass gave are meaningless."""
+        self.ran_custom_rule = False
+        """Whether a cotangent went through a custom Function, other than a checkpoint."""
+        self.read_values = False
+        """Whether the backward pass may have branched on a value."""
+        self.skipper: Skipper | None = None
         self._severed: dict[int | None, Node] = {}
         """Backward values that are cut off from autograd, and by what. `None` is any value."""
         self._detached: dict[int, tuple[Tensor, Node]] = {}
@@ -90,6 +111,8 @@ class Recorder:
         self._origins: list[CallSite] = []
         self._steps: list[tuple[int, Node]] = []
         """For each node of the backward pass, the first autograd node that was made after it."""
+        self._running: tuple[Any, bool, CallSite] | None = None
+        """The autograd node of the last step, whether it is custom, and its site."""
         self.backward = False
         self._call = calling_line()
         self._base: FrameType | None = None
@@ -106,15 +129,21 @@ class Recorder:
             with _RecorderMode(self, inner), operators:
                 yield
         finally:
-            self._base = None
+            self._base = self._running = None
 
-    def successor(self) -> "Recorder":
+    def successor(self, *, keeps_slots: bool = True) -> "Recorder":
         """A fresh recorder, which knows the lines of this forward pass and what it read."""
-        recorder = Recorder()
+        recorder = Recorder(keeps_slots=keeps_slots)
+        recorder._call = self._call
         recorder._numbers, recorder._origins = list(self._numbers), list(self._origins)
         recorder.read, recorder.updated = dict(self.read), set(self.updated)
-        recorder.met_checkpoint = self.met_checkpoint
+        recorder.met_checkpoint, recorder.may_have_hooks = self.met_checkpoint, self.may_have_hooks
         return recorder
+
+    def allocated_bytes(self, values: Sequence[int]) -> int:
+        """Of the memory behind these held values, what the backward pass has allocated."""
+        addresses = {self._storages[value] for value in values if value in self._storages}
+        return sum(self._allocated.get(key, 0) for key in addresses)
 
     def line_of(self, custom: Any) -> Line | None:
         """Where the custom function with this autograd node was applied."""
@@ -152,6 +181,8 @@ class Recorder:
         return next(filter(None, culprits), None) or self._detacher(gradients)
 
     def _detacher(self, arrays: Sequence[Any]) -> Node | None:
+        if not self._detached:
+            return None
         return next((self._detached[id(x)][1] for x in arrays if id(x) in self._detached), None)
 
     @property
@@ -165,11 +196,16 @@ class Recorder:
             return value
         array = self._originals.get(value, array)
         # Views of the same memory can have different autograd histories, so each is kept.
-        if self.held.setdefault(value, array) is not array:
+        is_weak = isinstance(array, Tensor) and not self.keeps_slots
+        kept = ref(array) if is_weak else array
+        first = self.held.setdefault(value, kept)
+        if (first() if is_weak else first) is not array:
             value = self.values.new(self.values.specs[value])
-            self.held[value] = array
+            self.held[value] = kept
         if isinstance(array, Tensor):
-            self.versions.setdefault(value, internals.version(array))
+            self._storages[value] = address(array)
+            if self.keeps_slots:
+                self.versions.setdefault(value, internals.version(array))
         return value
 
     def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -186,10 +222,12 @@ class Recorder:
             self._severed[None] = self._append(
                 HostCall(schema.name), (), (), Mark.NONE, caller, built_in
             )
+        self.read_values |= schema.reads_values
         if not (schema.written or schema.name in _TRACKED or values.may_vary(args, kwargs)):
-            return func(*args, **kwargs)
-        if self.backward and FACTS.fixed(schema.name).only_validates:
-            return func(*args, **kwargs)
+            return self._constant_result(schema, func(*args, **kwargs))
+        facts, skipper = FACTS.fixed(schema.name), self.skipper
+        if self.backward and facts.only_validates:
+            return func(*args, **kwargs) if skipper is None else skipper.run(func, args, kwargs)
         if self.backward and is_sparse_product(func, args):
             with internals.Operators(partial(self.dispatch, caller=caller)):
                 return sparse_product(*args)
@@ -200,14 +238,17 @@ class Recorder:
         if varying:
             inputs = list(map(self._operand, arrays, inputs))
 
-        if varying and func in _SKIPPED and not self.ran_python and all(map(is_plain, args)):
-            # Built-in formulas do not look at the cotangent's value, so its shape is enough.
-            result, self.skipped_work = (
-                args[0].new_zeros(*args[0].shape[:-1], args[1].shape[-1]),
-                True,
-            )
-        else:
+        draws = schema.draws(given)
+        if skipper is None or schema.views or (facts.shape_only and not schema.written):
             result = func(*args, **kwargs)
+        elif not varying or self.ran_python or draws:
+            result = skipper.run(func, args, kwargs)
+        elif schema.written:
+            result = skipper.write(func, args, kwargs, op)
+        else:
+            result = skipper.call(func, args, kwargs, op, arrays)
+        if not varying:
+            self._constant_result(schema, result)
 
         written = [tensor for name in schema.written for tensor in tensors_within(given.get(name))]
         results = written or tensors_within(result)
@@ -215,21 +256,27 @@ class Recorder:
             if culprit := self._detacher(arrays):
                 self._detached[id(results[0])] = results[0], culprit
             return result  # only an alias
-        if isinstance(result, tuple | list) and len(tensors_within(result)) < len(result):
-            op = op._replace(returned=tuple(isinstance(y, Tensor) for y in result))
-        zero = self.backward and _makes_zeros(schema.name, given, inputs, values)
+        returned: tuple[bool, ...] = ()
+        if isinstance(result, (tuple, list)) and len(tensors_within(result)) < len(result):
+            returned = tuple(isinstance(y, Tensor) for y in result)
+        op = Operator(op.func, op.bound, returned, self.backward and built_in)
+        zero = (
+            self.backward
+            and schema.name in _TRACKED
+            and _makes_zeros(schema.name, given, inputs, values)
+        )
         if written:
             outputs = [values.new(spec_of(y), zero=zero, varying=varying) for y in written]
         else:
             outputs = [values.define(y, zero=zero, varying=varying) for y in results]
+            if varying and not schema.views:
+                self.cotangent_bytes += sum([values.specs[value].nbytes for value in outputs])
         if resolves_view(schema.name, args):
             self._originals[outputs[0]] = args[0]
 
-        draws = schema.draws(given)
         marks = Mark.EFFECT if written or draws else Mark.NONE
-        marks |= Mark.NONE if results or not arrays else Mark.ESCAPES
-        if self.backward and built_in:
-            op = op._replace(built_in=True)
+        if arrays and not results:
+            marks |= Mark.ESCAPES
         node = self._append(op, inputs, outputs, marks, caller, built_in)
         for tensor, value in zip(written, outputs, strict=False):
             values.overwrite(tensor, value)
@@ -237,15 +284,34 @@ class Recorder:
             self._audit(node, draws or schema.functional is None, [*arrays, *results])
         return result
 
-    def function(self, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType) -> None:
-        """Note a call of the forward pass."""
+    def _constant_result(self, schema: internals.Schema, result: Any) -> Any:
+        """Note the result of an operator that reads no cotangent."""
+        if not (schema.views or schema.written):
+            for tensor in filter(is_plain, tensors_within(result)):
+                self._allocated[address(tensor)] = tensor.untyped_storage().nbytes()
+        return result
+
+    def function(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> None:
+        """Note a call of the forward pass, before it is made."""
         self._numbers.append(autograd.next_sequence_number())
         self._origins.append(self.site(caller))
         self.met_checkpoint = self.met_checkpoint or autograd.has_saved_tensor_hooks()
-        for tensor in tensors_in(args, kwargs):
-            seen = self.read.get(id(tensor))
-            if seen is None or seen[0]() is None:
-                self.read[id(tensor)] = ref(tensor), internals.version(tensor)
+        if type(func) is FunctionType and not is_plumbing(func.__code__.co_filename):
+            self.may_have_hooks = True  # the calls inside it are not heard
+        with internals.no_function_modes():
+            for tensor in tensors_in(args, kwargs):
+                seen = self.read.get(id(tensor))
+                if seen is None or seen[0]() is None:
+                    self.read[id(tensor)] = ref(tensor), internals.version(tensor)
+                    self.met_subclass = self.met_subclass or not is_plain(tensor)
+
+    def returned(self, name: str, args: Any, kwargs: dict[str, Any], first: int) -> None:
+        """Note that a call of the forward pass has made the autograd nodes from `first` on."""
+        made = autograd.next_sequence_number() - first
+        if made and not self.met_subclass:
+            self.nodes_made += made
+            with internals.no_function_modes():
+                self.calls += name, *[x.shape for x in tensors_in(args, kwargs)]
 
     def method(self, name: str, tensor: Tensor, result: Any, caller: FrameType) -> None:
         """Note a call that leaves autograd or PyTorch."""
@@ -279,42 +345,49 @@ class Recorder:
                 self._origins.append(site)
         else:
             running = autograd.current_node()
-            custom = running is not None and autograd.is_custom(running)
+            if self._running is None or self._running[0] is not running:
+                self._running = running, *self._origin_of(running)
+            _, custom, site = self._running
             self.ran_python |= custom or not built_in
-            marks |= Mark.CUSTOM_RULE if custom else Mark.NONE
-            site = CallSite(self._call)
-            if running is not None and self._numbers:
-                number = autograd.sequence_number(running)
-                # A custom function's node is made before the calls of its forward.
-                following = bisect_right(self._numbers, number)
-                position = following if custom else following - 1
-                site = self._origins[min(max(position, 0), len(self._origins) - 1)]
-            line = site.line if built_in else self.site(caller, site.line).line
-            site = CallSite(line, site.modules, "" if running is None else running.name())
+            if custom:
+                marks |= Mark.CUSTOM_RULE
+                self.ran_custom_rule |= not autograd.is_recomputing(running)
+            if not built_in:
+                site = site._replace(line=self.site(caller, site.line).line)
         self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs), site, marks))
         if self.backward:
             self._steps.append((autograd.next_sequence_number(), node))
         return node
 
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        while frame is not None and frame is not self._base:
-            yield frame
-            frame = frame.f_back
+    def _origin_of(self, autograd_node: Any) -> tuple[bool, CallSite]:
+        """Whether it is custom, and the call of the forward pass that made it."""
+        if autograd_node is None:
+            return False, CallSite(self._call)
+        custom, site = autograd.is_custom(autograd_node), CallSite(self._call)
+        if self._numbers:
+            # A custom function's node is made before the calls of its forward.
+            following = bisect_right(self._numbers, autograd.sequence_number(autograd_node))
+            position = following if custom else following - 1
+            site = self._origins[min(max(position, 0), len(self._origins) - 1)]
+        return custom, CallSite(site.line, site.modules, autograd_node.name())
 
     def site(self, caller: FrameType | None, default: Line | None = None) -> CallSite:
         line, modules, home = None, [], self._call and self._call.file
-        for frame in self._frames(caller):
-            if frame.f_code is internals.MODULE_CALL_CODE:
+        frame, base = caller, self._base
+        while frame is not None and frame is not base:
+            code = frame.f_code
+            if code is internals.MODULE_CALL_CODE:
                 modules.append(frame.f_locals["self"])
-            elif line is None and is_users(frame.f_code.co_filename, home):
-                line = Line(frame.f_code.co_filename, frame.f_lineno)
+            elif line is None and is_users(code.co_filename, home):
+                line = Line(code.co_filename, frame.f_lineno)
+            frame = frame.f_back
         return CallSite(line or default or self._call, tuple(modules))
 
     def _audit(self, node: Node, has_effects: bool, arrays: list[Any]) -> None:
         """Note what keeps a node that depends on the cotangent from being run again."""
         tensors = [x for x in arrays if isinstance(x, Tensor)]
         problem = None
-        if Mark.ESCAPES in node.marks:
+        if node.marks is not Mark.NONE and Mark.ESCAPES in node.marks:
             problem = "reads the cotangent's value"
         elif has_effects:
             problem = "has side effects"
@@ -324,9 +397,10 @@ class Recorder:
             problem = "spans devices"
         if problem:
             self.obstacles.append(f"{node.describe()} {problem}")
-        culprit = self._detacher(arrays) if torch.is_grad_enabled() else node
-        if culprit and self.ran_python:
-            self._sever(node.outputs, culprit)
+        if self.ran_python:
+            culprit = self._detacher(arrays) if torch.is_grad_enabled() else node
+            if culprit:
+                self._sever(node.outputs, culprit)
 
     def _sever(self, values: Sequence[int | None], culprit: Node) -> None:
         if internals.in_custom_forward() and not self._in_callers_forward:
@@ -370,12 +444,17 @@ class _RecorderMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self.recorder, kwargs or {}, getattr(func, "__name__", "")
+        first = autograd.next_sequence_number()
+        if recorder.skipper is not None and tensors_within([args, kwargs]):
+            recorder.skipper.initialise()  # Python is running, and may read a cotangent
         if name == "__get__":
             name = getattr(func.__self__, "__name__", name)
         elif not recorder.backward:
-            recorder.function(args, kwargs, sys._getframe(1))
+            recorder.function(func, args, kwargs, sys._getframe(1))
             if name.endswith("_norm"):
                 recorder.updated.update(map(id, updated_statistics(func, name, args, kwargs)))
+        if name in _HOOKS or name == "__set__":
+            recorder.may_have_hooks |= name in _HOOKS or func.__self__.__name__ != "requires_grad"
         recorder.attribute(name, sys._getframe(1))
         if name.startswith(RECURRENT):
             func = twice_differentiable(func, args)
@@ -383,6 +462,8 @@ class _RecorderMode(TorchFunctionMode):
             result = func(*args, **kwargs)
         else:
             result = self._inner.call(func, types, name, args, kwargs)
+        if not recorder.backward:
+            recorder.returned(name, args, kwargs, first)
         if (name in _ESCAPES or name in STOPS) and args and isinstance(args[0], Tensor):
             recorder.method(name, args[0], result, sys._getframe(1))
         return result

@@ -88,7 +88,7 @@ def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
     for argument in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(argument, Tensor):
             yield argument
-        elif isinstance(argument, list | tuple):
+        elif isinstance(argument, (list, tuple)):
             yield from (item for item in argument if isinstance(item, Tensor))
 
 

@@ -119,6 +119,13 @@ def FUSED_NODES() -> bool:
         return node.name() == "NativeLayerNormBackward0" and autograd.saved(node, "input") is x
 
 
+@_hook("tell autograd graphs apart")
+def SAVED_STATE() -> bool:
+    y = _point()[None].softmax(1)
+    ((_, result),) = autograd.saved_tensors_of(y.grad_fn)
+    return autograd.settings_of(y.grad_fn) == (1,) and result.data_ptr() == y.data_ptr()
+
+
 @_hook("run compiled code eagerly")
 def EAGER_STANCE() -> bool:
     # To compile something would be the plainer proof, but that patches PyTorch for good.

@@ -11,8 +11,6 @@ from torch import Tensor
 from derivant._backends.torch.core import internals
 from derivant._ir.specs import Shape, Spec
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-
 
 @cache
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -20,7 +18,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
+    return tuple.__new__(Spec, (tuple(tensor.shape), _dtype_name(tensor.dtype)))
 
 
 def device_of(leaves: Sequence[Any]) -> torch.device:
@@ -40,7 +38,8 @@ def is_floating(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+    is_base = type(tensor) in internals.PLAIN_TYPES
+    return is_base and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def address(tensor: Tensor) -> int:
@@ -64,9 +63,8 @@ class MemoryLayout(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "MemoryLayout":
         flags = tensor.is_conj(), tensor.is_neg()
-        return MemoryLayout(
-            tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, flags
-        )
+        fields = tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, flags
+        return tuple.__new__(MemoryLayout, fields)  # half the time of the class's own constructor
 
     @property
     def steps(self) -> list[tuple[int, int]]:

@@ -41,6 +41,10 @@ class Number:
         return Number(value, Spec((), working_dtype(str(dtype).removeprefix("torch."))))
 
 
+_hole = cache(Hole)
+"""Equal holes are then one object, and compare at once."""
+
+
 def _fill(argument: Any, inputs: Sequence[Any]) -> Any:
     if isinstance(argument, tuple):
         return [_fill(item, inputs) for item in argument]
@@ -51,8 +55,8 @@ def template(argument: Any, arrays: list[Any], kind: type = Tensor) -> Any:
     """`argument` with holes for its tensors, which are added to `arrays`."""
     if isinstance(argument, kind):
         arrays.append(argument)
-        return Hole(len(arrays) - 1)
-    if isinstance(argument, list | tuple):
+        return _hole(len(arrays) - 1)
+    if isinstance(argument, (list, tuple)):
         return tuple([template(item, arrays, kind) for item in argument])
     return argument
 

@@ -29,6 +29,7 @@ no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ONE_LEAF = _pytree.tree_structure(0)
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 SET_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"].__set__
@@ -77,6 +78,8 @@ def paths(tree: Any) -> list[str]:
 
 
 def version(tensor: Tensor) -> int:
+    if type(tensor) in PLAIN_TYPES and not torch._C._is_torch_function_mode_enabled():
+        return 0 if tensor.is_inference() else tensor._version
     with no_function_modes():  # or each enclosing recorder would note these two reads
         return 0 if tensor.is_inference() else tensor._version
 
@@ -140,6 +143,8 @@ class Schema(NamedTuple):
     random: bool
     views: bool
     """Whether a result may share memory with an argument that it does not overwrite."""
+    reads_values: bool
+    """Whether its operands' values decide the shape of a result, or become a Python value."""
 
     def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
@@ -176,12 +181,26 @@ def schema(func: Any) -> Schema:
         or any(a.name == "generator" for a in declared.arguments),
         name in _UNDECLARED_VIEWS
         or (not overwritten and any(y.alias_info for y in declared.returns)),
+        not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(func.tags),
     )
 
 
 def copy_hooks(source: Tensor, target: Tensor) -> None:
     for hook in (source._backward_hooks or {}).values():
         target.register_hook(hook)
+
+
+@contextmanager
+def without_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
+    with no_function_modes():
+        held = [(hooks, dict(hooks)) for x in tensors if (hooks := x._backward_hooks)]
+    try:
+        for hooks, _ in held:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, before in held:
+            hooks.update(before)
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
@@ -251,6 +270,13 @@ has_hooks = attrgetter("_backward_hooks")
 
 def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_any_mode() -> bool:
+    """A default device does not count."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    is_device = (isinstance(mode, torch.utils._device.DeviceContext) for mode in modes)
+    return in_dispatch_mode() or not all(is_device)
 
 
 def is_on(mode: TorchDispatchMode) -> bool:

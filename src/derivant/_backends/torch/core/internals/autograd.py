@@ -1,8 +1,9 @@
 """Autograd's graph of nodes, and the engine that runs backward passes over it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import c_int64
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 
 current_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 
@@ -19,6 +21,22 @@ def node_of(tensor: Tensor) -> Any:
     """Its `grad_fn`, read unheard: a recorder takes any read for the start of a user's hook."""
     with torch._C.DisableTorchFunction():
         return tensor.grad_fn
+
+
+def edge_of(tensor: Tensor) -> tuple[Any, int]:
+    """The node that takes its gradient, and which of that node's cotangents it is."""
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def root_of(tensor: Tensor) -> Tensor | GradientEdge:
+    """Where a backward pass from it starts now. A later write gives the tensor another node."""
+    with torch._C.DisableTorchFunction():
+        node = tensor.grad_fn
+        # An edge would not keep the node of a custom Function alive.
+        return tensor if node is None or is_custom(node) else GradientEdge(node, tensor.output_nr)
 
 
 def sequence_number(node: Any) -> int:
@@ -72,6 +90,27 @@ def saved(node: Any, name: str) -> Any:
     return c_int64(value).value if type(value) is int else value  # an axis of -1 comes unsigned
 
 
+@cache
+def _saved_names(kind: type) -> tuple[list[str], list[tuple[str, str]]]:
+    """The attributes of a built-in node for its settings; and each tensor's role and attribute."""
+    roles = [name.removeprefix("_saved_") for name in dir(kind) if name.startswith("_saved_")]
+    tensors = {role: raw for role in roles if hasattr(kind, raw := f"_raw_saved_{role}")}
+    return [f"_saved_{role}" for role in roles if role not in tensors], list(tensors.items())
+
+
+def settings_of(node: Any) -> Hashable:
+    """What a built-in node has saved, other than tensors."""
+    return tuple([getattr(node, name) for name in _saved_names(node.__class__)[0]])
+
+
+def saved_tensors_of(node: Any) -> Iterator[tuple[str, Any]]:
+    """Each with its role. They are not unpacked, and so have no history. Some are `None`."""
+    for role, name in _saved_names(node.__class__)[1]:
+        held = getattr(node, name)
+        for item in held if isinstance(held, tuple) else (held,):
+            yield role, item.data
+
+
 @contextmanager
 def unpacking_again() -> Iterator[None]:
     """A checkpoint gives each saved tensor once to a backward pass, so this counts as a new one."""
@@ -106,6 +145,11 @@ def has_saved_tensor_hooks() -> bool:
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     return function_of(node) is torch.utils.checkpoint.CheckpointFunction
+
+
+def is_recomputing(node: Any) -> bool:
+    """Whether it is a reentrant checkpoint in a pass of ours."""
+    return function_of(node) is _Recompute
 
 
 def walk(tensors: Sequence[Tensor], first: int) -> Iterator[Any]:
@@ -147,7 +191,7 @@ Hooks = Callable[[Sequence[Any]], AbstractContextManager[Any]]
 
 
 def backward(
-    outputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | GradientEdge],
     cotangents: Sequence[Tensor],
     inputs: Sequence[Tensor],
     checkpoints: Sequence[Any],
@@ -158,7 +202,8 @@ def backward(
 
     `hooks` is given the nodes that each reentrant checkpoint makes anew.
     """
-    pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    given = zip(outputs, cotangents, strict=True)
+    pairs = [(y, u) for y, u in given if isinstance(y, GradientEdge) or y.requires_grad]
     if not pairs:
         return [None] * len(inputs)
     with torch.autograd.set_multithreading_enabled(False), _recomputing(checkpoints, hooks):
