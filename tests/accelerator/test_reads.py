@@ -105,3 +105,17 @@ def test_a_write_that_counts_no_version_is_noticed():
     for call in J.squared_norm, lambda: next(J.columns()):
         with pytest.raises(dv.DerivantError, match="changed in place"):
             call()
+
+
+def test_a_spectral_norm_reads_once_for_each_cycle_of_steps():
+    x = torch.randn(4, 40).to(DEVICE)
+    few, many = (nn.Sequential(nn.Linear(40, n), nn.ReLU()).to(DEVICE) for n in (10, 50))
+    direct, lanczos = (dv.jacobian(f, x, batched=True) for f in (few, many))
+    for J in direct, lanczos:
+        close(
+            TORCH.numpy(J.spectral_norm()),
+            torch.linalg.svdvals(J.dense().detach().cpu())[:, 0],
+            1e-5,
+        )
+    assert warm_reads(direct.spectral_norm) <= 2
+    assert warm_reads(lanczos.spectral_norm) <= 14

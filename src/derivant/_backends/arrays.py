@@ -16,6 +16,10 @@ Tested = Callable[[Sequence[Array]], tuple[T, Array]]
 """Gives an array or a list of arrays, and whether that has passed its tests."""
 
 
+class UnknownPositionsError(Exception):
+    """The indices of a sparse matrix are traced."""
+
+
 class Arrays(Protocol):
     """Array operations on one device. Arithmetic, comparisons and `reshape` are the arrays' own."""
 
@@ -73,6 +77,20 @@ class Arrays(Protocol):
     def sparse(self, values: Array, rows: Any, columns: Any, shape: Shape) -> Any:
         """A sparse matrix, or a batch of them with one pattern, which is sorted and in NumPy."""
 
+    def stored_positions(self, matrix: Any) -> tuple[Any, Any] | None:
+        """The rows and columns, in NumPy, at which a sparse matrix or a batch stores entries.
+
+        They may repeat, in any order. `None` if it is not a sparse matrix of this framework.
+
+        Raises:
+            UnknownPositionsError: If they depend on an argument of a compiled function.
+        """
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        """The ascending eigenvalues and the eigenvectors of finite matrices' lower triangles."""
+
+    def largest(self, array: Array, axis: int) -> Array: ...
+
     def orthonormal(self, matrices: Array) -> Array:
         """Orthonormal columns that span those of each tall matrix."""
 
@@ -81,6 +99,26 @@ class Arrays(Protocol):
     def exp(self, array: Array) -> Array: ...
 
     def stop_gradient(self, array: Array) -> Array: ...
+
+    def differentiable_once(self, array: Array, error: Callable[[], Exception]) -> Array:
+        """`array`, whose second derivative raises `error()`."""
+
+    def no_graph(self) -> AbstractContextManager[Any]:
+        """For work on arrays whose gradients are stopped: a `Pull` then keeps no graph either."""
+
+    def iterative(
+        self, function: Callable[[Sequence[Array]], Array], arrays: Sequence[Array], *, pure: bool
+    ) -> Array:
+        """`function(arrays)`, whose steps depend on values. The gradients of `arrays` are stopped.
+
+        A trace takes it for one operation, if it is `pure`: if it reads no other arrays.
+        """
+
+    def while_loop(self, proceeds: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
+        """Apply `body` to a named tuple of arrays and integers for as long as it `proceeds`.
+
+        Under `vmap`, it may go on until no element proceeds.
+        """
 
     def vmap(
         self, function: Callable[..., Sequence[Array]], mapped: Sequence[bool]

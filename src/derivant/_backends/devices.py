@@ -45,7 +45,7 @@ def speeds(device: Device) -> Speeds:
 
 
 def capacity(device: Device) -> int:
-    return device.memory or _host_memory()
+    return device.memory or host_memory()
 
 
 def default_budget(device: Device) -> int:
@@ -54,11 +54,11 @@ def default_budget(device: Device) -> int:
 
 
 def host_budget(asked: int | None) -> int:
-    return _host_memory() // 8 if asked is None else asked
+    return host_memory() // 8 if asked is None else asked
 
 
 @cache
-def _host_memory() -> int:
+def host_memory() -> int:
     return min([psutil.virtual_memory().total, *control_group_limits(Path("/"))])
 
 

@@ -43,12 +43,14 @@ class Linearization:
     """Whether `derivative` maps input tangents to outputs, for want of a reverse mode."""
     pull: Callable[[Sequence[Array]], Sequence[Array]] | None = None
     """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
-    connected: bool = False
-    """In PyTorch, whether results that are computed in grad mode will carry a graph."""
+    deferrable: bool = False
+    """Whether its slots are deferred, or will be when the same function next runs."""
+    copied_bytes: int = 0
+    """Of the copies that show whether the point still stands."""
     extra_bytes: int = 0
     """What the slots hold, once recorded, beyond what the forward pass keeps for its gradient."""
     scratch_bytes: int = 0
-    """About what else it takes to record deferred slots, and is freed again at once."""
+    """About what else it takes to record the slots, and is freed again at once."""
 
     @property
     def deferred(self) -> bool:
@@ -56,6 +58,10 @@ class Linearization:
 
         Reading `graph` may do so too. Either may then raise `RecordingChangedError`.
         """
+        return False
+
+    def builds_graph(self) -> bool:
+        """Whether a result that is computed now from deferred slots will carry a graph."""
         return False
 
     def recorded(self) -> "Linearization":

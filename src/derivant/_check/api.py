@@ -44,7 +44,8 @@ def check(
         args: Arrays, pytrees or anything else. Only floating leaves are differentiated.
         wrt: An argument position, a PyTorch module or tensor that `f` closes over, or a tuple of
             these. By default, every floating argument and trainable parameter that `f` reaches.
-        order: Derivatives are checked up to this order, in every nesting of the two modes.
+        order: Derivatives are checked up to this order, at most 4, in every nesting of the two
+            modes.
         vjp: `vjp(args, cotangent)` gives a gradient per argument, in place of the framework.
         jvp: `jvp(args, tangents)` gives the tangent of the result, in place of the framework.
         reference: A trusted function of the same arguments, to compare with in place of

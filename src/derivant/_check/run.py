@@ -21,11 +21,19 @@ from derivant._util.text import described
 
 _FAULTS_SEARCHED_FOR_CUTS = 6
 """A few are enough, since one cut spoils the gradient of all that precedes it."""
+_MOST_ORDER = 4
 
 
 def run_check(request: CheckRequest) -> Report:
     """All runs, a reference's too, start from one random state, whatever other threads draw."""
     options = request.options
+    if (order := options.orders.stop - 1) > _MOST_ORDER:
+        raise BadValueError._at(
+            options.call,
+            f"the order is {order:,}, and the limit is {_MOST_ORDER}, since each order doubles the "
+            "nestings of the two modes and makes each cost more",
+            "check a lower order.",
+        )
     with ExitStack() as stack:
         stack.enter_context(Randomness([]).replay())
         for framework in _backends.owners(request.args) or _backends.imported():

@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from functools import reduce
 from importlib.util import module_from_spec, spec_from_file_location
@@ -14,10 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from derivant._backends.devices import host_memory
 from derivant._ir.specs import Spec, is_complex, is_real
 from derivant._util.reachable import reachable
+from derivant._util.text import format_bytes
 
 FRAMEWORKS = ("jax", "torch")
+_BYTES_PER_ENTRY = 200
+"""What a check holds for each entry of the arguments, mostly as float64 on the host."""
 _DTYPES = {
     "float16": "f16 fp16 half",
     "bfloat16": "bf16",
@@ -68,27 +72,47 @@ def parse_spec(text: str) -> Spec:
     return Spec(tuple(map(int, sizes)), dtype)
 
 
-def load_argument(text: str, position: int) -> tuple[Any, str]:
-    """NumPy values and a dtype. A spec gives seeded normal numbers, or zeros and ones."""
-    if text.lower().endswith(".npy"):
-        try:
-            values = np.load(text, allow_pickle=False)
-        except (OSError, ValueError, EOFError) as error:
-            raise UsageError(f"cannot read {text!r} as an array: {error}") from None
-        if not isinstance(values, np.ndarray) or values.dtype.name not in _DTYPES:
-            raise UsageError(f"{text!r} does not hold one array of {', '.join(_DTYPES)}")
-        return values.astype(values.dtype.newbyteorder("="), order="C"), values.dtype.name
-    spec, generator = parse_spec(text), np.random.default_rng(position)
+def load_arguments(texts: Sequence[str]) -> list[tuple[Any, str]]:
+    """NumPy values and a dtype for each. Nothing is allocated until all are known to fit."""
+    sources = [
+        _mapped(text) if text.lower().endswith(".npy") else parse_spec(text) for text in texts
+    ]
+    entries, room = sum(prod(source.shape) for source in sources), host_memory()
+    if entries * _BYTES_PER_ENTRY > room:
+        raise UsageError(
+            f"the arguments have {entries:,} entries, and a check of them does not fit in memory: "
+            f"at about {_BYTES_PER_ENTRY} bytes for each, this machine's {format_bytes(room)} "
+            f"holds {room // _BYTES_PER_ENTRY:,}. Give smaller arguments"
+        )
+    return [
+        (_drawn(source, position), source.dtype)
+        if isinstance(source, Spec)
+        else (np.array(source, source.dtype.newbyteorder("="), order="C"), source.dtype.name)
+        for position, source in enumerate(sources)
+    ]
+
+
+def _mapped(path: str) -> Any:
+    try:
+        values = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise UsageError(f"cannot read {path!r} as an array: {error}") from None
+    if not isinstance(values, np.ndarray) or values.dtype.name not in _DTYPES:
+        raise UsageError(f"{path!r} does not hold one array of {', '.join(_DTYPES)}")
+    return values
+
+
+def _drawn(spec: Spec, position: int) -> Any:
+    """Seeded normal numbers, or zeros and ones."""
+    generator = np.random.default_rng(position)
     try:
         if is_complex(spec.dtype):
-            values = generator.standard_normal(2 * prod(spec.shape)).view(np.complex128)
-        elif is_real(spec.dtype):
-            values = generator.standard_normal(prod(spec.shape))
-        else:
-            values = generator.integers(0, 2, prod(spec.shape))
-    except (MemoryError, ValueError):
-        raise UsageError(f"{text!r} does not fit in memory") from None
-    return values.reshape(spec.shape), spec.dtype
+            return generator.standard_normal(2 * spec.size).view(np.complex128).reshape(spec.shape)
+        if is_real(spec.dtype):
+            return generator.standard_normal(spec.size).reshape(spec.shape)
+        return generator.integers(0, 2, spec.size).reshape(spec.shape)
+    except (MemoryError, ValueError):  # a limit on this process, or on NumPy's shapes
+        raise UsageError(f"{spec} does not fit in memory") from None
 
 
 def load_function(target: str) -> tuple[Callable[..., Any], ModuleType]:

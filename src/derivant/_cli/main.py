@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _function_and_arguments(options: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
-    arguments = [inputs.load_argument(text, position) for position, text in enumerate(options.arg)]
+    arguments = inputs.load_arguments(options.arg)
     f, module = inputs.load_function(options.target)
     framework = options.framework or inputs.framework_of(f, module)
     if not find_spec(framework):

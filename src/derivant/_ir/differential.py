@@ -15,7 +15,7 @@ MultiIndex: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a column and how often to differentiate along it, by column."""
 MOST_ORDER = 100
 _MOST_PRODUCTS = 100_000
-"""Of the terms of two operators that are multiplied."""
+"""Of terms, in one product of operators or in all those of one power."""
 _CALL = "dv.D"
 
 
@@ -35,6 +35,12 @@ def require_order(call: str, order: int) -> None:
     if order > MOST_ORDER:
         problem = f"the order is {order:,}, and the limit is {MOST_ORDER}"
         raise BadValueError._at(call, problem, "ask for a lower derivative.")
+
+
+def _require_few_products(what: str, count: int) -> None:
+    if count > _MOST_PRODUCTS:
+        problem = f"{what} {count:,} terms, and the limit is {_MOST_PRODUCTS:,}"
+        raise BadValueError._at(_CALL, problem, "use fewer columns, or a lower order.")
 
 
 class Differential:
@@ -76,9 +82,7 @@ class Differential:
     def __mul__(self, other: Any) -> Differential:
         factor = Differential.of(other)
         require_order(_CALL, self.order + factor.order)
-        if (count := len(self.terms) * len(factor.terms)) > _MOST_PRODUCTS:
-            problem = f"a product has {count:,} terms, and the limit is {_MOST_PRODUCTS:,}"
-            raise BadValueError._at(_CALL, problem, "use fewer columns, or a lower order.")
+        _require_few_products("a product has", len(self.terms) * len(factor.terms))
         return Differential(
             (combined(left, right), a * b) for left, a in self.terms for right, b in factor.terms
         )
@@ -113,8 +117,10 @@ class Differential:
             power = int(float(power))
         power = whole_number(_CALL, "the power", power, least=0)
         require_order(_CALL, max(1, self.order) * power)
-        result = IDENTITY
+        result, products = IDENTITY, 0
         for _ in range(power):
+            products += len(result.terms) * len(self.terms)
+            _require_few_products("a power multiplies out at least", products)
             result *= self
         return result
 

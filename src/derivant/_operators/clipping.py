@@ -50,7 +50,7 @@ def clipped_sum(
     task, (rows, columns) = Task(Kind.ROW_NORMS, transposed), structure.layout.sides(transposed)
 
     def twice(arrays: Sequence[Array]) -> list[Array]:
-        given = matrix.reading(arrays[:-1])
+        given = matrix.at(arrays[:-1])
         squares = given.compute(task, request)
         weights = _weights(xp, squares, arrays[-1])
         leaves = [weights[:, rows.window(leaf)] for leaf in range(len(rows.specs))]
@@ -64,7 +64,7 @@ def clipped_sum(
     else:
         matrix.budget_note(plan.whole.cost.peak_bytes)
         once = plan.compiled
-        if plan.whole.candidate.only_values and matrix.is_differentiated:
+        if matrix.is_differentiated and not matrix.needs_graph_now:
             once = partial(xp.with_late_graph, once, plan.differentiable.compiled)
         squares, *leaves = xp.guarded(once, twice, arrays)
     is_zero = squares == 0  # where the root has no derivative
@@ -174,7 +174,9 @@ def _plan(matrix: Matrix, transposed: bool, request: MemberCall) -> OnePass | No
         return None
     if plan.whole.candidate.only_values and matrix.needs_graph_now:
         plan = plan.differentiable
-    return plan if plan.whole.cost.peak_bytes <= matrix.budget else None
+    overhead = matrix.overhead(differentiated=matrix.needs_graph_now)
+    needed = plan.whole.cost.peak_bytes + overhead.held + overhead.of_slots
+    return plan if needed <= matrix.budget else None
 
 
 def _one_pass(structure: Structure) -> OnePass | None:

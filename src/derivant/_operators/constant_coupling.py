@@ -46,7 +46,7 @@ def with_constant_statistics(
     for guess in held.guesses:
         _require_apart(structure, linearization, guess, count, call)
     if changed is not None:
-        structure, linearization = changed, replace(linearization, pull=None)
+        structure, linearization = changed, replace(linearization, pull=None, deferrable=False)
     if count == 1 or not batched:
         _refuse_live_batch_norm(structure, linearization, count, call)
     if batched:

@@ -1,17 +1,27 @@
 """The Jacobian in other forms: sparse, estimated, or as a SciPy operator."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from derivant._backends.arrays import Arrays
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array
 from derivant._operators.estimate import Estimator
+from derivant._operators.given_pattern import verified
 from derivant._operators.matrix import Matrix, MemberCall, over_budget, warn_once
-from derivant._operators.pattern import SPARSE_ENOUGH, Entries, Pattern, indices_of, pattern_of
+from derivant._operators.pattern import (
+    SPARSE_ENOUGH,
+    Entries,
+    GivenPattern,
+    Pattern,
+    indices_of,
+    pattern_of,
+)
 from derivant._operators.products import product
 from derivant._operators.routes.loop import linearity
 from derivant._operators.tasks import Kind, Task
@@ -19,35 +29,68 @@ from derivant._util.arguments import whole_number
 from derivant._util.errors import BadStateError, BadTypeError, BadValueError
 from derivant._util.progress import progress_bar
 
+MOST_PROBES = 1_000_000
 
-def sparse_task(matrix: Matrix, request: MemberCall) -> tuple[Task, Pattern | Reason]:
+
+def sparse_task(
+    matrix: Matrix, request: MemberCall, given: GivenPattern | None
+) -> tuple[Task, Pattern | Reason]:
     """The task that gives the entries of the pattern: a dense matrix, if it is too full."""
-    indices = indices_of(matrix.structure, matrix.linearization.slots, needed=True)
+    indices = given or indices_of(matrix.structure, matrix.linearization.slots, needed=True)
     pattern = pattern_of(matrix.structure, indices, patient=True)
-    if isinstance(pattern, Pattern):
+    if isinstance(pattern, Pattern) and not matrix.structure.layout.is_empty:
         forced = request.forced
         if pattern.density <= SPARSE_ENOUGH if forced is None else forced.uses_pattern:
             return Task(Kind.SPARSE, width=len(pattern.entries.rows), indices=indices), pattern
     return Task(Kind.DENSE), pattern
 
 
-def sparse_entries(matrix: Matrix, transposed: bool, request: MemberCall) -> tuple[Array, Entries]:
+def sparse_entries(
+    matrix: Matrix, transposed: bool, request: MemberCall, given: GivenPattern | None
+) -> tuple[Array, Entries]:
     """Must be called inside a session. Without a pattern, every entry is stored."""
     xp, layout = matrix.xp, matrix.structure.layout
-    (task, pattern), m, n = sparse_task(matrix, request), layout.outputs.size, layout.inputs.size
-    values = matrix.compute(task, request)
-    _warn_if_rule_is_lacking(matrix, pattern, request)
+    task, pattern = sparse_task(matrix, request, given)
     if isinstance(pattern, Pattern):
-        rows, columns = pattern.entries
+        entries = pattern.entries
     else:
-        rows, columns = np.indices((m, n)).reshape(2, -1)
-    if task.kind is Kind.DENSE:
-        flat = values.reshape((layout.samples, m * n))
-        values = xp.take(flat, rows.astype("int64") * n + columns, 1)
+        entries = Entries(*np.indices((layout.outputs.size, layout.inputs.size)).reshape(2, -1))
+    values = _values(matrix, task, entries, request)
+    _warn_if_rule_is_lacking(matrix, pattern, request)
+    if given is not None:
+        values = verified(matrix, given, values, request.call)
     if transposed:
-        order = np.argsort(columns, kind="stable")
-        return xp.take(values, order, 1), Entries(columns[order], rows[order])
-    return values, Entries(rows, columns)
+        order = np.argsort(entries.columns, kind="stable")
+        return xp.take(values, order, 1), Entries(entries.columns[order], entries.rows[order])
+    return values, entries
+
+
+def _values(matrix: Matrix, task: Task, entries: Entries, request: MemberCall) -> Array:
+    structure, linearization, layout = (
+        matrix.structure,
+        matrix.linearization,
+        matrix.structure.layout,
+    )
+    m, n = layout.outputs.size, layout.inputs.size
+
+    def from_dense(matrix: Matrix, request: MemberCall) -> Array:
+        flat = matrix.compute(Task(Kind.DENSE), request).reshape((layout.samples, m * n))
+        return matrix.xp.take(flat, entries.rows.astype("int64") * n + entries.columns, 1)
+
+    if task.kind is Kind.DENSE:
+        return from_dense(matrix, request)
+    if structure.linear:
+        return matrix.compute(task, request)
+
+    # Rows can share a backward pass only if that is linear.
+    def coloured(slots: Sequence[Array]) -> tuple[Array, Array]:
+        values = matrix.at(slots).compute(task, request)
+        return values, linearity(structure).test(slots, linearization.pull)
+
+    def row_by_row(slots: Sequence[Array]) -> Array:
+        return from_dense(matrix.at(slots), replace(request, route=None))
+
+    return matrix.xp.guarded(coloured, row_by_row, linearization.slots)
 
 
 def _warn_if_rule_is_lacking(
@@ -65,20 +108,31 @@ def _warn_if_rule_is_lacking(
         warn_once(matrix.structure, f"{request.call} gave a dense pattern, because {cause}")
 
 
+def random_state(xp: Arrays, seed: Any, call: str) -> Array:
+    negative = isinstance(seed, Integral) and int(seed) < 0
+    if isinstance(seed, bool) or negative or (state := xp.seed(seed)) is None:
+        raise (BadValueError if negative else BadTypeError)._at(
+            call,
+            f"seed is {seed!r}",
+            "give an integer of at least 0, one JAX key for a JAX function, or a torch.Generator "
+            "for a PyTorch function.",
+        )
+    return state
+
+
 def estimate(
     matrix: Matrix, kind: Kind, probes: Any, seed: Any, request: MemberCall
 ) -> tuple[Array, Array]:
     """The value and its standard error, as samples × entries. Must be called inside a session."""
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull
     probes = whole_number(request.call, "probes", probes, least=1)
-    negative = isinstance(seed, Integral) and int(seed) < 0
-    if isinstance(seed, bool) or negative or (state := xp.seed(seed)) is None:
-        raise (BadValueError if negative else BadTypeError)._at(
+    if probes > MOST_PROBES:
+        raise BadValueError._at(
             request.call,
-            f"seed is {seed!r}",
-            "give an integer of at least 0, one JAX key for a JAX function, or a torch.Generator "
-            "for a PyTorch function.",
+            f"probes is {probes:,}, and the limit is {MOST_PROBES:,}",
+            "use fewer, or the exact quantity: it takes at most one product for each row.",
         )
+    state = random_state(xp, seed, request.call)
     slots, samples = matrix.linearization.slots, structure.layout.samples
     # Probes mean nothing to a backward pass that is not linear, but the exact value is unbiased.
     if structure.layout.is_empty or not _is_linear(matrix):

@@ -18,15 +18,17 @@ from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
 from derivant._operators.routes.layers import sums_over_columns
-from derivant._operators.routes.traits import CONTRACT, LOOP, ROUTES, Route
+from derivant._operators.routes.traits import CONTRACT, ROUTES, Route
 from derivant._operators.structure import Structure, structure_of
-from derivant._operators.tasks import Kind, Task
+from derivant._operators.tasks import Kind, Overhead, Task
 from derivant._util.arguments import require_flags
 from derivant._util.errors import BadValueError, MemoryBudgetError, warn_at_callers_line
 from derivant._util.progress import progress_bar
 from derivant._util.text import format_bytes
 
 _BLOCK_BYTES = 32 * 2**20
+_SLOT_COTANGENTS = {False: 1, True: 3}
+"""An outer gradient sums a cotangent for each slot. A compiler that fuses also copies them."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Matrix:
     structure: Structure
     budget: int
     sharding_adapter: ShardingAdapter = field(default_factory=ShardingAdapter)
+    budget_is_given: bool = False
+    """If not, it bounds only the chunks: a model that is too large for it must still run."""
 
     @property
     def xp(self) -> Arrays:
@@ -67,15 +71,21 @@ class Matrix:
 
     @property
     def is_differentiated(self) -> bool:
+        if self.linearization.deferred:
+            return self.linearization.builds_graph()
         return self.xp.is_differentiated(self.linearization.slots)
 
     @property
     def needs_graph_now(self) -> bool:
         """Whether a result's gradient cannot be left to a later run."""
+        if self.linearization.deferred:
+            return self.is_differentiated and not self.xp.can_defer_graph(
+                self.linearization.outputs
+            )
         return self.is_differentiated and not self.xp.can_defer_graph(self.linearization.slots)
 
-    def reading(self, slots: Sequence[Array]) -> "Matrix":
-        """With arrays that stand for its slots, as the operands of a traced branch do."""
+    def at(self, slots: Sequence[Array]) -> "Matrix":
+        """With other arrays in its slots, such as those that a traced branch is given."""
         return replace(self, linearization=replace(self.linearization, slots=slots))
 
     def as_recorded(self, call: str) -> "Matrix":
@@ -92,15 +102,34 @@ class Matrix:
             return [None] * self.structure.slot_count
         return list(self.linearization.slots)
 
+    def overhead(self, *, differentiated: bool) -> Overhead:
+        linearization, device = self.linearization, self.xp.device
+        # Ranks must plan alike, whatever each has recorded before.
+        deferrable = linearization.deferrable and device.workers == 1
+        recorded = linearization.extra_bytes + linearization.scratch_bytes
+        # A graph through the framework's backward pass keeps what a recording would.
+        avoidable = recorded if deferrable and not differentiated else 0
+        if not self.budget_is_given:
+            return Overhead(0, avoidable if avoidable > self.budget else 0, deferrable)
+        held = linearization.copied_bytes + recorded - avoidable
+        if differentiated:
+            held += _SLOT_COTANGENTS[device.fuses] * self.structure.slot_bytes
+        return Overhead(held, avoidable, deferrable)
+
+    def _for_a_step(self, task: Task, differentiated: bool) -> Task:
+        overhead = self.overhead(differentiated=differentiated)
+        return task._replace(differentiated=differentiated, overhead=overhead)
+
     def choose(self, task: Task, request: MemberCall) -> Choice:
-        if not self.is_differentiated:
-            return self._choose(task, request)
+        differentiated = self.is_differentiated
         # Per-sample gradients are seldom differentiated, although PyTorch's grad mode allows it.
-        if self._may_be_per_sample(task) and not self.needs_graph_now:
-            choice = choose(self.structure, task, self.budget, request.forced)
-            if choice.fits and choice.recipe and choice.recipe.candidate.only_values:
-                return self._choose(task, request)
-        return self._choose(task._replace(differentiated=True), request)
+        if differentiated and self._may_be_per_sample(task) and not self.needs_graph_now:
+            self._require_room(result_spec(self.structure.layout, task), task, request)
+            for_value = self._for_a_step(task, False)
+            choice = choose(self.structure, for_value, self.budget, request.forced)
+            if choice.fits and choice.recipe and choice.recipe.candidate.route is CONTRACT:
+                return choice
+        return self._choose(self._for_a_step(task, differentiated), request)
 
     def _may_be_per_sample(self, task: Task) -> bool:
         structure = self.structure
@@ -138,11 +167,12 @@ class Matrix:
         choice, pull = self.choose(task, request), self.linearization.pull
         recipe = choice.recipe
         assert recipe is not None
-        slots = [*self.slots(native=recipe.candidate.route is LOOP and not recipe.claims), *extras]
+        slots = [*self.slots(native=not recipe.reads_slots), *extras]
         fits = self.budget_note
         fits(recipe.cost.peak_bytes)
         fast = runner(recipe, pull, request)
-        if recipe.candidate.only_values and self.is_differentiated:
+        if self.is_differentiated and not choice.task.differentiated:
+            task = self._for_a_step(task, True)
             again = partial(_differentiably, self.structure, task, self.budget, request.call)
             fast = partial(self.xp.with_late_graph, fast, again)
         if not recipe.claims:
@@ -201,8 +231,8 @@ class Matrix:
 def _differentiably(
     structure: Structure, task: Task, budget: int, call: str, slots: Sequence[Array]
 ) -> tuple[Array, Array]:
-    """What a recipe that gives only values has given, for its gradient."""
-    choice = choose(structure, task._replace(differentiated=True), budget, CONTRACT)
+    """The result again, for its gradient, by a plan that counts the backward pass."""
+    choice = choose(structure, task, budget, CONTRACT)
     assert choice.recipe is not None
     if not choice.fits:
         raise over_budget(

@@ -12,10 +12,13 @@ from derivant._ir.specs import Array, complex_dtype, is_complex
 from derivant._operators import clipping, exports
 from derivant._operators.clipping import ClippedSum
 from derivant._operators.estimate import Estimate
+from derivant._operators.given_pattern import read_pattern
 from derivant._operators.layout import Side
 from derivant._operators.matrix import Matrix, MemberCall
+from derivant._operators.pattern import GivenPattern
 from derivant._operators.plan import Plan, explain
 from derivant._operators.products import product
+from derivant._operators.spectral.norm import spectral_norm, spectral_plan
 from derivant._operators.tasks import Kind, Task
 from derivant._operators.trees import Leaves, nested
 from derivant._util.arguments import require_flags
@@ -38,6 +41,8 @@ _QUANTITIES = {
     "columns": Kind.COLUMNS,
     "sparse": Kind.SPARSE,
 }
+_PLANNED: dict[str, Kind | None] = {**_QUANTITIES, "spectral_norm": None}
+"""The spectral norm is no task of the planner."""
 _ESTIMATED = {name: _QUANTITIES[name] for name in ("squared_norm", "trace", "diagonal")}
 
 
@@ -137,6 +142,20 @@ class Jacobian:
         return self._rows.split(result, rows)
 
     @member
+    def spectral_norm(self, *, seed: Any = 0, tolerance: float | None = None) -> Array:
+        """The largest singular value. It can be differentiated once.
+
+        Args:
+            seed: Of the starting vector: an integer, a JAX key or a `torch.Generator`.
+            tolerance: Lanczos stops when every sample's relative residual is below this. By
+                default 1e-5, or 1e-10 in float64.
+        """
+        call, matrix = "J.spectral_norm", self._matrix
+        with matrix.linearization.session(call) as finish:
+            state = exports.random_state(matrix.xp, seed, call)
+            return self._unbatched(finish(spectral_norm(matrix, state, tolerance)))
+
+    @member
     def trace(self, *, route: str | None = None, progress: bool | None = None) -> Array:
         """The trace of a square Jacobian."""
         return self._unbatched(self._compute(Kind.TRACE, MemberCall("J.trace", route, progress)))
@@ -185,11 +204,19 @@ class Jacobian:
         return nested(dense, self._rows, self._columns, *self._sides)
 
     @member
-    def sparse(self, *, route: str | None = None, progress: bool | None = None) -> Any:
-        """The matrix as a JAX BCOO array or a PyTorch COO tensor. It may store some zeros."""
+    def sparse(
+        self, *, pattern: Any = None, route: str | None = None, progress: bool | None = None
+    ) -> Any:
+        """The matrix as a JAX BCOO array or a PyTorch COO tensor. It may store some zeros.
+
+        Args:
+            pattern: A sparse matrix of the framework or of SciPy, such as an earlier result. The
+                entries that it stores are computed, and it is an error if there are others.
+        """
         request, matrix = MemberCall("J.sparse", route, progress), self._matrix
         with matrix.linearization.session(request.call) as finish:
-            values, entries = exports.sparse_entries(matrix, self._transposed, request)
+            given = self._given(pattern, request)
+            values, entries = exports.sparse_entries(matrix, self._transposed, request, given)
             values = finish(self._conj(values))
         return matrix.xp.sparse(self._unbatched(values), *entries, self._shape)
 
@@ -200,7 +227,8 @@ class Jacobian:
         """An unbiased estimate of "squared_norm", "trace" or "diagonal", with its standard error.
 
         Args:
-            probes: How many random vectors are averaged. With one, the standard error is NaN.
+            probes: How many random vectors are averaged, up to a million. With one, the standard
+                error is NaN.
             seed: An integer, a JAX key or a `torch.Generator`.
         """
         request, matrix = MemberCall("J.estimate", None, progress), self._matrix
@@ -257,15 +285,24 @@ class Jacobian:
         *,
         per: Per = None,
         center: bool = False,
+        pattern: Any = None,
         route: str | None = None,
     ) -> Plan:
         """How the member named `quantity` would be computed, and why. Print it."""
         request = MemberCall("J.plan", route)
         require_flags(request.call, center=center)
-        kind = _look_up(_QUANTITIES, quantity, "quantity", request)
-        if (per is not None and kind is not Kind.NORM) or (center and kind is not Kind.GRAM):
-            problem = f"{quantity} does not take {'center' if center else 'per'}="
+        kind = _look_up(_PLANNED, quantity, "quantity", request)
+        misplaced = {
+            "center": center and kind is not Kind.GRAM,
+            "per": per is not None and kind is not Kind.NORM,
+            "pattern": pattern is not None and kind is not Kind.SPARSE,
+            "route": route is not None and kind is None,
+        }
+        for option in filter(misplaced.get, misplaced):
+            problem = f"{quantity} does not take {option}="
             raise BadValueError._at(request.call, problem, "leave that option out.")
+        if kind is None:
+            return spectral_plan(self._matrix, self._shape)
         if per:
             kind = _look_up(_NORMS, per, "per", request)
         elif center:
@@ -275,8 +312,8 @@ class Jacobian:
             _, task = next(self._matrix.column_tasks(self._transposed, request), (0, task))
         notes = []
         if kind is Kind.SPARSE:
-            task, pattern = exports.sparse_task(self._matrix, request)
-            lost = pattern if isinstance(pattern, Reason) else pattern.lost
+            task, used = exports.sparse_task(self._matrix, request, self._given(pattern, request))
+            lost = used if isinstance(used, Reason) else used.lost
             notes = [lost] if lost and task.kind is Kind.DENSE and route is None else []
         if quantity == "clipped_sum":
             choice, notes = clipping.choice_of(self._matrix, self._transposed, request)
@@ -309,6 +346,11 @@ class Jacobian:
                 "make f return as many entries as it takes; for tr(JᴴJ), use J.squared_norm().",
             )
         return Task(kind, self._transposed)
+
+    def _given(self, pattern: Any, request: MemberCall) -> GivenPattern | None:
+        if pattern is None:
+            return None
+        return read_pattern(self._matrix, self._transposed, pattern, request.call)
 
     def _compute(self, kind: Kind, request: MemberCall) -> Array:
         task = self._task(kind, request)

@@ -20,6 +20,7 @@ from derivant._linear.sparsity.detect import Detector, matrix_of, numbered_sourc
 from derivant._linear.sparsity.sets import Links, TooDenseError, Unions, empty, links
 from derivant._linear.steps import Native, Step
 from derivant._linear.work import totals
+from derivant._operators.layout import Side
 from derivant._operators.structure import Indices, Structure
 
 SPARSE_ENOUGH = 0.25
@@ -46,6 +47,8 @@ class Pattern:
     lost: Reason | None
     lacks_rule: bool
     """Whether nothing is known of what the step that is `lost` reads."""
+    symmetric: bool
+    """Whether both the matrix and this pattern of it are."""
 
     @property
     def density(self) -> float:
@@ -53,14 +56,39 @@ class Pattern:
 
     @cached_property
     def entries(self) -> Entries:
+        if not self.matrix.nnz:
+            return Entries(*self.matrix.nonzero())
         merge = links((self.rows, np.arange(len(self.rows))), (self.rows.max() + 1, len(self.rows)))
         merged = merge @ self.matrix
         merged.sort_indices()
         return Entries(*merged.nonzero())
 
 
+@dataclass(eq=False)
+class GivenPattern(Indices):
+    """The user's pattern. It takes the place of the indices from which one would be detected."""
+
+    positions: tuple[Any, Any]
+    """The rows and columns, as they were given."""
+    pattern: Pattern
+
+
+def pattern_at(structure: Structure, rows: Any, columns: Any) -> Pattern:
+    """Positions may repeat, in any order."""
+    layout = structure.layout
+    matrix = links((rows, columns), (layout.outputs.size, layout.inputs.size))
+    symmetric = structure.symmetric and matrix.shape[0] == matrix.shape[1]
+    symmetric = symmetric and not (matrix != matrix.T).nnz
+    owners, units = _component_rows(layout.outputs)
+    matrix = matrix[owners]
+    matrix.sort_indices()
+    return Pattern(matrix, owners, units, None, False, symmetric)
+
+
 def pattern_of(structure: Structure, indices: Indices | None, *, patient: bool) -> Pattern | Reason:
     """Unless `patient`, a pattern that is too dense to save work is abandoned."""
+    if isinstance(indices, GivenPattern):
+        return indices.pattern
     memo = indices or structure
     return memo.remember(("pattern", patient), partial(_detect, structure, indices, patient))
 
@@ -97,10 +125,16 @@ def _detect(structure: Structure, indices: Indices | None, patient: bool) -> Pat
     if structure.symmetric:
         matrix = matrix.multiply(matrix.T).tocsr()
     matrix.sort_indices()
-    parts, outputs = layout.outputs.components, layout.outputs
+    rows, units = _component_rows(layout.outputs)
+    return Pattern(matrix, rows, units, lost, _lacks_rule(detector.lost), structure.symmetric)
+
+
+def _component_rows(outputs: Side) -> tuple[Any, Any]:
+    """`Pattern.rows` and `Pattern.units`."""
+    parts = outputs.components
     rows = [outputs.offsets[part.leaf] + np.arange(outputs.sizes[part.leaf]) for part in parts]
     units = np.repeat([part.unit for part in parts], list(map(len, rows)))
-    return Pattern(matrix, np.concatenate(rows), units, lost, _lacks_rule(detector.lost))
+    return np.concatenate(rows), units
 
 
 def _lacks_rule(step: Step | None) -> bool:

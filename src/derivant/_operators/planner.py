@@ -19,8 +19,10 @@ from derivant._operators.tasks import Candidate, Kind, Rejection, Task
 from derivant._util.text import format_bytes, format_flops
 
 _GUARD_LAUNCHES = 8
+_RECORDING, _RECORDING_A_NODE = 3e-4, 4.5e-5
+"""Seconds of Python."""
 _SLOT_COPIES, _LEAST_SHARE = 6, 0.25
-"""An outer gradient sums a cotangent for each slot, and copies it. Chunks leave room for that."""
+"""Chunks leave room for the slots' cotangents, in case of an outer gradient that `jit` hides."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,9 @@ class _Contest:
         device, seconds = self.structure.xp.device, recipe.cost.seconds
         if recipe.claims and self.task.differentiated and device.fuses:
             seconds += seconds / STEP  # a compiled branch is run again for its gradient
+        if self.task.overhead.deferrable and recipe.reads_slots:
+            assert self.structure.derivative is not None
+            seconds += _RECORDING + _RECORDING_A_NODE * len(self.structure.derivative.graph.nodes)
         seconds += _GUARD_LAUNCHES * len(recipe.claims) * speeds(device).launch
         return seconds * recipe.candidate.route.handicap
 
@@ -125,7 +130,9 @@ class _Contest:
                 continue
             # Under an outer gradient each job keeps what it hoisted, so the jobs share the budget.
             share = (budget - reserved_bytes(structure, task, candidate)) / max(1, len(jobs))
-            room = max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
+            room = 1.0
+            if device.fuses and not task.differentiated:
+                room = max(1 - _SLOT_COPIES * structure.slot_bytes / max(budget, 1), _LEAST_SHARE)
             chunkings = [job.fit(share * room, share) for job in jobs]
             self.recipes.append(Recipe(structure, task, candidate, chunkings))
 

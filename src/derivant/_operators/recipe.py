@@ -28,6 +28,10 @@ def _can_overflow(structure: Structure, candidate: Candidate) -> bool:
     return candidate.is_expanded or (structure.discards and not native)
 
 
+def _reads_slots(structure: Structure, candidate: Candidate) -> bool:
+    return structure.pure or not candidate.route.native or bool(candidate.checks)
+
+
 class Recipe:
     def __init__(
         self,
@@ -54,6 +58,10 @@ class Recipe:
         if self._can_cancel:
             claims.append(Reason("its Gram forms have not cancelled"))
         return claims
+
+    @property
+    def reads_slots(self) -> bool:
+        return _reads_slots(self.structure, self.candidate)
 
     @cached_property
     def _executables(self) -> list[Executable]:
@@ -113,4 +121,6 @@ def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> in
         copies += 1  # a compiled branch copies the result that it lets through
     assembly = candidate.assembly or Assembly(())
     stored = 0 if assembly.total is None else 2 * assembly.total.nbytes + assembly.scratch
+    overhead = task.overhead
+    stored += overhead.held + (overhead.of_slots if _reads_slots(structure, candidate) else 0)
     return stored + copies * result_spec(structure.layout, task).nbytes

@@ -54,6 +54,7 @@ class Subject:
             backend.arrays(self.point),
             backend.arrays(self.point, device_group),
         )
+        self.budget_is_given = budget is not None
         self.budget = default_budget(self.shared_xp.device) if budget is None else budget
         if device_group is not None:
             with self.sharding_adapter.inside():
@@ -119,12 +120,18 @@ class Subject:
         structure = structure_of(linearization, self.layout(outputs), symmetric)
         try:
             if holds_statistics:
-                structure, linearization = with_constant_statistics(structure, linearization, self.call)
+                structure, linearization = with_constant_statistics(
+                    structure, linearization, self.call
+                )
             elif self.batch is not None:
                 require_independence(structure, linearization, self.call)
         except RecordingChangedError:
-            return self.matrix(linearization.recorded(), outputs, symmetric, holds_statistics=holds_statistics)
-        return Matrix(linearization, structure, self.budget, self.sharding_adapter)
+            return self.matrix(
+                linearization.recorded(), outputs, symmetric, holds_statistics=holds_statistics
+            )
+        return Matrix(
+            linearization, structure, self.budget, self.sharding_adapter, self.budget_is_given
+        )
 
 
 def with_subject(

@@ -33,6 +33,17 @@ class Kind(Enum):
     """Of a forward graph. A row for it, then one for each direction of the gradient, if wanted."""
 
 
+class Overhead(NamedTuple):
+    """What an operator costs besides its chunks."""
+
+    held: int = 0
+    """Bytes, on every route."""
+    of_slots: int = 0
+    """Further bytes, on a route that reads the slots."""
+    deferrable: bool = False
+    """Whether a route that reads no slot spares the recording."""
+
+
 class Task(NamedTuple):
     kind: Kind
     transposed: bool = False
@@ -47,6 +58,7 @@ class Task(NamedTuple):
     """For `LAPLACIAN`: whether it takes a weight for each direction as an extra slot."""
     differentiated: bool = False
     """Whether the result is part of a training step, whose backward pass then counts too."""
+    overhead: Overhead = Overhead()
 
 
 class BlockTerm(NamedTuple):

@@ -11,16 +11,23 @@ from typing import Any
 from derivant._backends.staging import AssumptionFailedError, Caution
 from derivant._ir.specs import Array
 from derivant._ir.terms import Expression
+from derivant._staging.orders import require_nestable
 from derivant._staging.outlines import Outlines, state_of
 from derivant._staging.tracing import StagedTrace, Staging
 from derivant._util.errors import DerivantError
 
 
 def derivative_anew(staging: Staging, outlines: Outlines[StagedTrace]) -> Any:
-    given, backend = staging.given, staging.staging
-    assert staging.orders is not None
+    given, backend, orders = staging.given, staging.staging, staging.orders
+    assert orders is not None
+
+    def innermost(*arrays: Array) -> Any:
+        """It runs only if the framework does nest, and before any of that work."""
+        require_nestable(staging.request.call, orders, "no trace can stand for f")
+        return staging.plain(*arrays)
+
     try:
-        results = backend.untraced(staging.plain, given.arrays, len(given.points), staging.orders)
+        results = backend.untraced(innermost, given.arrays, len(given.points), orders)
     except DerivantError:
         raise
     except Exception as error:  # f is the user's code

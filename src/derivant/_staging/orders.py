@@ -5,20 +5,33 @@ from functools import partial
 
 from derivant._backends.arrays import Arrays
 from derivant._backends.staging import Flat, Orders, TraceOptions
-from derivant._ir.differential import D
+from derivant._ir.differential import MOST_ORDER, D
 from derivant._ir.specs import Array
 from derivant._ir.terms import Expression
 from derivant._staging.pipeline import Simplifier
 from derivant._staging.rules import TracedRules, Unsuited
 from derivant._symbolic.singularities import why_modes_may_differ, with_guarded_powers
 from derivant._symbolic.streams import Streams
-from derivant._util.errors import BadStateError, DerivantError
+from derivant._util.errors import BadStateError, BadValueError, DerivantError
 from derivant._util.source import calling_line
 from derivant._util.text import described
 
 TAYLOR, NESTED = "Taylor mode", "reverse mode, simplified between orders"
 _MOST_NESTED = 2
 """Above this order, reverse mode is not tried unless Taylor mode cannot be used."""
+_MOST_EXPONENTIAL = 10
+"""The highest order by reverse mode, whose cost about doubles with each."""
+
+
+def require_nestable(call: str, orders: Orders, why: str) -> None:
+    if (order := sum(order for _, order in orders)) > _MOST_EXPONENTIAL:
+        raise BadValueError._at(
+            call,
+            f"the order is {order}, and the limit is {_MOST_EXPONENTIAL} in nested reverse mode, "
+            f"which is needed because {why}",
+            "ask for a lower derivative, or write f without that, for orders up to "
+            f"{MOST_ORDER} in Taylor mode.",
+        )
 
 
 def _taylor(
@@ -73,6 +86,7 @@ def differentiate(
     try:
         best = _taylor(expression, orders, taylor, xp, call)
     except Unsuited as reason:
+        require_nestable(call, orders, str(reason))
         return _nested(expression, orders, nested, call), nested, f"{NESTED}, because {reason}"
     if not start.labels and 0 < sum(order for _, order in orders) <= _MOST_NESTED:
         try:

@@ -17,7 +17,7 @@ from derivant._linear.program import Program
 from derivant._linear.sparsity.colouring import Cover, Part, cover
 from derivant._linear.steps import Use
 from derivant._operators.dense_passes import native_pass, per_sample_pass
-from derivant._operators.pattern import SPARSE_ENOUGH, Pattern, pattern_of
+from derivant._operators.pattern import SPARSE_ENOUGH, GivenPattern, Pattern, pattern_of
 from derivant._operators.quantities import RESULT
 from derivant._operators.routes.traits import COLOUR, LOOP
 from derivant._operators.structure import Structure
@@ -39,12 +39,14 @@ def candidates(
     """`rival` is the time of the best other route, or `None` if there is none.
 
     `natively` asks for what a sparse matrix falls back to: the framework's own derivative.
+    With a given pattern and no program, the caller has to test that the backward pass is linear.
     """
     layout, patient = structure.layout, rival is None or task.kind is Kind.SPARSE
     directions = min(layout.outputs.size, layout.inputs.size)
     if task.kind not in _KINDS or layout.is_empty:
         return
-    if isinstance(structure.lowered, Reason):
+    has_program = not isinstance(structure.lowered, Reason)
+    if isinstance(structure.lowered, Reason) and not isinstance(task.indices, GivenPattern):
         yield Rejection(COLOUR, "", structure.lowered)
         return
     if rival is not None and not patient and (rival < _FEW_SECONDS or directions < _FEW_DIRECTIONS):
@@ -61,7 +63,7 @@ def candidates(
     most = float("inf") if patient else 2 * SPARSE_ENOUGH * directions
     covering = (task.indices or structure).remember(
         ("cover", patient, natively),
-        partial(cover, pattern.matrix, modes, structure.symmetric, most),
+        partial(cover, pattern.matrix, modes, pattern.symmetric, most),
     )
     if isinstance(covering, int):
         lost = pattern.lost or Reason("the pattern is full")
@@ -73,7 +75,7 @@ def candidates(
         structure.discards and structure.pure and [p.forward for p in covering.parts] == [recorded]
     )
     candidate = _ColourAssembler(
-        structure, task, pattern, covering, natively or unguarded
+        structure, task, pattern, covering, natively or unguarded or not has_program
     ).candidate()
     yield replace(candidate, route=LOOP) if natively else candidate
 

@@ -117,7 +117,7 @@ class ForwardLaplacian:
         assert forward is not None
         known = dict(zip(read, primal_values(xp, forward, read, given[:count]), strict=True))
         slots = [known.get(slot) for slot in range(structure.slot_count)]
-        matrix = self.matrix.reading(slots)
+        matrix = self.matrix.at(slots)
         weights = [xp.cast(w, structure.lowered.program.dtype) for w in given[count:]]
         parts = matrix.compute(task, request, weights)[:, : 1 + layout.inputs.size]
         if not is_complex(layout.dtype):

@@ -101,11 +101,12 @@ class Hessian(Jacobian):
         *,
         per: Per = None,
         center: bool = False,
+        pattern: Any = None,
         route: str | None = None,
     ) -> Plan:
         """How the member named `quantity` would be computed, and why. Print it."""
-        if quantity != "trace" or per or center:
-            return super().plan(quantity, per=per, center=center, route=route)
+        if quantity != "trace" or per or center or pattern is not None:
+            return super().plan(quantity, per=per, center=center, pattern=pattern, route=route)
         choice = self._by_laplacian(MemberCall("H.plan", route))
         if isinstance(choice, str):
             plan = super().plan(quantity, route=route)

@@ -15,7 +15,7 @@ from derivant._backends.jax.core.values import NEEDS_VALUES
 from derivant._backends.jax.ops.bounds import with_exact_transposes
 from derivant._backends.jax.ops.record import derivative_in, record
 from derivant._backends.operators import Linearization, Traced
-from derivant._ir.derivative import Derivative, Reason
+from derivant._ir.derivative import Derivative, Reason, extract_derivative
 from derivant._ir.graph import Mark
 from derivant._ir.specs import Array
 from derivant._util.errors import BadStateError
@@ -61,7 +61,8 @@ def linearize(
         return transposed(list(cotangents))[0]
 
     try:
-        return _JaxLinearization(xp, outputs, aux, *_derivative(pull, outputs, verbatim))
+        derivative, slots, computed = _derivative(pull, outputs, verbatim)
+        return _JaxLinearization(xp, outputs, aux, derivative, slots, extra_bytes=computed)
     except NEEDS_VALUES:
 
         def rows(stacked: Sequence[Array]) -> Sequence[Array]:
@@ -73,8 +74,10 @@ def linearize(
     except ValueError as error:
         if "while_loop" not in str(error):
             raise
-    recorded = _derivative(partial(_with_custom_rules, push), inputs, verbatim)
-    return _JaxLinearization(xp, outputs, aux, *recorded, linear=True, forward=True)
+    derivative, slots, computed = _derivative(partial(_with_custom_rules, push), inputs, verbatim)
+    return _JaxLinearization(
+        xp, outputs, aux, derivative, slots, linear=True, forward=True, extra_bytes=computed
+    )
 
 
 def _with_custom_rules(push: Callable[..., Any], tangents: Sequence[Array]) -> Sequence[Array]:
@@ -119,7 +122,11 @@ class ArraysOnly:
 
 def _derivative(
     linear: Callable[[Sequence[Array]], Sequence[Array]], like: Sequence[Array], verbatim: bool
-) -> tuple[Derivative, list[Array]]:
+) -> tuple[Derivative, list[Array], int]:
+    """Also gives the bytes of the slots that are no residuals, as those of a checkpoint are not."""
     # A new function each time, because make_jaxpr caches on the function's identity.
     jaxpr = jax.make_jaxpr(lambda *seeds: linear(list(seeds)))(*like)
-    return derivative_in(*record(jaxpr if verbatim else with_exact_transposes(jaxpr)))
+    graph, arrays = record(jaxpr if verbatim else with_exact_transposes(jaxpr))
+    made = {v for node in graph.nodes if not node.op.facts.moves for v in node.outputs}
+    computed = made.intersection(extract_derivative(graph)[1])
+    return *derivative_in(graph, arrays), sum(graph.specs[value].nbytes for value in computed)

@@ -1,8 +1,9 @@
 """Array operations in JAX."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -14,11 +15,12 @@ from jax import lax
 from derivant._backends.arrays import Arrays, T, Tested, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
-from derivant._backends.jax.core import chunk_loops, guard
+from derivant._backends.jax.core import chunk_loops, first_order, guard
 from derivant._backends.jax.core.convolution import with_channels_last
 from derivant._backends.jax.core.internals import is_differentiated, is_tracer
 from derivant._backends.jax.core.jaxprs import folded
 from derivant._backends.jax.core.mesh import MeshGroup
+from derivant._backends.jax.core.positions import stored_positions
 from derivant._backends.jax.core.typed_axes import alike
 from derivant._backends.jax.core.values import spec_of
 from derivant._ir.axes import Labels
@@ -39,6 +41,8 @@ class _JaxArrays:
     at_once = staticmethod(jax.ensure_compile_time_eval)
     inverse = staticmethod(jnp.linalg.inv)
     exp = staticmethod(jnp.exp)
+    largest = staticmethod(jnp.max)
+    differentiable_once = staticmethod(first_order.differentiable_once)
 
     def chunk_loop(
         self,
@@ -153,11 +157,36 @@ class _JaxArrays:
         places = self.broadcast(places, (*values.shape, 2))
         return BCOO((values, places), shape=shape, indices_sorted=True, unique_indices=True)
 
+    def stored_positions(self, matrix: Any) -> tuple[Any, Any] | None:
+        return stored_positions(matrix, self.known)
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        solve = partial(jnp.linalg.eigh, UPLO="L", symmetrize_input=False)
+        # On a CPU, a batch waits for XLA's threads. If each of them runs a batch, none ever ends.
+        values, vectors = lax.map(solve, matrices) if self.device.kind == "cpu" else solve(matrices)
+        return values, vectors
+
     def orthonormal(self, matrices: Array) -> Array:
         return jnp.linalg.qr(matrices)[0]
 
     def stop_gradient(self, array: Array) -> Array:
         return lax.stop_gradient(array)
+
+    def no_graph(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def iterative(
+        self, function: Callable[[Sequence[Array]], Array], arrays: Sequence[Array], *, pure: bool
+    ) -> Array:
+        return function(arrays)
+
+    def while_loop(
+        self, proceeds: Callable[[Any], Any], body: Callable[[Any], Any], state: Any
+    ) -> Any:
+        def typed(parts: Any) -> Any:
+            return state._make(alike([jnp.asarray(part) for part in parts]))
+
+        return lax.while_loop(proceeds, lambda parts: typed(body(parts)), typed(state))
 
     def vmap(
         self, function: Callable[..., Sequence[Array]], mapped: Sequence[bool]

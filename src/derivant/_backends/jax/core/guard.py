@@ -83,6 +83,8 @@ def require(size: Array, error: Callable[[float], Exception]) -> None:
             raise error(float(size))
 
     if is_tracer(size):
-        jax.debug.callback(check, _largest(size))
+        # Only a failure goes to the host: a callback on each run would stall the device.
+        size = _largest(size)
+        lax.cond(size > 0, lambda: jax.debug.callback(check, size), lambda: None)
     else:
         check(size)

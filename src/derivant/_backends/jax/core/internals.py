@@ -416,6 +416,23 @@ def resizing_primitive(name: str, eagerly: Callable[..., Array], traced: Any) ->
     return primitive
 
 
+def elementwise_primitive(
+    name: str, function: Callable[[Array], Array], jvp: Callable[..., Array]
+) -> Any:
+    """Of one array, whose type it keeps. Only `jvp(tangent, x)` is given its parameters."""
+    primitive = core.Primitive(name)
+
+    def run(x: Array, **params: Any) -> Array:
+        return function(x)
+
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(lambda x, **params: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=False))
+    ad.defjvp(primitive, jvp)
+    batching.defvectorized(primitive)
+    return primitive
+
+
 def marker(array: Array) -> Array:
     """An identity that is linear, and that compiles to nothing."""
     return core.primitives.copy_p.bind(array)

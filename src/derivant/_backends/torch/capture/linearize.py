@@ -48,11 +48,17 @@ from derivant._util.text import first_line
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _TorchLinearization(Linearization):
     watch: StalenessCheck
+    connected: bool
+    """Whether the slots lead back to tensors of the user's that require grad."""
+
     refusals: Sequence[Refusal] = ()
     """Which derivatives the results lack, although `f` has trainable inputs."""
 
     untrainable: bool = False
     """Whether they lack every derivative."""
+
+    def builds_graph(self) -> bool:
+        return self.connected and torch.is_grad_enabled()
 
     @contextmanager
     def session(
@@ -270,10 +276,11 @@ class Run:
             return self._deferred(expected, self._watch(signature.saved), key=key)
         recorder = self.recorder.successor()
         recording = self.recording(recorder)
-        if recording.is_sound and not (recorder.ran_python or recorder.read_values):
+        deferrable = recording.is_sound and not (recorder.ran_python or recorder.read_values)
+        if deferrable:
             sizes = recording.extra_bytes, recorder.cotangent_bytes
             _REMEMBERED.put(key, _Expected(recording.derivative.without_sites(), True, *sizes))
-        return self._checked(recording, recorder)
+        return replace(self._checked(recording, recorder), deferrable=deferrable)
 
     def _with_checkpoints(self) -> Linearization:
         """Slots would keep all that the checkpoints recompute, so this recording keeps none."""
@@ -329,8 +336,9 @@ class Run:
             pull=self._pull(self.trainable),
             connected=self.trainable,
             extra_bytes=expected.extra_bytes,
-            # The graph of a backward pass saves its cotangents.
-            scratch_bytes=expected.cotangent_bytes if self.trainable else 0,
+            scratch_bytes=self._scratch(expected.cotangent_bytes),
+            copied_bytes=watch.nbytes,
+            deferrable=True,
             watch=watch,
             late=slots,
             has_lines=key is None,
@@ -347,9 +355,14 @@ class Run:
             linear=not recorder.ran_python,
             pull=self._pull(self.trainable and recording.untrainable is None),
             extra_bytes=recording.extra_bytes,
+            scratch_bytes=self._scratch(recorder.cotangent_bytes),
             refusals=self.refusals(recording),
             untrainable=recording.untrainable is not None,
         )
+
+    def _scratch(self, cotangent_bytes: int) -> int:
+        """The graph of a backward pass saves its cotangents."""
+        return cotangent_bytes if self.trainable else 0
 
     def _pull(self, connected: bool) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
         tape, call = self.tape, self.call
@@ -387,7 +400,9 @@ class Run:
         slots = [x if connected else x.detach() for x in as_arrays(xp, held)]
         watch = watch or self._watch(slots, reads_all=bool(self.custom or fields.get("obstacle")))
         given = xp, self.outputs, self.given_aux, derivative, slots
-        return _TorchLinearization(*given, watch=watch, connected=connected, **fields)
+        return _TorchLinearization(
+            *given, copied_bytes=watch.nbytes, watch=watch, connected=connected, **fields
+        )
 
     def _watch(self, slots: Sequence[Tensor], *, reads_all: bool = False) -> StalenessCheck:
         """`slots` are what the derivative reads, or what those will be computed from."""
@@ -436,9 +451,9 @@ def check_parameters_are_used(inputs: Sequence[Tensor], used: bool, call: str) -
         raise BadValueError._at(
             call,
             "x holds parameters, but f does not use its argument (what f closes over is constant)",
-            "run the module on the parameters that f is given:\n"
-            "    f = lambda params: torch.func.functional_call(model, params, (inputs,))\n"
-            "    dv.jacobian(f, dict(model.named_parameters()))",
+            "pass the module itself, and run the one that f is given:\n"
+            "    dv.jacobian(lambda m: m(inputs), model)\n"
+            "or run it on the parameters, with torch.func.functional_call.",
         )
 
 

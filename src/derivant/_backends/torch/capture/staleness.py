@@ -66,6 +66,10 @@ class StalenessCheck:
                 self._copies += [(tensor, view, view.clone()) for view in views]
         self._made_in = reads.attempt()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for _, _, copy in self._copies)
+
     def check(self, call: str) -> None:
         if (trace := tracing.enclosing()) is not None and trace is not self._trace:
             raise CannotKeep("f uses an operator that was made outside it", "make it inside")

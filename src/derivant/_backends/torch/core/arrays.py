@@ -1,7 +1,7 @@
 """Array operations in PyTorch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -15,13 +15,23 @@ from torch import Tensor
 from derivant._backends.arrays import Arrays, T, Tested, Tick
 from derivant._backends.chunk_loop import ChunkLoop
 from derivant._backends.devices import Device
-from derivant._backends.torch.core import chunk_loops, following, late_graph, reads, tracing
+from derivant._backends.torch.core import (
+    chunk_loops,
+    first_order,
+    following,
+    internals,
+    late_graph,
+    reads,
+    tracing,
+)
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.einsum import einsum
-from derivant._backends.torch.core.precision import product_dtype
+from derivant._backends.torch.core.positions import stored_positions
+from derivant._backends.torch.core.precision import full_precision, product_dtype
 from derivant._backends.torch.core.quiet import quiet
 from derivant._backends.torch.core.tensors import device_of, spec_of
 from derivant._ir.specs import Array, Shape, Spec, epsilon, with_size
+from derivant._util.state.reads import CannotKeep
 
 
 def vmap(
@@ -50,7 +60,8 @@ def vmap(
 
 def _noise(shape: Shape, dtype: torch.dtype, place: torch.device, seed: int) -> Tensor:
     generator = torch.Generator(place).manual_seed(seed)
-    return torch.randn(shape, generator=generator, dtype=dtype, device=place)
+    with internals.outside_transforms():  # `vmap` refuses draws, although these are constants
+        return torch.randn(shape, generator=generator, dtype=dtype, device=place)
 
 
 def _words(seed: Any) -> Tensor:
@@ -80,6 +91,9 @@ class _TorchArrays:
     einsum = staticmethod(einsum)
     vmap = staticmethod(vmap)
     exp = staticmethod(torch.exp)
+    largest = staticmethod(torch.amax)
+    stored_positions = staticmethod(stored_positions)
+    differentiable_once = staticmethod(first_order.differentiable_once)
     holds = staticmethod(reads.holds)
     add_at = staticmethod(chunk_loops.add_at)
     is_differentiated = staticmethod(late_graph.is_differentiated)
@@ -166,6 +180,10 @@ class _TorchArrays:
             self.asarray(places), values.flatten(), shape, is_coalesced=True, check_invariants=False
         )
 
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        values, vectors = torch.linalg.eigh(matrices, UPLO="L")
+        return values, vectors
+
     def orthonormal(self, matrices: Array) -> Array:
         return torch.linalg.qr(matrices)[0]
 
@@ -174,6 +192,34 @@ class _TorchArrays:
 
     def stop_gradient(self, array: Array) -> Array:
         return array.detach()
+
+    def no_graph(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def iterative(
+        self, function: Callable[[Sequence[Array]], Array], arrays: Sequence[Array], *, pure: bool
+    ) -> Array:
+        def iteration(*tensors: Tensor) -> Tensor:
+            if self.is_traced():  # now, or when a traced program is itself traced
+                return tracing.whole(iteration, *tensors)
+            with torch.no_grad(), full_precision():
+                return function(tensors)
+
+        if self.is_traced() and not pure:
+            why = "an iteration has to run PyTorch's own backward pass at each step"
+            raise CannotKeep(why, "compute that quantity outside it", may_pass=True)
+        return iteration(*arrays)
+
+    def while_loop(
+        self, proceeds: Callable[[Any], Any], body: Callable[[Any], Any], state: Any
+    ) -> Any:
+        def is_true(test: Any) -> bool:
+            """Under `vmap`, for any element."""
+            return not tracing.peek(~test) if isinstance(test, Tensor) else bool(test)
+
+        while is_true(proceeds(state)):
+            state = body(state)
+        return state
 
     def each(self, function: Callable[..., Sequence[Array]], *stacked: Array) -> Sequence[Array]:
         rows = [function(*args) for args in zip(*stacked, strict=True)]

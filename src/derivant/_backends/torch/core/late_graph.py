@@ -28,7 +28,7 @@ def with_late_graph(
     with torch.no_grad():
         result, passed = fast(tensors)
     leaves, tree = internals.flatten(result)
-    return tree.unflatten(_Late.apply((differentiable, leaves), *tensors)), passed
+    return tree.unflatten(list(_Late.apply((differentiable, leaves), *tensors))), passed
 
 
 class _Late(torch.autograd.Function):
