@@ -89,6 +89,8 @@ class Arrays(Protocol):
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """The ascending eigenvalues and the eigenvectors of finite matrices' lower triangles."""
 
+    def any_nonzero(self, array: Array, axes: tuple[int, ...]) -> Array: ...
+
     def largest(self, array: Array, axis: int) -> Array: ...
 
     def orthonormal(self, matrices: Array) -> Array:

@@ -67,10 +67,10 @@ class Alignment(NamedTuple):
     dtype: str
 
 
-def coincidences(xp: Arrays, alignment: Alignment, first: Array, second: Array) -> Array:
+def coincidences(xp: Arrays, alignment: Alignment, table: Array, indices: Array) -> Array:
     """The product of two sets of one-hot rows, from their indices."""
-    first = _aligned(xp, first, alignment.table, alignment.result)
-    second = _aligned(xp, second, alignment.indices, alignment.result)
+    first = _aligned(xp, table, alignment.table, alignment.result)
+    second = _aligned(xp, indices, alignment.indices, alignment.result)
     return xp.cast(first == second, alignment.dtype)
 
 

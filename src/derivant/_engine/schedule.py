@@ -253,7 +253,7 @@ class Schedule:
             squares = xp.einsum([(array, pattern)] * 2, wanted)
             # Each entry may have lost up to the least normal number.
             lost = prod(array.shape[axis] for axis in axes) * tiniest(self.dtype)
-            nonzero = array.any(axes) if axes else array != 0
+            nonzero = xp.any_nonzero(array, axes) if axes else array != 0
             return squares + xp.cast(xp.permute(nonzero, order), self.dtype) * lost
 
         summed = tuple(factor.labels[axis] for axis in axes)

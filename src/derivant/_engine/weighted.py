@@ -1,6 +1,7 @@
 """The weighted sum of all samples' gradients, from their cotangents, with none of them formed."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 from typing import Any
 
 from derivant._backends.arrays import Arrays
@@ -35,6 +36,9 @@ class WeightedSum(Evaluator):
             for sink in self.program.sinks
         ]
 
+    def _weighted(self, x: Array) -> Array:
+        return x * self._weights.reshape((-1, *(1,) * (len(x.shape) - 1)))
+
     def _summed(self, x: Array) -> Array:
         if len(x) == 1:
             return x
@@ -49,12 +53,14 @@ class WeightedSum(Evaluator):
         if not isinstance(step, Einsum) or step not in self._products:
             return super()._step(step, values, constants, samples)
         assert step.weight is not None
-        x = values[step.inputs[0]]
+        x, is_lookup = values[step.inputs[0]], step.weight.constant.indices is not None
         if step.weight.samples is None:
             x, constant = self._summed(x), constants[0][None]
+        elif is_lookup or prod(x.shape) <= prod(constants[0].shape):
+            x, constant = self._weighted(x), constants[0]
         else:
-            x, constant = x * self._weights.reshape((-1, *(1,) * (len(x.shape) - 1))), constants[0]
-        if step.weight.constant.indices is not None:
+            constant = self._weighted(constants[0])
+        if is_lookup:
             return [self._scattered(step, x, constant)[None, None]]
         operands = [(x, (_SAMPLE, _DIRECTION, *step.before)), (constant, (_SAMPLE, *step.labels))]
         present = {*step.before, *step.labels}

@@ -38,10 +38,13 @@ class Layer:
 
     steps: Sequence[Step]
     products: Sequence[Einsum]
-    cotangents: Sequence[int]
     formed: Sequence[int]
     """The parts of the gradient that are no products."""
     sizes: Sequence[OuterProduct]
+
+    @property
+    def sources(self) -> list[int]:
+        return [*(step.inputs[0] for step in self.products), *self.formed]
 
 
 def with_products(program: Program, steps: Sequence[Native]) -> Program:
@@ -72,24 +75,17 @@ def with_stacked_products(program: Program) -> Program:
 def layers_of(program: Program) -> list[Layer | None]:
     """For each sink. `None` is one that has no product, or that shares it with another sink."""
     makers, readers = _makers(program), _readers(program)
-    order = {step: position for position, step in enumerate(program.steps)}
 
     def layer(sink: int) -> Layer | None:
         steps: list[Step] = []
-        products, cotangents, formed, stack = [], [], [], [sink]
+        products, formed, stack = [], [], [sink]
         while stack:
             step = makers.get(value := stack.pop())
             if step is None or readers[value] > 1:
                 formed.append(value)
             elif isinstance(step, Einsum) and multiplies_matrices(step, program.shapes):
-                products.append(step)
-                # A transpose is left to the product, which can often do without a copy.
-                while _is_transpose(before := makers.get(step.inputs[0])):
-                    assert before is not None
-                    steps.append(step)
-                    step = before
-                steps.append(step)
-                cotangents.append(step.inputs[0])
+                products.append(_before_transposes(step, makers))
+                steps.append(products[-1])
             elif _is_same_for_all_samples(step):
                 steps.append(step)
                 stack += step.inputs
@@ -98,7 +94,7 @@ def layers_of(program: Program) -> list[Layer | None]:
         if not products:
             return None
         sizes = [_sizes(step, program.shapes) for step in products]
-        return Layer(sorted(set(steps), key=order.__getitem__), products, cotangents, formed, sizes)
+        return Layer(steps[::-1], products, formed, sizes)
 
     return [None if sink is None else layer(sink) for sink in program.sinks]
 
@@ -124,6 +120,17 @@ def _readers(program: Program) -> Counter[int]:
 
 def _is_transpose(step: Step | None) -> bool:
     return isinstance(step, Einsum) and step.weight is None and set(step.before) == set(step.after)
+
+
+def _before_transposes(product: Einsum, makers: dict[int, Step]) -> Einsum:
+    """The same product, of the cotangent as it lies in memory."""
+    assert product.weight is not None
+    is_lookup = product.weight.constant.indices is not None
+    while not is_lookup and _is_transpose(step := makers.get(product.inputs[0])):
+        assert isinstance(step, Einsum)
+        before = tuple(product.before[step.after.index(label)] for label in step.before)
+        product = replace(product, inputs=step.inputs, before=before)
+    return product
 
 
 def _is_same_for_all_samples(step: Step) -> bool:

@@ -13,7 +13,8 @@ from derivant._linear.steps import Use
 from derivant._linear.work import totals
 from derivant._operators.structure import Structure
 
-_LAUNCHES_PER_BATCHED_NODE = 3
+_LAUNCHES_OF_AUTOGRAD = 15
+"""Of entering its engine, under `vmap`."""
 _LAUNCHES_TO_ARRANGE = 8
 """Of the reshapes and casts around a pass on the whole batch."""
 
@@ -45,7 +46,7 @@ def _native_work(structure: Structure) -> PassWork:
         flops, entries = map(max, (flops, entries), totals(program))
         if structure.pure:
             moved = entries
-    calls = work.calls * (1 if structure.pure else _LAUNCHES_PER_BATCHED_NODE)
+    calls = work.calls + (0 if structure.pure else _LAUNCHES_OF_AUTOGRAD)
     return PassWork(flops, entries, moved, max(work.largest, *ends), calls)
 
 

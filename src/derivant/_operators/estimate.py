@@ -11,7 +11,7 @@ from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple
 
-from derivant._backends.arrays import Tick
+from derivant._backends.arrays import Arrays, Tick
 from derivant._backends.chunk_loop import ChunkLoop, Loop, Write
 from derivant._backends.devices import speeds
 from derivant._engine.evaluate import compute_constants
@@ -27,6 +27,7 @@ _SKETCH, _TRIAL, _PROBES = range(3)
 """Streams of random signs."""
 _LEAST_RANK, _MOST_RANK, _MOST_SKETCHED = 2, 16, 2**24
 _PROBES_PER_RANK = 6
+_FEW_PROBES = _LEAST_RANK * _PROBES_PER_RANK
 _LENIENCE = 2
 """A few trials measure a variance poorly, and deflation has more to gain than to lose."""
 _COPIES, _SKETCH_COPIES = 2, 3
@@ -42,6 +43,10 @@ _ChunkBody = Callable[[Array, Sequence[Array]], Sequence[Array]]
 """From a chunk of the first operand, and the other operands, to pieces."""
 
 
+def _sums(xp: Arrays, deviations: Array) -> list[Array]:
+    return [deviations.sum(0), (abs(xp.stop_gradient(deviations)) ** 2).sum(0)]
+
+
 @dataclass(frozen=True)
 class Estimator:
     """Vectors are arrays of vectors × samples × entries. M is the derivative as recorded."""
@@ -55,7 +60,8 @@ class Estimator:
     def _derivative(self) -> DensePass:
         structure = self.structure
         program = structure.program(structure.forward)
-        if isinstance(program, Program) and not structure.discards:
+        # A sketch needs the program anyway. A few products are fastest by the fused kernels.
+        if isinstance(program, Program) and not structure.discards and self.probes >= _FEW_PROBES:
             return whole_batch_pass(structure, structure.forward)
         return native_pass(structure)
 
@@ -89,7 +95,12 @@ class Estimator:
 
     @property
     def peak_bytes(self) -> float:
-        return self._bytes(self.chunk)
+        return self._bytes(self.probes if self._kept else self.chunk)
+
+    @property
+    def _kept(self) -> bool:
+        """Whether an outer gradient can keep every product, and so recomputes none."""
+        return self._bytes(self.probes + 2 * self.rank) <= self.budget
 
     @cached_property
     def chunk(self) -> int:
@@ -140,17 +151,22 @@ class Estimator:
             return self._terms(_PROBES, pull, draws, operands)
 
         def sums(draws: Array, operands: Sequence[Array]) -> list[Array]:
-            deviations = terms(draws, operands[1:]) - operands[0]
-            return [deviations.sum(0), (abs(xp.stop_gradient(deviations)) ** 2).sum(0)]
+            return _sums(xp, terms(draws, operands[1:]) - operands[0])
 
+        draws, operands = xp.draws(self.probes), [seed, *constants, *bases]
         # Squares are taken about the first probe's term, so that they do not cancel.
-        operands = [seed, *constants, *bases]
-        first = xp.stop_gradient(terms(xp.draws(1), list(map(xp.stop_gradient, operands)))[0])
-        first = xp.where(abs(first) < inf, first, 0)
-        specs = [self._result, self._result._replace(dtype=real)]
-        total, squares = self._chunk_loop(
-            sums, xp.draws(self.probes), [first, *operands], specs, tick
-        )
+        if self._kept and self.probes < _FEW_PROBES:
+            stacked = Spec((self.probes, *self._result.shape), self._result.dtype)
+            (each,) = self._chunk_loop(
+                lambda *args: [terms(*args)], draws, operands, [stacked], tick
+            )
+            first = xp.stop_gradient(xp.where(abs(each[0]) < inf, each[0], 0))
+            total, squares = _sums(xp, each - first)
+        else:
+            first = terms(xp.draws(1), list(map(xp.stop_gradient, operands)))[0]
+            first = xp.stop_gradient(xp.where(abs(first) < inf, first, 0))
+            specs = [self._result, self._result._replace(dtype=real)]
+            total, squares = self._chunk_loop(sums, draws, [first, *operands], specs, tick)
         value = exact + first + total / self.probes
         if self.probes == 1:
             return value, xp.full(self._result.shape, float("nan"), real)
@@ -250,6 +266,7 @@ class Estimator:
             tuple(writes),
             lambda sizes, given: body(given[0], given[1:]),
             self.pure,
+            kept=self._kept,
         )
         totals = [xp.full(shape, 0, dtype) for shape, dtype in specs]
         return xp.chunk_loop(chunk_loop, [looped, *operands], totals, tick)

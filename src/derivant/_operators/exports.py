@@ -133,21 +133,28 @@ def estimate(
             "use fewer, or the exact quantity: it takes at most one product for each row.",
         )
     state = random_state(xp, seed, request.call)
-    slots, samples = matrix.linearization.slots, structure.layout.samples
+    samples = structure.layout.samples
     # Probes mean nothing to a backward pass that is not linear, but the exact value is unbiased.
     if structure.layout.is_empty or not _is_linear(matrix):
         value = matrix.compute(Task(kind), request)
         value = value if kind is Kind.DIAGONAL else value.reshape((samples, 1))
         return value, xp.full(tuple(value.shape), 0, structure.layout.real_dtype)
 
+    overhead = matrix.overhead(differentiated=matrix.is_differentiated)
+    reads_slots = Estimator(structure, kind, probes, matrix.budget).pure
+    reserved = overhead.held + (overhead.of_slots if reads_slots else 0)
+
     def plan() -> tuple[Estimator, Callable[..., tuple[Array, Array]]]:
-        estimator = Estimator(structure, kind, probes, matrix.budget)
+        estimator = Estimator(structure, kind, probes, matrix.budget - reserved)
         return estimator, xp.compile(partial(estimator, pull=None, tick=None))
 
-    estimator, compiled = structure.remember(("estimate", kind, probes, matrix.budget), plan)
-    if estimator.least_bytes > matrix.budget:
-        raise over_budget(request.call, "estimate", matrix.budget, estimator.least_bytes)
-    matrix.budget_note(estimator.peak_bytes)
+    estimator, compiled = structure.remember(
+        ("estimate", kind, probes, matrix.budget - reserved), plan
+    )
+    if (least := estimator.least_bytes + reserved) > matrix.budget:
+        raise over_budget(request.call, "estimate", matrix.budget, least)
+    matrix.budget_note(estimator.peak_bytes + reserved)
+    slots = matrix.slots(native=not reads_slots)
     wanted = request.progress if xp.is_concrete(slots) else False
     with progress_bar(wanted, request.call, estimator.trips, estimator.seconds) as tick:
         if estimator.pure and tick is None:

@@ -49,7 +49,7 @@ class Layers:
         values: list[int] = []
         for sink, layer in zip(self.subprogram.program.sinks, self.factored, strict=True):
             if layer is not None:
-                values += [*layer.cotangents, *layer.formed]
+                values += layer.sources
             elif sink is not None:
                 values.append(sink)
         return list(dict.fromkeys(values))
@@ -57,10 +57,8 @@ class Layers:
     @cached_property
     def tail(self) -> Program:
         """From the frontier to the gradients."""
-        steps = dict.fromkeys(step for layer in self.factored if layer for step in layer.steps)
-        made = set(self.frontier)
-        kept = [step for step in steps if step.outputs[0] not in made]
-        return replace(self.subprogram.program, steps=kept, sources=tuple(self.frontier))
+        steps = [step for layer in self.factored if layer for step in layer.steps]
+        return replace(self.subprogram.program, steps=steps, sources=tuple(self.frontier))
 
     @property
     def products(self) -> list[Einsum]:
@@ -111,10 +109,6 @@ def by_layers(subprogram: Subprogram, *, summed: bool = False) -> Layers:
     # Where a gradient is formed after all, its kernel does that best.
     made = {step.outputs[0] for step in layers.tail.steps}
     factored = [kernel for kernel in kernels if kernel.outputs[0] in made]
-    import os
-
-    if os.environ.get("SPELL"):
-        return layers
     return layers if len(factored) == len(kernels) else choose(factored)
 
 
@@ -144,7 +138,7 @@ def _prefers_gram(subprogram: Subprogram, layer: Layer, summed: bool) -> bool:
 
 
 def _expands(program: Program, sink: int | None, layer: Layer) -> bool:
-    sources = (*layer.cotangents, *layer.formed)
+    sources = tuple(layer.sources)
     samples = new_index("samples", None, 2)
     seeds = {
         value: Network((samples, (), new_index("inner", value, program.size(value))))

@@ -41,6 +41,7 @@ class _JaxArrays:
     at_once = staticmethod(jax.ensure_compile_time_eval)
     inverse = staticmethod(jnp.linalg.inv)
     exp = staticmethod(jnp.exp)
+    any_nonzero = staticmethod(jnp.any)
     largest = staticmethod(jnp.max)
     differentiable_once = staticmethod(first_order.differentiable_once)
 

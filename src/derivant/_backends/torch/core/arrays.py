@@ -53,6 +53,8 @@ def vmap(
             function(*(x[i] if m else x for x, m in zip(args, mapped, strict=True)))
             for i in range(count)
         ]
+        if count == 1:
+            return [y[None] for y in rows[0]]  # a stack would copy it
         return [torch.stack(parts) for parts in zip(*rows, strict=True)]
 
     return vectorised
@@ -189,6 +191,9 @@ class _TorchArrays:
 
     def inverse(self, matrices: Array) -> Array:
         return torch.linalg.inv_ex(matrices)[0]
+
+    def any_nonzero(self, array: Array, axes: tuple[int, ...]) -> Array:
+        return (array.amax(axes) != 0) | (array.amin(axes) != 0)  # four times faster than `any`
 
     def stop_gradient(self, array: Array) -> Array:
         return array.detach()
