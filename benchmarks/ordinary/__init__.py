@@ -1,0 +1,1 @@
+"""Ordinary models, called directly, beside the plain ways of doing the same job."""
