@@ -66,9 +66,9 @@ class Problem:
 
         return self._step(penalty) if self.quantity in STEPS else self._jitted(per_sample)
 
-    def plan(self) -> Any:
+    def plan(self, memory: str | None = None) -> Any:
         """The one that is made inside the transforms."""
-        jax.eval_shape(self.ours())
+        jax.eval_shape(self.ours(memory=memory))
         return self._plan
 
     def plain_ways(self) -> Candidates:

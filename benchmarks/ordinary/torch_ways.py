@@ -61,8 +61,8 @@ class Problem:
 
         return partial(self._step, penalty) if self.quantity in STEPS else per_sample
 
-    def plan(self) -> Any:
-        J = self._operator()
+    def plan(self, memory: str | None = None) -> Any:
+        J = self._operator(memory)
         if self.quantity == "norms":
             return J.plan(per="output")
         members = {"divergence": "trace", "clipped": "clipped_sum", "kernel": "gram"}

@@ -31,7 +31,7 @@ def test_chunked_results_have_the_right_gradient(kit, quantity, route):
     step = kit.map(lambda a: kit.random(*a.shape, seed=9), (weights, x))
 
     def loss(point):
-        J = dv.jacobian(partial(apply, point[0]), point[1], batched=True, memory="20kB")
+        J = dv.jacobian(partial(apply, point[0]), point[1], batched=True, memory="24kB")
         return kit.xp.sin(QUANTITIES[quantity](J, route)).sum() + (J.value**2).sum()
 
     def along(t):

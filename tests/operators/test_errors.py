@@ -148,6 +148,7 @@ def public_calls(tmp_path_factory):
         **dict.fromkeys(["x", "args"], x),
         "inputs": x.clone().requires_grad_(),
         "items": [x],
+        "max_norm": 1.0,
         "operators": [1],
         "matrices": [x[None]],
         "candidates": {"f": f},

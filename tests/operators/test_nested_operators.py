@@ -118,7 +118,7 @@ def recomputed(monkeypatch):
 @pytest.mark.parametrize("route", ["stream", "loop"])
 def test_an_inner_budget_costs_the_outer_call_nothing(recomputed, route):
     v, x = network(width=32), TORCH.random(64, 3)
-    J = lambda x, memory="20kB": dv.jacobian(v, x, batched=True, memory=memory)
+    J = lambda x, memory="200kB": dv.jacobian(v, x, batched=True, memory=memory)
     norms = lambda x, *memory: J(x, *memory).squared_norm(route=route)
     norms(x)
     assert "at a time" in str(J(x).plan("squared_norm", route=route))
@@ -131,7 +131,9 @@ def test_an_inner_budget_costs_the_outer_call_nothing(recomputed, route):
 @pytest.mark.parametrize("inside", [True, False])
 def test_a_chunked_operator_that_x_does_not_reach_is_a_constant(recomputed, inside):
     v, others = network(width=32), TORCH.random(64, 3, seed=1)
-    norms = lambda: dv.jacobian(v, others, batched=True, memory="20kB").squared_norm(route="stream")
+    norms = lambda: dv.jacobian(v, others, batched=True, memory="140kB").squared_norm(
+        route="stream"
+    )
     before = norms()
     check(
         lambda x: (x.sum(1) * (norms() if inside else before)).sin(),

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from derivant._ir.specs import Array
 
+MOST_UNROLLED = 16
+"""The most chunks that are written out in a trace, whose size grows with each."""
+
 
 class Loop(NamedTuple):
     size: int

@@ -11,6 +11,8 @@ from derivant._ir.specs import itemsize
 # Under an outer gradient each array of a chunk is kept, and then gets a cotangent.
 _COPIES = 2
 _LAUNCHES_PER_TRIP = 4
+_NODE_BYTES, _FREE_NODES = 2000, 4000
+"""A few megabytes of objects on the host are outside the budget."""
 STEP = 3
 """The time of a computation and its backward pass, in units of the computation's."""
 
@@ -56,7 +58,7 @@ def estimate(
         return entries * width * (slow / speed.uncached_bytes + (1 - slow) / speed.cached_bytes)
 
     seconds = flops = held = 0.0
-    loop_seconds = trip_entries = 0.0
+    loop_seconds = trip_entries = nodes = 0.0
     sizes: list[float] = []
     for instruction, in_loop in zip(schedule.instructions, schedule.in_loop, strict=True):
         count = points(instruction.dims)
@@ -69,7 +71,11 @@ def estimate(
         spanned = count * points(instruction.summed)
         if (work := instruction.work) is not None:
             done, calls, free = count * work.flops, work.calls, work.free_entries
-            time = moving(2 * count * work.moved, count * work.largest)
+            nodes += trips * work.nodes
+            # `vmap` takes fused kernels apart, and transposes what a convolution reads.
+            directions = points(tuple(a for a in instruction.dims if a and a.role != "samples"))
+            moved = work.moved if directions == 1 else work.entries
+            time = moving(2 * count * moved, count * work.largest)
         else:
             flops_per_term = 2 if instruction.summed else 1
             done, calls = spanned * instruction.extent * flops_per_term, 1
@@ -93,5 +99,6 @@ def estimate(
     # What the other trips keep is written to fresh memory, and comes back from it.
     others = (trips - 1) * trip_entries
     keeping = Cost(moving(others, others) / 4, 0, width * others)
-    step = value._replace(seconds=STEP * seconds)
+    graph = max(0.0, nodes - _FREE_NODES) * _NODE_BYTES if device.kind == "cpu" else 0
+    step = Cost(STEP * seconds, flops, value.peak_bytes + graph)
     return JobCost(value, step.plus(Cost(loop_seconds)), step.plus(keeping))

@@ -21,12 +21,14 @@ class PassWork(NamedTuple):
     entries: float
     """What it may hold at once."""
     moved: float
-    """The entries that it writes, which a fused kernel does not do for each of its steps."""
+    """What it writes if it is given one direction, and so can run fused kernels."""
     largest: float
     calls: int
     """The operations launched, whatever the chunk's size."""
     free_entries: float = 0
     """Entries of a whole chunk that an ordinary gradient needs too, and the budget leaves out."""
+    nodes: int = 0
+    """Those of an autograd graph that each chunk leaves behind, even if it is recomputed."""
 
     def with_results(self, entries: float) -> "PassWork":
         return self._replace(entries=self.entries + entries, moved=self.moved + entries)

@@ -175,7 +175,7 @@ def _plan(matrix: Matrix, transposed: bool, request: MemberCall) -> OnePass | No
     if plan.whole.candidate.only_values and matrix.needs_graph_now:
         plan = plan.differentiable
     overhead = matrix.overhead(differentiated=matrix.needs_graph_now)
-    needed = plan.whole.cost.peak_bytes + overhead.held + overhead.of_slots
+    needed = plan.whole.cost.peak_bytes + overhead.of_route(reads_slots=True)
     return plan if needed <= matrix.budget else None
 
 

@@ -1,6 +1,7 @@
 """Passes that take dense seeds: by the framework's derivative, or by a linear program of ours."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from derivant._engine.evaluate import Evaluator
 from derivant._engine.passes import DensePass, Pass, PassWork, Pull, work_of
@@ -9,7 +10,7 @@ from derivant._ir.specs import Array, is_real
 from derivant._linear.constants import Constant
 from derivant._linear.program import Program
 from derivant._linear.samples import per_sample
-from derivant._linear.steps import Use
+from derivant._linear.steps import Native, Use
 from derivant._linear.work import totals
 from derivant._operators.structure import Structure
 
@@ -44,8 +45,8 @@ def _native_work(structure: Structure) -> PassWork:
     if isinstance(program := structure.program(structure.forward), Program):
         # Only the program counts the trips of a loop, and what a kernel's derivative holds.
         flops, entries = map(max, (flops, entries), totals(program))
-        if structure.pure:
-            moved = entries
+        loops = [step for step in program.steps if isinstance(step, Native) and step.nested]
+        moved += totals(replace(program, steps=loops))[1]
     calls = work.calls + (0 if structure.pure else _LAUNCHES_OF_AUTOGRAD)
     return PassWork(flops, entries, moved, max(work.largest, *ends), calls)
 
@@ -109,6 +110,7 @@ def _on_whole_batch(
         batch_work.largest / count,
         batch_work.calls + _LAUNCHES_TO_ARRANGE,
         free_entries=batch_work.entries,
+        nodes=0 if pure else batch_work.calls,
     )
     return Pass(run, tuple(uses), work, divisible=False, pure=pure)
 

@@ -142,7 +142,7 @@ def estimate(
 
     overhead = matrix.overhead(differentiated=matrix.is_differentiated)
     reads_slots = Estimator(structure, kind, probes, matrix.budget).pure
-    reserved = overhead.held + (overhead.of_slots if reads_slots else 0)
+    reserved = overhead.of_route(reads_slots=reads_slots)
 
     def plan() -> tuple[Estimator, Callable[..., tuple[Array, Array]]]:
         estimator = Estimator(structure, kind, probes, matrix.budget - reserved)

@@ -13,6 +13,7 @@ from derivant._engine.passes import Pull
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, Spec
 from derivant._operators.coupling import require_independence
+from derivant._operators.overhead import Overhead, overhead_of
 from derivant._operators.pattern import indices_of
 from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
@@ -20,15 +21,13 @@ from derivant._operators.recipe import Recipe
 from derivant._operators.routes.layers import sums_over_columns
 from derivant._operators.routes.traits import CONTRACT, ROUTES, Route
 from derivant._operators.structure import Structure, structure_of
-from derivant._operators.tasks import Kind, Overhead, Task
+from derivant._operators.tasks import Kind, Task
 from derivant._util.arguments import require_flags
 from derivant._util.errors import BadValueError, MemoryBudgetError, warn_at_callers_line
 from derivant._util.progress import progress_bar
 from derivant._util.text import format_bytes
 
 _BLOCK_BYTES = 32 * 2**20
-_SLOT_COTANGENTS = {False: 1, True: 3}
-"""An outer gradient sums a cotangent for each slot. A compiler that fuses also copies them."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Matrix:
     budget: int
     sharding_adapter: ShardingAdapter = field(default_factory=ShardingAdapter)
     budget_is_given: bool = False
-    """If not, it bounds only the chunks: a model that is too large for it must still run."""
+    """If not, it bounds only what a plan can change."""
 
     @property
     def xp(self) -> Arrays:
@@ -103,18 +102,8 @@ class Matrix:
         return list(self.linearization.slots)
 
     def overhead(self, *, differentiated: bool) -> Overhead:
-        linearization, device = self.linearization, self.xp.device
-        # Ranks must plan alike, whatever each has recorded before.
-        deferrable = linearization.deferrable and device.workers == 1
-        recorded = linearization.extra_bytes + linearization.scratch_bytes
-        # A graph through the framework's backward pass keeps what a recording would.
-        avoidable = recorded if deferrable and not differentiated else 0
-        if not self.budget_is_given:
-            return Overhead(0, avoidable if avoidable > self.budget else 0, deferrable)
-        held = linearization.copied_bytes + recorded - avoidable
-        if differentiated:
-            held += _SLOT_COTANGENTS[device.fuses] * self.structure.slot_bytes
-        return Overhead(held, avoidable, deferrable)
+        given = self.structure, self.linearization, self.budget
+        return overhead_of(*given, differentiated=differentiated, strict=self.budget_is_given)
 
     def _for_a_step(self, task: Task, differentiated: bool) -> Task:
         overhead = self.overhead(differentiated=differentiated)

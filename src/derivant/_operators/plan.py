@@ -77,6 +77,9 @@ def explain(
         if loop:
             chunks.append(loop)
     notes = [note.explain(graph) for note in (*remarks, *recipe.candidate.notes)]
+    if choice.task.differentiated and chunks:
+        kept = all(chunking.kept for chunking in recipe.chunkings if chunking.chunk)
+        notes.append(f"an outer gradient {'keeps' if kept else 'recomputes'} each chunk")
     workers = choice.structure.xp.device.workers
     for role in dict.fromkeys(c.split.role for c in recipe.chunkings if c.split):
         notes.append(f"{workers} devices share the {role}; work and memory are for each")

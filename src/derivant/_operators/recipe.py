@@ -11,7 +11,7 @@ from derivant._engine.passes import Pull
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, Spec, complex_dtype, epsilon, is_complex, is_inexact
 from derivant._operators.probes import all_of, is_finite
-from derivant._operators.quantities import GRAMS, MAGNITUDE, QUADRATIC, RESULT, result_spec
+from derivant._operators.quantities import GRAMS, MAGNITUDE, RESULT, result_spec
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import Assembly, Candidate, Kind, Task
 
@@ -43,7 +43,8 @@ class Recipe:
         self.structure, self.task = structure, task
         self.candidate, self.chunkings = candidate, chunkings
         self._expanded = candidate.is_expanded
-        self._can_cancel = self._expanded and task.kind in QUADRATIC
+        summands = (summand for chunking in chunkings for summand in chunking.job.summands)
+        self._can_cancel = any(summand.total == MAGNITUDE for summand in summands)
         self._can_overflow = _can_overflow(structure, candidate)
         start = Cost(peak_bytes=reserved_bytes(structure, task, candidate))
         self.cost = reduce(Cost.plus, (chunking.cost for chunking in chunkings), start)
@@ -121,6 +122,5 @@ def reserved_bytes(structure: Structure, task: Task, candidate: Candidate) -> in
         copies += 1  # a compiled branch copies the result that it lets through
     assembly = candidate.assembly or Assembly(())
     stored = 0 if assembly.total is None else 2 * assembly.total.nbytes + assembly.scratch
-    overhead = task.overhead
-    stored += overhead.held + (overhead.of_slots if _reads_slots(structure, candidate) else 0)
+    stored += task.overhead.of_route(reads_slots=_reads_slots(structure, candidate))
     return stored + copies * result_spec(structure.layout, task).nbytes

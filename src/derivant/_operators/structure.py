@@ -10,7 +10,7 @@ from derivant._backends.operators import Linearization
 from derivant._engine.evaluate import Evaluator, compute_constants
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Derivative, Reason
-from derivant._ir.specs import Array, is_complex, working_dtype
+from derivant._ir.specs import Array, Spec, is_complex, working_dtype
 from derivant._linear.constants import ancestry
 from derivant._linear.jets.expansion import expand
 from derivant._linear.lowering import Lowered, lower
@@ -109,9 +109,13 @@ class Structure(_Memo):
         return 0 if self.derivative is None else len(self.derivative.slots)
 
     @property
-    def slot_bytes(self) -> int:
+    def slot_specs(self) -> list[Spec]:
         derivative = self.derivative
-        return sum(derivative.graph.specs[v].nbytes for v in derivative.slots) if derivative else 0
+        return [derivative.graph.specs[value] for value in derivative.slots] if derivative else []
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.slot_specs)
 
     def program(self, forward: bool) -> Program | Reason:
         """The derivative in forward or reverse mode, between the components of the layout."""
@@ -197,9 +201,9 @@ class JetStructure(Structure):
         return len(self.derivative.graph.specs)
 
     @property
-    def slot_bytes(self) -> int:
+    def slot_specs(self) -> list[Spec]:
         assert self.derivative is not None
-        return sum(self.derivative.graph.specs[value].nbytes for value in self.read)
+        return [self.derivative.graph.specs[value] for value in self.read]
 
 
 def structure_of(

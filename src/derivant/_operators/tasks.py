@@ -9,6 +9,7 @@ from derivant._engine.network import Network, Summand
 from derivant._engine.passes import Pull
 from derivant._ir.derivative import Reason
 from derivant._ir.specs import Array, Spec
+from derivant._operators.overhead import Overhead
 from derivant._operators.routes.traits import Route
 from derivant._operators.structure import Indices
 
@@ -31,17 +32,6 @@ class Kind(Enum):
     """Its entries, in the order of the pattern."""
     LAPLACIAN = "Laplacian"
     """Of a forward graph. A row for it, then one for each direction of the gradient, if wanted."""
-
-
-class Overhead(NamedTuple):
-    """What an operator costs besides its chunks."""
-
-    held: int = 0
-    """Bytes, on every route."""
-    of_slots: int = 0
-    """Further bytes, on a route that reads the slots."""
-    deferrable: bool = False
-    """Whether a route that reads no slot spares the recording."""
 
 
 class Task(NamedTuple):

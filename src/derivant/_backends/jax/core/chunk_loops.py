@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from derivant._backends.arrays import Tick
-from derivant._backends.chunk_loop import ChunkLoop
+from derivant._backends.chunk_loop import MOST_UNROLLED, ChunkLoop
 from derivant._backends.jax.core.typed_axes import alike
 from derivant._ir.specs import Array
 
@@ -66,6 +66,11 @@ def chunk_loop(
 ) -> list[Array]:
     if tick is not None or not chunk_loop.pure:
         return _from_python(chunk_loop, operands, totals, tick)
+    if chunk_loop.kept and chunk_loop.trips <= MOST_UNROLLED:
+        # XLA fuses across the chunks, and a scan would copy all that they keep into stacks.
+        for starts, sizes in chunk_loop.chunks():
+            totals = _step(chunk_loop, sizes, starts, operands, totals)
+        return list(totals)
     # One scan for the whole chunks, and one for each way of ending in a shorter chunk.
     runs = [
         [(0, chunk, size // chunk), (size - size % chunk, size % chunk, int(size % chunk > 0))]

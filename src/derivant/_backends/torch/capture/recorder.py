@@ -41,6 +41,7 @@ from derivant._backends.torch.ops.sparse import is_sparse_product, sparse_produc
 from derivant._backends.torch.ops.table import FACTS
 from derivant._ir.graph import Graph, Mark, Node, needed
 from derivant._ir.operations import Operation
+from derivant._util.heap import HeapTrimmer
 from derivant._util.source import Line, calling_line, is_plumbing, is_users
 
 aten = torch.ops.aten
@@ -114,6 +115,7 @@ class Recorder:
         self._running: tuple[Any, bool, CallSite] | None = None
         """The autograd node of the last step, whether it is custom, and its site."""
         self.backward = False
+        self._trim = None if keeps_slots else HeapTrimmer()
         self._call = calling_line()
         self._base: FrameType | None = None
         self._in_callers_forward = internals.in_custom_forward()
@@ -209,6 +211,8 @@ class Recorder:
         return value
 
     def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._trim is not None:
+            self._trim()
         return self.dispatch(func, args, kwargs, sys._getframe(1).f_back)
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:

@@ -9,16 +9,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from derivant._backends.arrays import Tick
-from derivant._backends.chunk_loop import ChunkLoop
+from derivant._backends.chunk_loop import MOST_UNROLLED, ChunkLoop
 from derivant._backends.compiler import outside_compiler
 from derivant._backends.torch.core import following, internals, tracing
 from derivant._backends.torch.core.distributed import ProcessGroup
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.precision import full_precision
 from derivant._util.errors import BadStateError
-
-_MOST_UNROLLED = 16
-"""In a trace, whose size grows with each."""
+from derivant._util.heap import HeapTrimmer
 
 
 def _window(tensor: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Tensor:
@@ -49,16 +47,20 @@ def windows(
 def _run(
     chunk_loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
 ) -> None:
+    trim = HeapTrimmer()
     for starts, sizes in chunk_loop.chunks():
         parts = windows(chunk_loop, operands, starts, sizes)
         pieces: Any
         if torch.is_grad_enabled() and not chunk_loop.pure:
             pieces = checkpoint(chunk_loop.body, sizes, parts, use_reentrant=False)
+            if pieces[0].requires_grad:
+                pieces[0].register_hook(lambda _: trim())
         else:
             pieces = chunk_loop.body(sizes, parts)
         for write, piece in zip(chunk_loop.writes, pieces, strict=True):
             add_at(totals[write.total], write.starts(starts), piece)
         del pieces, piece
+        trim()
         if tick is not None:
             tick()
 
@@ -146,7 +148,7 @@ def chunk_loop(
 ) -> list[Tensor]:
     trace = tracing.enclosing()
     # Unrolled, a short loop is not computed again in the backward pass, and a compiler sees it.
-    is_short = chunk_loop.trips <= (_MOST_UNROLLED if chunk_loop.kept else 1)
+    is_short = chunk_loop.trips <= (MOST_UNROLLED if chunk_loop.kept else 1)
     if internals.in_functorch() or (trace is not None and is_short):
         return _unrolled(chunk_loop, operands, totals)
     if trace is not None:
@@ -194,6 +196,7 @@ class _Recomputed(torch.autograd.Function):
                 raise BadStateError._at("backward", problem, "leave out devices=, or create_graph.")
             cotangents = tuple(u if u is None else u / device_group.size for u in cotangents)
             device_group.add_up(cotangents)
+        trim = HeapTrimmer()
         with full_precision():
             for starts, sizes in chunk_loop.chunks():
                 gradients = _chunk_gradients(
@@ -205,6 +208,7 @@ class _Recomputed(torch.autograd.Function):
                     if gradient is not None:
                         window.add_(gradient)
                 del gradients, gradient
+                trim()
         if device_group:
             device_group.add_up(sums)
         return None, None, *cotangents, *sums
