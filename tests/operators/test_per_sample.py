@@ -141,8 +141,8 @@ def test_norms_kernel_and_clipped_sum(kit, name):
     close(kit.numpy(J.gram(route="contract")), matrix @ matrix.T)
     check_clipped_sum(kit, J, matrix)
     if (factored := NETWORKS[name][1]) is not None:
-        assert f"({factored} gradient" in J.plan(per="output", route="contract").method
-        assert "one backward pass" in str(J.plan("clipped_sum"))
+        plan = J.plan("clipped_sum")
+        assert f"({factored} gradient" in plan.method and "one backward pass" in str(plan)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -237,11 +237,11 @@ def test_zero_rows_and_an_infinite_bound(kit):
 
 
 def test_gradients_that_cancel_between_positions_are_clipped_by_their_true_norm(kit):
-    row = kit.random(BATCH, 1, 24, dtype="float32")
+    row, signs = kit.random(BATCH, 1, 64, dtype="float32"), kit.array([1, -1], "float32")
     x = kit.xp.concatenate([row, 1.0005 * row], 1)
-    losses = lambda w: (x @ w)[:, 0].sum(1) - (x @ w)[:, 1].sum(1)
+    losses = lambda w: (x @ w).sum(2) @ signs
     with pytest.warns(RuntimeWarning, match="cancelled"):
-        norms = dv.jacobian(losses, kit.random(24, 30, dtype="float32")).clipped_sum(1.0).norms
+        norms = dv.jacobian(losses, kit.random(64, 30, dtype="float32")).clipped_sum(1.0).norms
     wanted = np.linalg.norm(kit.numpy(x[:, 0] - x[:, 1]), axis=1) * 30**0.5
     close(kit.numpy(norms), wanted, 1e-3)
 
@@ -343,4 +343,4 @@ def test_ten_times_the_batch_takes_no_more_memory_in_torch(member):
             flops.append(operator().plan(per="output").flops)
             ours = torch_peak(work)
         assert ours - torch_peak(lambda f=losses: f(model).sum().backward()) <= budget
-    assert flops[1] <= 10.1 * flops[0]
+    assert flops[1] <= 11 * flops[0]

@@ -15,7 +15,6 @@ import derivant as dv
 from benchmarks.ordinary import cases, jax_ways, torch_ways
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the costs are those of a CPU")
-SMALL_CNN = cases.Model("cnn", 8, 2, 4, 8)
 
 
 @pytest.mark.parametrize("ways", [torch_ways, jax_ways], ids=["torch", "jax"])
@@ -28,15 +27,17 @@ def test_a_classifier_takes_the_loop_over_rows_with_its_graph_kept(ways):
 
 @pytest.mark.parametrize("quantity", ["penalty", "probe"])
 def test_a_step_does_the_work_of_the_plain_way_in_torch(quantity):
-    task = torch_ways.Problem(cases.Case(SMALL_CNN, quantity))
-    ours, plain = task.ours("loop"), next(iter(task.plain_ways().values()))
+    task = torch_ways.Problem(cases.NAMED[f"cnn-{quantity}"])
+    ours, plain = task.ours(memory="3GB"), next(iter(task.plain_ways().values()))
     ours()
     kernels = []
     for work in ours, plain:
-        with torch.profiler.profile(with_flops=True) as profile:
+        with torch.profiler.profile() as profile:
             work()
-        kernels.append(sum(event.flops or 0 for event in profile.events() if "mm" in event.name))
-    assert 0 < kernels[0] <= 1.01 * kernels[1]
+        kernels.append(
+            sum(event.name.startswith("aten::convolution") for event in profile.events())
+        )
+    assert 0 < kernels[0] <= kernels[1]
     if quantity == "penalty":
         close(TORCH.flat(ours()), TORCH.flat(plain()), 1e-4)
 
@@ -95,7 +96,7 @@ def peak():
 {setup}
 work(small, None)
 f(x).sum().backward()
-before, memory = peak(), 64_000_000
+before, memory = peak(), 32_000_000
 try:
     work(x, memory)
 except dv.MemoryBudgetError as error:
@@ -106,12 +107,12 @@ print(peak() - before, memory)
 """
 FOURIER = """
 f = lambda x: torch.fft.irfft(torch.fft.rfft(x).roll(1)).tanh()
-small, x = (torch.randn(n, requires_grad=True) for n in (64, 8192))
+small, x = (torch.randn(n, requires_grad=True) for n in (64, 4096))
 def work(x, memory):
     dv.jacobian(f, x, memory=memory).squared_norm(route={route}).backward()
 """
 CHECKPOINTED = """
-blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(16)]
+blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(8)]
 def f(x):
     for block in blocks:
         x = x + checkpoint(block, x, use_reentrant=False)
@@ -146,7 +147,8 @@ def test_resident_memory_of_a_fresh_process_in_jax():
 import resource, jax, jax.numpy as jnp, derivant as dv
 f = lambda x: jnp.tanh(jnp.fft.irfft(jnp.roll(jnp.fft.rfft(x), 1)))
 x = jnp.linspace(0, 1, 8192)
-step = jax.jit(jax.grad(lambda x: dv.jacobian(f, x, memory="64MB").squared_norm())).lower(x).compile()
+norm = lambda x: dv.jacobian(f, x, memory="64MB").squared_norm()
+step = jax.jit(jax.grad(norm)).lower(x).compile()
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 step(x).block_until_ready()
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)

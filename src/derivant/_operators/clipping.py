@@ -20,7 +20,7 @@ from derivant._ir.specs import Array, is_complex
 from derivant._linear.constants import Constant
 from derivant._linear.program import Program
 from derivant._linear.steps import Use
-from derivant._operators.matrix import Matrix, MemberCall
+from derivant._operators.matrix import Matrix, MemberCall, warn_once
 from derivant._operators.planner import Choice, in_one_piece
 from derivant._operators.products import product
 from derivant._operators.recipe import Recipe
@@ -54,7 +54,7 @@ def clipped_sum(
         squares = given.compute(task, request)
         weights = _weights(xp, squares, arrays[-1])
         leaves = [weights[:, rows.window(leaf)] for leaf in range(len(rows.specs))]
-        total = product(given, not transposed, leaves, request)
+        total = product(given, not transposed, leaves, request, natively=True)
         return [squares, *(total[:, columns.window(leaf)] for leaf in range(len(columns.specs)))]
 
     plan = _plan(matrix, transposed, request)
@@ -66,7 +66,15 @@ def clipped_sum(
         once = plan.compiled
         if matrix.is_differentiated and not matrix.needs_graph_now:
             once = partial(xp.with_late_graph, once, plan.differentiable.compiled)
-        squares, *leaves = xp.guarded(once, twice, arrays)
+        concrete = xp.is_concrete(arrays)
+
+        def safe(arrays: Sequence[Array]) -> list[Array]:
+            if concrete:
+                because = f"one could not show that {matrix.claims_of(plan.whole)}"
+                warn_once(structure, f"{request.call} took two backward passes, because {because}")
+            return twice(arrays)
+
+        squares, *leaves = xp.guarded(once, safe, arrays)
     is_zero = squares == 0  # where the root has no derivative
     return leaves, xp.where(is_zero, 0, xp.where(is_zero, 1, squares) ** 0.5)
 
@@ -187,6 +195,9 @@ def _one_pass(structure: Structure) -> OnePass | None:
     if structure.forward or not isinstance(structure.program(False), Program):
         return None
     subprograms, notes = folded_subprograms(structure, task)
+    subprograms = [
+        each for each in subprograms if any(v is not None for v in each.program.sinks)
+    ]  # not of unused weights
     if len(subprograms) != 1 or subprograms[0].folded != frozenset():
         return None
     (subprogram,) = subprograms

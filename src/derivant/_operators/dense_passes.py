@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from derivant._backends.devices import Device
 from derivant._engine.evaluate import Evaluator
 from derivant._engine.passes import DensePass, Pass, PassWork, Pull, work_of
 from derivant._ir.graph import Graph
@@ -39,9 +40,13 @@ def _native_work(structure: Structure) -> PassWork:
     """For one seed of the whole batch."""
     layout, derivative = structure.layout, structure.derivative
     ends = [spec.size for spec in layout.inputs.specs + layout.outputs.specs]
-    work = PassWork(0, 0, 0, 0, 20) if derivative is None else graph_work(derivative.graph)
+    work = (
+        PassWork(0, 0, 0, 0, 20)
+        if derivative is None
+        else graph_work(derivative.graph, structure.xp.device)
+    )
     flops, moved = work.flops, work.moved + sum(ends)
-    entries = moved
+    entries = work.entries + sum(ends)
     if isinstance(program := structure.program(structure.forward), Program):
         # Only the program counts the trips of a loop, and what a kernel's derivative holds.
         flops, entries = map(max, (flops, entries), totals(program))
@@ -51,15 +56,18 @@ def _native_work(structure: Structure) -> PassWork:
     return PassWork(flops, entries, moved, max(work.largest, *ends), calls)
 
 
-def graph_work(graph: Graph) -> PassWork:
+def graph_work(graph: Graph, device: Device) -> PassWork:
     """Of the framework's own kernels."""
-    flops, sizes = 0.0, [0]
+    flops, moved, sizes = 0.0, 0, [0]
     for node in graph.nodes:
         if node.op.facts.common in ("reshape", "transpose", "broadcast"):
             continue  # a view
         flops += node.call(graph.specs).flops
-        sizes += [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
-    return PassWork(flops, sum(sizes), sum(sizes), max(sizes), len(graph.nodes))
+        written = [graph.specs[v].size for v in node.outputs if is_real(graph.specs[v].dtype)]
+        sizes += written
+        if not (device.fuses and (node.op.facts.elementwise or node.op.facts.moves)):
+            moved += sum(written)
+    return PassWork(flops, sum(sizes), moved, max(sizes), len(graph.nodes))
 
 
 def whole_batch_pass(structure: Structure, forward: bool) -> DensePass:

@@ -209,12 +209,12 @@ class Matrix:
                 "block by block with J.columns().",
             )
 
+    def claims_of(self, recipe: Recipe) -> str:
+        return " and that ".join(claim.explain(self.linearization.graph) for claim in recipe.claims)
+
     def _warn(self, recipe: Recipe, request: MemberCall, fallback: Recipe) -> None:
-        claims = " and that ".join(
-            claim.explain(self.linearization.graph) for claim in recipe.claims
-        )
         slow, fast = fallback.candidate.route.name, recipe.candidate.route.name
-        warn_of_fallback(self.structure, request, slow, fast, claims)
+        warn_of_fallback(self.structure, request, slow, fast, self.claims_of(recipe))
 
 
 def _differentiably(

@@ -68,7 +68,7 @@ def _by_structure(structure: Structure, differentiated: bool) -> tuple[int, int]
     copies, batch = _COPIES[structure.xp.device.fuses, differentiated], structure.layout.batch
 
     def is_weight(spec: Spec) -> bool:
-        return batch is not None and all(size % batch for size in spec.shape)
+        return batch is not None and batch not in spec.shape
 
     total = sum(
         spec.nbytes * (copies.weights if is_weight(spec) else copies.activations)

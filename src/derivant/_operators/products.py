@@ -25,10 +25,12 @@ def product(
     request: MemberCall,
     *,
     differentiated: bool = False,
+    natively: bool = False,
 ) -> Array:
     """J or Jᵀ times the vector that has these leaves, as samples × entries.
 
     One that is to be `differentiated` at once avoids a guard, which would be a branch in its graph.
+    One that is taken `natively` has the speed and the memory of an ordinary gradient, if it is one.
     """
     xp, structure = matrix.xp, matrix.structure
     sizes = structure.layout.sides(transposed)[1].sizes
@@ -41,7 +43,7 @@ def product(
             transposed,
             [xp.cast(v, structure.dtype) for v in parts],
             request,
-            differentiated,
+            natively or (differentiated and structure.discards),
         )
 
     if not any(map(is_complex, dtypes)):
@@ -55,11 +57,11 @@ def _real_product(
     transposed: bool,
     vector: Sequence[Array],
     request: MemberCall,
-    differentiated: bool,
+    natively: bool,
 ) -> Array:
     structure, xp, pull = matrix.structure, matrix.xp, matrix.linearization.pull
     task = Task(Kind.PRODUCT, transposed)
-    native = differentiated and structure.discards and transposed != structure.forward
+    native = natively and transposed != structure.forward
     direct, guarded = structure.remember(
         (task, native), lambda: _direct(structure, transposed, native)
     )

@@ -52,7 +52,7 @@ def replayed(structure: Structure, program: Program, count: int) -> NumberedPass
             seeds.append(xp.cast(split, program.dtype))
         return tail.run(pull, count, seeds, constants[len(slots) :])
 
-    kernels, kept = graph_work(head.graph), sum(map(program.size, cut))
+    kernels, kept = graph_work(head.graph, xp.device), sum(map(program.size, cut))
     work = PassWork(
         kernels.flops / count + tail.work.flops,
         kernels.entries / count + kept + tail.work.entries,

@@ -17,7 +17,7 @@ def _malloc_trim() -> Any:
 
 
 class HeapTrimmer:
-    """Call it after each chunk.
+    """Call it once for each chunk.
 
     A small object that outlives its chunk, such as a node of an autograd graph, is cut out of a
     block that the chunk has freed. The next chunk no longer fits that block and takes a new one,
@@ -25,11 +25,18 @@ class HeapTrimmer:
     """
 
     def __init__(self) -> None:
-        self._process, self._level = psutil.Process(), 0
+        self._calls = self._level = 0
 
     def __call__(self) -> None:
-        resident = self._process.memory_info().rss
-        if self._level and resident > self._level + _SLACK and (trim := _malloc_trim()):
+        self._calls += 1
+        if self._calls == 1 or (trim := _malloc_trim()) is None:
+            return
+        if self._calls == 2:  # the heap now holds the blocks that one chunk needs
+            self._level = _resident()
+        elif _resident() > self._level + _SLACK:
             trim(0)
-            self._level = max(self._level, self._process.memory_info().rss)
-        self._level = self._level or resident
+            self._level = max(self._level, _resident())
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss

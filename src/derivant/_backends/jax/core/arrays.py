@@ -193,6 +193,9 @@ class _JaxArrays:
         self, function: Callable[..., Sequence[Array]], mapped: Sequence[bool]
     ) -> Callable[..., Sequence[Array]]:
         def vectorised(*args: Array) -> Sequence[Array]:
+            pairs = list(zip(args, mapped, strict=True))
+            if all(len(x) == 1 for x, flag in pairs if flag):  # batching rules move axes about
+                return [y[None] for y in function(*(x[0] if flag else x for x, flag in pairs))]
             try:
                 return jax.vmap(function, [0 if flag else None for flag in mapped])(*args)
             except NotImplementedError:  # a callback, or a primitive with no batching rule

@@ -48,19 +48,21 @@ def _run(
     chunk_loop: ChunkLoop, operands: Sequence[Tensor], totals: Sequence[Tensor], tick: Tick | None
 ) -> None:
     trim = HeapTrimmer()
+
+    def body(sizes: tuple[int, ...], parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        trim()  # also when a checkpoint runs it again
+        return chunk_loop.body(sizes, parts)
+
     for starts, sizes in chunk_loop.chunks():
         parts = windows(chunk_loop, operands, starts, sizes)
         pieces: Any
         if torch.is_grad_enabled() and not chunk_loop.pure:
-            pieces = checkpoint(chunk_loop.body, sizes, parts, use_reentrant=False)
-            if pieces[0].requires_grad:
-                pieces[0].register_hook(lambda _: trim())
+            pieces = checkpoint(body, sizes, parts, use_reentrant=False)
         else:
-            pieces = chunk_loop.body(sizes, parts)
+            pieces = body(sizes, parts)
         for write, piece in zip(chunk_loop.writes, pieces, strict=True):
             add_at(totals[write.total], write.starts(starts), piece)
         del pieces, piece
-        trim()
         if tick is not None:
             tick()
 
