@@ -25,7 +25,7 @@ plugins:
 nav:
   - index.md
   - switching.md
-  - Jacobians and Laplacians: [jacobians.md, training.md, sparse.md, second-derivatives.md]
+  - Jacobians and Laplacians: [jacobians.md, training.md, per-sample.md, sparse.md, second-derivatives.md]
   - PDEs: [pdes.md]
   - Is my gradient right?: [checking.md]
   - Why is it slow?: [formulas.md, timing.md]

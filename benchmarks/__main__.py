@@ -5,7 +5,19 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 
-from benchmarks import check, formulas, page, pdes, pictures, ragged, steps, workers
+from benchmarks import (
+    check,
+    formulas,
+    ordinary,
+    page,
+    pdes,
+    pictures,
+    ragged,
+    spectral,
+    steps,
+    workers,
+)
+from benchmarks.ordinary.cases import NAMED
 from benchmarks.pdes.problems import EQUATIONS
 from benchmarks.workloads import FRAMEWORKS, WORKLOADS
 
@@ -15,6 +27,12 @@ Commands = Iterable[Sequence[str]]
 
 TABLES: dict[str, tuple[str, Commands]] = {
     "steps": (steps.HEADER, [("steps", name) for name in steps.STEPS]),
+    "ordinary": (
+        ordinary.HEADERS["ordinary"],
+        [("ordinary", framework, name) for name in NAMED for framework in FRAMEWORKS],
+    ),
+    "spread": (ordinary.HEADERS["spread"], [("ordinary", name, "spread") for name in FRAMEWORKS]),
+    "spectral": (spectral.HEADER, [("spectral", name) for name in FRAMEWORKS]),
     **{
         f"pdes-{framework}": (
             pdes.HEADERS[f"pdes-{framework}"],

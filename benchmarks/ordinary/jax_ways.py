@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import derivant as dv
@@ -17,7 +18,13 @@ Function = Callable[[Array], Array]
 Penalty = Callable[[Function, Array], tuple[Array, Array]]
 """From a network and a batch to the outputs, and each sample's penalty."""
 
+TOLERANCE = 1e-3 if jax.default_backend() == "cpu" else 2e-2
+"""An accelerator rounds the factors of products."""
 wait_for = jax.block_until_ready
+
+
+def flattened(result: Any) -> Any:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result)])
 
 
 def losses_of(logits: Array, labels: Array) -> Array:

@@ -17,6 +17,8 @@ from benchmarks.workloads import Candidates
 
 Penalty = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a batch to its outputs, and each sample's penalty."""
+TOLERANCE = 2e-2 if torch.cuda.is_available() else 1e-3
+"""A GPU rounds the factors of convolutions to TF32."""
 
 
 def losses_of(logits: Tensor, labels: Tensor) -> Tensor:
@@ -26,6 +28,11 @@ def losses_of(logits: Tensor, labels: Tensor) -> Tensor:
 
 def wait_for(result: Any) -> None:
     torch.utils._pytree.tree_leaves(result)[0].sum().item()
+
+
+def flattened(result: Any) -> Any:
+    leaves = torch.utils._pytree.tree_leaves(result)
+    return torch.cat([leaf.detach().flatten() for leaf in leaves]).cpu().numpy()
 
 
 class Problem:

@@ -12,13 +12,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kits import JAX, TORCH
-from oracles import close
+from oracles import check_members, close
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from torch_catalogue import Model, evaluating, through_numpy, with_backward
 
 import derivant as dv
 from benchmarks.allocator import torch_peak
+from derivant._operators.tasks import Kind
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the costs are those of a CPU")
 
@@ -204,3 +205,14 @@ def test_progress_shows_on_a_terminal_for_long_runs_only(kit, monkeypatch):
     assert not shown(Terminal(), 9)
     assert not shown(io.StringIO(), 0)
     assert not shown(Terminal(), 0, progress=False)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_many_leaves_are_planned_as_one_block(kit, batched):
+    xs = [kit.random(2, 1 + leaf % 2, seed=leaf) for leaf in range(10)]
+    f = lambda xs: [kit.xp.sin(x * xs[leaf - 2]) for leaf, x in enumerate(xs)]
+    J, matrix = dv.jacobian(f, xs, batched=batched), kit.jacobian(f, xs, batched)
+    assert "all the leaves at once" in J.plan().method
+    check_members(kit, J, matrix)
+    check_members(kit, J.T, matrix.swapaxes(-2, -1), [Kind.ROW_NORMS], route="stream")
+    assert "all the leaves at once" not in J.plan(route="contract").method

@@ -65,7 +65,7 @@ def _choose(
         return candidate.route in allowed and not (sure and candidate.checks) and not lacks_gradient
 
     contest = _Contest(structure, task, budget, is_allowed)
-    contest.enter(offers.candidates(structure, task))
+    contest.enter(offers.candidates(structure, task, patient=all(r.expands for r in allowed)))
     may_colour = any(route.uses_pattern for route in allowed)
     if may_colour or task.kind is Kind.SPARSE:
         rival = min(map(contest.seconds, contest.recipes), default=None)

@@ -6,7 +6,7 @@ from derivant._engine.network import MismatchError
 from derivant._ir.derivative import Reason
 from derivant._linear.program import Program
 from derivant._operators.dense_passes import whole_batch_pass
-from derivant._operators.routes import contract, laplacian, layers, loop
+from derivant._operators.routes import contract, joined, laplacian, layers, loop
 from derivant._operators.routes.expand import NoExpansionError
 from derivant._operators.routes.stream import stream_terms
 from derivant._operators.routes.subprograms import Subprogram, folded_subprograms, plain_subprograms
@@ -21,8 +21,13 @@ _PER_SAMPLE = "rows, split along the first axis of f(x)"
 MISMATCH = Reason("two paths split an axis in different ways")
 
 
-def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejection]:
-    """Those of every route but colour, which the planner asks only if it could pay."""
+def candidates(
+    structure: Structure, task: Task, *, patient: bool = False
+) -> Iterator[Candidate | Rejection]:
+    """Those of every route but colour, which the planner asks only if it could pay.
+
+    If `patient`, it also offers those that take too long to plan.
+    """
     if task.kind is Kind.SPARSE:
         return
     if task.kind is Kind.LAPLACIAN:
@@ -30,6 +35,9 @@ def candidates(structure: Structure, task: Task) -> Iterator[Candidate | Rejecti
         return
     if structure.layout.is_empty:
         yield from (Candidate(route, "nothing to compute", []) for route in ROUTES)
+        return
+    if not patient and joined.pays(structure, task):
+        yield from joined.candidates(structure, task)
         return
     if isinstance(structure.lowered, Reason):
         yield from (Rejection(route, "", structure.lowered) for route in ROUTES if route.streams)
