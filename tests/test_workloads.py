@@ -18,16 +18,20 @@ MEMORY = "2GB"
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
 
 PLANS = {
-    ("wide", "jax"): ("contract", "every path as a tensor network", 4595),
-    ("wide", "torch"): ("contract", "every path as a tensor network", 4595),
+    ("wide", "jax"): ("contract", "every path as a tensor network", 4594),
+    ("wide", "torch"): ("contract", "every path as a tensor network", 4594),
     ("square", "jax"): ("stream", "rows in reverse mode", 34444),
     ("square", "torch"): ("stream", "rows in reverse mode", 34444),
     ("classifier", "jax"): (
         "contract",
         "streamed up to the last matrix products (rows in reverse mode)",
-        273,
+        272,
     ),
-    ("classifier", "torch"): ("stream", "rows in reverse mode", 342),
+    ("classifier", "torch"): (
+        "contract",
+        "streamed up to the last matrix products (rows in reverse mode)",
+        272,
+    ),
     ("divergence", "jax"): ("contract", "every path as a tensor network", 77),
     ("divergence", "torch"): ("contract", "every path as a tensor network", 76),
     ("gpt2-block", "torch"): ("contract", "every path as a tensor network", 30283),

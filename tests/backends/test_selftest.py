@@ -12,7 +12,7 @@ import torch
 from features import FEATURES
 from kits import JAX, TORCH
 from oracles import close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction
 
 import derivant as dv
 from derivant import _backends
@@ -88,8 +88,9 @@ def test_features_refuse_or_are_right(
 
 def test_a_torch_checkpoint_that_has_changed_is_refused(untested, monkeypatch):
     monkeypatch.setattr(autograd, "_recomputing", nothing)
+    apply = CheckpointFunction.apply  # an alias stays reentrant
     with pytest.raises(dv.DerivantError, match="cannot differentiate a reentrant checkpoint"):
-        dv.jacobian(lambda x: checkpoint(torch.sin, x, use_reentrant=True), TORCH.random(3))
+        dv.jacobian(lambda x: apply(torch.sin, True, x), TORCH.random(3))
 
 
 def test_torch_memory_is_not_measured_by_a_profiler_that_sees_nothing(untested, monkeypatch):

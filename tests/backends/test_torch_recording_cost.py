@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import derivant as dv
-from derivant._backends.torch.capture import linearize, signature, skipping
+from derivant._backends.torch.capture import deferral, linearize, signature, skipping, slot_program
 from derivant._util.cache import BoundedCache
 
 
@@ -28,8 +28,14 @@ def recordings(monkeypatch):
         return original(recorder, *args, **kwargs)
 
     monkeypatch.setattr(linearize, "record_backward", counting)
-    monkeypatch.setattr(linearize, "_REMEMBERED", BoundedCache(128))
+    monkeypatch.setattr(deferral, "_REMEMBERED", BoundedCache(128))
     return made
+
+
+@pytest.fixture
+def no_programs(monkeypatch):
+    """Slots cannot be traced back to saved tensors, so reading them records."""
+    monkeypatch.setattr(slot_program.SlotTracer, "program", lambda self, held: None)
 
 
 def point(*shape):
@@ -48,6 +54,10 @@ def warm(f, x, **options):
 
 def is_deferred(J):
     return J._matrix.linearization.deferred
+
+
+def as_recorded(linearization):
+    return linearization.late.recorded() if linearization.deferred else linearization
 
 
 def mlp():
@@ -74,7 +84,7 @@ MODELS = {
 
 @pytest.mark.parametrize("grad", [True, False])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_warm_loop_records_nothing(name, grad, recordings):
+def test_a_warm_call_records_nothing(name, grad, recordings):
     model, x = MODELS[name][0]().double(), point(*MODELS[name][1])
     wanted = plain(model, x).square().sum(1).view(3, -1).sum(1)
     with torch.set_grad_enabled(grad):
@@ -85,7 +95,7 @@ def test_a_warm_loop_records_nothing(name, grad, recordings):
         torch.testing.assert_close(norms, wanted)
         torch.testing.assert_close(J.squared_norm(route="stream"), wanted)
         J.dense(route="stream")
-    assert len(recordings) == 2 and not is_deferred(J)
+    assert len(recordings) == 1 and not is_deferred(J)
 
 
 @pytest.mark.parametrize("route", ["loop", "contract"])
@@ -102,7 +112,7 @@ def test_weight_gradients_do_not_depend_on_when_slots_are_recorded(route):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_a_warm_recording_runs_no_kernel_on_cotangents():
+def test_a_warm_recording_runs_no_kernel_on_cotangents(no_programs):
     model, x = cnn(), point(3, 2, 4, 4)
     parameters = dict(model.named_parameters())
     f = lambda p: torch.func.functional_call(model, p, (x,))
@@ -139,7 +149,7 @@ def test_a_hook_sees_no_uninitialised_memory(unheard, poisoned):
     torch.testing.assert_close(J.dense(), plain(f, x))
 
 
-def test_a_kernel_that_runs_sees_no_uninitialised_memory(poisoned, monkeypatch):
+def test_a_kernel_that_runs_sees_no_uninitialised_memory(poisoned, no_programs, monkeypatch):
     model, original, finite = cnn(), skipping.Skipper.run, []
 
     def run(self, *call):
@@ -252,7 +262,7 @@ def test_a_remembered_derivative_is_the_one_that_is_recorded(steps, grad):
     for _ in range(2):
         J = dv.jacobian(f, x)
         linearization = J._matrix.linearization
-        assert linearization.recorded().derivative.key == linearization.derivative.key
+        assert as_recorded(linearization).derivative.key == linearization.derivative.key
     torch.testing.assert_close(J.dense(route="stream"), plain(f, x))
 
 
@@ -274,7 +284,7 @@ def test_what_a_signature_cannot_show_is_recorded_each_time(f, recordings):
     assert len(recordings) == 2
 
 
-def test_a_mistaken_signature_still_gives_right_results(monkeypatch):
+def test_a_late_recording_corrects_a_mistaken_signature(monkeypatch, no_programs):
     monkeypatch.setattr(signature, "Hashed", lambda parts: 0)
     x, f = point(3, 3), lambda x: (x.sin() @ x).softmax(1)
     members = [
@@ -317,7 +327,7 @@ def test_deferred_slots_are_never_stale(write, route):
         J.trace(route=route)
 
 
-def test_a_later_hook_is_no_part_of_a_deferred_recording():
+def test_a_later_hook_is_no_part_of_a_deferred_recording(no_programs):
     model, x = mlp(), point(3, 4)
     J = warm(model, x)
     J.value.register_hook(lambda g: 2 * g)
@@ -333,7 +343,7 @@ def test_a_later_write_to_the_value_is_no_part_of_the_derivative(route):
     torch.testing.assert_close(J.dense(route=route), plain(model, x))
 
 
-def test_an_operator_outlives_a_backward_pass_from_its_value():
+def test_a_recording_is_made_before_a_backward_pass_frees_the_graph(no_programs):
     model, x = mlp(), point(3, 4)
     J = warm(model, x)
     J.value.sum().backward()
@@ -341,7 +351,7 @@ def test_an_operator_outlives_a_backward_pass_from_its_value():
         torch.testing.assert_close(J.dense(route="stream"), plain(model, x))
 
 
-def test_a_training_step_on_the_loop_route_records_nothing(recordings):
+def test_a_training_step_on_the_loop_route_records_nothing(recordings, no_programs):
     J = warm(mlp(), point(3, 4), batched=True)
     (J.value.sum() + J.squared_norm(route="loop").sum()).backward()
     assert len(recordings) == 1

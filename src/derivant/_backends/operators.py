@@ -45,6 +45,8 @@ class Linearization:
     """The framework's backward pass on stacked cotangents, where `derivative` cannot serve."""
     deferrable: bool = False
     """Whether its slots are deferred, or will be when the same function next runs."""
+    derives_slots: bool = False
+    """Whether deferred slots follow from what the forward pass has saved, with no recording."""
     copied_bytes: int = 0
     """Of the copies that show whether the point still stands."""
     extra_bytes: int = 0
@@ -54,9 +56,9 @@ class Linearization:
 
     @property
     def deferred(self) -> bool:
-        """Whether reading a slot would first record the backward pass.
+        """Whether reading a slot would first compute them all, perhaps by a recording.
 
-        Reading `graph` may do so too. Either may then raise `RecordingChangedError`.
+        Reading `graph` may record too. Either may then raise `RecordingChangedError`.
         """
         return False
 

@@ -97,7 +97,7 @@ def _follow_program(
                 steps += proof[0]
                 fates.update(proof[1])
                 continue
-        step, results = _follow(step, reached, shapes, count, may_assume)
+        step, results = follow_step(step, reached, shapes, count, may_assume)
         fates.update(zip(step.outputs, results, strict=True))
         if isinstance(step, Native) and step.assumed:  # inputs that are zero get a place too
             fates.update(zip(step.inputs, step.assumed[0], strict=True))
@@ -269,7 +269,7 @@ def _on_whole_batch(
     )
 
 
-def _follow(
+def follow_step(
     step: Step, fates: dict[int, Fate], shapes: Sequence[Shape], count: int, may_assume: bool
 ) -> tuple[Step, list[Fate]]:
     def everywhere(fate: Fate) -> tuple[Step, list[Fate]]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from derivant._ir.derivative import Reason
 from derivant._linear.program import Program
 from derivant._linear.reach import Nested
-from derivant._linear.samples import Fate, Lost, Pooled, _follow
+from derivant._linear.samples import Fate, Lost, Pooled, follow_step
 from derivant._linear.steps import Einsum, Native, Position, Reshape, Step
 
 _FIRST_AXIS = Position(0, 1)
@@ -50,7 +50,7 @@ def hold_statistics(
 
     `picks` are the nodes that put a cotangent where a maximum or a median was found.
     """
-    search = _Search(program, count, picks, dict.fromkeys(program.sources, _FIRST_AXIS))
+    search = _StatisticsFinder(program, count, picks, dict.fromkeys(program.sources, _FIRST_AXIS))
     search.run()
     if batched:
         for sink in program.sinks:
@@ -74,7 +74,7 @@ def _new_axes(step: Einsum) -> list[int]:
     return [axis for axis, label in enumerate(step.after) if label not in step.before]
 
 
-class _Search:
+class _StatisticsFinder:
     def __init__(
         self, program: Program, count: int, picks: Container[int], seeds: Mapping[int, Position]
     ) -> None:
@@ -120,7 +120,7 @@ class _Search:
         if isinstance(step, Native) and isinstance(step.reach, Nested) and places == reached:
             return self._after_control_flow(step, places)
         may_guess = not self._before_spread.isdisjoint(step.outputs)
-        split, fates = _follow(step, reached, self.program.shapes, self.count, may_guess)
+        split, fates = follow_step(step, reached, self.program.shapes, self.count, may_guess)
         if isinstance(split, Native) and split.assumed:
             assert isinstance(step, Native)
             self.guesses.append(Guess(step, *(dict(enumerate(at)) for at in split.assumed)))
@@ -174,11 +174,11 @@ class _Search:
         if isinstance(step, Native):
             adjoint = replace(step.transposed(), inputs=step.outputs, outputs=step.inputs)
             given: dict[int, Fate] = {step.outputs.index(output): at}
-            return _follow(adjoint, given, self.program.shapes, self.count, False)[1][position]
+            return follow_step(adjoint, given, self.program.shapes, self.count, False)[1][position]
         if (plain := step.adjoint(position)) is None:
             return at
         turned = replace(plain, inputs=step.outputs, outputs=(step.inputs[position],))
-        return _follow(turned, {0: at}, self.program.shapes, self.count, False)[1][0]
+        return follow_step(turned, {0: at}, self.program.shapes, self.count, False)[1][0]
 
     def _is_reduction(self, step: Step, at: Position) -> bool:
         """Whether a step that brings the samples back is the derivative of a reduction."""
@@ -227,7 +227,7 @@ class _Search:
                     seeds[source] = fate._replace(axis=fate.axis - 1)  # one slice of a sequence
                 elif fate is None and self.count in shape:
                     seeds[source] = Position(shape.index(self.count), 1)  # a state that starts at 0
-            inner = _Search(body.program, self.count, (), seeds)
+            inner = _StatisticsFinder(body.program, self.count, (), seeds)
             inner.run()
             if inner.dropped or inner.doubt():
                 return True
@@ -253,7 +253,7 @@ class _Search:
             }
             if not reached:
                 continue
-            fates = _follow(step, reached, self.program.shapes, self.count, False)[1]
+            fates = follow_step(step, reached, self.program.shapes, self.count, False)[1]
             for output, fate in zip(step.outputs, fates, strict=True):
                 if isinstance(fate, Position):
                     places[output] = fate

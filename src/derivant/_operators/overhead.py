@@ -15,14 +15,14 @@ class Overhead(NamedTuple):
     """Further bytes, on a route that reads the slots."""
     of_backward: int = 0
     """Further bytes, on a route that runs the framework's backward pass."""
-    deferrable: bool = False
-    """Whether a route that reads no slot spares the recording."""
+    records: bool = False
+    """Whether a route that reads the slots has to record them first."""
 
     def of_route(self, *, reads_slots: bool) -> int:
         return self.held + (self.of_slots if reads_slots else self.of_backward)
 
 
-class _Copies(NamedTuple):
+class _SlotCopies(NamedTuple):
     """How many times over the slots are held, beyond an ordinary gradient. These were measured."""
 
     activations: float
@@ -32,10 +32,10 @@ class _Copies(NamedTuple):
 _COPIES = {
     # By whether a compiler fuses, and whether there is an outer gradient. That sums a cotangent
     # for each slot. XLA also keeps for a loop what it would have fused, and copies what it sums.
-    (False, False): _Copies(0, 0),
-    (False, True): _Copies(1, 1),
-    (True, False): _Copies(0.5, 0),
-    (True, True): _Copies(4, 1.5),
+    (False, False): _SlotCopies(0, 0),
+    (False, True): _SlotCopies(1, 1),
+    (True, False): _SlotCopies(0.5, 0),
+    (True, True): _SlotCopies(4, 1.5),
 }
 
 
@@ -53,14 +53,13 @@ def overhead_of(
     recorded = linearization.extra_bytes + linearization.scratch_bytes
     # A graph through the framework's backward pass keeps what a recording would.
     spared = recorded if deferrable and not differentiated else 0
+    records = deferrable and not linearization.derives_slots
     if not strict:
-        return Overhead(of_slots=spared if spared > budget else 0, deferrable=deferrable)
+        return Overhead(of_slots=spared if spared > budget else 0, records=records)
     copies, graph = structure.remember(
         ("overhead", differentiated), lambda: _by_structure(structure, differentiated)
     )
-    return Overhead(
-        linearization.copied_bytes + recorded - spared + copies, spared, graph, deferrable
-    )
+    return Overhead(linearization.copied_bytes + recorded - spared + copies, spared, graph, records)
 
 
 def _by_structure(structure: Structure, differentiated: bool) -> tuple[int, int]:

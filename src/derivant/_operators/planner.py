@@ -96,7 +96,7 @@ class _Contest:
         device, seconds = self.structure.xp.device, recipe.cost.seconds
         if recipe.claims and self.task.differentiated and device.fuses:
             seconds += seconds / STEP  # a compiled branch is run again for its gradient
-        if self.task.overhead.deferrable and recipe.reads_slots:
+        if self.task.overhead.records and recipe.reads_slots:
             assert self.structure.derivative is not None
             seconds += _RECORDING + _RECORDING_A_NODE * len(self.structure.derivative.graph.nodes)
         seconds += _GUARD_LAUNCHES * len(recipe.claims) * speeds(device).launch

@@ -1,6 +1,6 @@
 """Recording a backward pass, and testing that the recording can stand in for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -73,11 +73,15 @@ class Tape:
     def pull(self, stacked: Sequence[Tensor], trainable: bool) -> Sequence[Tensor]:
         wanted = trainable or any(u.requires_grad for u in stacked)
         create_graph = wanted and torch.is_grad_enabled()
+        return self.by_rows(partial(self.backward, create_graph=create_graph), stacked)
 
+    def by_rows(
+        self, backward: Callable[[Sequence[Tensor]], Gradients], stacked: Sequence[Tensor]
+    ) -> list[Tensor]:
         def row(*cotangents: Tensor) -> list[Tensor]:
             # The backward of `as_strided_scatter` reads from the start of the storage.
             whole = [u.clone() if u.storage_offset() else u for u in cotangents]
-            pairs = zip(self.backward(whole, create_graph), self.inputs, strict=True)
+            pairs = zip(backward(whole), self.inputs, strict=True)
             return [torch.zeros_like(x) if g is None else g.to_dense() for g, x in pairs]
 
         placed = [u.to(y.device) for u, y in zip(stacked, self.outputs, strict=True)]
@@ -97,6 +101,8 @@ def as_arrays(xp: Arrays, held: Sequence[Any]) -> list[Tensor]:
 class Recording:
     derivative: Derivative
     slots: Sequence[Tensor]
+    held: Sequence[Any]
+    """What fills them, as the pass left it: Python's numbers are not yet tensors."""
     obstacle: Reason | None
     untrainable: Refusal | None
     """Why results have no derivative at all."""
@@ -158,7 +164,9 @@ def record_backward(
     obstacle = Reason(obstacles[0]) if obstacles else None
     reached = any(g is not None for g in gradients)
     extra_bytes, real = recorder.allocated_bytes(filled), None if skipped else gradients
-    return Recording(derivative, slots, obstacle, untrainable, losses, reached, extra_bytes, real)
+    return Recording(
+        derivative, slots, held, obstacle, untrainable, losses, reached, extra_bytes, real
+    )
 
 
 _DIFFERENTIABLE: set[tuple[str, str, Mark]] = set()

@@ -1,4 +1,4 @@
-"""Slots that are recorded only when something reads them."""
+"""Slots that are computed only when something reads them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from weakref import ref
 from torch import Tensor
 
 from derivant._backends.operators import Linearization, RecordingChangedError
+from derivant._backends.torch.capture.pulling import naming_a_freed_graph
 from derivant._backends.torch.capture.staleness import StalenessCheck
 from derivant._backends.torch.core import internals, reads
 from derivant._backends.torch.core.internals import autograd
@@ -26,8 +27,16 @@ class DeferredSlots(Sequence[Tensor]):
     """Its length is known at once."""
 
     def __init__(
-        self, count: int, record: Callable[[], LateRecording], watch: StalenessCheck, call: str
+        self,
+        count: int,
+        record: Callable[[], LateRecording],
+        derive: Callable[[], list[Tensor]] | None,
+        watch: StalenessCheck,
+        call: str,
     ) -> None:
+        """`derive` gives them without a recording, which then serves only for its source lines."""
+        self._derive = derive
+        self._derived: list[Tensor] | None = None
         self._count, self._record, self._watch, self._call = count, record, watch, call
         self._recorded: LateRecording | None = None
         self._sessions = 0
@@ -39,14 +48,14 @@ class DeferredSlots(Sequence[Tensor]):
         return self._count
 
     def __getitem__(self, position: Any) -> Any:
-        return self.expected().slots[position]
+        return self.tensors()[position]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(self.expected().slots)
+        return iter(self.tensors())
 
     @property
     def pending(self) -> bool:
-        return self._recorded is None
+        return self._recorded is None and self._derived is None
 
     @property
     def is_mistaken(self) -> bool:
@@ -61,13 +70,26 @@ class DeferredSlots(Sequence[Tensor]):
         finally:
             self._sessions -= 1
 
+    @contextmanager
+    def _as_at_the_forward_pass(self) -> Iterator[None]:
+        """Slots belong to that moment, and not to what is going on now."""
+        if not self._sessions:
+            self._watch.check(self._call)
+        with internals.at_top_level(), outside_checkpoint():
+            yield
+
+    def tensors(self) -> Sequence[Tensor]:
+        if self._derive is None or self._recorded is not None:
+            return self.expected().slots
+        if self._derived is None:
+            with self._as_at_the_forward_pass():
+                self._derived = self._derive()
+        return self._derived
+
     def recorded(self) -> Linearization:
         if self._recorded is None:
-            if not self._sessions:
-                self._watch.check(self._call)
-            # It belongs to the moment of the forward pass, and not to what is going on now.
-            with internals.at_top_level(), outside_checkpoint(), naming_a_freed_graph(self._call):
-                self._recorded = self._record()
+            with self._as_at_the_forward_pass(), naming_a_freed_graph(self._call):
+                self._recorded, self._derived = self._record(), None
             for handle in self._handles:
                 handle.remove()
         linearization, _, unchanged = self._recorded
@@ -107,17 +129,3 @@ class DeferredSlots(Sequence[Tensor]):
             self.recorded()
         except BadStateError:
             return  # the next member raises it, and the user's own pass has no need to
-
-
-@contextmanager
-def naming_a_freed_graph(call: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "backward through the graph a second time" not in str(error):
-            raise
-        raise BadStateError._at(
-            call,
-            "a backward pass has freed the graph of f(x), which this operator still needs",
-            "use the operator before that pass, or give the pass retain_graph=True.",
-        ) from error

@@ -1,52 +1,45 @@
 """Running a PyTorch function once, and recording the backward pass that defines its derivative."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from derivant._backends.operators import Linearization, RecordingChangedError, Traced
+from derivant._backends.operators import Linearization, Traced
 from derivant._backends.torch.capture.backward import (
     Recording,
     Tape,
-    are_alike,
     as_arrays,
     record_backward,
 )
-from derivant._backends.torch.capture.cutoff import Cutoffs, Gradients
-from derivant._backends.torch.capture.deferred import (
-    DeferredSlots,
-    LateRecording,
-    naming_a_freed_graph,
-)
+from derivant._backends.torch.capture.cutoff import Cutoffs
 from derivant._backends.torch.capture.inference_mode import AdoptInferenceTensors
 from derivant._backends.torch.capture.inner_passes import InnerPasses
 from derivant._backends.torch.capture.missing_formulas import lacks_formula, without_derivative
+from derivant._backends.torch.capture.pulling import Pull
 from derivant._backends.torch.capture.recorder import Recorder
 from derivant._backends.torch.capture.refusal import Refusal, refusals_among, refusing
-from derivant._backends.torch.capture.signature import Signature, signature_of
 from derivant._backends.torch.capture.staleness import StalenessCheck
 from derivant._backends.torch.core import following, internals, selftest, tracing
 from derivant._backends.torch.core.arrays import arrays_for
 from derivant._backends.torch.core.internals import autograd
+from derivant._backends.torch.core.internals.checkpoints import differentiable_checkpoints
 from derivant._backends.torch.core.isolation import grad_mode, uncompiled
 from derivant._backends.torch.core.precision import full_precision
 from derivant._backends.torch.core.tensors import address
 from derivant._backends.torch.ops import fused
 from derivant._ir.derivative import Derivative
-from derivant._ir.graph import Graph
 from derivant._ir.specs import Array
-from derivant._util.cache import BoundedCache
 from derivant._util.errors import BadStateError, BadValueError, DerivantError
 from derivant._util.text import first_line
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _TorchLinearization(Linearization):
+class TorchLinearization(Linearization):
     watch: StalenessCheck
     connected: bool
     """Whether the slots lead back to tensors of the user's that require grad."""
@@ -74,53 +67,6 @@ class _TorchLinearization(Linearization):
         wanted = self.connected or any(v.requires_grad for v in vector)
         with grad_mode(enabled and wanted and not self.untrainable), full_precision():
             yield finish
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _DeferredLinearization(_TorchLinearization):
-    late: DeferredSlots
-    """Its `slots`, unless a caller has replaced those."""
-
-    has_lines: bool
-    """Whether `derivative` is this run's own, and not a remembered one."""
-
-    @property
-    def deferred(self) -> bool:
-        return self.late.pending
-
-    def recorded(self) -> Linearization:
-        return replace(self.late.recorded(), arrays=self.arrays)
-
-    @property
-    def graph(self) -> Graph | None:
-        if self.has_lines:
-            return super().graph
-        try:
-            return self.late.expected().graph
-        except BadStateError:
-            return super().graph  # it is too late to record, but a plan can do without lines
-
-    @contextmanager
-    def session(
-        self, call: str, vector: Sequence[Array] = ()
-    ) -> Iterator[Callable[[Array], Array]]:
-        if self.late.is_mistaken:
-            raise RecordingChangedError
-        with super().session(call, vector) as finish, self.late.session(call):
-            yield finish
-
-
-class _Expected(NamedTuple):
-    """What is known of a backward pass without its slots."""
-
-    derivative: Derivative
-    linear: bool
-    extra_bytes: int
-    cotangent_bytes: int
-
-
-_REMEMBERED: BoundedCache[Hashable, _Expected] = BoundedCache(128)
-"""By signature, and by whether the recording had a graph."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +117,7 @@ class Run:
             recorder, cutoffs = recorder_for(copies), Cutoffs()
             inner = InnerPasses(call, anchors, first, cutoffs)
             start = autograd.next_sequence_number()
-            with recorder.recording(inner, backward=False), adopt:
+            with recorder.recording(inner, backward=False), adopt, differentiable_checkpoints():
                 outputs, aux = function(copies)
             end = autograd.next_sequence_number()
             heard = range(first, end) if end - start == recorder.nodes_made else None
@@ -188,7 +134,7 @@ class Run:
         return replace(run, outputs=outputs, aux=aux, is_alone=False)
 
     @cached_property
-    def _results(self) -> list[Tensor]:
+    def results(self) -> list[Tensor]:
         return [
             *self.outputs,
             *(y for y in internals.flatten(self.aux)[0] if isinstance(y, Tensor)),
@@ -196,7 +142,7 @@ class Run:
 
     @cached_property
     def nodes(self) -> list[Any]:
-        return list(autograd.walk(self._results, self.first))
+        return list(autograd.walk(self.results, self.first))
 
     @cached_property
     def custom(self) -> list[Any]:
@@ -215,7 +161,7 @@ class Run:
     @cached_property
     def trainable(self) -> bool:
         """Whether anything of the user's that requires grad lies behind the results."""
-        return self.enabled and self._leads_to_theirs(self._results, self.nodes)
+        return self.enabled and self._leads_to_theirs(self.results, self.nodes)
 
     def _leads_to_theirs(self, tensors: Sequence[Tensor], nodes: Sequence[Any]) -> bool:
         """`nodes` are those behind `tensors`."""
@@ -252,126 +198,30 @@ class Run:
                 raise
 
     def linearization(self) -> Linearization:
-        return self._recorded(self.recording(), self.recorder)
+        return self.recorded(self.recording(), self.recorder)
 
-    def cheapest_linearization(self) -> Linearization:
-        """Its slots are deferred, if the derivative can be known without them."""
-        if self.is_alone and not (self.recorder.may_have_hooks or self.recorder.met_subclass):
-            if self.recorder.met_checkpoint or self.tape.checkpoints:
-                return self._with_checkpoints()
-            if (signature := self._signature()) is not None:
-                return self._by_signature(signature)
-        return self._at_once()
-
-    def _signature(self) -> Signature | None:
-        if self.heard is None or self.custom or not selftest.SAVED_STATE.works():
-            return None
-        with grad_mode(True):
-            calls = self.recorder.calls
-            return signature_of(calls, self.nodes, self.heard, self.anchors, self.outputs)
-
-    def _by_signature(self, signature: Signature) -> Linearization:
-        key = signature.key, self.trainable
-        if (expected := _REMEMBERED.get(key)) is not None:
-            return self._deferred(expected, self._watch(signature.saved), key=key)
-        recorder = self.recorder.successor()
-        recording = self.recording(recorder)
-        deferrable = recording.is_sound and not (recorder.ran_python or recorder.read_values)
-        if deferrable:
-            sizes = recording.extra_bytes, recorder.cotangent_bytes
-            _REMEMBERED.put(key, _Expected(recording.derivative.without_sites(), True, *sizes))
-        return replace(self._checked(recording, recorder), deferrable=deferrable)
-
-    def _with_checkpoints(self) -> Linearization:
-        """Slots would keep all that the checkpoints recompute, so this recording keeps none."""
-        if len(self.custom) > len(self.tape.checkpoints):
-            return self._at_once()
-        recorder = self.recorder.successor(keeps_slots=False)
-        recording = self.recording(recorder, tested=True)
-        met_theirs = recorder.ran_custom_rule or recorder.may_have_hooks
-        if met_theirs or not recording.is_sound:
-            return self._at_once()
-        sizes = recording.extra_bytes, recorder.cotangent_bytes
-        expected = _Expected(recording.derivative, not recorder.ran_python, *sizes)
-        watch = self._watch([], reads_all=True)
-        return self._deferred(expected, watch, gradients=recording.gradients)
-
-    def _at_once(self) -> Linearization:
-        recorder = self.recorder.successor()
-        return self._checked(self.recording(recorder), recorder)
-
-    def _checked(self, recording: Recording, recorder: Recorder) -> Linearization:
-        check_parameters_are_used(self.inputs, recording.reached, self.call)
-        return self._recorded(recording, recorder)
-
-    def _deferred(
-        self,
-        expected: _Expected,
-        watch: StalenessCheck,
-        *,
-        key: Hashable = None,
-        gradients: Gradients | None = None,
-    ) -> Linearization:
-        """`key` is where `expected` is remembered. `gradients` are what a recording must give."""
-        derivative, theirs = expected.derivative, self._results if self.trainable else []
-
-        def record() -> LateRecording:
-            recorder = self.recorder.successor()
-            with internals.without_hooks(theirs):  # any that they have now came later
-                recording = self.recording(recorder, tested=gradients is not None)
-            is_as_expected = recording.is_sound and recording.derivative.key == derivative.key
-            if not is_as_expected:
-                _REMEMBERED.discard(key)
-            now = recording.gradients
-            unchanged = None if gradients is None or now is None else are_alike(now, gradients)
-            return LateRecording(
-                self._recorded(recording, recorder, watch), is_as_expected, unchanged
-            )
-
-        slots = DeferredSlots(len(derivative.slots), record, watch, self.call)
-        slots.record_before_freeing(theirs)
-        return _DeferredLinearization(
-            *(arrays_for(self.inputs), self.outputs, self.given_aux, derivative, slots),
-            linear=expected.linear,
-            pull=self._pull(self.trainable),
-            connected=self.trainable,
-            extra_bytes=expected.extra_bytes,
-            scratch_bytes=self._scratch(expected.cotangent_bytes),
-            copied_bytes=watch.nbytes,
-            deferrable=True,
-            watch=watch,
-            late=slots,
-            has_lines=key is None,
-        )
-
-    def _recorded(
+    def recorded(
         self, recording: Recording, recorder: Recorder, watch: StalenessCheck | None = None
     ) -> Linearization:
+        connected = self.trainable and recording.untrainable is None
+        derivative, slots = recording.derivative, self.as_slots(recording.slots, connected)
+        stand_in = None if recording.obstacle else lambda: (derivative, slots)
         return self.linearization_of(
-            recording.derivative,
-            recording.slots,
+            derivative,
+            slots,
             watch,
             obstacle=recording.obstacle,
             linear=not recorder.ran_python,
-            pull=self._pull(self.trainable and recording.untrainable is None),
+            pull=Pull(self.tape, connected, self.call, stand_in),
             extra_bytes=recording.extra_bytes,
-            scratch_bytes=self._scratch(recorder.cotangent_bytes),
+            scratch_bytes=self.scratch_bytes(recorder.cotangent_bytes),
             refusals=self.refusals(recording),
             untrainable=recording.untrainable is not None,
         )
 
-    def _scratch(self, cotangent_bytes: int) -> int:
+    def scratch_bytes(self, cotangent_bytes: int) -> int:
         """The graph of a backward pass saves its cotangents."""
         return cotangent_bytes if self.trainable else 0
-
-    def _pull(self, connected: bool) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
-        tape, call = self.tape, self.call
-
-        def pull(stacked: Sequence[Tensor]) -> Sequence[Tensor]:
-            with naming_a_freed_graph(call):
-                return tape.pull(stacked, connected)
-
-        return pull
 
     def refusals(self, recording: Recording) -> list[Refusal]:
         if recording.untrainable is not None:
@@ -397,14 +247,18 @@ class Run:
         **fields: Any,
     ) -> Linearization:
         xp, connected = arrays_for(self.inputs), self.trainable and not fields.get("untrainable")
-        slots = [x if connected else x.detach() for x in as_arrays(xp, held)]
-        watch = watch or self._watch(slots, reads_all=bool(self.custom or fields.get("obstacle")))
+        slots = self.as_slots(held, connected)
+        watch = watch or self.watch(slots, reads_all=bool(self.custom or fields.get("obstacle")))
         given = xp, self.outputs, self.given_aux, derivative, slots
-        return _TorchLinearization(
+        return TorchLinearization(
             *given, copied_bytes=watch.nbytes, watch=watch, connected=connected, **fields
         )
 
-    def _watch(self, slots: Sequence[Tensor], *, reads_all: bool = False) -> StalenessCheck:
+    def as_slots(self, held: Sequence[Any], connected: bool) -> list[Tensor]:
+        arrays = as_arrays(arrays_for(self.inputs), held)
+        return [x if connected else x.detach() for x in arrays]
+
+    def watch(self, slots: Sequence[Tensor], *, reads_all: bool = False) -> StalenessCheck:
         """`slots` are what the derivative reads, or what those will be computed from."""
         # What f itself writes to, such as running statistics, will change again at its next call.
         read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
@@ -430,13 +284,9 @@ class Run:
             ]
             return [
                 x
-                for x in (*outside, *self._results)
+                for x in (*outside, *self.results)
                 if reads_all or address(internals.sparse_parts(x)[-1]) in memory
             ]
-
-
-def linearize(function: Traced, inputs: Sequence[Tensor], call: str) -> Callable[[], Linearization]:
-    return Run.start(function, inputs, call, lambda copies: Recorder()).cheapest_linearization
 
 
 def _anchor(x: Tensor, enabled: bool) -> Tensor:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from derivant._backends.torch.capture.inner_passes import InnerPasses
 from derivant._backends.torch.capture.numbering import Values
 from derivant._backends.torch.capture.skipping import Skipper
+from derivant._backends.torch.capture.slot_program import SlotTracer
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import (
     ESCAPES,
@@ -101,6 +102,7 @@ class Recorder:
         self.read_values = False
         """Whether the backward pass may have branched on a value."""
         self.skipper: Skipper | None = None
+        self.tracer: SlotTracer | None = None
         self._severed: dict[int | None, Node] = {}
         """Backward values that are cut off from autograd, and by what. `None` is any value."""
         self._detached: dict[int, tuple[Tensor, Node]] = {}
@@ -213,7 +215,10 @@ class Recorder:
     def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self._trim is not None:
             self._trim()
-        return self.dispatch(func, args, kwargs, sys._getframe(1).f_back)
+        result = self.dispatch(func, args, kwargs, sys._getframe(1).f_back)
+        if self.tracer is not None:
+            self.tracer.hear(func, args, kwargs, result)
+        return result
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         values, schema = self.values, internals.schema(func)
@@ -241,6 +246,8 @@ class Recorder:
         varying = not values.varying.isdisjoint(inputs)
         if varying:
             inputs = list(map(self._operand, arrays, inputs))
+            if self.tracer is not None and isinstance(arrays[-1], Number):
+                self.tracer.factor(arrays[-1])
 
         draws = schema.draws(given)
         if skipper is None or schema.views or (facts.shape_only and not schema.written):

@@ -4,12 +4,15 @@ A built-in node runs a fixed formula on what it has saved. So two graphs have th
 pass if their nodes, edges, saved settings and shapes agree. The settings are read from the nodes,
 and not from the calls, because a call may take an axis or an index from a tensor's value, and may
 choose its kernel by a flag. A Python float that is only a factor is saved as a tensor, and so is
-no part of the signature.
+no part of the signature. Formulas also look at strides, and a recording gives a tensor one slot
+however many nodes have saved it, so the signature has both.
 """
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from derivant._backends.torch.core import internals
@@ -58,7 +61,9 @@ class Signature(NamedTuple):
     key: Hashed
     """It holds no tensor."""
     saved: list[Tensor]
-    """What the backward pass can read."""
+    """What the backward pass can read, each tensor once and with its history."""
+    positions: dict[Any, list[int]]
+    """For each node, where in `saved` its own are."""
 
 
 def signature_of(
@@ -79,6 +84,8 @@ def signature_of(
             return None
         parts: list[Hashable] = [*calls, *[(x.shape, x.dtype, x.device) for x in anchors]]
         saved: list[Tensor] = []
+        places: dict[int, int] = {}
+        positions: dict[Any, list[int]] = {}
         for number in sorted(number for number in own if number in numbers):
             node = own[number]
             edges = [
@@ -93,18 +100,44 @@ def signature_of(
             parts += name, tuple(edges), autograd.settings_of(node)
             for result in autograd.results_of(node):
                 parts += tuple(result.shape), result.dtype
-            for role, tensor in autograd.saved_tensors_of(node):
+            try:
+                tensors = autograd.saved_tensors_of(node)
+            except RuntimeError:
+                return None  # `f` has overwritten one, which a recording reports if it matters
+            positions[node] = []
+            for role, tensor in tensors:
                 if tensor is None:
                     parts.append(None)
-                elif is_plain(tensor):
-                    parts += tensor.shape, tensor.dtype, tensor.device, _literal(role, tensor)
+                    continue
+                place = places.setdefault(id(tensor), len(saved))
+                if place == len(saved):
+                    if not is_plain(tensor):
+                        return None
                     saved.append(tensor)
-                else:
-                    return None
+                    parts += _form(tensor)
+                parts += place, _literal(role, tensor)
+                positions[node].append(place)
         for y in outputs:
             end, position = autograd.edge_of(y) if y.requires_grad else (None, 0)
             parts += known.get(end, _CONSTANT), position, y.shape, y.dtype, y.device
-    return Signature(Hashed(parts), saved)
+    return Signature(Hashed(parts), saved, positions)
+
+
+def _form(x: Tensor) -> tuple[Hashable, ...]:
+    flags = x.requires_grad, x.is_conj(), x.is_neg(), is_python_float(x)
+    return x.shape, x.stride(), x.dtype, x.device, *flags
+
+
+def is_python_float(saved: Tensor) -> bool:
+    """Autograd saves one as a float64 tensor, which differs from others only in how it promotes."""
+    if saved.ndim or saved.dtype is not torch.float64:
+        return False
+    return torch.result_type(saved, _single_precision()) is torch.float32
+
+
+@cache
+def _single_precision() -> Tensor:
+    return torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 def _literal(role: str, tensor: Tensor) -> complex | None:

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from derivant._backends.core import Adapted
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.internals import autograd, checkpoints
+from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.internals.module_copies import ModuleCopies, is_lazy
 from derivant._util.errors import BadStateError, BadTypeError, BadValueError
 from derivant._util.substitution import first_held
@@ -45,8 +45,7 @@ def adapt_models(f: Callable[[Any], Any], x: Any, batched: bool, call: str) -> A
         copies, first = ModuleCopies(modules, pairs), autograd.next_sequence_number()
         for position, root in roots.items():
             parts[position] = copies.of(root)
-        with checkpoints.not_reentrant():
-            result = f(tree.unflatten(parts))
+        result = f(tree.unflatten(parts))
         given_roots = [parts[position] for position in roots]
         _require_copies_used(result, first, names, pairs, given_roots, call)
         copies.hand_back()

@@ -94,7 +94,7 @@ def saved(node: Any, name: str) -> Any:
 def _saved_names(kind: type) -> tuple[list[str], list[tuple[str, str]]]:
     """The attributes of a built-in node for its settings; and each tensor's role and attribute."""
     roles = [name.removeprefix("_saved_") for name in dir(kind) if name.startswith("_saved_")]
-    tensors = {role: raw for role in roles if hasattr(kind, raw := f"_raw_saved_{role}")}
+    tensors = {role: f"_saved_{role}" for role in roles if hasattr(kind, f"_raw_saved_{role}")}
     return [f"_saved_{role}" for role in roles if role not in tensors], list(tensors.items())
 
 
@@ -103,12 +103,13 @@ def settings_of(node: Any) -> Hashable:
     return tuple([getattr(node, name) for name in _saved_names(node.__class__)[0]])
 
 
-def saved_tensors_of(node: Any) -> Iterator[tuple[str, Any]]:
-    """Each with its role. They are not unpacked, and so have no history. Some are `None`."""
+def saved_tensors_of(node: Any) -> list[tuple[str, Any]]:
+    """Each with its role, and as the node's formula gets it. Some are `None`."""
+    tensors = []
     for role, name in _saved_names(node.__class__)[1]:
         held = getattr(node, name)
-        for item in held if isinstance(held, tuple) else (held,):
-            yield role, item.data
+        tensors += [(role, x) for x in held] if isinstance(held, tuple) else [(role, held)]
+    return tensors
 
 
 @contextmanager

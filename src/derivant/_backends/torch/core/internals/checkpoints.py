@@ -1,14 +1,18 @@
-"""Running reentrant checkpoints as ones that are not.
+"""Running checkpoints so that a backward pass reaches all that they read.
 
-A reentrant checkpoint has no edge in the autograd graph to the weights that it uses. Their
-gradients can only be written to `.grad`.
+A reentrant checkpoint has no edge in the autograd graph to what it closes over, whose gradients can
+only be written to `.grad`. And any checkpoint inside `functional_call` runs again only after that
+has put the module's own parameters back.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from traceback import walk_stack
 from typing import Any
 
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.nn.utils import stateless
+from torch.utils.checkpoint import CheckpointFunction, _checkpoint_hook, checkpoint
 
 from derivant._util.patch import Patch
 
@@ -19,16 +23,40 @@ class _ClassMethodPatch(Patch):
 
 
 _APPLY = _ClassMethodPatch(CheckpointFunction, "apply")
+_START = Patch(_checkpoint_hook, "__init__")
 
 
-def not_reentrant() -> AbstractContextManager[None]:
+@contextmanager
+def differentiable_checkpoints() -> Iterator[None]:
     """For this thread alone."""
-    return _APPLY.listening(_checkpoint)
+    with _APPLY.listening(_not_reentrant), _START.listening(_with_the_same_parameters):
+        yield
 
 
-def _checkpoint(proceed: Any, function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+def _not_reentrant(proceed: Any, function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
     def run(*inputs: Any) -> Any:
-        with not_reentrant():  # it runs again in a backward pass, and may hold checkpoints too
+        # It runs again in a backward pass, and may hold checkpoints too.
+        with _APPLY.listening(_not_reentrant):
             return function(*inputs)
 
     return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=preserve)
+
+
+def _with_the_same_parameters(proceed: Any, hook: Any, state: Any) -> None:
+    """`state` is PyTorch's record of one checkpoint that is not reentrant."""
+    stack = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    calls = [
+        frame.f_locals for frame in stack if frame.f_code is stateless._functional_call.__code__
+    ]
+    swaps = [(x["module"], dict(x["parameters_and_buffers"]), x["tie_weights"]) for x in calls]
+    recompute = state.recompute_fn
+
+    def with_swaps(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as swapped:
+            for module, tensors, tied in reversed(swaps):
+                swapped.enter_context(stateless._reparametrize_module(module, dict(tensors), tied))
+            return recompute(*args, **kwargs)
+
+    if swaps:
+        state.recompute_fn = with_swaps
+    proceed(hook, state)
