@@ -1,7 +1,9 @@
 """Per-sample gradients: their norms, kernel and clipped sum, against plain reverse mode."""
 
+import re
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -344,3 +346,48 @@ def test_ten_times_the_batch_takes_no_more_memory_in_torch(member):
             ours = torch_peak(work)
         assert ours - torch_peak(lambda f=losses: f(model).sum().backward()) <= budget
     assert flops[1] <= 11 * flops[0]
+
+
+def test_the_floats_of_an_equinox_model_are_settings_in_jax():
+    class Scaled(eqx.Module):
+        attention: eqx.nn.MultiheadAttention
+        scale: float = 0.5
+
+    model, x = Scaled(eqx.nn.MultiheadAttention(1, 4, key=jax.random.key(0))), JAX.random(3, 2, 4)
+    losses = lambda m: jax.vmap(lambda x: m.scale * m.attention(x, x, x))(x).sum((1, 2))
+    rows = JAX.flat(eqx.filter_jacrev(losses)(model), batched=True)
+    J = dv.jacobian(losses, model)
+    check_clipped_sum(JAX, J, rows)
+    assert eqx.apply_updates(model, J.clipped_sum(1.0).value).scale == 0.5
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_an_lstm_is_taken_layer_by_layer_in_torch(grad_mode):
+    model, x = nn.LSTM(8, 32, 2, batch_first=True), torch.randn(BATCH, 5, 8)
+    losses = lambda m: m(x)[0].sum((1, 2))
+    with torch.set_grad_enabled(grad_mode):
+        J = dv.jacobian(losses, model)
+        assert "one backward pass" in str(J.plan("clipped_sum"))
+        norms = J.clipped_sum(1.0).norms
+    rows = [torch.autograd.grad(losses(model)[i], list(model.parameters())) for i in range(BATCH)]
+    close(TORCH.numpy(norms), [np.linalg.norm(TORCH.flat(row)) for row in rows], 1e-4)
+
+
+def test_a_mean_loss_is_not_clipped_as_one_row(kit):
+    with pytest.raises(dv.DerivantError, match=r"(?s)is a single number.*for each sample"):
+        dv.jacobian(lambda w: kit.xp.sin(w).mean(), kit.random(3)).clipped_sum(1.0)
+
+
+def test_the_least_budget_is_that_of_the_values_in_torch():
+    """Grad mode is on, but the result need not be differentiated."""
+    model, x = (
+        nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)),
+        torch.randn(32, 4, 64),
+    )
+    gram = lambda memory: dv.jacobian(lambda m: m(x).sum((1, 2)), model, memory=memory).gram()
+    with pytest.raises(dv.MemoryBudgetError) as error:
+        gram(1000)
+    least = float(re.search('memory="(.*) kB"', str(error.value))[1]) * 1000
+    gram(int(least))
+    with pytest.raises(dv.MemoryBudgetError):
+        gram(int(0.9 * least))

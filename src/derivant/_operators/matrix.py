@@ -19,7 +19,7 @@ from derivant._operators.planner import Choice, choose, least_budget
 from derivant._operators.quantities import result_spec
 from derivant._operators.recipe import Recipe
 from derivant._operators.routes.layers import sums_over_columns
-from derivant._operators.routes.traits import CONTRACT, ROUTES, Route
+from derivant._operators.routes.traits import ROUTES, Route
 from derivant._operators.structure import Structure, structure_of
 from derivant._operators.tasks import Kind, Task
 from derivant._util.arguments import require_flags
@@ -116,8 +116,8 @@ class Matrix:
             self._require_room(result_spec(self.structure.layout, task), task, request)
             for_value = self._for_a_step(task, False)
             choice = choose(self.structure, for_value, self.budget, request.forced)
-            if choice.fits and choice.recipe and choice.recipe.candidate.route is CONTRACT:
-                return choice
+            if choice.recipe is not None and choice.recipe.candidate.route.streams:
+                return self._choose(for_value, request)
         return self._choose(self._for_a_step(task, differentiated), request)
 
     def _may_be_per_sample(self, task: Task) -> bool:
@@ -162,7 +162,8 @@ class Matrix:
         fast = runner(recipe, pull, request)
         if self.is_differentiated and not choice.task.differentiated:
             task = self._for_a_step(task, True)
-            again = partial(_differentiably, self.structure, task, self.budget, request.call)
+            given = self.structure, task, self.budget, recipe.candidate.route
+            again = partial(_differentiably, *given, request.call)
             fast = partial(self.xp.with_late_graph, fast, again)
         if not recipe.claims:
             return fast(slots)[0]
@@ -218,10 +219,10 @@ class Matrix:
 
 
 def _differentiably(
-    structure: Structure, task: Task, budget: int, call: str, slots: Sequence[Array]
+    structure: Structure, task: Task, budget: int, route: Route, call: str, slots: Sequence[Array]
 ) -> tuple[Array, Array]:
     """The result again, for its gradient, by a plan that counts the backward pass."""
-    choice = choose(structure, task, budget, CONTRACT)
+    choice = choose(structure, task, budget, route)
     assert choice.recipe is not None
     if not choice.fits:
         raise over_budget(

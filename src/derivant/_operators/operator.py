@@ -184,6 +184,12 @@ class Jacobian:
         For per-sample losses and parameters, that is the sum of the clipped per-sample gradients.
         """
         request, matrix = MemberCall("J.clipped_sum", route, progress), self._matrix
+        if [spec.shape for spec in self._rows.specs] == [()]:
+            raise BadValueError._at(
+                request.call,
+                f"{self._rows.name} is a single number, so the whole batch would be clipped as one",
+                'return a loss for each sample, as with reduction="none".',
+            )
         bound = clipping.read_bound(matrix.xp, max_norm, matrix.structure.dtype, request.call)
         with matrix.linearization.session(request.call, [bound]) as finish:
             leaves, norms = clipping.clipped_sum(matrix, self._transposed, bound, request)
@@ -317,8 +323,9 @@ class Jacobian:
             notes = [lost] if lost and task.kind is Kind.DENSE and route is None else []
         if quantity == "clipped_sum":
             choice, notes = clipping.choice_of(self._matrix, self._transposed, request)
-        else:
-            choice = self._matrix.choose(task, request)
+            plan = explain(choice, self._shape, self._matrix.linearization.graph, notes)
+            return replace(plan, quantity="clipped sum")
+        choice = self._matrix.choose(task, request)
         return explain(choice, self._shape, self._matrix.linearization.graph, notes)
 
     def _on_true_structure(self, use: Callable[["Jacobian"], Any]) -> Any:

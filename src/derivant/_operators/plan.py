@@ -84,7 +84,7 @@ def explain(
     for role in dict.fromkeys(c.split.role for c in recipe.chunkings if c.split):
         notes.append(f"{workers} devices share the {role}; work and memory are for each")
     program = choice.structure.program(choice.structure.forward)
-    if graph is not None and recipe.candidate.route.streams:
+    if graph is not None and recipe.candidate.route.streams and not recipe.candidate.by_layers:
         origins = {s.origin for s in getattr(program, "steps", ()) if isinstance(s, Native)}
         general = [node for i, node in enumerate(graph.nodes) if i in origins]
         if general:

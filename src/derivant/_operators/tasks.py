@@ -98,6 +98,8 @@ class Candidate:
     """Whether it runs the framework's own derivative, although its route does not always."""
     only_values: bool = False
     """Whether its result must not be differentiated."""
+    by_layers: bool = False
+    """Whether it is meant to run the whole backward pass, so that no operation lacks a rule."""
 
     @property
     def is_expanded(self) -> bool:

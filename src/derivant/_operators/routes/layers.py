@@ -20,7 +20,6 @@ from derivant._operators.routes.expand import MOST_TERMS, NoExpansionError, expa
 from derivant._operators.routes.stream import streamed
 from derivant._operators.routes.subprograms import Subprogram
 from derivant._operators.tasks import BlockTerm, Kind, Task
-from derivant._util.text import counted
 
 _FLOPS_PER_ENTRY = 60
 """What it costs to write an entry of a large array, and to read it again."""
@@ -83,11 +82,6 @@ class Layers:
 
     def terms(self, backward: NumberedPass | None = None) -> list[BlockTerm]:
         return terms_from(self.subprogram, backward or self.backward, self.tail)
-
-    def __str__(self) -> str:
-        gram = sum(layer is not None for layer in self.factored)
-        formed = len(self.factored) - gram
-        return f"{counted(gram, 'gradient')} by Gram matrices, and {formed:,} formed"
 
 
 def by_layers(subprogram: Subprogram, *, summed: bool = False) -> Layers:

@@ -13,6 +13,7 @@ from derivant._operators.routes.subprograms import Subprogram, folded_subprogram
 from derivant._operators.routes.traits import CONTRACT, ROUTES, STREAM
 from derivant._operators.structure import Structure
 from derivant._operators.tasks import BlockTerm, Candidate, Kind, Rejection, Task
+from derivant._util.text import counted
 
 _WORTH_TRYING = 4
 """A mode with this many times the directions of the other is not planned."""
@@ -87,10 +88,14 @@ def layered(parts: Sequence[layers.Layers], notes: Sequence[Reason]) -> Candidat
     terms = [term for part in parts for term in part.terms()]
     replays = any(part.replay for part in parts)
     backward = "the framework's kernels" if replays else "chunks of samples"
-    method = f"layer by layer, on {backward} ({'; '.join(map(str, parts))})"
+    factored = [layer is not None for part in parts for layer in part.factored]
+    kinds = f"{counted(sum(factored), 'gradient')} by Gram matrices, and {factored.count(False):,} formed"
+    method = f"layer by layer, on {backward} ({kinds})"
     # Some of PyTorch's kernels have a wrong derivative, or none.
     only_values = replays and not parts[0].subprogram.ends.structure.pure
-    return Candidate(CONTRACT, method, terms, checks, notes, only_values=only_values)
+    return Candidate(
+        CONTRACT, method, terms, checks, notes, only_values=only_values, by_layers=True
+    )
 
 
 def _from_subprograms(

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from derivant._backends.core import Backend, Tree
+from derivant._backends.core import Adapted, Backend, Tree
 from derivant._backends.jax.core.arrays import arrays_for
-from derivant._backends.jax.core.nnx import adapt_models
+from derivant._backends.jax.core.equinox import without_settings
+from derivant._backends.jax.core.nnx import with_updates
 from derivant._backends.jax.core.state import HABITS
 from derivant._backends.jax.core.values import spec_of
 from derivant._ir.specs import Array
@@ -22,8 +23,12 @@ class _JaxCore:
     name = "jax"
     habits = HABITS
     arrays = staticmethod(arrays_for)
-    adapt_models = staticmethod(adapt_models)
     spec = staticmethod(spec_of)
+
+    def adapt_models(
+        self, f: Callable[[Any], Any], x: Any, batched: bool, call: str
+    ) -> Adapted | None:
+        return with_updates(f, x) or without_settings(f, x)
 
     def owns(self, leaf: Any) -> bool:
         return isinstance(leaf, jax.Array)

@@ -71,7 +71,7 @@ class VariableUpdates:
             variable.set_raw_value(value)
 
 
-def adapt_models(f: Callable[[Any], Any], x: Any, batched: bool, call: str) -> Adapted | None:
+def with_updates(f: Callable[[Any], Any], x: Any) -> Adapted | None:
     """A model is a pytree, so `f` gets a copy. Its updates go to the model, as in `nnx.grad`."""
     kind = _variable_class()
     if kind is None or isinstance(x, jax.Array):

@@ -143,13 +143,22 @@ RECURRENT = tuple(STEPWISE)
 def twice_differentiable(func: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
     """`func`, unless it would use cuDNN or the like, whose backward also needs training mode."""
     name = builtin_name(func)
-    if name not in STEPWISE or (name != "_cudnn_rnn" and (not args or args[0].is_cpu)):
+    if name not in STEPWISE:
+        return func
+    on_cpu = name != "_cudnn_rnn" and (not args or args[0].is_cpu)
+    if on_cpu and not (name == "lstm" and _has_varying_weights(args)):
         return func
     if not autograd.has_saved_tensor_hooks():
         return STEPWISE[name]
     if has_dropout(args):
         return func  # with dropout, a checkpoint would recompute other values than ours
     return partial(_beside_checkpoint, func, STEPWISE[name])
+
+
+def _has_varying_weights(args: Sequence[Any]) -> bool:
+    """As they are in per-sample gradients. The CPU's fused LSTM would sum those over the batch."""
+    *_, weights = ((), *(arg for arg in args if isinstance(arg, list | tuple)))
+    return any(weight.grad_fn is not None for weight in weights)
 
 
 def has_dropout(args: Sequence[Any]) -> bool:
