@@ -391,3 +391,24 @@ def test_the_least_budget_is_that_of_the_values_in_torch():
     gram(int(least))
     with pytest.raises(dv.MemoryBudgetError):
         gram(int(0.9 * least))
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize(("dtype", "rows"), [("uint8", 256), ("uint8", 300), ("int8", 200)])
+def test_indices_too_narrow_to_count_the_rows_in_jax(dtype, rows, mode):
+    words, table = jnp.array([[0, 127, 99], [99, 99, 50]], dtype), JAX.random(rows, 8)
+    losses = lambda w: jnp.sin(jnp.take(w, words, 0, mode=mode)).sum((1, 2))
+    check_clipped_sum(JAX, dv.jacobian(losses, table), JAX.jacobian(losses, table))
+
+
+def test_a_layer_before_a_scan_over_layers_in_jax():
+    """The state that the scan gives back is in the recording, but its cotangents are not."""
+    words, weights = tokens(JAX, 40, 3), [JAX.random(40, 24), JAX.random(3, 24, 24) / 5]
+
+    def losses(w):
+        h, _ = jax.lax.scan(lambda h, layer: (h + jnp.tanh(h @ layer), None), w[0][words], w[1])
+        return jnp.sin(h).sum((1, 2))
+
+    J, matrix = dv.jacobian(losses, weights), JAX.jacobian(losses, weights)
+    check_clipped_sum(JAX, J, matrix)
+    check_candidates(JAX, J, matrix, Kind.ROW_NORMS, chunked=False)

@@ -52,7 +52,7 @@ def _in_range(rows: Factor, indices: Factor) -> Factor:
     assert isinstance(rows.source, Constant) and isinstance(indices.source, Constant)
     size, dtype = rows.source.shape[-1], rows.source.dtype
     marks = constants.pointwise(
-        lambda xp, index: xp.cast((index >= 0) & (index < size), dtype), dtype, indices.source
+        lambda xp, index: xp.cast(constants.in_range(index, size), dtype), dtype, indices.source
     )
     return Factor(marks, indices.axes)
 
@@ -76,7 +76,7 @@ def coincidences(xp: Arrays, alignment: Alignment, table: Array, indices: Array)
 
 def look_up(xp: Arrays, alignment: Alignment, table: Array, indices: Array) -> Array:
     """An index out of range reads the first entry. `_in_range` then masks it."""
-    inside = (indices >= 0) & (indices < alignment.label.size)
+    inside = constants.in_range(indices, alignment.label.size)
     indices = _aligned(xp, xp.where(inside, indices, 0), alignment.indices, alignment.result)
     positions = (
         indices

@@ -7,6 +7,7 @@ from typing import Any
 from derivant._backends.arrays import Arrays
 from derivant._engine.evaluate import Evaluator, constants_by_sample
 from derivant._ir.specs import Array
+from derivant._linear.constants import in_range
 from derivant._linear.program import Program
 from derivant._linear.steps import Add, Einsum, Join, Step, Use
 
@@ -73,6 +74,6 @@ class WeightedSum(Evaluator):
         """Of a step that `ProgramBuilder.scatter` made."""
         xp, (rows, *rest) = self.xp, self.program.shapes[step.outputs[0]]
         indices = indices.reshape(-1)
-        inside = (indices >= 0) & (indices < rows)
+        inside = in_range(indices, rows)
         x = xp.where(inside[:, None], x.reshape((len(indices), -1)), 0)
         return xp.put(x, xp.where(inside, indices, 0), 0, rows).reshape((rows, *rest))

@@ -118,6 +118,10 @@ def shifted_identity(rows: int, columns: int, shift: int, dtype: str) -> Constan
     return pointwise(lambda xp, i, j: xp.cast(i == j, dtype), dtype, down, counting(columns))
 
 
+def in_range(indices: Array, size: int) -> Array:
+    return (indices >= 0) & (indices < size)
+
+
 def one_hot(indices: Constant, size: int, dtype: str) -> Constant:
     """It is formed only by a reader that has no use for `indices`."""
     down = reshaped(indices, (*indices.shape, 1))

@@ -207,7 +207,8 @@ def _signature(step: Einsum, shapes: Sequence[Shape]) -> tuple[Labels, ...]:
     assert step.weight is not None
     constant, samples = step.weight
     # Stacked rows would no longer be known to be one-hot.
-    kind = constant.shape, samples, constant.indices and step
+    alone = None if constant.indices is None else step
+    kind = constant.shape, samples, alone
     return step.before, step.labels, step.after, shapes[step.inputs[0]], kind
 
 

@@ -32,7 +32,10 @@ class Program:
         return all(step.is_divisible for step in self.steps if isinstance(step, Native))
 
     def between(self, sources: Iterable[int], sinks: Iterable[int | None]) -> "Program":
-        """The map from the values `sources` to the values `sinks`, with other sources at zero."""
+        """The map from the values `sources` to the values `sinks`, with other sources at zero.
+
+        A step is left out if any of its results is a source, so its other results are then zero.
+        """
         sources = tuple(sources)
         reached = set(sources)
         steps = []

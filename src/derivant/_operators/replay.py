@@ -71,6 +71,7 @@ def _cut(
     makers = {value: step for step in program.steps for value in step.outputs}
     cut: dict[int, Position] = {}
     seen: set[int] = set()
+    computed: set[int] = set()
     stack = [sink for sink in program.sinks if sink is not None]
     while stack:
         if (value := stack.pop()) in seen:
@@ -85,6 +86,9 @@ def _cut(
             cut[value] = place
         elif value in makers:
             stack += makers[value].inputs
+            computed.update(makers[value].outputs)
+    # A step that has to run for one of its results, as a scan may, gives the others too.
+    cut = {value: place for value, place in cut.items() if value not in computed}
     return {} if cut.keys() <= set(program.sources) else cut
 
 

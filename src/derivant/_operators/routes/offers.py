@@ -89,8 +89,8 @@ def layered(parts: Sequence[layers.Layers], notes: Sequence[Reason]) -> Candidat
     replays = any(part.replay for part in parts)
     backward = "the framework's kernels" if replays else "chunks of samples"
     factored = [layer is not None for part in parts for layer in part.factored]
-    kinds = f"{counted(sum(factored), 'gradient')} by Gram matrices, and {factored.count(False):,} formed"
-    method = f"layer by layer, on {backward} ({kinds})"
+    gram, formed = counted(sum(factored), "gradient"), factored.count(False)
+    method = f"layer by layer, on {backward} ({gram} by Gram matrices, and {formed:,} formed)"
     # Some of PyTorch's kernels have a wrong derivative, or none.
     only_values = replays and not parts[0].subprogram.ends.structure.pure
     return Candidate(

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from derivant._backends.core import Adapted
+from derivant._backends.jax.core.trees import flatten_in_order
 
 
 def without_settings(f: Callable[[Any], Any], x: Any) -> Adapted | None:
@@ -21,7 +22,7 @@ def without_settings(f: Callable[[Any], Any], x: Any) -> Adapted | None:
     ]
     if not any(is_setting):
         return None
-    leaves, tree = jax.tree.flatten(x)
+    leaves, tree = flatten_in_order(x)
     pairs = list(zip(leaves, is_setting, strict=True))
 
     def with_settings(given: Any) -> Any:

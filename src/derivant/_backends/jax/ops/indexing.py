@@ -10,7 +10,7 @@ from jax import lax
 from derivant._backends.jax.ops.table import FACTS, INDEX_MAP
 from derivant._ir.axes import Labels, mixing_along, without_axes
 from derivant._ir.operations import ALL, AnyCall, Facts
-from derivant._ir.specs import Array, Shape
+from derivant._ir.specs import Array, Shape, itemsize
 from derivant._linear import constants
 from derivant._linear.builder import Linear, NotLinearError, ProgramBuilder
 from derivant._linear.rules import LinearCall
@@ -229,6 +229,8 @@ def _scatter_add(call: LinearCall) -> list[Linear]:
 
     def as_product(builder: ProgramBuilder, g: Linear, uses: Sequence[Use]) -> Linear:
         indices, samples = uses[1]
+        if itemsize(indices.dtype) < itemsize("int32"):  # it may not hold the number of rows
+            indices = constants.cast(indices, "int32")
         flat = constants.pointwise(
             lambda xp, index: index.clip(0, rows - 1) if clips else index,
             indices.dtype,
