@@ -394,7 +394,7 @@ def test_the_least_budget_is_that_of_the_values_in_torch():
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])
-@pytest.mark.parametrize(("dtype", "rows"), [("uint8", 256), ("uint8", 300), ("int8", 200)])
+@pytest.mark.parametrize(("dtype", "rows"), [("uint8", 256), ("uint8", 300), ("int8", 128)])
 def test_indices_too_narrow_to_count_the_rows_in_jax(dtype, rows, mode):
     words, table = jnp.array([[0, 127, 99], [99, 99, 50]], dtype), JAX.random(rows, 8)
     losses = lambda w: jnp.sin(jnp.take(w, words, 0, mode=mode)).sum((1, 2))

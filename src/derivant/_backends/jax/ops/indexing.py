@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import isnan
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from derivant._backends.jax.ops.table import FACTS, INDEX_MAP
@@ -219,6 +220,8 @@ def _is_gradient_of_table(call: LinearCall) -> bool:
         and call.is_real
         and numbers == (tuple(range(tokens, len(updates.shape))), (0,), (0,), (), ())
         and updates.shape[tokens:] == table.shape[1:]
+        # Otherwise XLA's own bounds wrap round, and only its kernel gives what reverse mode does.
+        and table.shape[0] - 1 <= np.iinfo(indices.dtype).max
     )
 
 
