@@ -18,7 +18,13 @@ from derivant._operators import coupling
 from derivant._operators.routes import offers
 from derivant._operators.tasks import Candidate, Kind, Task
 
-SPLIT = "split along the first axis of f(x)"
+
+
+def is_split(plan):
+    """Whether one backward pass serves all samples."""
+    return "split along the first axis of f(x)" in plan.method or "layer by layer" in plan.method
+
+
 
 
 def normal(seed, *shape):
@@ -73,7 +79,7 @@ def split_results(f, params, x, kind=Kind.ROW_NORMS, route="contract"):
     matrix, task = jacobian(f, params, x)._matrix, Task(kind, False)
     results = []
     for offer in offers.candidates(matrix.structure, task):
-        if isinstance(offer, Candidate) and SPLIT in offer.method and offer.route.name == route:
+        if isinstance(offer, Candidate) and is_split(offer) and offer.route.name == route:
             if offer.checks or any("mixed" in note.text for note in offer.notes):
                 continue
             recipe = recipe_of(matrix.structure, task, offer, chunked=True)
@@ -255,7 +261,7 @@ def test_the_tangent_kernel_in_eager_code(model):
     f, params, x = model(batch=48, width=24)
     J, rows = jacobian(f, params, x), jax.jit(partial(rows_one_by_one, f))(params, x)
     plan = J.plan("gram", route="contract")
-    assert SPLIT in plan.method and is_proven(plan)
+    assert is_split(plan) and is_proven(plan)
     close(J.gram(route="contract"), rows @ rows.T)
 
 
@@ -300,7 +306,7 @@ def test_a_masked_infinite_slope_on_another_trip_is_dropped():
     wanted = (rows_of_the_batch(f, params, x**2) ** 2).sum(1)
     assert np.isfinite(wanted).all()
     for route in ("contract", "stream"):
-        assert SPLIT in plan_of(f, params, x, route=route).method
+        assert is_split(plan_of(f, params, x, route=route))
         close(jax.jit(partial(norms, f, route=route))(params, x**2), wanted)
 
 
@@ -371,7 +377,7 @@ def test_a_recurrent_network_costs_about_one_gradient(steps):
     batch, width = 16, 64
     plan = plan_of(*recurrent(steps, batch, width))
     gradient = 5 * 2 * steps * batch * width**2  # three for the weights, two for the state
-    assert SPLIT in plan.method and is_proven(plan) and plan.flops < 1.5 * gradient
+    assert is_split(plan) and is_proven(plan) and plan.flops < 1.5 * gradient
 
 
 def test_the_traced_program_does_not_grow_with_the_layers():
@@ -387,7 +393,7 @@ def test_the_traced_program_does_not_grow_with_the_layers():
 def test_a_small_budget_takes_the_samples_in_chunks():
     f, params, x = stacked(batch=203, width=16)
     plan = plan_of(f, params, x, memory="1MB", route="contract")
-    assert SPLIT in plan.method and any("samples" in loop for loop in plan.chunks)
+    assert is_split(plan) and any("samples" in loop for loop in plan.chunks)
     wanted = (jax.jit(partial(rows_one_by_one, f))(params, x) ** 2).sum(1)
     close(jax.jit(partial(norms, f, memory="1MB"))(params, x), wanted)
 
