@@ -12,6 +12,7 @@ import numpy as np
 import derivant as dv
 from benchmarks.speed import seconds
 from benchmarks.workloads import JET, Candidates, Workload
+from derivant._util.text import format_seconds
 
 Function = Callable[[Any], Any]
 READY = {"tenth": "order 10 of sixth's function", "network": "order 6 of a tanh MLP 1-64-64-64-1"}
@@ -103,7 +104,7 @@ def ready(framework: str, name: str) -> str:
     d = dv.derivative(network, 6) if name == "network" else dv.derivative(partial(bumpy, xp), 10)
     x = xp.asarray(_points(1000))
     first, warm = seconds(d, (x,)), min(seconds(d, (x,)) for _ in range(5))
-    cells = READY[name], framework, f"{d.plan(x).after}", f"{first:.2f} s", f"{warm * 1e3:.2g} ms"
+    cells = READY[name], framework, f"{d.plan(x).after}", f"{first:.2f} s", format_seconds(warm)
     return f"| {' | '.join(cells)} |"
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import derivant as dv
 from benchmarks.allocator import jax_peak, torch_peak
+from derivant._util.text import format_seconds
 
 WIDTHS = (20_000, 32, 32, 20_000)
 BUDGET = "256MB"
@@ -61,7 +62,7 @@ def run(framework: str, route: str, batch: int, mode: str) -> str:
     plan = dv.jacobian(f, x, batched=True, memory=BUDGET).plan(route=forced)
     total, ordinary = peak(work, *args) / 1e6, peak(gradient, *args) / 1e6
     cells = [framework, plan.route + " (forced)" * bool(forced), mode, f"{batch:,}"]
-    cells += [f"{seconds:.3g} s", f"{total:.0f} MB", f"{ordinary:.0f} MB"]
+    cells += [format_seconds(seconds), f"{total:.0f} MB", f"{ordinary:.0f} MB"]
     return f"| {' | '.join(cells)} | {total - ordinary:.0f} MB |"
 
 

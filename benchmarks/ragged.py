@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import derivant as dv
+from derivant._util.text import format_seconds
 
 _COLUMNS = "Workload | Derivant | Baseline | Speed-up"
 HEADERS = dict.fromkeys(["sequences", "small-arrays", "checkpoint-svd"], _COLUMNS)
@@ -24,7 +25,7 @@ _BLAS_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def row(name: str, ours: float, theirs: float) -> str:
-    times = (f"{t:.3g} s" if t >= 1 else f"{t * 1e3:.3g} ms" for t in (ours, theirs))
+    times = map(format_seconds, (ours, theirs))
     return f"| {' | '.join([name, *times, f'{theirs / ours:.3g}×'])} |"
 
 

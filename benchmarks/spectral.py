@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import derivant as dv
+from derivant._util.text import format_seconds
 
 HEADER = "Model | Framework | Computes | Derivant | Power iteration | Its steps | Speed-up"
 ACCURACY = 1e-5
@@ -158,7 +159,7 @@ def rows(framework: str, name: str) -> Iterator[str]:
     for computes, wrap in ("value", side.value), ("step", side.step):
         ways = {"derivant": wrap(ours), "power": side.power(wrap, steps, side.array(unit(start)))}
         results = dv.bench(ways, weights, x, seconds=4, check=computes == "value")
-        times = [f"{results[way].median * 1e3:,.0f} ms" for way in ways]
+        times = [format_seconds(results[way].median) for way in ways]
         ratio = f"{results.ratio('power', 'derivant').value:.3g}×"
         yield f"| {' | '.join([name, framework, computes, *times, f'{steps:,}', ratio])} |"
 

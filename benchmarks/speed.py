@@ -10,6 +10,7 @@ from typing import Any
 
 import derivant as dv
 from benchmarks.workloads import JET, PLAIN, WORKLOADS, Candidates, Workload
+from derivant._util.text import format_seconds
 
 RESULTS = Path(__file__).parent / "results"
 FINALISTS = 3
@@ -58,32 +59,35 @@ def run(workload: Workload, framework: str) -> str:
 
     best = min(finalists, key=lambda name: results[name].median)
     ratio = results.ratio(best, "derivant")
-    times = [f"{results[name].median * 1e3:,.3g} ms" for name in ours]
+    times = [format_seconds(results[name].median) for name in ours]
     cells = [
         workload.name,
         framework,
         times[0] + "".join(f" (eager {time})" for time in times[1:]),
-        f"{float(f'{results[best].median * 1e3:.3g}'):,g} ms ({best})",
+        f"{format_seconds(results[best].median)} ({best})",
         f"{ratio.value:.3g}× ({ratio.low:.3g} to {ratio.high:.3g})",
     ]
     rows = [cells]
     for name in {PLAIN, JET} & baselines.keys():
         other = results.ratio(name, "derivant")
         speed = f"{other.value:.3g}× ({other.low:.3g} to {other.high:.3g})"
-        theirs = f"{results[name].median * 1e3:,.3g} ms ({name})"
+        theirs = f"{format_seconds(results[name].median)} ({name})"
         rows.append([workload.name, framework, "", theirs, speed])
     if framework == "jax" and workload.cold:
         first = {name: cold_seconds(workload, framework, name) for name in ["derivant", *names]}
         quickest = min(names.keys() - {JET}, key=first.__getitem__)
         cold = first[quickest] / first["derivant"]
         times = [
-            f"{first['derivant']:.3g} s",
-            f"{first[quickest]:.3g} s ({quickest})",
+            format_seconds(first["derivant"]),
+            f"{format_seconds(first[quickest])} ({quickest})",
             f"{cold:.3g}×",
         ]
         rows.append([f"{workload.name}, cold", framework, *times])
         if JET in first:
-            cells = [f"{first[JET]:.3g} s ({JET})", f"{first[JET] / first['derivant']:.3g}×"]
+            cells = [
+                f"{format_seconds(first[JET])} ({JET})",
+                f"{first[JET] / first['derivant']:.3g}×",
+            ]
             rows.append([f"{workload.name}, cold", framework, "", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -17,6 +17,7 @@ import derivant as dv
 from benchmarks.speed import RESULTS
 from benchmarks.torch_side import DEVICE, by_directions, by_samples, mlp
 from benchmarks.workloads import Candidates, chunk_sizes
+from derivant._util.text import format_seconds
 
 HEADER = (
     "Step | Best eager way | That way, traced by `make_fx` and compiled | Direct | Traced "
@@ -186,11 +187,11 @@ def run(name: str) -> str:
     def cell(way: str) -> str:
         if way not in candidates:
             return ""
-        return f"{results[way].median * 1e3:.3g} ms, {results.ratio(best, way).value:.3g}×"
+        return f"{format_seconds(results[way].median)}, {results.ratio(best, way).value:.3g}×"
 
     command = [sys.executable, "-m", "benchmarks.steps", name, "first"]
     first = min(float(subprocess.check_output(command)) for _ in range(3))
-    cells = [name, f"{results[best].median * 1e3:.3g} ms ({best})"]
+    cells = [name, f"{format_seconds(results[best].median)} ({best})"]
     cells += [*map(cell, ("make_fx", "direct", "traced", "compiled")), f"{first:.2f} s"]
     return f"| {' | '.join(cells)} |"
 

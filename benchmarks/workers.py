@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import derivant as dv
+from derivant._util.text import format_seconds
 
 HEADER = "Framework | Shared | One worker | Two workers | Speed-up"
 SHAPES = {"samples": (64, 512), "directions": (2048,)}
@@ -94,7 +95,7 @@ def seconds(framework: str, shared: str, count: int) -> float:
 def row(framework: str, shared: str) -> str:
     rounds = [(seconds(framework, shared, 1), seconds(framework, shared, 2)) for _ in range(3)]
     one, two = map(min, zip(*rounds, strict=True))
-    cells = f"{one * 1e3:.0f} ms", f"{two * 1e3:.0f} ms", f"{one / two:.2f}×"
+    cells = format_seconds(one), format_seconds(two), f"{one / two:.2f}×"
     return f"| {' | '.join([framework, shared, *cells])} |"
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 import derivant as dv
 from benchmarks.check.sides import SIDES, Function, Side
+from derivant._util.text import format_seconds
 
 WIDTH = 256
 WRONG = (171, 42)
@@ -48,12 +49,12 @@ def rows(side: Side, *, summed: bool) -> Iterator[str]:
     ours = seconds(partial(dv.check, f, *args))
     places = [(found.op, found.input, found.index) for found in dv.check(bad, *args).findings]
     outcome = "found, with its index" if places == [("Flip", "w1", WRONG)] else "missed"
-    yield f"{start} | Derivant | {ours:.3g} s | | {outcome} |"
+    yield f"{start} | Derivant | {format_seconds(ours)} | | {outcome} |"
     for checker in side.checkers:
         theirs = seconds(partial(side.passes, checker, f, args))
         ratio = f"{theirs / ours:.3g}×"
         outcome = "missed" if side.passes(checker, bad, args) else "found"
-        yield f"{start} | {checker} | {theirs:.3g} s | {ratio} | {outcome} |"
+        yield f"{start} | {checker} | {format_seconds(theirs)} | {ratio} | {outcome} |"
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import derivant as dv
 from benchmarks.ordinary.cases import NAMED, PER_SAMPLE, Case, spread
 from benchmarks.speed import RESULTS
 from benchmarks.workloads import Candidates
+from derivant._util.text import format_seconds
 
 _ROUTES = ("contract", "stream", "colour", "loop")
 _OUT_OF_THE_RACE = 3
@@ -49,7 +50,7 @@ def _race(ways: ModuleType, case: Case, ours: Callable[[], Any], others: Candida
 
 def _cell(results: Any, name: str) -> str:
     return (
-        f"{results[name].median * 1e3:,.3g} ms ({name}), {results.ratio(name, 'ours').value:.2f}×"
+        f"{format_seconds(results[name].median)} ({name}), {results.ratio(name, 'ours').value:.2f}×"
     )
 
 
@@ -68,7 +69,7 @@ def named_row(ways: ModuleType, framework: str, name: str) -> str:
     def best(some: Candidates) -> str:
         return _cell(results, min(some, key=lambda way: results[way].median)) if some else ""
 
-    cells = [name, framework, f"{results['ours'].median * 1e3:,.3g} ms", best(plain), best(peers)]
+    cells = [name, framework, format_seconds(results["ours"].median), best(plain), best(peers)]
     cells.append(f"{results.ratio('ours', 'gradient').value:.2f}" if unit else "")
     return f"| {' | '.join(cells)} |"
 
@@ -87,7 +88,7 @@ def spread_row(ways: ModuleType, framework: str, case: Case) -> str:
     behind = max([1.0, *(results.ratio("ours", name).value for name in routes)])
     best = min(plain, key=lambda name: results[name].median)
     cells = [str(case.model), case.quantity, framework, route]
-    cells += [f"{results['ours'].median * 1e3:,.3g} ms", f"{behind:.2f}", _cell(results, best)]
+    cells += [format_seconds(results["ours"].median), f"{behind:.2f}", _cell(results, best)]
     return f"| {' | '.join(cells)} |"
 
 

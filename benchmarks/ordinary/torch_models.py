@@ -73,9 +73,10 @@ class Logits(nn.Module):
         self.inner = inner
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # Opacus needs a row of positions for each sample.
-        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        return self.inner(tokens, position_ids=positions).logits
+        # Opacus needs a contiguous row of indices for each sample, in every embedding.
+        positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+        types = torch.zeros_like(tokens) if self.inner.config.model_type == "bert" else None
+        return self.inner(tokens, position_ids=positions, token_type_ids=types).logits
 
 
 def _language_model(m: Model) -> nn.Module:

@@ -16,6 +16,7 @@ import derivant as dv
 from benchmarks.laplacians import mlp
 from benchmarks.pdes.problems import EQUATIONS, Equation, arrays, by_nesting, by_partials, loss_of
 from benchmarks.speed import RESULTS
+from derivant._util.text import format_seconds
 
 Field = Callable[[Any], Any]
 
@@ -103,10 +104,10 @@ def run(name: str) -> str:
     best = min("grad", "jvp", key=lambda way: results[way].median)
 
     def cell(way: str) -> str:
-        return f"{results[way].median * 1e3:.3g} ms, {results.ratio(best, way).value:.3g}×"
+        return f"{format_seconds(results[way].median)}, {results.ratio(best, way).value:.3g}×"
 
     peer = f"{cell(PEERS[name][0])} ({PEERS[name][0]})" if name in PEERS else ""
-    cells = [name, f"{results[best].median * 1e3:.3g} ms ({best})", peer, cell("derivant")]
+    cells = [name, f"{format_seconds(results[best].median)} ({best})", peer, cell("derivant")]
     cells += [f"{compiles[way]:.2f} s" for way in ("derivant", best)]
     return f"| {' | '.join(cells)} |"
 

@@ -14,6 +14,7 @@ from benchmarks.pdes.problems import EQUATIONS, Equation, arrays, by_nesting, by
 from benchmarks.speed import RESULTS
 from benchmarks.steps import by_make_fx, stepping
 from benchmarks.torch_side import DEVICE
+from derivant._util.text import format_seconds
 
 Network = Callable[[Tensor], Tensor]
 
@@ -100,11 +101,11 @@ def run(name: str, compiles: bool = True) -> str:
     def cell(way: str) -> str:
         if way not in candidates:
             return ""
-        return f"{results[way].median * 1e3:.3g} ms, {results.ratio(best, way).value:.3g}×"
+        return f"{format_seconds(results[way].median)}, {results.ratio(best, way).value:.3g}×"
 
     command = [sys.executable, "-m", "benchmarks.pdes.in_torch", name]
     first = max(float(subprocess.check_output([*command, way])) for way in FIRST_CALLS)
-    cells = [name, f"{results[best].median * 1e3:.3g} ms ({best})"]
+    cells = [name, f"{format_seconds(results[best].median)} ({best})"]
     cells += map(cell, ("make_fx", "direct", "traced", "compiled"))
     cells += [cell("autograd.grad, traced"), cell("autograd.grad, compiled"), f"{first:.2f} s"]
     return f"| {' | '.join(cells)} |"

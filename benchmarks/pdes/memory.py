@@ -7,6 +7,7 @@ from typing import Any
 import derivant as dv
 from benchmarks.allocator import jax_peak, torch_peak
 from benchmarks.pdes.problems import EQUATIONS, arrays, by_partials, loss_of
+from derivant._util.text import format_seconds
 
 BUDGET = "32MB"
 
@@ -41,7 +42,7 @@ def run(framework: str, points: int) -> str:
 
     seconds = dv.bench({"ours": step}, *args, seconds=3)["ours"].median
     total, ordinary = peak(step, *args) / 1e6, peak(gradient, *args) / 1e6
-    cells = [framework, f"{points:,}", BUDGET, f"{seconds * 1e3:.0f} ms"]
+    cells = [framework, f"{points:,}", BUDGET, format_seconds(seconds)]
     cells += [f"{total:.0f} MB", f"{ordinary:.0f} MB"]
     return f"| {' | '.join(cells)} |"
 

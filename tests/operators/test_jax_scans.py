@@ -19,12 +19,9 @@ from derivant._operators.routes import offers
 from derivant._operators.tasks import Candidate, Kind, Task
 
 
-
 def is_split(plan):
     """Whether one backward pass serves all samples."""
     return "split along the first axis of f(x)" in plan.method or "layer by layer" in plan.method
-
-
 
 
 def normal(seed, *shape):
