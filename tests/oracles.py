@@ -150,7 +150,8 @@ def every_laplacian(f, x, batched=True, weights=None, chunked=True):
         )
         for candidate in offers.candidates(structure, task):
             recipe = recipe_of(structure, task, candidate, chunked)
-            choice = Choice(structure, task, subject.budget, recipe, [])
+            with_graph = task._replace(differentiated=True)  # so that this very recipe makes it
+            choice = Choice(structure, with_graph, subject.budget, recipe, [])
             with (
                 mock.patch.object(Matrix, "choose", return_value=choice),
                 trace.forward.session("test"),

@@ -39,7 +39,7 @@ def no_programs(monkeypatch):
 
 
 def point(*shape):
-    generator = torch.Generator().manual_seed(len(shape))
+    generator = torch.Generator(torch.get_default_device()).manual_seed(len(shape))
     return torch.randn(shape, dtype=torch.float64, generator=generator)
 
 

@@ -322,7 +322,7 @@ def test_a_jitted_jax_laplacian_survives_a_fill_that_overflows():
 def test_a_torch_distance_has_no_laplacian_at_zero():
     centre = torch.tensor([1.0, 2.0, 2.0], dtype=torch.float64)
     laplacian = lambda x: dv.laplacian(lambda x: torch.dist(x, centre), x).laplacian
-    close(laplacian(0 * centre).numpy(), 2 / 3)
+    close(laplacian(0 * centre).item(), 2 / 3)
     assert not laplacian(centre).isfinite()
 
 

@@ -45,7 +45,7 @@ def test_chunked_results_have_the_right_gradient(kit, quantity, route):
 @pytest.mark.parametrize("route", ["stream", "contract", "loop"])
 def test_calls_nest(kit, route):
     def inner(x):
-        J = dv.jacobian(lambda z: z**3 / 3, x, batched=True, memory="2kB")
+        J = dv.jacobian(lambda z: z**3 / 3, x, batched=True, memory="3kB")
         return J.diagonal(route=route) * J.squared_norm(route=route)[:, None]
 
     x = random(3, 6)

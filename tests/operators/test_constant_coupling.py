@@ -193,8 +193,9 @@ def test_what_is_no_reduction_is_refused(kit, name):
         lambda h: normalised(mixed(h), as_it_is),
         lambda h: mixed(normalised(h, as_it_is)),
     ):
-        with pytest.raises(dv.CoupledBatchError, match="only in reductions"):
-            held(f, x, batched=True)
+        for _ in "recorded", "remembered":
+            with pytest.raises(dv.CoupledBatchError, match="only in reductions"):
+                held(f, x, batched=True)
     with pytest.raises(dv.CoupledBatchError, match="only in reductions"):
         held(lambda w: normalised(mixed(h := x @ w) + h, as_it_is), w)
 

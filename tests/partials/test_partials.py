@@ -394,7 +394,7 @@ def test_it_is_never_stale(kit):
     x, state = kit.random(3, 1), {"power": 3, "rate": 1.0, "table": np.ones(1), "w": kit.array(1.0)}
 
     def f(x):
-        table = state["table"] if kit is JAX else torch.from_numpy(state["table"])
+        table = state["table"] if kit is JAX else torch.from_numpy(state["table"]).to(x.device)
         return (
             kit.xp.sqrt(kit.relu(x * x + 1)) ** 2
             + state["rate"] * state["w"] * table * x ** state["power"]

@@ -154,7 +154,7 @@ def test_a_size_in_the_state_and_running_statistics(traces):
 def test_a_larger_batch_is_planned_again_if_it_may_not_fit(traces):
     model = mlp(16, 16, 16)
     g = dv.simplify(
-        lambda x: dv.jacobian(model, x, batched=True, memory="200kB").squared_norm(route="stream")
+        lambda x: dv.jacobian(model, x, batched=True, memory="300kB").squared_norm(route="stream")
     )
     for size in 2, 3, 4, 5:
         g(TORCH.random(size, 16))

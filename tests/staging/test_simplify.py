@@ -354,6 +354,11 @@ def test_what_depends_on_values_is_refused(kit):
             dv.simplify(f)(x)
 
 
+def test_a_default_device_does_not_hide_a_branch():
+    with torch.device("cpu"), pytest.raises(dv.DerivantError, match="Python reads a value"):
+        dv.simplify(lambda x: x if x.sum() > 0 else -x)(torch.ones(2))
+
+
 def test_formulas(kit):
     xp, x, w = kit.xp, kit.array(0.5), kit.random(3)
 

@@ -397,8 +397,9 @@ def test_a_librarys_tests_of_values_stay(traces):
     assert len(traces) == 1
     with pytest.raises(ValueError, match="Expected parameter scale"):
         g(x, -scale, labels)
-    with pytest.raises(RuntimeError, match="smaller than num_classes"):
-        g(x, scale, labels + 1)
+    if x.is_cpu:  # on CUDA it is a device-side assertion, which no process survives
+        with pytest.raises(RuntimeError, match="smaller than num_classes"):
+            g(x, scale, labels + 1)
 
 
 def test_draws_keep_their_order():

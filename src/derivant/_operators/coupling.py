@@ -187,7 +187,7 @@ def require_independence(
     doubt = known_doubt(structure)
     if doubt is None:
         return
-    if linearization.deferred:  # only the error needs the slots
+    if linearization.deferred and linearization.pull is not None:  # only the error needs slots
         with linearization.session(call):
             if structure.xp.holds(_measure(structure, linearization.pull, ()) == 0):
                 return

@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import NamedTuple
 
@@ -101,8 +101,13 @@ def calling_line() -> Line | None:
 
 
 def innermost_file() -> str:
-    """That of the nearest frame which is not Derivant's. It may be a framework's."""
-    return next((line.file for line in _stack(sys._getframe(1)) if not _is_ours(line.file)), "")
+    """That of the nearest frame which is not Derivant's. It may be a framework's.
+
+    A function mode, such as that of `torch.set_default_device`, only passes a call on.
+    """
+    codes = (frame.f_code for frame, _ in walk_stack(sys._getframe(1)))
+    files = (code.co_filename for code in codes if code.co_name != "__torch_function__")
+    return next((file for file in files if not _is_ours(file)), "")
 
 
 def line_behind(lines: Sequence[Line]) -> Line | None:
