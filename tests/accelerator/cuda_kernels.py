@@ -226,7 +226,9 @@ def choose_rnn(mode, x, state, weights, biases, layers, dropout, train, both_way
     hidden, memory = state if MODES[mode] == "lstm" else (state, None)
     count = len(weights) // (layers * (1 + both_ways))
     options = mode, hidden.shape[-1], 0, layers, batch_first, dropout, train, both_ways, [], None
-    results = aten._cudnn_rnn(x, weights, count, None, hidden, memory, *options)
+    # cuDNN reads all the weights through the storage of the first.
+    buffer = x.new_empty(0).set_(weights[0].untyped_storage(), 0, [weights[0].numel()], [1])
+    results = aten._cudnn_rnn(x, weights, count, buffer, hidden, memory, *options)
     return results[: 2 if memory is None else 3]
 
 

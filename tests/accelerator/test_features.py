@@ -90,7 +90,9 @@ def agree(feature, name, dtype, tolerance):
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_each_feature_on_each_construct(name, feature):
-    agree(feature, name, torch.float64, 1e-8)
+    traces_cudnn = feature == "simplify" and name in ("gru", "lstm")
+    with pytest.warns(RuntimeWarning, match="raw storage") if traces_cudnn else nullcontext():
+        agree(feature, name, torch.float64, 1e-8)
 
 
 def test_a_traced_loss_that_moves_its_batch_to_the_device():

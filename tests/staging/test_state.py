@@ -402,6 +402,21 @@ def test_a_librarys_tests_of_values_stay(traces):
             g(x, scale, labels + 1)
 
 
+@pytest.mark.parametrize("name", ["deep copy", "of the argument", "of a weight"])
+def test_what_reads_a_raw_storage_runs_the_plain_way(name):
+    w = torch.ones(3, requires_grad=True)
+    read = {
+        "deep copy": lambda x: copy.deepcopy(x.detach()),
+        "of the argument": lambda x: x.new_empty(0).set_(x.untyped_storage()),
+        "of a weight": lambda x: x.new_empty(0).set_(w.untyped_storage()),
+    }[name]
+    f = lambda x: (read(x) * x * w).sum()
+    with pytest.warns(RuntimeWarning, match="raw storage"):
+        (g := dv.simplify(f))(torch.ones(3))
+    results = [(y := k(torch.arange(3.0)), torch.autograd.grad(y, w)) for k in (g, f)]
+    torch.testing.assert_close(*results)
+
+
 def test_draws_keep_their_order():
     beta = torch.distributions.Beta(torch.tensor(1.0), torch.tensor(2.0))
     f, results = lambda x: beta.sample() * x[torch.randperm(len(x))], []

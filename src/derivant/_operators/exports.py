@@ -141,7 +141,9 @@ def estimate(
         return value, xp.full(tuple(value.shape), 0, structure.layout.real_dtype)
 
     overhead = matrix.overhead(differentiated=matrix.is_differentiated)
-    reads_slots = Estimator(structure, kind, probes, matrix.budget).pure
+    reads_slots = structure.remember(
+        ("estimate reads slots", probes), lambda: Estimator(structure, kind, probes, 0).pure
+    )
     reserved = overhead.of_route(reads_slots=reads_slots)
 
     def plan() -> tuple[Estimator, Callable[..., tuple[Array, Array]]]:

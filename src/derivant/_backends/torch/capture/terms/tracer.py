@@ -54,6 +54,7 @@ _ABOUT_TYPES = ("is_same", "sym_", "_has", "result_type")
 """These give no tensor, but read no value."""
 _MOST_TESTS = 32
 """More are the steps of a solver, which will not come out the same way twice."""
+_RAW_STORAGE = "f reads a tensor's raw storage, as `deepcopy` and cuDNN's recurrent layers do"
 NO_HOOKS = "write the hook as a torch.autograd.Function, or remove it."
 
 
@@ -356,6 +357,8 @@ class Tracer:
     def _traced(self, func: Any, args: Any, kwargs: Any) -> Any:
         schema, aliases = internals.schema(func), self.aliases
         name, tensors = schema.name, tensors_within((args, kwargs))
+        if name == "set" and any(isinstance(x, torch.UntypedStorage) for x in args):
+            raise CannotKeep(_RAW_STORAGE, "use `clone`, and keep recurrent layers outside it")
         if name == "lift_fresh" and not aliases.knows(args[0]):
             return self._literal(func(*args))
         for argument in (*args, *kwargs.values()):
