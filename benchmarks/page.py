@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-CHARTED = ("speed", "sequences", "small-arrays", "checkpoint-svd", "workers")
+CHARTED = {
+    # For each table, the column that has the ratio, and a bar's label from the cells of its row.
+    "steps": ("Traced", "{0}, traced (torch)"),
+    "pdes-torch": ("Traced", "{0}, traced (torch)"),
+    "pdes-jax": ("`dv.partials`", "{0} (jax)"),
+    "ordinary": ("Best plain way", "{0} ({1})"),
+    "speed": ("Speed-up (95% interval)", "{0} ({1})"),
+}
+_RATIO = re.compile(r"([\d.]+)×")
 
 
 def cells(row: str) -> list[str]:
@@ -43,16 +51,12 @@ def write(
 def speedups(page: Path = PAGE) -> list[tuple[str, float]]:
     """The label and speed-up of each row of the charted tables."""
     bars = []
-    for name in CHARTED:
-        for row in map(cells, rows_of(name, page)[2:]):
-            label = row[0]
-            if name == "speed":
-                label += f" ({row[1]})"
-                if not row[2]:  # a further baseline for the row above
-                    label += f" against {row[3].partition('(')[2].removesuffix(')')}"
-            elif name == "workers":
-                label = f"two workers, {row[1]} ({row[0]})"
-            bars.append((label, float(row[-1].partition("×")[0])))
+    for name, (column, label) in CHARTED.items():
+        header, _, *rows = map(cells, rows_of(name, page))
+        # A row without a time of ours gives a further baseline for the row above.
+        for row in (row for row in rows if name != "speed" or row[2]):
+            ratio = _RATIO.findall(row[header.index(column)])[-1]
+            bars.append((label.format(*row), float(ratio)))
     return bars
 
 

@@ -39,7 +39,7 @@ def test_the_benchmark_page_is_rewritten_in_place(tmp_path):
     assert all(report.rows_of(name, copy) for name in TABLES)
     before = report.speedups(copy)
     report.write("speed", SPEED, ["| wide | torch | 1 ms | 2 ms | 2× |"], _place, copy)
-    assert report.speedups(copy) == [("wide (torch)", 2), *before[1:]]
+    assert dict(report.speedups(copy)) == dict(before) | {"wide (torch)": 2}
 
 
 def test_links():

@@ -327,6 +327,56 @@ def test_deferred_slots_are_never_stale(write, route):
         J.trace(route=route)
 
 
+@pytest.mark.parametrize("dropout", [torch.native_dropout, torch.ops.aten.native_dropout.default])
+def test_a_setting_that_only_the_call_shows(dropout):
+    w, x = point(6, 6).requires_grad_(), point(6)
+    for train in True, True, False, False, None:
+        f = lambda x, train=train: dropout((w @ x).tanh(), 0.5, train=train)[0]
+        torch.manual_seed(1)
+        wanted = plain(f, x).square().sum()
+        torch.manual_seed(1)
+        torch.testing.assert_close(dv.jacobian(f, x).squared_norm(route="contract"), wanted)
+
+
+def test_a_weight_that_is_frozen_meanwhile_keeps_its_gradient():
+    w, x = point(5, 5).requires_grad_(), point(5)
+    f = lambda x: (x[None] @ w).tanh()
+    wanted = torch.autograd.functional.jacobian(f, x, create_graph=True).square().sum()
+    J = warm(f, x)
+    w.requires_grad_(False)
+    found = J.squared_norm(route="contract")
+    assert not w.requires_grad
+    w.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (found, wanted)))
+
+
+def test_an_activation_that_is_detached_meanwhile_is_noticed():
+    w, kept = point(5, 5).requires_grad_(), []
+    J = warm(lambda x: (kept.append(w @ x) or kept[-1]).sin(), point(5))
+    kept[-1].detach_()
+    with pytest.raises(dv.DerivantError, match="detached in place"):
+        J.squared_norm(route="contract")
+
+
+def test_a_buffer_that_f_updates_and_then_reads_is_never_stale():
+    w, buffer = point(5, 5).requires_grad_(), point(5).abs()
+    for _ in "recorded", "remembered":
+        J = dv.jacobian(lambda x: (w @ x) / buffer.mul_(2), point(5))
+        buffer.data.mul_(2)
+        with pytest.raises(dv.DerivantError, match="changed in place"):
+            J.squared_norm()
+
+
+@pytest.mark.parametrize("route", ["loop", None])
+def test_a_gradient_scaled_by_frequency_has_no_outer_gradient(route):
+    tokens, w, x = torch.tensor([1, 1, 2]), point(3, 3).requires_grad_(), point(3, 3)
+    f = lambda x: functional.embedding(tokens, x, scale_grad_by_freq=True) * w
+    norm = warm(f, x).squared_norm(route=route)
+    torch.testing.assert_close(norm, plain(f, x).square().sum())
+    with pytest.raises(dv.DerivantError, match="is not the derivative"):
+        norm.backward()
+
+
 def test_a_later_hook_is_no_part_of_a_deferred_recording(no_programs):
     model, x = mlp(), point(3, 4)
     J = warm(model, x)

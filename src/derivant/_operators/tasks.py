@@ -99,7 +99,7 @@ class Candidate:
     only_values: bool = False
     """Whether its result must not be differentiated."""
     by_layers: bool = False
-    """Whether it is meant to run the whole backward pass, so that no operation lacks a rule."""
+    """Whether it runs the whole backward pass by choice. Its plan then blames no operation."""
 
     @property
     def is_expanded(self) -> bool:

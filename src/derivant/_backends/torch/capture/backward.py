@@ -178,6 +178,10 @@ def _missing_formula(
 ) -> str | None:
     """Names a step of the backward pass that PyTorch cannot differentiate, and nor can we."""
     nodes = derivative.graph.nodes
+    for node in nodes:
+        is_false = node.op.facts.has_false_gradient
+        if is_false is not None and is_false(node.call(derivative.graph.specs)):
+            return f"PyTorch's formula at {node.describe()} is not the derivative"
     steps = {(node.site.rule, node.op.name, node.marks) for node in nodes if node.site}
     if steps <= _DIFFERENTIABLE:
         return None

@@ -169,7 +169,7 @@ def _deferred(
         return LateRecording(run.recorded(recording, recorder, watch), is_as_expected, unchanged)
 
     derive = None if expected.program is None else partial(_derive, run, expected.program, saved)
-    slots = DeferredSlots(len(derivative.slots), record, derive, watch, run.call)
+    slots = DeferredSlots(len(derivative.slots), record, derive, saved, watch, run.call)
     if derive is None:
         slots.record_before_freeing(theirs)
     return _DeferredLinearization(

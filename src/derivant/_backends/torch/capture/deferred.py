@@ -1,7 +1,7 @@
 """Slots that are computed only when something reads them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -31,11 +31,14 @@ class DeferredSlots(Sequence[Tensor]):
         count: int,
         record: Callable[[], LateRecording],
         derive: Callable[[], list[Tensor]] | None,
+        saved: Sequence[Tensor],
         watch: StalenessCheck,
         call: str,
     ) -> None:
         """`derive` gives them without a recording, which then serves only for its source lines."""
         self._derive = derive
+        self._tracked = [(x, x.is_leaf) for x in saved if x.requires_grad]
+        """The tensors that autograd has saved with a history, and whether each is a leaf."""
         self._derived: list[Tensor] | None = None
         self._count, self._record, self._watch, self._call = count, record, watch, call
         self._recorded: LateRecording | None = None
@@ -75,10 +78,21 @@ class DeferredSlots(Sequence[Tensor]):
         """Slots belong to that moment, and not to what is going on now."""
         if not self._sessions:
             self._watch.check(self._call)
-        with internals.at_top_level(), outside_checkpoint():
+        with internals.at_top_level(), outside_checkpoint(), ExitStack() as stack:
+            for tensor, was_leaf in self._tracked:
+                if tensor.requires_grad:
+                    continue
+                if not was_leaf:
+                    raise BadStateError._at(
+                        self._call,
+                        "a tensor that this operator uses has been detached in place",
+                        "use `detach`, and not `detach_`.",
+                    )
+                stack.callback(tensor.requires_grad_().requires_grad_, False)  # frozen since
             yield
 
     def tensors(self) -> Sequence[Tensor]:
+        """The slots: derived from the saved tensors if they can be, and otherwise recorded."""
         if self._derive is None or self._recorded is not None:
             return self.expected().slots
         if self._derived is None:
@@ -87,6 +101,7 @@ class DeferredSlots(Sequence[Tensor]):
         return self._derived
 
     def recorded(self) -> Linearization:
+        """Records the backward pass, once. Its slots take the place of any derived ones."""
         if self._recorded is None:
             with self._as_at_the_forward_pass(), naming_a_freed_graph(self._call):
                 self._recorded, self._derived = self._record(), None
@@ -102,6 +117,7 @@ class DeferredSlots(Sequence[Tensor]):
         return linearization
 
     def expected(self) -> Linearization:
+        """The recording, which must be the derivative that plans were made for."""
         recorded = self.recorded()
         if self.is_mistaken:
             raise RecordingChangedError

@@ -263,7 +263,11 @@ class Run:
         # What f itself writes to, such as running statistics, will change again at its next call.
         read = [(tensor(), version) for tensor, version in self.recorder.read.values()]
         unchanged = [x for x, was in read if x is not None and internals.version(x) == was]
+        # A checkpoint runs its part of `f` again, which reads what no slot shows.
+        reads_all |= self.recorder.met_checkpoint
         exposed = self._exposed(unchanged, slots, reads_all=reads_all)
+        if written := [x for x, was in read if x is not None and internals.version(x) != was]:
+            exposed += self._exposed(written, slots, reads_all=False)
         return StalenessCheck([*unchanged, *self.inputs, *slots], exposed, self.call)
 
     def _exposed(
@@ -273,8 +277,6 @@ class Run:
         if tracing.enclosing() is not None:
             return []  # a trace sees every write, and does not keep the operator
         with internals.no_function_modes():
-            # A checkpoint runs its part of `f` again, which reads what no slot shows.
-            reads_all |= self.recorder.met_checkpoint
             memory = {address(x) for slot in slots for x in internals.sparse_parts(slot)}
             outside = [
                 x

@@ -323,6 +323,8 @@ class Recorder:
             self.nodes_made += made
             with internals.no_function_modes():
                 self.calls += name, *[x.shape for x in tensors_in(args, kwargs)]
+            if name.startswith("native_dropout"):  # its node does not show `train`
+                self.calls.append(args[2] if len(args) > 2 else kwargs.get("train"))
 
     def method(self, name: str, tensor: Tensor, result: Any, caller: FrameType) -> None:
         """Note a call that leaves autograd or PyTorch."""

@@ -49,9 +49,9 @@ _FAMILIES = (
     "SmoothL1Loss"
 )
 _FIXED = frozenset(f"{name}Backward{i}" for name in _FAMILIES.split() for i in range(6))
-"""The nodes whose formulas take the same steps whatever their tensors hold, and that show their
-settings. `prod` and packed sequences branch on values, and a write through a view hides its node.
-Any other node only costs its function a recording at each call.
+"""The nodes whose formulas take the same steps whatever their tensors hold, and whose settings
+show in the node or in its call. `prod` and packed sequences branch on values, and a write through
+a view hides its node. Any other node only costs its function a recording at each call.
 """
 _CONSTANT = -1
 """In place of the number of a node that does not lead to the inputs."""
@@ -75,7 +75,7 @@ def signature_of(
 ) -> Signature | None:
     """`nodes` are those behind the outputs, and the forward pass made those with `numbers`.
 
-    `calls` have the shapes that a node may keep to itself, such as those of a concatenation.
+    `calls` have what a node may keep to itself, such as the shapes of a concatenation.
     """
     with internals.no_function_modes():
         known = {autograd.edge_of(x)[0]: i for i, x in enumerate(anchors)}

@@ -22,7 +22,7 @@ from derivant._backends.torch.ops.operation import Number, Operator
 from derivant._ir.specs import Spec
 
 _SCALING_NODES = ("MulBackward", "DivBackward")
-"""Their formulas have no float of their own, which could be mistaken for the saved one."""
+"""Their formulas use no float other than the saved one."""
 
 
 class _SlotStep(NamedTuple):
@@ -41,7 +41,7 @@ class _SavedFloat(NamedTuple):
 
 
 _Origin = int | _SavedFloat | Number
-"""Of a slot. A `Number` is a constant of a formula, or follows from the signature."""
+"""Of a slot. A `Number` is kept as recorded, so the signature must hold whatever decides it."""
 
 
 @dataclass(frozen=True)

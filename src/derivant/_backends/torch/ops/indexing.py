@@ -285,7 +285,12 @@ def _embedding_axes(call: AnyCall) -> list[Labels]:
     return [(*tokens, None), tokens, (None, None)]
 
 
-@FACTS.lowering("embedding_dense_backward", BACKWARD_KERNEL, bounded=True)
+@FACTS.lowering(
+    "embedding_dense_backward",
+    BACKWARD_KERNEL,
+    bounded=True,
+    has_false_gradient=_scales_by_frequency,
+)
 def _embedding_backward(call: LinearCall) -> list[Linear]:
     if call["scale_grad_by_freq"]:
         return call.native(transposable=False)
