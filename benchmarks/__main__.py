@@ -31,6 +31,15 @@ TABLES: dict[str, tuple[str, Commands]] = {
         ordinary.HEADERS["ordinary"],
         [("ordinary", framework, name) for name in NAMED for framework in FRAMEWORKS],
     ),
+    "scaling": (
+        ordinary.HEADERS["scaling"],
+        [
+            ("ordinary.scaling", framework, name, times)
+            for name in ("cnn-penalty", "cnn-clipped")
+            for framework in FRAMEWORKS
+            for times in ("1", "10")
+        ],
+    ),
     "spread": (ordinary.HEADERS["spread"], [("ordinary", name, "spread") for name in FRAMEWORKS]),
     "spectral": (spectral.HEADER, [("spectral", name) for name in FRAMEWORKS]),
     **{

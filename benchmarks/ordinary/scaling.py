@@ -9,15 +9,12 @@ from benchmarks.ordinary.cases import NAMED
 from derivant._util.text import format_seconds
 
 
-BUDGET = "128MB"
-
-
 def row(framework: str, name: str, times: int) -> str:
     case = NAMED[name]
     model = case.model._replace(batch=times * case.model.batch)
     ways = import_module(f"benchmarks.ordinary.{framework}_ways")
     problem = ways.Problem(case._replace(model=model))
-    ours = problem.ours(memory=BUDGET)
+    ours = problem.ours()
     seconds = dv.bench({"ours": ours}, seconds=2)["ours"].median
     total, gradient = (
         torch_peak(work) if framework == "torch" else jax_peak(work.func, *work.args)

@@ -1,5 +1,6 @@
 """Measured peak memory stays within the budget, on top of one gradient and the result."""
 
+import re
 from functools import partial
 
 import jax
@@ -10,6 +11,9 @@ from torch_catalogue import Model
 
 import derivant as dv
 from benchmarks.allocator import jax_peak, torch_peak
+from benchmarks.ordinary import jax_ways
+from benchmarks.ordinary.cases import Case
+from benchmarks.ordinary.cases import Model as Network
 
 BUDGET = 2_000_000
 
@@ -123,3 +127,16 @@ def test_convolutions_and_attention_in_torch(differentiate):
 
     ordinary = torch_peak(lambda: model(x).sum().backward())
     assert torch_peak(work) - ordinary <= BUDGET
+
+
+def test_a_clipped_sum_in_two_passes_keeps_to_its_least_budget():
+    problem = jax_ways.Problem(Case(Network("resnet", 16, 2, 64, 16), "clipped"))
+    with pytest.raises(dv.MemoryBudgetError) as caught:
+        problem.plan("1kB")
+    least = re.search(r"would do is ([\d.]+) MB", str(caught.value))[1]
+    budget = round(1.2e6 * float(least))
+    assert "second backward pass" in str(problem.plan(budget))
+    ours, ordinary = (
+        jax_peak(f.func, *f.args) for f in (problem.ours(memory=budget), problem.gradient)
+    )
+    assert ours - ordinary <= budget

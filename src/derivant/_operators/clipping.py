@@ -60,6 +60,7 @@ def clipped_sum(
     plan = _plan(matrix, transposed, request)
     arrays = [*matrix.linearization.slots, bound]
     if plan is None:
+        matrix = _with_room_for_the_sum(matrix)
         squares, *leaves = twice(arrays)
     else:
         matrix.budget_note(plan.whole.cost.peak_bytes)
@@ -82,8 +83,16 @@ def clipped_sum(
 def choice_of(matrix: Matrix, transposed: bool, request: MemberCall) -> tuple[Choice, list[Reason]]:
     """That of the norms, and a note on the sum."""
     if (plan := _plan(matrix, transposed, request)) is None:
-        return matrix.choose(Task(Kind.ROW_NORMS, transposed), request), [_TWO_PASSES]
+        task = Task(Kind.ROW_NORMS, transposed)
+        return _with_room_for_the_sum(matrix).choose(task, request), [_TWO_PASSES]
     return Choice(matrix.structure, plan.task, matrix.budget, plan.whole, []), [_ONE_PASS]
+
+
+def _with_room_for_the_sum(matrix: Matrix) -> Matrix:
+    """XLA keeps every slot through the second pass, where a plain gradient fuses or frees it."""
+    if not (matrix.xp.device.fuses and matrix.budget_is_given):
+        return matrix
+    return replace(matrix, reserved=matrix.structure.slot_bytes)
 
 
 def read_bound(xp: Arrays, max_norm: Any, dtype: str, call: str) -> Array:

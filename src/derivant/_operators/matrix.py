@@ -63,6 +63,8 @@ class Matrix:
     sharding_adapter: ShardingAdapter = field(default_factory=ShardingAdapter)
     budget_is_given: bool = False
     """If not, it bounds only what a plan can change."""
+    reserved: int = 0
+    """Bytes of the budget that the caller needs for work of its own."""
 
     @property
     def xp(self) -> Arrays:
@@ -103,7 +105,8 @@ class Matrix:
 
     def overhead(self, *, differentiated: bool) -> Overhead:
         given = self.structure, self.linearization, self.budget
-        return overhead_of(*given, differentiated=differentiated, strict=self.budget_is_given)
+        found = overhead_of(*given, differentiated=differentiated, strict=self.budget_is_given)
+        return found._replace(held=found.held + self.reserved)
 
     def _for_a_step(self, task: Task, differentiated: bool) -> Task:
         overhead = self.overhead(differentiated=differentiated)
