@@ -90,7 +90,7 @@ def agree(feature, name, dtype, tolerance):
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_each_feature_on_each_construct(name, feature):
-    traces_cudnn = feature == "simplify" and name in ("gru", "lstm")
+    traces_cudnn = feature == "simplify" and name in ("gru", "lstm", "plain recurrence")
     with pytest.warns(RuntimeWarning, match="raw storage") if traces_cudnn else nullcontext():
         agree(feature, name, torch.float64, 1e-8)
 
