@@ -34,7 +34,7 @@ PLANS = {
     ),
     ("divergence", "jax"): ("contract", "every path as a tensor network", 77),
     ("divergence", "torch"): ("contract", "every path as a tensor network", 76),
-    ("gpt2-block", "torch"): ("contract", "every path as a tensor network", 30283),
+    ("gpt2-block", "torch"): ("contract", "every path as a tensor network", 30264),
     ("conv", "jax"): ("colour", "147 colours of columns in forward mode", 12239),
     ("conv", "torch"): ("colour", "147 colours of columns in forward mode", 12235),
     ("resnet-stem", "torch"): ("colour", "363 colours of columns in forward mode", 14120),

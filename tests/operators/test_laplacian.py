@@ -156,9 +156,6 @@ def test_torch_kernels_with_awkward_second_derivatives(f):
     [
         lambda x: nn.functional.interpolate(x[None, None], scale_factor=2.1),
         lambda x: nn.functional.interpolate(x.view(1, 1, 2, 3), scale_factor=1.1, mode="bicubic"),
-        lambda x: nn.functional.embedding(
-            torch.tensor([0, 0, 1]), x.view(3, 2), scale_grad_by_freq=True
-        ),
         lambda x: torch.complex(x * 0, x.relu()).abs(),
     ],
 )
@@ -172,6 +169,16 @@ def test_a_torch_backward_that_is_no_transpose_defines_the_derivative(f):
         _, gradient, laplacian = dv.laplacian(total, x)
     close(TORCH.numpy(gradient), TORCH.jacobian(total, x)[0])
     close(TORCH.numpy(laplacian), hessian.trace())
+
+
+@pytest.mark.filterwarnings("ignore:derivant")
+def test_a_gradient_that_is_scaled_by_frequency_has_no_second_derivative():
+    tokens, x = torch.tensor([0, 0, 1]), TORCH.random(6)
+    f = lambda x: nn.functional.embedding(tokens, x.view(3, 2), scale_grad_by_freq=True)
+    close(TORCH.numpy(dv.jacobian(f, x).sparse(route="colour").to_dense()), TORCH.jacobian(f, x))
+    for second in lambda g: dv.hessian(g, x).dense(), lambda g: dv.laplacian(g, x):
+        with pytest.raises(dv.DerivantError, match="is not the derivative"):
+            second(lambda x: f(x).sin().sum())
 
 
 def test_an_infinite_slope_that_reverse_mode_drops(kit):

@@ -29,9 +29,9 @@ def network(activation=nn.Tanh, width=8):
     return nn.Sequential(*layers, nn.Linear(width, 3)).double()
 
 
-def check(ours, plain, x, weights, route="laplacian"):
+def check(ours, plain, x, weights, route="laplacian", forced=None):
     """The route, the Laplacian and its weight gradients, against nested reverse mode."""
-    plan = dv.hessian(ours, x, batched=True).plan("trace")
+    plan = dv.hessian(ours, x, batched=True).plan("trace", route=forced)
     assert (plan.route == "laplacian") == (route == "laplacian"), dict(plan.rejected)["laplacian"]
     point = x.clone().requires_grad_()
     results = dv.laplacian(ours, x, batched=True).laplacian, laplacians(plain(point), point)
@@ -264,4 +264,5 @@ def test_a_complex_inner_function():
         lambda x: matrices(torch.view_as_real(psi(x)).flatten(1), x).square().sum((1, 2)),
         TORCH.random(5, 3) / 2,
         list(v.parameters()),
+        forced="laplacian",  # the loop costs about the same here, and less in some versions
     )

@@ -35,7 +35,7 @@ for _name in (*COMPARISONS, "sign"):
 
 FACTS.declare("square", SMOOTH, common="power")
 FACTS.declare("exp2 one_minus_square", SMOOTH)
-FACTS.declare("cbrt erf_inv lgamma digamma polygamma bessel_i0e bessel_i1e", ELEMENTWISE)
+FACTS.declare("log2 cbrt erf_inv lgamma digamma polygamma bessel_i0e bessel_i1e", ELEMENTWISE)
 FACTS.declare("clamp rem", PIECEWISE_LINEAR)
 FACTS.declare("floor ceil round is_finite eq_to lt_to le_to", STEP)
 FACTS.declare(
