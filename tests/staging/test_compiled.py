@@ -26,9 +26,7 @@ def graphs(monkeypatch):
         seen.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: original(f, backend=backend, **options)
-    )
+    monkeypatch.setattr(torch, "compile", lambda f, options: original(f, backend=backend))
     return seen
 
 
@@ -47,6 +45,13 @@ def test_with_the_real_compiler():
     for seed in range(2):
         x = TORCH.random(5, 2, seed=seed)
         close(step(compiled, model, x), step(loss, model, x))
+
+
+def test_the_real_compiler_keeps_saved_views_of_one_tensor():
+    """A Gram form of the first layer saves the cotangents as a stack and as a matrix."""
+    model, x = mlp(784, 256, 256, 10), TORCH.random(64, 784)
+    loss = penalty(model, "squared_norm")
+    close(step(dv.simplify(loss, compile=True), model, x), step(loss, model, x))
 
 
 def test_a_step_is_one_graph_and_sizes_need_one_more(graphs):

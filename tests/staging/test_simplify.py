@@ -333,7 +333,7 @@ def test_torch_compile_is_opt_in(monkeypatch):
     monkeypatch.setattr(
         torch,
         "compile",
-        lambda f: compiled.append(f) or original(f, backend="eager", fullgraph=True),
+        lambda f, options: compiled.append(f) or original(f, backend="eager", fullgraph=True),
     )
     x, f = TORCH.random(3), lambda x: (x.sin() * 1).cumsum(0)
     dv.simplify(f)(x)

@@ -23,6 +23,11 @@ from derivant._util.text import first_line
 
 Axes = Sequence[tuple[int, int]]
 _MOST_COMPILES = 4
+_COMPILER_OPTIONS: dict[str, Any] = {"inplace_buffers": False}
+"""Inductor's backward pass would overwrite a saved tensor while a view of it is still to be read.
+
+Switching off donated buffers is not enough: its cache would still serve the faulty kernels.
+"""
 _graphs = count()
 
 
@@ -83,7 +88,8 @@ class _Compiled:
             function, bound = emit(self._listing, for_compiler=True)
         # The compiler limits its versions of each piece of code, so this graph gets its own.
         code = _call_graph.__code__.replace(co_name=f"graph_{next(_graphs)}")
-        return partial(torch.compile(FunctionType(code, globals())), function, *bound)
+        compiled = torch.compile(FunctionType(code, globals()), options=_COMPILER_OPTIONS)
+        return partial(compiled, function, *bound)
 
     def __call__(self, *arrays: Tensor) -> Sequence[Tensor]:
         # Compiled code has no rule for a transform, and none for a mode to see.
