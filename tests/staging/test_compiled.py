@@ -26,7 +26,7 @@ def graphs(monkeypatch):
         seen.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", lambda f, options: original(f, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda f, options=None: original(f, backend=backend))
     return seen
 
 
