@@ -12,6 +12,7 @@ from subprocesses import python
 from torch import nn
 
 import derivant as dv
+from benchmarks import stencil
 from benchmarks.ordinary import cases, jax_ways, torch_ways
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the costs are those of a CPU")
@@ -23,6 +24,20 @@ def test_a_classifier_takes_the_loop_over_rows_with_its_graph_kept(ways):
         plan = ways.Problem(cases.NAMED["cnn-penalty"]).plan(memory="3GB")
     assert (plan.route, plan.chunks) == ("loop", [{"rows": (1, 10)}])
     assert "an outer gradient keeps each chunk" in plan.notes
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_colours_of_a_stencil_are_one_chunk_in_jax(mixed):
+    """XLA fuses a pass under `vmap` too, and a loop over colours takes several times as long."""
+
+    def f(state):
+        species = stencil.brusselator(state).reshape(2, -1)
+        return jax.numpy.array([[2.0, 1.0], [1.0, 3.0]]) @ species if mixed else species
+
+    with jax.enable_x64(False):
+        plan = dv.jacobian(f, stencil.point(stencil.SIDE), memory="3GB").plan("sparse")
+    assert plan.route == "colour"
+    assert not any(plan.chunks)
 
 
 @pytest.mark.parametrize("quantity", ["penalty", "probe"])

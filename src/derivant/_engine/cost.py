@@ -72,9 +72,8 @@ def estimate(
         if (work := instruction.work) is not None:
             done, calls, free = count * work.flops, work.calls, work.free_entries
             nodes += trips * work.nodes
-            # `vmap` takes fused kernels apart, and transposes what a convolution reads.
             directions = points(tuple(a for a in instruction.dims if a and a.role != "samples"))
-            moved = work.moved if directions == 1 else work.entries
+            moved = work.moved if directions == 1 or work.fused_under_vmap else work.entries
             time = moving(2 * count * moved, count * work.largest)
         else:
             flops_per_term = 2 if instruction.summed else 1

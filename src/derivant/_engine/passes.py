@@ -21,7 +21,7 @@ class PassWork(NamedTuple):
     entries: float
     """What it may hold at once."""
     moved: float
-    """What it writes if it is given one direction, and so can run fused kernels."""
+    """What it writes if it runs fused kernels, as it does for one direction."""
     largest: float
     calls: int
     """The operations launched, whatever the chunk's size."""
@@ -29,6 +29,17 @@ class PassWork(NamedTuple):
     """Entries of a whole chunk that an ordinary gradient needs too, and the budget leaves out."""
     nodes: int = 0
     """Those of an autograd graph that each chunk leaves behind, even if it is recomputed."""
+    fused_under_vmap: bool = False
+    """Whether it writes no more than `moved` for each of several directions."""
+
+    def per_sample(self, samples: int) -> "PassWork":
+        """From the work on a whole batch."""
+        return self._replace(
+            flops=self.flops / samples,
+            entries=self.entries / samples,
+            moved=self.moved / samples,
+            largest=self.largest / samples,
+        )
 
     def with_results(self, entries: float) -> "PassWork":
         return self._replace(entries=self.entries + entries, moved=self.moved + entries)

@@ -64,6 +64,8 @@ class Facts:
     """Whether, in a `Call`, its backward pass may be something other than its derivative."""
     false_under_vmap: bool = False
     """Whether the framework's `vmap` is known to give wrong numbers for it."""
+    copied_under_vmap: bool = False
+    """Whether `vmap` transposes its operands, which keeps a compiler from fusing around it."""
 
     shape_only: bool = False
     """Whether it reads only the shapes of its operands."""

@@ -53,7 +53,8 @@ def _native_work(structure: Structure) -> PassWork:
         loops = [step for step in program.steps if isinstance(step, Native) and step.nested]
         moved += totals(replace(program, steps=loops))[1]
     calls = work.calls + (0 if structure.pure else _LAUNCHES_OF_AUTOGRAD)
-    return PassWork(flops, entries, moved, max(work.largest, *ends), calls)
+    largest = max(work.largest, *ends)
+    return work._replace(flops=flops, entries=entries, moved=moved, largest=largest, calls=calls)
 
 
 def graph_work(graph: Graph, device: Device) -> PassWork:
@@ -67,7 +68,9 @@ def graph_work(graph: Graph, device: Device) -> PassWork:
         sizes += written
         if not (device.fuses and (node.op.facts.elementwise or node.op.facts.moves)):
             moved += sum(written)
-    return PassWork(flops, sum(sizes), moved, max(sizes), len(graph.nodes))
+    # Without a compiler, `vmap` takes fused kernels apart.
+    fused = device.fuses and not any(node.op.facts.copied_under_vmap for node in graph.nodes)
+    return PassWork(flops, sum(sizes), moved, max(sizes), len(graph.nodes), fused_under_vmap=fused)
 
 
 def whole_batch_pass(structure: Structure, forward: bool) -> DensePass:
@@ -111,15 +114,12 @@ def _on_whole_batch(
             for y, size in results
         ]
 
-    work = PassWork(
-        batch_work.flops / count,
-        (batch_work.entries + sum(spec.size for spec in specs)) / count,
-        batch_work.moved / count,
-        batch_work.largest / count,
-        batch_work.calls + _LAUNCHES_TO_ARRANGE,
+    work = batch_work._replace(
+        entries=batch_work.entries + sum(spec.size for spec in specs),
+        calls=batch_work.calls + _LAUNCHES_TO_ARRANGE,
         free_entries=batch_work.entries,
         nodes=0 if pure else batch_work.calls,
-    )
+    ).per_sample(count)
     return Pass(run, tuple(uses), work, divisible=False, pure=pure)
 
 

@@ -131,6 +131,5 @@ class _LaplacianAssembler:
 
         work = work_of(program)
         if self.whole:
-            flops, entries, largest = (amount / layout.samples for amount in work[:3])
-            work = work._replace(flops=flops, entries=entries, moved=entries, largest=largest)
+            work = work.per_sample(layout.samples)
         return Pass(run, evaluator.uses + extra, work, not self.whole)

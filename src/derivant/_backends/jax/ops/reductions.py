@@ -121,6 +121,7 @@ def _convolution_terms(call: AnyCall) -> list[int]:
     linear_in=EITHER,
     apart=_convolution_axes,
     multiply_adds=_convolution_terms,
+    copied_under_vmap=True,
     bounded=True,
 )
 def _convolution(call: LinearCall) -> list[Linear]:
