@@ -22,6 +22,13 @@ import derivant as dv
 from derivant._backends.jax.core.backend import CORE
 
 
+def live_objects():
+    """Each collection stops tracking only one level of nested tuples, so it takes several."""
+    for _ in range(6):
+        gc.collect()
+    return len(gc.get_objects())
+
+
 def settings():
     """All that a call changes for a while."""
     modules = torch.nn.modules.module
@@ -117,8 +124,7 @@ def test_a_thousand_steps(kit):
         for i in range(1000):
             weights = step(weights)
             if i in (50, 999):
-                gc.collect()
-                counts.append((compiles(), len(gc.get_objects()), len(jax.live_arrays())))
+                counts.append((compiles(), live_objects(), len(jax.live_arrays())))
     early, now = counts
     assert now[0] == early[0] and now[1] < early[1] + 200 and now[2] <= early[2]
     assert loss(weights) < first / 2
@@ -140,8 +146,7 @@ def test_a_thousand_traced_steps(is_resampled, traces):
         loss(torch.randn(2 + i if is_resampled else 5, 2)).backward()
         optimiser.step()
         if i in (600, 999):  # by then, the cache of sizes is full
-            gc.collect()
-            counts.append(len(gc.get_objects()))
+            counts.append(live_objects())
     assert counts[1] < counts[0] + 200 and len(traces) <= 5
 
 
