@@ -49,7 +49,7 @@ def clipped_sum(
     structure, xp = matrix.structure, matrix.xp
     task, (rows, columns) = Task(Kind.ROW_NORMS, transposed), structure.layout.sides(transposed)
 
-    def twice(arrays: Sequence[Array]) -> list[Array]:
+    def twice(matrix: Matrix, arrays: Sequence[Array]) -> list[Array]:
         given = matrix.at(arrays[:-1])
         squares = given.compute(task, request)
         weights = _weights(xp, squares, arrays[-1])
@@ -60,8 +60,7 @@ def clipped_sum(
     plan = _plan(matrix, transposed, request)
     arrays = [*matrix.linearization.slots, bound]
     if plan is None:
-        matrix = _with_room_for_the_sum(matrix)
-        squares, *leaves = twice(arrays)
+        squares, *leaves = twice(_with_room_for_the_sum(matrix), arrays)
     else:
         matrix.budget_note(plan.whole.cost.peak_bytes)
         once = plan.compiled
@@ -73,7 +72,7 @@ def clipped_sum(
             if concrete:
                 because = f"one could not show that {matrix.claims_of(plan.whole)}"
                 warn_once(structure, f"{request.call} took two backward passes, because {because}")
-            return twice(arrays)
+            return twice(matrix, arrays)
 
         squares, *leaves = xp.guarded(once, safe, arrays)
     is_zero = squares == 0  # where the root has no derivative

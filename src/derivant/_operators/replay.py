@@ -53,11 +53,12 @@ def replayed(structure: Structure, program: Program, count: int) -> NumberedPass
         return tail.run(pull, count, seeds, constants[len(slots) :])
 
     kernels, kept = graph_work(head.graph, xp.device), sum(map(program.size, cut))
+    share = kernels.per_sample(count)
     work = PassWork(
-        kernels.flops / count + tail.work.flops,
-        kernels.entries / count + kept + tail.work.entries,
-        kernels.moved / count + tail.work.moved,
-        max(kernels.largest / count, tail.work.largest),
+        share.flops + tail.work.flops,
+        share.entries + kept + tail.work.entries,
+        share.moved + tail.work.moved,
+        max(share.largest, tail.work.largest),
         kernels.calls + tail.work.calls,
         free_entries=kernels.entries,
     )
