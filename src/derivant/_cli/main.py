@@ -6,17 +6,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from derivant._backends import for_explain
 from derivant._check.api import check
-from derivant._cli import inputs
+from derivant._cli import explain, inputs
 from derivant._cli.inputs import UsageError
-from derivant._explain.api import memory
-from derivant._explain.picture import RECOGNISERS, Picture
 from derivant._util.errors import DerivantError
-from derivant._util.files import Output
 from derivant._util.text import printable
 
 PASSED, FAILED, UNUSABLE = range(3)
@@ -85,17 +81,9 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    if not options.output.lower().endswith(".html"):
-        raise UsageError(f"the page is HTML, but {options.output!r} does not end in .html")
-    path = Path(options.output)
-    output = Output("derivant explain", path, RECOGNISERS["html"], options.force, "--force")
+    output = explain.page_at(options.output, options.force)
     f, args = _function_and_arguments(options)
-    usage = memory(f, *args, wrt=options.wrt)
-    report = check(f, *args, wrt=options.wrt)
-    picture = Picture(usage._footprint.execution, f"Gradient of {usage._title}", gradient=True)
-    sections = {"Gradient check": repr(report), "Memory": repr(usage)}
-    output.write(picture._content("html", sections=sections))
-    print(report, usage, f"Wrote {printable(options.output)}", sep="\n\n")
+    explain.run(f, args, options.wrt, output, options.output)
     return PASSED
 
 
