@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from derivant._ir.specs import Spec
-from derivant._util.source import Line
+from derivant._util.source import LibraryFrame, Line
 from derivant._util.text import printable
 
 Phase = Literal["forward", "recompute", "backward"]
@@ -40,6 +40,8 @@ class Region:
     """The length of a scan, whose body is held once."""
     rule: str = ""
     """The framework's name for its derivative. For a module, the name of its class."""
+    frames: tuple[LibraryFrame, ...] = ()
+    """The library's calls that lead from the user's line to it."""
     result: Value | None = None
     _children: dict[Hashable, Region] | None = None
 

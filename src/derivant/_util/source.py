@@ -4,15 +4,16 @@ Plumbing is Python's own code, a framework's or ours, and is never the user's. A
 site-packages is a library, unless it is the one that called Derivant.
 """
 
+import linecache
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
 from traceback import walk_stack, walk_tb
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 _PLUMBING = ("derivant", "jax", "jaxlib", "torch", "flax", "equinox", "einops", "opt_einsum")
@@ -27,6 +28,15 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
+
+
+class LibraryFrame(NamedTuple):
+    """A call in progress, of a function that the user did not write."""
+
+    function: str
+    file: str
+    called_at: int
+    """The caller's instruction, which tells two calls on one line apart."""
 
 
 def in_package(file: str, package: str) -> bool:
@@ -139,3 +149,38 @@ def definition(function: object) -> Line | None:
     function = getattr(function, "func", function)
     code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
     return None if code is None else Line(code.co_filename, code.co_firstlineno)
+
+
+def library_frames(
+    line: Line | None, stack: Iterable[tuple[CodeType, int]] | None = None
+) -> tuple[LibraryFrame, ...]:
+    """The calls that lead from the user's `line` to an operation, outermost first.
+
+    `stack` has each frame's code and current instruction, innermost first. By default it is the
+    current one. No frame object is kept, since that would keep its arrays alive.
+    """
+    if line is None:
+        return ()
+    if stack is None:
+        stack = _instructions(sys._getframe(1))
+    frames = []
+    for (code, _), (caller, instruction) in pairwise(stack):
+        if code.co_filename == line.file:
+            break
+        if not _is_ours(code.co_filename):
+            frames.append(LibraryFrame(code.co_qualname, code.co_filename, instruction))
+        if caller.co_filename == line.file:
+            return tuple(reversed(frames))
+    return ()
+
+
+def _instructions(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
+    while frame is not None:
+        yield frame.f_code, frame.f_lasti
+        frame = frame.f_back
+
+
+def current_text(file: str) -> list[str]:
+    """The lines of a file or a notebook's cell. `linecache` alone would give those of before."""
+    linecache.checkcache(file)
+    return linecache.getlines(file)

@@ -162,6 +162,12 @@ def users_line(eqn: Any, body: Any = None) -> Line | None:
     return innermost if innermost is not None and is_users(innermost.file) else None
 
 
+def stack_of(eqn: Any) -> list[tuple[CodeType, int]]:
+    """The code and instruction of each frame that bound `eqn`, innermost first."""
+    traceback = eqn.source_info.traceback
+    return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))
+
+
 def file_of(jaxpr: Any) -> str | None:
     return opened(jaxpr)[0].debug_info.func_filename
 

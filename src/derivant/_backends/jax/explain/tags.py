@@ -17,7 +17,7 @@ from derivant._backends.jax.core.jaxprs import TRACED, evaluate, open_up
 from derivant._backends.jax.core.values import is_floating
 from derivant._ir.execution import Region
 from derivant._ir.specs import Array
-from derivant._util.source import Line, calling_line, in_package
+from derivant._util.source import LibraryFrame, Line, calling_line, in_package, library_frames
 
 CONTROL_KINDS = {"scan": "scan", "while": "while", "cond": "cond"}
 CONTROL_KINDS |= dict.fromkeys(internals.CHECKPOINTS, "checkpoint")
@@ -63,8 +63,10 @@ class Tagger:
                 return results if primitive.multiple_results else [results]
 
             parent = self.within(self._root, internals.current_scopes()[outer_depth:])
+            line = calling_line()
+            frames = library_frames(line)
             with trace.suspended():
-                results = self._step(primitive.name, params, operands, bind, parent, calling_line())
+                results = self._step(primitive.name, params, operands, bind, parent, line, frames)
             return list(results) if primitive.multiple_results else results[0]
 
         trace = internals.Listening(listen)
@@ -90,7 +92,8 @@ class Tagger:
                 if entries and entries[-1].name.startswith(markers.LABEL):
                     stack.enter_context(jax.named_scope(entries[-1].name))
                 parent = self.within(region, entries)
-                return self._step(eqn.primitive.name, eqn.params, operands, bind, parent, line)
+                name, frames = eqn.primitive.name, library_frames(line, internals.stack_of(eqn))
+                return self._step(name, eqn.params, operands, bind, parent, line, frames)
 
         return evaluate(*internals.opened(closed), inputs, step)
 
@@ -102,8 +105,10 @@ class Tagger:
         bind: Callable[[], Sequence[Array]],
         parent: Region,
         line: Line | None,
+        frames: tuple[LibraryFrame, ...],
     ) -> Sequence[Array]:
         region = parent.new(*_kind_and_name(name, params), line)
+        region.frames = frames
         self.regions.append(region)
 
         def run(closed: Any, inputs: Sequence[Array]) -> Sequence[Array]:

@@ -24,7 +24,7 @@ from derivant._backends.torch.explain.ledger import Ledger
 from derivant._backends.torch.explain.run import ExplainRun, ExplainStandIns
 from derivant._backends.torch.ops.operation import call_of
 from derivant._ir.execution import NAMED, Execution, Op, Phase, Region, Value, summary
-from derivant._util.source import calling_line
+from derivant._util.source import calling_line, library_frames
 
 _WITHOUT_OPERATOR = STOPS | ESCAPES
 """Calls that belong in a picture, though no operator is recorded for them."""
@@ -109,6 +109,7 @@ class ExecutionRecorder:
     def _enter(self, kind: str, name: str) -> Region:
         parent, path = self._top()
         region = parent.new(kind, name, calling_line())
+        region.frames = library_frames(region.line)
         self._stack.append(_OpenRegion(region, path))
         return region
 
@@ -202,6 +203,7 @@ class ExecutionRecorder:
         if self._call_region is not None:
             return self._call_region
         region = self._top().region.new("op", self._call_name or name, calling_line())
+        region.frames = library_frames(region.line)
         if self._call_name:
             self._call_region = region
             if torch.is_grad_enabled():
