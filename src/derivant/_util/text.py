@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +10,11 @@ _SPELLINGS = {"∂": "d", "×": "x", "±": "+-", "−": "-", "…": "...", "µ":
 _SPELLINGS |= {"ᴴ": "^H", "ᵀ": "^T", "∞": "inf", "⟨": "<", "⟩": ">"}
 _SPELLINGS |= dict(zip("▁▂▃▄▅▆▇█", "_.:-=+*#", strict=True))
 _UNLIMITED_WIDTH = 10**6
+_UNSAFE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u2028\u2029"  # control characters and line breaks
+    "\u202a-\u202e\u2066-\u2069"  # these change the direction of the text that follows
+    "\ud800-\udfff\ufffe\uffff]"  # UTF-8 or XML cannot hold these
+)
 
 
 class Printed:
@@ -26,8 +32,11 @@ def for_stdout(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """`text` with control characters spelled out, so that it cannot drive a terminal.
+
+    Joiners and wide or unbreakable spaces are a part of ordinary writing, and stay.
+    """
+    return _UNSAFE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:
