@@ -6,26 +6,26 @@ from html import escape
 from itertools import pairwise
 from math import dist
 
-from rich.cells import cell_len, set_cell_size
-
-from derivant._explain.faces import Face, Style, face, heading
-from derivant._explain.layout import SIZES, PictureLayout, Point, RowBox
-from derivant._explain.rows import NodeId, is_backward
-from derivant._explain.tree import GIVEN, SAVED
-from derivant._util.text import format_bytes
+from derivant._explain.clipping import DETAIL_SIZE, TITLE_SIZE, clipped, clipped_face, clipped_title
+from derivant._explain.faces import Face, Style, face, frame_title, keeps, verdict
+from derivant._explain.layout import LinkPath, PictureLayout, Point, RowBox
+from derivant._explain.links import FLOW, GIVEN, SAVED
+from derivant._explain.rows import NodeId, Row, is_backward
+from derivant._explain.sizes import Sizes
 
 _FONT = "Helvetica,Arial,sans-serif"
-_LINK_LOOKS = {SAVED: ', color="#d97706", penwidth=1.4', GIVEN: ', color="#aab4be", style=dotted'}
+_INK, _GREY, _ORANGE, _RED = "#1c2833", "#45525f", "#a84a06", "#c0172b"
+_LINK_LOOKS = {
+    FLOW: 'color="#566573"',
+    SAVED: 'color="#e08a1ec0", arrowhead=none',
+    GIVEN: 'color="#9aa5b1", style=dotted, arrowhead=none',
+}
 _POINTS_PER_INCH = 72
-_ARROWHEAD_LENGTH = 6
+_ARROWHEAD_LENGTH = 5
 _MOST_PIXELS = 30_000
 PNG_MARK = b"tEXtSoftware\0Derivant"
 """The type and data of a chunk that marks the file as ours, so that a later save may replace it."""
 _PNG_HEADER_BYTES = 33
-
-
-def _clipped(text: str, cells: int) -> str:
-    return text if cell_len(text) <= cells else set_cell_size(text, cells - 1) + "…"
 
 
 def _escaped(text: str) -> str:
@@ -33,9 +33,8 @@ def _escaped(text: str) -> str:
     return escape(text.replace("\\", "\\\\")).replace("]", "&#93;") or " "
 
 
-def _font(text: str, size: float, colour: str, cells: int, *, bold: bool = False) -> str:
-    text = _escaped(_clipped(text, cells))
-    text = f"<b>{text}</b>" if bold else text
+def _font(text: str, size: float, colour: str, *, bold: bool = False) -> str:
+    text = f"<b>{_escaped(text)}</b>" if bold else _escaped(text)
     return f'<font point-size="{size}" color="{colour}">{text}</font>'
 
 
@@ -43,30 +42,38 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace("&", "&amp;").replace('"', "&quot;") + '"'
 
 
-def _left_aligned(content: str, width: float) -> str:
-    cell = f'<td align="left" width="{width:.0f}">{content}</td>'
-    return f'<<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>>'
+def _table(lines: Sequence[tuple[str, str]], width: float, *, indent: float = 0) -> str:
+    """A label, each of whose lines has a part on the left and a part on the right."""
+    look = 'border="0" cellpadding="0" cellspacing="0"'
+    # Graphviz shares spare width between all cells, so the indent is outside the inner table.
+    space = f'<td width="{indent:.0f}"></td>' if indent else ""
+    rows = "".join(
+        f'<tr>{space}<td height="13" width="{width - indent:.0f}"><table {look}><tr>'
+        f'<td align="left">{left}</td><td align="right">{right}</td></tr></table></td></tr>'
+        for left, right in lines
+    )
+    return f"<<table {look}>{rows}</table>>"
 
 
-def _stacked(lines: Sequence[str]) -> str:
-    rows = "".join(f'<tr><td height="12">{line}</td></tr>' for line in lines)
-    return f'<<table border="0" cellpadding="0" cellspacing="0">{rows}</table>>'
+def _note(row: Row, text: str) -> str:
+    colour = _RED if text == verdict(row) else _ORANGE if row.saved_bytes else _GREY
+    return _font(text, DETAIL_SIZE, colour, bold=colour != _GREY)
 
 
 class _DotWriter:
     def __init__(self, layout: PictureLayout, style: Style | None) -> None:
-        self._layout, self._style = layout, style
+        self._layout, self._sizes, self._style = layout, layout.sizes, style
 
     def statements(self, caption: str, two_sided: bool) -> Iterator[str]:
-        layout = self._layout
+        layout, margin = self._layout, self._sizes.margin
         yield f'graph [layout=nop2, bb="0,0,{layout.width},{layout.height}", bgcolor=white]'
-        yield "graph [outputorder=nodesfirst, notranslate=true, pad=0.12]"
+        yield "graph [outputorder=nodesfirst, notranslate=true, pad=0.05]"
         yield f'node [shape=box, style="rounded,filled", fixedsize=shape, fontname="{_FONT}"]'
         yield 'node [color="#8795a5", penwidth=0.8, margin=0]'
-        yield 'edge [color="#566573", penwidth=0.9, arrowsize=0.6]'
-        width = layout.width - 2 * SIZES.margin
-        title = _font(caption, 11, "#1c2833", int(width / 5.6))
-        yield self._text("title", title, SIZES.margin, SIZES.margin + 2, width)
+        yield "edge [arrowsize=0.45]"
+        width = layout.width - 2 * margin
+        title = _font(clipped(caption, width, TITLE_SIZE), TITLE_SIZE, _INK)
+        yield self._text("title", title, margin, margin + 4, width)
         if two_sided:
             yield from self._column_heading("side0", "forward ↓", backward=False)
             yield from self._column_heading("side1", "backward ↑", backward=True)
@@ -74,40 +81,51 @@ class _DotWriter:
             yield from self._frame(box)
         for node, box in layout.boxes.items():
             yield from self._node(node, box)
-        for link, points in layout.paths:
-            spline = " ".join(map(self._position, _spline(points)))
-            tip, look = self._position(points[-1]), _LINK_LOOKS.get(link.kind, "")
-            yield f'n{link.source} -> n{link.target} [pos="e,{tip} {spline}"{look}]'
+        yield from map(self._link, layout.paths)
 
     def _column_heading(self, name: str, words: str, *, backward: bool) -> Iterator[str]:
         column = [box for node, box in self._layout.boxes.items() if is_backward(node) == backward]
         if column:
-            content = _font(words, 9, "#566573", 12)
-            yield self._text(name, content, column[0].x, SIZES.margin + 22, 80)
+            x, y = column[0].x + self._sizes.indent, self._sizes.top - 15
+            yield self._text(name, _font(words, DETAIL_SIZE, _GREY), x, y, 80)
 
     def _frame(self, box: RowBox) -> Iterator[str]:
-        name, title = f"group{box.row.number}", heading(box.row)
-        look = 'color="#b9c2cc", fillcolor="#5d6d7e0a"'
+        row, sizes = box.row, self._sizes
+        name, title, note = f"group{row.number}", frame_title(row), keeps(row)
+        outline = f'color="{_RED}", penwidth=2' if row.mark else 'color="#b9c2cc"'
+        look = f'{outline}, fillcolor="#5d6d7e0a"'
         yield f'{name} [{self._geometry(box)}, label="", tooltip={_quoted(title)}, {look}]'
-        content = _font(title, 10, "#34495e", 28, bold=True)
-        yield self._text(f"{name}_title", content, self._layout.left, box.y + 14, SIZES.width)
+        text = _font(clipped_title(row, title, note, sizes), TITLE_SIZE, "#34495e", bold=True)
+        label = _table([(text, _note(row, note))], sizes.width - sizes.padding, indent=sizes.indent)
+        centre = self._layout.left + (sizes.width - sizes.padding) / 2, box.y + sizes.header / 2 + 3
+        yield self._plain(f"{name}_title", label, centre)
 
     def _node(self, node: NodeId, box: RowBox) -> Iterator[str]:
-        row = box.row
+        row, sizes = box.row, self._sizes
         shown = face(row, self._style, backward=is_backward(node))
         tooltip = _quoted(" | ".join(filter(None, (shown.title, shown.detail, shown.place))))
         look = f'fillcolor="{shown.fill}", tooltip={tooltip}'
-        if row.children and row.kind != "op":
-            look += ", penwidth=2"
-        yield f"n{node} [{self._geometry(box)}, {look}, label={_label(shown)}]"
-        if row.saved_bytes and not is_backward(node):
-            content = _font(f"keeps {format_bytes(row.saved_bytes)}", 9, "#b45309", 20)
-            yield self._text(f"kept{node}", content, box.x + box.width + 6, box.y + 9, 80)
+        if row.has_mark:
+            look += f', color="{_RED}", penwidth=2.4'
+        elif row.children and row.kind != "op":
+            look += ", penwidth=1.8"
+        label = _label(row, clipped_face(row, shown, sizes), sizes)
+        yield f"n{node} [{self._geometry(box)}, {look}, label={label}]"
+
+    def _link(self, path: LinkPath) -> str:
+        link, points = path.link, path.points
+        has_arrow = link.kind == FLOW
+        spline = " ".join(map(self._position, _spline(points, has_arrow=has_arrow)))
+        tip = f"e,{self._position(points[-1])} " if has_arrow else ""
+        look = f"{_LINK_LOOKS[link.kind]}, penwidth={path.thickness:.2f}"
+        return f'n{link.source} -> n{link.target} [pos="{tip}{spline}", {look}]'
 
     def _text(self, name: str, content: str, x: float, y: float, width: float) -> str:
-        centre = self._position((x + width / 2, y))
+        return self._plain(name, _table([(content, "")], width), (x + width / 2, y))
+
+    def _plain(self, name: str, label: str, centre: Point) -> str:
         look = 'shape=plain, style="", fixedsize=false'
-        return f'{name} [{look}, pos="{centre}", label={_left_aligned(content, width)}]'
+        return f'{name} [{look}, pos="{self._position(centre)}", label={label}]'
 
     def _geometry(self, box: RowBox) -> str:
         centre = self._position((box.x + box.width / 2, box.y + box.height / 2))
@@ -125,22 +143,22 @@ def as_dot(layout: PictureLayout, style: Style | None, caption: str, two_sided: 
     return "digraph derivant {\n" + "".join(f"  {line}\n" for line in statements) + "}\n"
 
 
-def _label(shown: Face) -> str:
-    title = shown.title
-    if shown.node.kind == "input" and len(title) > 31:  # a path says most at its end
-        title = f"{title[:8]}…{title[-22:]}"
-    lines = [_font(title, 11, "#1c2833", 31, bold=True)]
-    lines += [_font(text, 9, "#45525f", 44) for text in (shown.detail, shown.place) if text]
+def _label(row: Row, shown: Face, sizes: Sizes) -> str:
+    lines = [
+        (_font(shown.title, TITLE_SIZE, _INK, bold=True), _note(row, shown.note)),
+        (_font(shown.detail, DETAIL_SIZE, _GREY), _font(shown.place, DETAIL_SIZE, _GREY)),
+    ]
     if shown.numbers:
-        lines.append(_font(shown.numbers, 9, "#0b5345", 44))
-    return _stacked(lines)
+        lines.append((_font(shown.numbers, DETAIL_SIZE, "#0b5345"), ""))
+    return _table(lines, sizes.width - 2 * sizes.padding, indent=sizes.indent - sizes.padding)
 
 
-def _spline(points: Sequence[Point]) -> list[Point]:
-    """Straight Bézier pieces, which stop short by the length of the arrowhead."""
-    (x, y), (u, v) = points[-2:]
-    share = max(0, 1 - _ARROWHEAD_LENGTH / dist((x, y), (u, v)))
-    points = [*points[:-1], (x + (u - x) * share, y + (v - y) * share)]
+def _spline(points: Sequence[Point], *, has_arrow: bool) -> list[Point]:
+    """Straight Bézier pieces, which stop short by the length of any arrowhead."""
+    if has_arrow:
+        (x, y), (u, v) = points[-2:]
+        share = max(0, 1 - _ARROWHEAD_LENGTH / dist((x, y), (u, v)))
+        points = [*points[:-1], (x + (u - x) * share, y + (v - y) * share)]
     return [points[0], *(point for a, b in pairwise(points) for point in (a, b, b))]
 
 

@@ -6,15 +6,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from derivant._explain.rows import Row
-from derivant._ir.execution import Value
-from derivant._ir.specs import Shape
+from derivant._ir.specs import Shape, Spec
 from derivant._util.errors import BadTypeError, BadValueError
 from derivant._util.source import Line
 from derivant._util.text import counted, format_bytes, format_place, printable
 
 _TITLES = {"custom": "custom rule {}", "jit": "jit {}", "fusion": "fusion: {}", "pass": "turn {}"}
 _COLOUR = re.compile(r"#[0-9a-fA-F]{6}|#[0-9a-fA-F]{3}|[a-zA-Z]{3,24}")
-_FILLS = {"input": "#f1f3f5", "forward": "#e7f0fb", "backward": "#fbeaea", "recompute": "#f3e8fb"}
+_FILLS = {
+    "input": "#f1f3f5",
+    "forward": "#e7f0fb",
+    "backward": "#fbeaea",
+    "recompute": "#f3e8fb",
+    "update": "#e8f6ec",
+}
+_FAULT_SIGN = "✗"
+_LEAST_SHARE_SHOWN = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +33,7 @@ class PictureNode:
         kind: "op", "input", or a kind of group, such as "scope", "module", "scan" or "repeat".
         op: The name of the operation, input or group.
         backward: Whether it is on the backward side.
-        shape, dtype, bytes: Of what it gives out.
+        shape, dtype, bytes: Of what it gives out, or of the adjoint that it is named after.
         saved_bytes: What its row keeps for the backward pass.
     """
 
@@ -47,10 +54,12 @@ Style = Callable[[PictureNode], Mapping[str, str] | None]
 
 
 class Face(NamedTuple):
-    """Four lines of text, and a colour."""
+    """Two lines of text, a third for numbers, and a colour."""
 
     node: PictureNode
     title: str
+    note: str
+    """Beside the title: what its row keeps or, on the backward side, the check's verdict."""
     detail: str
     """The dtype, shape and size of its value."""
     place: str
@@ -68,7 +77,7 @@ class _Description(NamedTuple):
     op: str
     work: str
     """An operation's name, or a count of operations, where the title does not say it."""
-    value: Value | None
+    spec: Spec | None
     numbers: str
     line: Line | None
     fill: str
@@ -83,9 +92,44 @@ def heading(row: Row) -> str:
     return f"{title} × {row.times:,}" if row.times != 1 else title
 
 
+def frame_title(row: Row) -> str:
+    """That of an open row, which has no node to show its mark."""
+    return _with_sign(row, heading(row))
+
+
+def keeps(row: Row) -> str:
+    """What a row keeps for the backward pass. A group of a gradient says so even if nothing."""
+    if row.saved_bytes:
+        *_, root = row.lineage()
+        share = row.saved_bytes / root.saved_bytes
+        text = f"keeps {format_bytes(row.saved_bytes)}"
+        return f"{text} · {share:.0%}" if share >= _LEAST_SHARE_SHOWN else text
+    if row.children and row.kind != "op" and row.forward_count:
+        *_, root = row.lineage()
+        return "keeps nothing" if root.backward_count else ""
+    return ""
+
+
+def verdict(row: Row) -> str:
+    """The note of a row that is at fault, or that holds one which is."""
+    if row.mark is not None:
+        return row.mark.verdict
+    return "fault inside" if row.has_mark else ""
+
+
+def _with_sign(row: Row, title: str) -> str:
+    return title if row.mark is None else f"{_FAULT_SIGN} {title}"
+
+
 def face(row: Row, style: Style | None, *, backward: bool) -> Face:
     described = _describe_backward(row) if backward else _describe_forward(row)
-    spec = described.value.spec if described.value else None
+    if row.mark is not None:
+        title = described.title
+        if row.kind == "op" and row.forward_count and not row.mark.is_hook:
+            title = f"∂ {row.mark.name}" if backward else row.mark.name
+        work = described.work if row.mark.name in title else row.mark.name
+        described = described._replace(title=_with_sign(row, title), work=work, line=row.mark.line)
+    spec = described.spec
     file, line = described.line or (None, None)
     node = PictureNode(
         label=described.title,
@@ -102,14 +146,19 @@ def face(row: Row, style: Style | None, *, backward: bool) -> Face:
     )
     detail = f"{spec} · {format_bytes(spec.nbytes)}" if spec else ""
     place = " · ".join(filter(None, (described.work, format_place(file, line))))
-    plain = Face(node, described.title, detail, place, described.numbers, described.fill)
+    note = verdict(row) if backward else keeps(row) or _unpaired_verdict(row)
+    plain = Face(node, described.title, note, detail, place, described.numbers, described.fill)
     return plain if style is None else _styled(plain, style(node))
+
+
+def _unpaired_verdict(row: Row) -> str:
+    return "" if row.has_backward_node else verdict(row)
 
 
 def _describe_forward(row: Row) -> _Description:
     value = row.result
     label = value.label if value else ""
-    if row.kind in ("op", "input"):
+    if row.kind in ("op", "input") or (row.kind == "call" and label):
         title = label or heading(row)
         work = row.name if label else ""
     else:
@@ -117,14 +166,15 @@ def _describe_forward(row: Row) -> _Description:
         work = "" if row.kind == "inputs" else counted(row.forward_count, "op")
     numbers = value.numbers if value else ""
     fill = _FILLS["input" if row.is_input else "forward"]
-    return _Description(title, row.name, work, value, numbers, row.line, fill)
+    spec = value.spec if value else None
+    return _Description(title, row.name, work, spec, numbers, row.line, fill)
 
 
 def _describe_backward(row: Row) -> _Description:
     primal, last = row.result, row.last_backward
     adjoint = primal.adjoint if primal else None
     value = last.outputs[0] if last and last.outputs else adjoint
-    label = primal.label if primal and row.kind in ("op", "input") else ""
+    label = primal.label if primal and row.kind in ("op", "input", "call") else ""
     op, line = row.name, row.line
     if row.backward is not None:
         op, line = row.backward.name, row.backward.line or row.line
@@ -142,6 +192,9 @@ def _describe_backward(row: Row) -> _Description:
         else:
             work = last.name if last else ""
         numbers = f"adjoint {adjoint.numbers}" if adjoint and adjoint.numbers else ""
+        if label or numbers:
+            # The node is read as that adjoint, whatever its operations go on to compute.
+            value = adjoint or primal
 
     if last is None:
         fill = _FILLS["input" if row.is_input else "backward"]
@@ -149,7 +202,8 @@ def _describe_backward(row: Row) -> _Description:
         fill = _FILLS[last.phase]
         if last.phase == "recompute" and row.kind != "recompute":
             work = f"{work} recomputed".strip()
-    return _Description(title, op, work, value, numbers, line, fill)
+    spec = value.spec if value else None
+    return _Description(title, op, work, spec, numbers, line, fill)
 
 
 def _styled(plain: Face, changes: Any) -> Face:

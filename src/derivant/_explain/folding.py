@@ -6,9 +6,11 @@ A repeat is a sequence of rows that comes several times running. Each time is a 
 import re
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
+from derivant._explain.gathering import listed_names
+from derivant._explain.keeping import Keeping
 from derivant._explain.rows import Row, depth_first
 
 _FEWEST_TURNS = 3
@@ -16,6 +18,7 @@ _FEWEST_STEPS = 16
 """A repeat of fewer operations than this is easier to read unfolded."""
 _PERIODS_TRIED = 48
 _MOST_CHILDREN = 40
+_MOST_CHILDREN_WITH_RESHAPES = 160
 _CHILDREN_PER_PART = 20
 
 
@@ -28,8 +31,11 @@ class _Repeat(NamedTuple):
         return self.period * self.turns
 
 
-def fold_repeats(root: Row) -> None:
-    """Rows are alike if their forward passes are: the first turn's backward pass often differs."""
+def fold_repeats(root: Row, keeping: Keeping) -> None:
+    """Turns fold if their forward passes are alike, and they keep alike.
+
+    Their backward operations are not compared, since those of the first turn often differ.
+    """
     symbol_of_key: dict[Hashable, int] = {}
     symbols: dict[Row, int] = {}  # equal for rows that are alike
     steps: dict[Row, int] = {}  # how many operations a row holds
@@ -44,10 +50,12 @@ def fold_repeats(root: Row) -> None:
             steps[row] = 1
         symbols[row] = symbol_of_key.setdefault(key, len(symbol_of_key))
         if len(row.children) >= _FEWEST_TURNS:
-            row.children = _folded(row.children, symbols, steps)
+            row.children = _folded(row.children, symbols, steps, keeping)
 
 
-def _folded(rows: list[Row], symbols: dict[Row, int], steps: dict[Row, int]) -> list[Row]:
+def _folded(
+    rows: list[Row], symbols: dict[Row, int], steps: dict[Row, int], keeping: Keeping
+) -> list[Row]:
     steps_before = list(accumulate((steps[row] for row in rows), initial=0))
     if len(rows) < _FEWEST_TURNS or steps_before[-1] < _FEWEST_STEPS:
         return rows
@@ -55,7 +63,8 @@ def _folded(rows: list[Row], symbols: dict[Row, int], steps: dict[Row, int]) -> 
     occurrences: dict[int, list[int]] = {}
     for position, symbol in enumerate(sequence):
         occurrences.setdefault(symbol, []).append(position)
-    folded, start = [], 0
+    folded: list[Row] = []
+    start = 0
     while start < len(rows):
         repeat = _longest_repeat(sequence, start, occurrences[sequence[start]])
         stop = start + repeat.length
@@ -64,7 +73,12 @@ def _folded(rows: list[Row], symbols: dict[Row, int], steps: dict[Row, int]) -> 
             start += 1
             continue
         turns = [rows[i : i + repeat.period] for i in range(start, stop, repeat.period)]
-        folded.append(_repeat_row([_folded(turn, symbols, steps) for turn in turns]))
+        for run in keeping.alike_runs(turns):
+            inner = [_folded(turn, symbols, steps, keeping) for turn in run]
+            if len(run) >= _FEWEST_TURNS:
+                folded.append(_repeat_row(inner))
+            else:
+                folded += chain.from_iterable(inner)
         start = stop
     return folded
 
@@ -102,7 +116,7 @@ def _repeat_row(turns: list[list[Row]]) -> Row:
         name = first_name if first_name == last_name else f"{first_name} … {last_name}"
         others = [turn[0] for turn in turns[1:]]
     else:
-        name = ", ".join(dict.fromkeys(row.name for row in first))
+        name = listed_names([row for row in first if not row.is_reshape] or first)
         others = [Row("pass", f"{i} of {count:,}", turn) for i, turn in enumerate(turns[1:], 2)]
     more = Row("more", f"{count - 1:,} more", others)
     return Row("repeat", name, [*first, more], times=count)
@@ -114,7 +128,7 @@ def split_long_lists(root: Row) -> None:
         total = len(row.children)
         first_number = 2 if row.kind == "more" else 1  # the first turn is outside the "more"
         covered = 1  # how many of the original children each present child stands for
-        while len(row.children) > _MOST_CHILDREN:
+        while row.shown_count > _MOST_CHILDREN or len(row.children) > _MOST_CHILDREN_WITH_RESHAPES:
             parts = []
             for start in range(0, len(row.children), _CHILDREN_PER_PART):
                 stop = start + _CHILDREN_PER_PART

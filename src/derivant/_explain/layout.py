@@ -1,39 +1,20 @@
-"""Choosing which rows of a picture are open, and placing the visible nodes and links.
+"""Placing the visible nodes and links of a picture.
 
 Rows run down the page, forward on the left and backward on the right, so no layout is searched
-for. `viewer.js` places rows by the same rules, and a test compares the two.
+for. `page/layout.js` places rows by the same rules, and a test compares the two.
 """
 
-import heapq
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from derivant._explain.links import FLOW, GIVEN, MergedLink, merged
 from derivant._explain.rows import NodeId, Row, is_backward, node_id, row_number_of
-from derivant._explain.tree import Link, RowTree
+from derivant._explain.sizes import Sizes
+from derivant._explain.tree import RowTree
+from derivant._explain.views import PictureView
 
-_MOST_NODES = 99
-_STAY_SHUT = ("op", "fusion", "more", "recompute")
-
-
-class _Sizes(NamedTuple):
-    """In points."""
-
-    width: int = 236
-    """Of a node."""
-    gap: int = 16
-    """Between rows."""
-    middle: int = 112
-    """Between the forward and the backward column."""
-    lane: int = 7
-    """Between links that run beside a column."""
-    inset: int = 7
-    """Between a frame and what is in it."""
-    header: int = 20
-    margin: int = 12
-
-
-SIZES = _Sizes()
 Point = tuple[float, float]
+_THINNEST, _THICKEST_FLOW, _THICKEST_SAVED = 0.8, 3.0, 11.0
 
 
 class RowBox(NamedTuple):
@@ -46,66 +27,28 @@ class RowBox(NamedTuple):
     height: float
 
 
+class LinkPath(NamedTuple):
+    link: MergedLink
+    points: list[Point]
+    thickness: float
+
+
 class PictureLayout(NamedTuple):
+    sizes: Sizes
     boxes: dict[NodeId, RowBox]
     frames: list[RowBox]
-    paths: list[tuple[Link, list[Point]]]
+    paths: list[LinkPath]
     left: float
     """Where the forward column starts."""
     width: float
     height: float
 
 
-def first_view(tree: RowTree) -> set[int]:
-    """The numbers of the rows to open: the most important first, while the view stays readable."""
-    root = tree.root
-    opened, node_count = {root.number}, _nodes_inside(root)
-    queue: list[tuple[float, int]] = []
-
-    def enqueue_children(parent: Row) -> None:
-        for row in parent.children:
-            if row.children and row.kind not in _STAY_SHUT:
-                heapq.heappush(queue, (-_importance(row, root), row.number))
-
-    enqueue_children(root)
-    while queue:
-        _, number = heapq.heappop(queue)
-        row = tree.rows[number]
-        added = 1 + _nodes_inside(row) - len(row.nodes())  # its frame counts as one
-        if node_count + added <= _MOST_NODES:
-            node_count += added
-            opened.add(number)
-            enqueue_children(row)
-    return opened
-
-
-def _nodes_inside(row: Row) -> int:
-    return sum(len(child.nodes()) for child in row.children)
-
-
-def _importance(row: Row, root: Row) -> float:
-    """Its share of the saved bytes and of the operations, with a bonus if it holds a label."""
-    shares = row.saved_bytes / max(root.saved_bytes, 1) + row.op_count / max(root.op_count, 1)
-    return shares + 1 if row.has_label else shares
-
-
-def view_to_depth(tree: RowTree, depth: int) -> set[int]:
-    """The numbers of the rows to open. The user made no parts or repeats, so they add no depth."""
-    opened, stack = set(), [(tree.root, 0)]
-    while stack:
-        row, level = stack.pop()
-        opened.add(row.number)
-        for child in row.children:
-            child_level = level if child.kind in ("part", "repeat") else level + 1
-            if child.children and child.kind != "more" and child_level <= depth:
-                stack.append((child, child_level))
-    return opened
-
-
 class _RowStack:
     """The vertical positions of the visible rows. Rows are named by their numbers."""
 
-    def __init__(self, rows: Sequence[Row], opened: Collection[int], height: int) -> None:
+    def __init__(self, rows: Sequence[Row], view: PictureView, sizes: Sizes) -> None:
+        self._rows, self._view = rows, view
         self.tops: dict[int, int] = {}
         """Of each visible row that is shut."""
         self.shown_by = [-1] * len(rows)
@@ -114,80 +57,96 @@ class _RowStack:
         self.frame_tops: dict[int, int] = {}
         self.frame_bottoms: dict[int, int] = {}
         unfinished_frames: list[int] = []
-        y, number = SIZES.margin + 2 * SIZES.header, 1
+        y, number = sizes.top, 1
         while number < len(rows) or unfinished_frames:
             if unfinished_frames and rows[unfinished_frames[-1]].end <= number:
-                self.frame_bottoms[unfinished_frames.pop()] = y - SIZES.gap + SIZES.inset
-                y += SIZES.inset
-            elif number in opened:
+                self.frame_bottoms[unfinished_frames.pop()] = y - sizes.gap + sizes.inset
+                y += sizes.inset
+            elif not view.shows(rows[number]):
+                number = rows[number].end
+            elif number in view.opened:
                 self.frame_levels[number] = len(unfinished_frames)
-                self.frame_tops[number] = y - SIZES.inset
+                self.frame_tops[number] = y - sizes.inset
                 unfinished_frames.append(number)
-                y += SIZES.header
+                y += sizes.header
                 number += 1
             else:
                 end = rows[number].end
                 self.tops[number] = y
                 self.shown_by[number:end] = [number] * (end - number)
-                y += height + SIZES.gap
+                y += sizes.pitch
                 number = end
-        self.bottom = y - SIZES.gap + SIZES.margin
+        self.bottom = y - sizes.gap + sizes.margin
 
-    def visible_node(self, node: NodeId) -> NodeId:
-        return node_id(self.shown_by[row_number_of(node)], backward=is_backward(node))
+    def visible_node(self, node: NodeId) -> NodeId | None:
+        number = row_number_of(node)
+        if not self._view.shows(self._rows[number]):
+            return None
+        return node_id(self.shown_by[number], backward=is_backward(node))
 
 
-def lay_out(tree: RowTree, opened: Collection[int], height: int, two_sided: bool) -> PictureLayout:
-    """`height` is that of a node."""
-    stack = _RowStack(tree.rows, opened, height)
+def lay_out(tree: RowTree, view: PictureView, sizes: Sizes, two_sided: bool) -> PictureLayout:
+    stack = _RowStack(tree.rows, view, sizes)
     nodes = [node for number in stack.tops for node in tree.rows[number].nodes()]
     forward_nodes = [node for node in nodes if not is_backward(node)]
     backward_nodes = [node for node in nodes if is_backward(node)]
     # A node's rank is its position in its column.
     ranks = {node: i for column in (forward_nodes, backward_nodes) for i, node in enumerate(column)}
-    links = _visible_links(tree.links, stack, ranks)
+    every_link = tree.links if view.reshapes else [*tree.links, *tree.bridges]
+    links = _drawn(merged(every_link, stack.visible_node), ranks)
     left_lanes = _assign_lanes([link for link in links if not is_backward(link.source)], ranks)
     right_lanes = _assign_lanes([link for link in links if is_backward(link.source)], ranks)
 
-    border = SIZES.margin + SIZES.inset * (max(stack.frame_levels.values(), default=-1) + 1)
-    forward_x = border + _width_of_lanes(left_lanes)
-    backward_x = forward_x + SIZES.width + SIZES.middle
+    border = sizes.margin + sizes.inset * (max(stack.frame_levels.values(), default=-1) + 1)
+    forward_x = border + _width_of_lanes(left_lanes, sizes)
+    backward_x = forward_x + sizes.width + sizes.middle
     last_x = backward_x if two_sided else forward_x
-    total_width = last_x + SIZES.width + _width_of_lanes(right_lanes) + border
+    total_width = last_x + sizes.width + _width_of_lanes(right_lanes, sizes) + border
 
     boxes = {}
     for node in nodes:
         number, x = row_number_of(node), backward_x if is_backward(node) else forward_x
-        boxes[node] = RowBox(tree.rows[number], x, stack.tops[number], SIZES.width, height)
+        boxes[node] = RowBox(tree.rows[number], x, stack.tops[number], sizes.width, sizes.height)
     frames = []
     for number, level in stack.frame_levels.items():
-        x = SIZES.margin + level * SIZES.inset
+        x = sizes.margin + level * sizes.inset
         top, bottom = stack.frame_tops[number], stack.frame_bottoms[number]
         frames.append(RowBox(tree.rows[number], x, top, total_width - 2 * x, bottom - top))
     lanes = left_lanes | right_lanes
-    paths = [(link, _path(link, boxes, ranks, lanes)) for link in links]
-    return PictureLayout(boxes, frames, paths, forward_x, total_width, stack.bottom)
-
-
-def _visible_links(
-    links: Sequence[Link], stack: _RowStack, ranks: Mapping[NodeId, int]
-) -> list[Link]:
-    """Links between the same two visible nodes become one, of the lowest kind among them."""
-    kinds: dict[tuple[NodeId, NodeId], int] = {}
+    heaviest: dict[int, int] = {}
     for link in links:
-        source, target = stack.visible_node(link.source), stack.visible_node(link.target)
-        if source != target and source in ranks and target in ranks:
-            kinds[source, target] = min(link.kind, kinds.get((source, target), link.kind))
-    return [Link(source, target, kind) for (source, target), kind in sorted(kinds.items())]
+        heaviest[link.kind] = max(link.nbytes, heaviest.get(link.kind, 1))
+    paths = [
+        LinkPath(link, _path(link, boxes, ranks, lanes, sizes), _thickness(link, heaviest))
+        for link in links
+    ]
+    return PictureLayout(sizes, boxes, frames, paths, forward_x, total_width, stack.bottom)
 
 
-def _assign_lanes(links: Sequence[Link], ranks: Mapping[NodeId, int]) -> dict[NodeId, int]:
+def _drawn(links: Sequence[MergedLink], ranks: Mapping[NodeId, int]) -> list[MergedLink]:
+    """Of the links between two visible nodes, only that of the lowest kind is drawn."""
+    drawn: dict[tuple[NodeId, NodeId], MergedLink] = {}
+    for link in sorted(links):
+        if link.source != link.target and link.source in ranks and link.target in ranks:
+            drawn.setdefault((link.source, link.target), link)
+    return list(drawn.values())
+
+
+def _thickness(link: MergedLink, heaviest: Mapping[int, int]) -> float:
+    """By the root of its bytes, beside the heaviest of its kind. An input costs nothing to keep."""
+    if link.kind == GIVEN:
+        return _THINNEST
+    thickest = _THICKEST_FLOW if link.kind == FLOW else _THICKEST_SAVED
+    return _THINNEST + (thickest - _THINNEST) * (link.nbytes / heaviest[link.kind]) ** 0.5
+
+
+def _assign_lanes(links: Sequence[MergedLink], ranks: Mapping[NodeId, int]) -> dict[NodeId, int]:
     """Links that skip rows run in lanes outside their column. Those from one source share a lane.
 
     The shortest are placed first, each in the innermost lane that is free along its length.
     """
     ends: dict[NodeId, list[int]] = {}
-    for source, target, _ in links:
+    for source, target, *_ in links:
         if is_backward(source) == is_backward(target) and abs(ranks[source] - ranks[target]) > 1:
             ends.setdefault(source, [ranks[source]]).append(ranks[target])
     lanes: dict[NodeId, int] = {}
@@ -202,16 +161,17 @@ def _assign_lanes(links: Sequence[Link], ranks: Mapping[NodeId, int]) -> dict[No
     return lanes
 
 
-def _width_of_lanes(lanes: Mapping[NodeId, int]) -> int:
+def _width_of_lanes(lanes: Mapping[NodeId, int], sizes: Sizes) -> int:
     count = max(lanes.values(), default=-1) + 1
-    return (count + 1) * SIZES.lane
+    return (count + 1) * sizes.lane
 
 
 def _path(
-    link: Link,
+    link: MergedLink,
     boxes: Mapping[NodeId, RowBox],
     ranks: Mapping[NodeId, int],
     lanes: Mapping[NodeId, int],
+    sizes: Sizes,
 ) -> list[Point]:
     source, target = boxes[link.source], boxes[link.target]
     width, height, half = source.width, source.height, source.height / 2
@@ -221,11 +181,11 @@ def _path(
             return [(source.x + width, source.y + half), (target.x, target.y + half)]
         return [(source.x, source.y + half), (target.x + width, target.y + half)]
     if abs(ranks[link.source] - ranks[link.target]) == 1:  # straight to a neighbour
-        x = source.x + width * 0.8
+        x = source.x + sizes.indent / 2
         if goes_down:
             return [(x, source.y + height), (x, target.y)]
         return [(x, source.y), (x, target.y + height)]
-    distance = (lanes[link.source] + 1.6) * SIZES.lane
+    distance = (lanes[link.source] + 1.6) * sizes.lane
     if is_backward(link.source):
         edge, lane_x = source.x + width, source.x + width + distance
     else:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from derivant._ir.execution import Op, Region, Value
 from derivant._util.source import Line
 
 NodeId = int
-"""Twice the row's number, plus one for a backward node. JSON files and `viewer.js` use it too."""
+"""Twice the row's number, plus one for a backward node. JSON files and the page use it too."""
 
 
 def node_id(row_number: int, *, backward: bool) -> NodeId:
@@ -28,11 +29,25 @@ def is_backward(node: NodeId) -> bool:
     return node % 2 == 1
 
 
+class FaultMark(NamedTuple):
+    """An operation that a gradient check blames."""
+
+    name: str
+    line: Line
+    verdict: str
+
+    @property
+    def is_hook(self) -> bool:
+        return self.name == "register_hook"
+
+
 @dataclass(eq=False, slots=True)
 class Row:
     """Its kind is that of its region, or else one of these.
 
     - "input", or "inputs" for a group of them;
+    - "call": the rows that one call of a library's function makes;
+    - "line": neighbours from one source line;
     - "repeat": the first turn of a repeated sequence, followed by a "more";
     - "more": all the later turns;
     - "pass": one of those turns, if it has several rows;
@@ -57,7 +72,14 @@ class Row:
     backward_count: int = 0
     saved_bytes: int = 0
     has_label: bool = False
-    """These four take in all the rows inside it."""
+    """These four take in all the rows inside it, once the tree is complete."""
+    is_reshape: bool = False
+    """Whether it only rearranges an array and keeps nothing, so that a view may leave it out."""
+    is_library: bool = False
+    """Whether it is one call or layer of a library, with none of the user's code inside."""
+    mark: FaultMark | None = None
+    has_mark: bool = False
+    """Whether it or a row inside it has a mark."""
     parent: Row | None = None
     number: int = 0
     end: int = 0
@@ -70,6 +92,11 @@ class Row:
     @property
     def op_count(self) -> int:
         return self.forward_count + self.backward_count
+
+    @property
+    def shown_count(self) -> int:
+        """Of its children, without reshapes."""
+        return sum(not child.is_reshape for child in self.children)
 
     @property
     def has_forward_node(self) -> bool:
@@ -94,6 +121,13 @@ class Row:
         if self.has_backward_node:
             nodes.append(node_id(self.number, backward=True))
         return nodes
+
+    def lineage(self) -> Iterator[Row]:
+        """This row and those around it, innermost first."""
+        row: Row | None = self
+        while row is not None:
+            yield row
+            row = row.parent
 
 
 def depth_first(root: Row) -> Iterator[Row]:

@@ -1,44 +1,61 @@
 """An execution as a tree of rows, with links between their nodes: all that a picture may show."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, zip_longest
-from typing import NamedTuple
 
 from derivant._explain.folding import fold_repeats, split_long_lists
-from derivant._explain.rows import NodeId, Row, is_backward, node_id, number_rows
+from derivant._explain.gathering import gather_library_calls, gather_lines, mark_reshapes
+from derivant._explain.keeping import Keeping
+from derivant._explain.links import find_bridges, find_links, from_keepers, node_of
+from derivant._explain.marks import place_marks
+from derivant._explain.rows import FaultMark, NodeId, Row, number_rows
 from derivant._ir.execution import Execution, Op, Region, Value
 from derivant._ir.specs import is_inexact
+from derivant._util.source import Line
 from derivant._util.text import counted
 
-FLOW, SAVED, GIVEN = range(3)
-"""Kinds of link: within one pass, and into the backward pass from a saved value or an input."""
 _MOST_LOOSE_INPUTS = 4
 _MOST_LOOSE_BACKWARD_OPS = 2
 """More than these are gathered into one row."""
 
 
-class Link(NamedTuple):
-    source: NodeId
-    target: NodeId
-    kind: int
-
-
 class RowTree:
-    def __init__(self, execution: Execution) -> None:
+    def __init__(self, execution: Execution, marks: Iterable[FaultMark] = ()) -> None:
         self.execution = execution
         self._row_of: dict[Op | Value, Row] = {}
         """The row of each operation and of each input."""
         self.root = self._rows_of_regions()
-        fold_repeats(self.root)
+        for buffer in execution.saved:
+            if maker := buffer.original_value().maker:
+                self._row_of[maker].saved_bytes += buffer.nbytes
+        marked = place_marks(self.root, marks)
+        makers = (y.origin.maker for y in execution.results)
+        mark_reshapes(self.root, [*marked, *(self._row_of[op] for op in makers if op)])
+        gather_library_calls(self.root)
+        fold_repeats(self.root, Keeping(execution))
+        gather_lines(self.root)
         self._place_inputs()
         split_long_lists(self.root)
         self.rows = number_rows(self.root)
         self._find_results_of_folded_rows()
         self._summarise_groups()
-        self.links = list(dict.fromkeys(self._links()))
+        self.operand_links = find_links(execution, self.rows, self._row_of)
+        """From the maker of each operand to its reader."""
+        self.links = from_keepers(self.operand_links, self._row_of)
+        self.bridges = find_bridges(self.links, self.rows)
+        """Further links, for a view without reshapes."""
 
     def node_of(self, op: Op) -> NodeId:
-        return node_id(self._row_of[op].number, backward=op.phase != "forward")
+        return node_of(op, self._row_of[op])
+
+    def first_marked_rows(self) -> list[Row]:
+        """For each mark, the first row that has it."""
+        firsts: dict[FaultMark, Row] = {}
+        for row in self.rows:
+            if row.mark is not None:
+                firsts.setdefault(row.mark, row)
+        return list(firsts.values())
 
     def _rows_of_regions(self) -> Row:
         contents = _contents(self.execution)
@@ -50,7 +67,7 @@ class RowTree:
             row.result = region.result or results.get(region)
             ops = [member for member in members if isinstance(member, Op)]
             forward = [op for op in ops if op.phase == "forward"]
-            backward = ops[len(forward) :]
+            backward = [op for op in ops if op.phase != "forward"]
             if len(ops) == len(members) and region.kind in ("op", "custom"):
                 self._pair_up(row, forward, backward)
             else:
@@ -98,8 +115,7 @@ class RowTree:
     def _input_uses(self) -> dict[Value, tuple[int, int]]:
         """The first and last row to read each input: in the forward pass, or else the backward."""
         uses: dict[Value, tuple[int, int]] = {}
-        forward = self.execution.forward
-        for ops in forward, self.execution.ops[len(forward) :]:
+        for ops in self.execution.forward, _not_forward(self.execution):
             settled = set(uses)
             for op in ops:
                 here = self._row_of[op].number
@@ -128,7 +144,7 @@ class RowTree:
                 continue
             first, last = uses[value]
             user = rows[first]
-            while user.parent and (user.parent.end <= last or user.parent.kind == "op"):
+            while user.parent and (user.parent.end <= last or _takes_no_inputs(user.parent)):
                 user = user.parent
             if user is self.root:
                 at_top.append(row)
@@ -157,54 +173,45 @@ class RowTree:
                 row = row.parent
 
     def _summarise_groups(self) -> None:
-        for buffer in self.execution.saved:
-            if maker := buffer.original_value().maker:
-                self._row_of[maker].saved_bytes += buffer.nbytes
+        saved_by_line: dict[Row, Counter[Line]] = {}
         for row in reversed(self.rows):
+            saved = saved_by_line[row] = Counter[Line]()
             if row.children:
+                for child in row.children:
+                    saved.update(saved_by_line.pop(child))
+                # A group that is no call has no line of its own.
+                if row.line is None and saved:
+                    row.line = max(saved, key=saved.__getitem__)
                 _summarise_children(row)
             else:
+                if row.line and row.saved_bytes:
+                    saved[row.line] = row.saved_bytes
                 row.forward_count = 1 if row.forward else 0
                 row.backward_count = 1 if row.backward else 0
                 row.last_backward = row.backward
                 row.has_label = bool(row.result and row.result.label)
+                row.has_mark = row.mark is not None
         for row in self.rows:
-            if row.region is None and row.parent is not None:
-                row.scope = row.scope or row.parent.scope
+            if row.parent is not None:
+                row.is_reshape |= row.parent.is_reshape
+                if row.region is None:
+                    row.scope = row.scope or row.parent.scope
 
-    def _source_node(self, value: Value) -> NodeId | None:
-        value = value.origin
-        if value.maker is not None:
-            return self.node_of(value.maker)
-        if value in self._row_of:
-            return node_id(self._row_of[value].number, backward=False)
-        return None
 
-    def _links(self) -> Iterator[Link]:
-        for op in self.execution.ops:
-            target = self.node_of(op)
-            for x in op.inputs:
-                source = self._source_node(x)
-                if source is None:
-                    continue
-                if is_backward(source) == is_backward(target):
-                    yield Link(source, target, FLOW)
-                else:
-                    yield Link(source, target, GIVEN if x.buffer.given else SAVED)
-        # A node that only shows an adjoint is linked to whatever computed that.
-        for row in self.rows:
-            if row.result and row.result.adjoint and not row.backward_count and not row.children:
-                source = self._source_node(row.result.adjoint)
-                if source is not None:
-                    yield Link(source, node_id(row.number, backward=True), FLOW)
+def _takes_no_inputs(row: Row) -> bool:
+    """An input inside a single operation would be hard to find, and inside a reshape hidden."""
+    return row.kind == "op" or row.is_reshape
+
+
+def _not_forward(execution: Execution) -> list[Op]:
+    return [op for op in execution.ops if op.phase != "forward"]
 
 
 def _contents(execution: Execution) -> dict[Region, list[Op | Region]]:
     """The operations and regions directly inside each region, in the picture's order."""
     contents: dict[Region, list[Op | Region]] = {execution.root: []}
-    forward = execution.forward
     # Read from the top, the backward pass runs last to first.
-    for op in (*forward, *reversed(execution.ops[len(forward) :])):
+    for op in (*execution.forward, *reversed(_not_forward(execution))):
         member: Op | Region = op
         for region in op.region.lineage():
             is_listed = region in contents
@@ -240,6 +247,10 @@ def _summarise_children(row: Row) -> None:
     row.backward_count = sum(child.backward_count for child in children)
     row.saved_bytes = sum(child.saved_bytes for child in children)
     row.has_label = any(child.has_label for child in children)
+    row.has_mark = row.mark is not None or any(child.has_mark for child in children)
+    # A scope that the user named is shown, whatever is in it.
+    if row.parent and row.kind != "scope" and not row.shown_count:
+        row.is_reshape = True
     candidates = [child.last_backward for child in children if child.last_backward]
     row.last_backward = max(candidates, key=_floating_then_latest, default=None)
     row.line = row.line or next((child.line for child in children if child.line), None)
