@@ -404,7 +404,7 @@ def test_bad_input(kit, picture, tmp_path):
     x, total = kit.random(3), lambda x: x.sum()
     for call, message in [
         (lambda: dv.grad_graph(kit.xp.sin, x), r"returns float64\[3\].*real scalar"),
-        (lambda: dv.memory(lambda x: (x.sum(), x), x), "returns a tuple"),
+        (lambda: dv.memory(lambda x: (x, x.sum()), x), "returns a tuple"),
         (lambda: dv.memory_ratio(lambda x: x.argmax(), x), "returns int64"),
         (lambda: dv.memory(total, kit.array([1, 2])), "nothing to differentiate|returns int"),
         (lambda: dv.memory(total, x, wrt=1), "names argument 1"),
