@@ -11,6 +11,7 @@ import optax
 import pygraphviz
 import pytest
 import torch
+import torchdiffeq
 from kits import JAX, line_of
 from test_pictures import Export, texts
 from torch import nn
@@ -103,6 +104,24 @@ def test_jax_library_calls_are_closed(transform):
     assert repr(picture).count("gelu") == 2
     assert f"test_real_models.py:{line_of(loss, 3)}" in outline(picture)[rows[3]]
     assert {("forward", "tanh"), ("forward", "exp")} <= Export(picture).within("call")
+
+
+def test_a_jax_library_call_that_names_scopes_is_one_row():
+    f = lambda x: jax.nn.dot_product_attention(x, x, x).sum()
+    picture = dv.grad_graph(f, JAX.random(1, 3, 2, 4, dtype="float32"))
+    assert list(outline(picture)) == ["x", "dot_product_attention", "reduce_sum"]
+
+
+def test_a_torch_solver_is_one_closed_row():
+    layer, times = nn.Linear(3, 3), torch.linspace(0, 1, 4)
+    f = lambda x: torchdiffeq.odeint(lambda t, y: layer(y), x, times, method="rk4").sum()
+    assert list(outline(dv.grad_graph(f, torch.ones(3)))) == ["x", "times", "odeint", "sum"]
+
+
+def test_a_torch_library_model_as_f_is_opened():
+    model = nn.TransformerEncoderLayer(4, 2, 8)
+    rows = set(outline(dv.graph(model, torch.ones(3, 1, 4))))
+    assert {"self_attn (MultiheadAttention)", "add", "relu", "norm2 (LayerNorm)"} <= rows
 
 
 def test_a_labelled_jax_library_call_goes_by_its_label():

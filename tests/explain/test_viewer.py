@@ -196,6 +196,8 @@ def test_the_panel_ranks_lines_and_scopes(show, kit):
     page.click("#back")
     page.locator("#scopes a").last.click()
     assert chosen(page) == "light"
+    node(page, "7 more").click()
+    assert cells("scopes")[:3] == ["800 B", "12%", "heavy 1"]
 
 
 def test_a_folded_loop_highlights_the_line_that_keeps_its_bytes(show, kit):

@@ -23,6 +23,7 @@ _RESHAPES = frozenset(
 _LAYER_METHODS = ("forward", "__call__")
 _MOST_ROWS_WITHOUT_LINES = 12
 """A list of more rows than this is gathered by source line."""
+_MOST_STEPS_OF_OPEN_CALL = 12
 _MOST_NAMES = 4
 
 
@@ -54,9 +55,11 @@ def gather_library_calls(root: Row) -> None:
     for row in list(depth_first(root)):
         if row.kind in ("op", "fusion") or not row.children:
             continue
-        traced = [_frames(child) for child in row.children if _frames(child)]
-        skipped = _layer_depth(traced) if row.kind in NAMED else 0
-        if skipped and not any(child.kind in NAMED for child in row.children):
+        own = [child for child in row.children if child.kind not in NAMED]
+        stacks = list(filter(None, map(_frames, own)))
+        # The root is a layer too, if f is one.
+        skipped = _layer_depth(stacks) if row.kind in (*NAMED, "root") else 0
+        if skipped and len(own) == len(row.children):
             row.is_library = True
         if row.kind in ("jit", "custom") and _all_on_its_line(row):
             row.is_library = True
@@ -64,8 +67,16 @@ def gather_library_calls(root: Row) -> None:
         row.children = list(_with_calls_gathered(row.children, skipped))
 
 
+def _first_step(row: Row) -> Row:
+    """A scope has no frames of its own, so it goes by what it runs first."""
+    while row.kind in NAMED and row.children:
+        row = row.children[0]
+    return row
+
+
 def _frames(row: Row) -> tuple[LibraryFrame, ...]:
-    return row.region.frames if row.region and row.kind not in NAMED else ()
+    region = _first_step(row).region
+    return region.frames if region else ()
 
 
 def _shared(stacks: Sequence[Sequence[LibraryFrame]]) -> Iterator[LibraryFrame]:
@@ -93,20 +104,30 @@ def _all_on_its_line(row: Row) -> bool:
 def _with_calls_gathered(rows: list[Row], skipped: int) -> Iterator[Row]:
     def call_of(row: Row) -> object:
         frames = _frames(row)[skipped:]
-        return (row.line, frames[0]) if frames else None
+        return (_first_step(row).line, frames[0]) if frames else None
 
     for call, run in groupby(rows, call_of):
         if call is None:
             yield from run
             continue
         for members in _separate_calls(list(run)):
-            if len(members) == 1:
-                yield members[0]
+            # A call that does nothing but run a layer is shown as that layer.
+            scopes = [member for member in members if member.kind in NAMED]
+            has_own_work = any(m.kind not in NAMED and not m.is_reshape for m in members)
+            if len(members) == 1 or (scopes and not has_own_work):
+                yield from members
                 continue
             name = _function_name([_frames(member)[skipped:] for member in members])
             group = _group("call", name, members)
-            group.is_library = _all_on_its_line(group)
+            is_plain = _all_on_its_line(group) and not any(map(_is_model, scopes))
+            # A solver that calls the user's function back would open mostly into its own steps.
+            group.is_library = is_plain or group.shown_count > _MOST_STEPS_OF_OPEN_CALL
             yield group
+
+
+def _is_model(scope: Row) -> bool:
+    """Whether it is more than a name for a few operations, such as `jnp.einsum` gives itself."""
+    return scope.kind == "module" or any(child.kind in NAMED for child in scope.children)
 
 
 def _separate_calls(rows: list[Row]) -> list[list[Row]]:
@@ -129,7 +150,7 @@ def _function_name(stacks: Sequence[Sequence[LibraryFrame]]) -> str:
 
 
 def _group(kind: str, name: str, members: list[Row]) -> Row:
-    group = Row(kind, name, members, line=members[0].line, result=members[-1].result)
+    group = Row(kind, name, members, line=_first_step(members[0]).line, result=members[-1].result)
     group.is_reshape = all(member.is_reshape for member in members)
     return group
 

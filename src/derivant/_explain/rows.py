@@ -76,7 +76,7 @@ class Row:
     is_reshape: bool = False
     """Whether it only rearranges an array and keeps nothing, so that a view may leave it out."""
     is_library: bool = False
-    """Whether it is one call or layer of a library, with none of the user's code inside."""
+    """Whether it is a library's call or layer, whose insides the first view leaves closed."""
     mark: FaultMark | None = None
     has_mark: bool = False
     """Whether it or a row inside it has a mark."""

@@ -67,7 +67,9 @@ def first_view(tree: RowTree, sizes: Sizes, *, reshapes: bool = False) -> Pictur
 def _may_open(row: Row) -> bool:
     if not row.children or row.kind in _STAY_SHUT or row.mark is not None:
         return False
-    return not row.is_library
+    # A label on its result shows while it is closed.
+    has_inner_label = any(c.has_label and c.result is not row.result for c in row.children)
+    return has_inner_label or not row.is_library
 
 
 def _importance(row: Row, root: Row, copies: int) -> float:

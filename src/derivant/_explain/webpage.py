@@ -29,7 +29,7 @@ _MOST_TIMELINE_BARS = 600
 class _StringTable(dict[str, int]):
     """The page holds each string once, and refers to it by its position."""
 
-    def position(self, text: str) -> int:
+    def __missing__(self, text: str) -> int:
         return self.setdefault(text, len(self))
 
 
@@ -45,7 +45,7 @@ class _PageData:
     def row(self, row: Row, ranked_as: str) -> list[int]:
         title, note = (frame_title(row), keeps(row)) if row.children else ("", "")
         short = clipped_title(row, title, note, self._sizes)
-        texts = map(self.strings.position, (row.kind, row.scope, ranked_as, title, short, note))
+        texts = map(self.strings.__getitem__, (row.kind, row.scope, ranked_as, title, short, note))
         fault = 2 if row.mark else int(row.has_mark)
         return [row.end - row.number, row.saved_bytes, int(row.is_reshape), fault, *texts]
 
@@ -59,14 +59,14 @@ class _PageData:
         line = Line(node.file, node.line) if node.file and node.line else None
         texts = [shown.title, shown.note, shown.detail, shown.place, shown.numbers, shown.fill]
         texts += [short.title, short.detail, short.place, short.numbers]
-        positions = map(self.strings.position, texts)
+        positions = map(self.strings.__getitem__, texts)
         return [int(shown.coloured), node.bytes, *self.place(line), *positions]
 
     def place(self, line: Line | None) -> tuple[int, int]:
         if line is None:
             return 0, 0
         self._lines[line] = None
-        return self.strings.position(printable(line.file)), line.number
+        return self.strings[printable(line.file)], line.number
 
     def links(self, links: Iterable[Link]) -> list[int]:
         """Five numbers for each."""
@@ -88,7 +88,7 @@ class _PageData:
         sources: dict[int, dict[int, str]] = {}
         for file, middle in self._lines:
             lines = texts.get(file, ())
-            near = sources.setdefault(self.strings.position(printable(file)), {})
+            near = sources.setdefault(self.strings[printable(file)], {})
             first, last = max(1, middle - _CONTEXT_LINES), min(len(lines), middle + _CONTEXT_LINES)
             for number in range(first, last + 1):
                 near[number] = printable(lines[number - 1].rstrip().expandtabs(4))

@@ -69,7 +69,10 @@ function drawHeading({ n, top }) {
 function draw() {
   const scene = $("scene"), { margin, inset, indent, top } = sizes;
   const focused = document.activeElement?.dataset?.node;
+  const before = layout;
   layout = layOut();
+  // More lanes or frames move the columns, but a row should stay under the pointer.
+  if (before) pan((before.columns[0] - layout.columns[0]) * camera.scale, 0);
   scene.replaceChildren();
   items.clear();
   if (twoSided) {
@@ -113,13 +116,10 @@ function showReshapes() {
 }
 
 function toggle(n) {
-  const left = layout.columns[0];
   if (!state.opened.delete(n)) state.opened.add(n);
   // A scope that holds only reshapes would open into nothing.
   if (state.opened.has(n) && rows.slice(n + 1, rows[n].end).every((row) => row.reshape)) showReshapes();
   draw();
-  // More lanes or frames move the columns, but the row should stay under the pointer.
-  pan((left - layout.columns[0]) * camera.scale, 0);
   if (document.activeElement?.matches(":focus-visible[data-node]")) bringIntoView(document.activeElement);
 }
 
@@ -155,5 +155,4 @@ $("shade").addEventListener("change", draw);
 $("reshapes").addEventListener("change", () => {
   state.reshapes = $("reshapes").checked;
   draw();
-  pan(0, 0);
 });

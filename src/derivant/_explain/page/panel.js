@@ -64,8 +64,11 @@ function addRankings(panel, outer) {
     const { file, line } = face(2 * n);
     return { node: callOf(n), name: formatPlace(file, line), code: data.sources[file]?.[line] };
   });
-  addRanking(panel, "scopes", `Scopes and calls${inside} that ${verb} most`, ranked(outer, (n) => rows[n].rankedAs), (n) => (
-    { node: firstNode(n), name: rows[n].rankedAs }
+  // A group may hold only some turns of a repeat, so there each scope goes by its own name.
+  const ownName = ({ kind, scope, rankedAs }) => (kind === "call" ? rankedAs.split("/").at(-1) : scope);
+  const nameOf = (n) => rows[n].rankedAs && (outer ? ownName(rows[n]) : rows[n].rankedAs);
+  addRanking(panel, "scopes", `Scopes and calls${inside} that ${verb} most`, ranked(outer, nameOf), (n) => (
+    { node: firstNode(n), name: nameOf(n) }
   ));
 }
 
