@@ -22,7 +22,7 @@ def kinds(report):
 def test_a_plain_function_is_tested_for_everything(kit):
     report = dv.check(lambda x: (kit.xp.sin(x), x.sum()), kit.random(3))
     expected = {"x", "reverse mode", "forward mode", "agreement of modes"}
-    expected |= {"determinism", "linearity", "undefined", "vmap"}
+    expected |= {"determinism", "linearity", "undefined", "vmap", "forward vmap"}
     assert set(report.checked) == expected | ({"strides"} if kit is TORCH else set())
 
 

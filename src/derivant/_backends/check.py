@@ -72,6 +72,10 @@ class Harness(Protocol):
         """Whether some output is known to be computed from an input, if only as `0 * x`."""
 
     @property
+    def operations(self) -> int:
+        """How many operations a run dispatches from Python. A compiled program has none."""
+
+    @property
     def notes(self) -> Sequence[str]:
         """Remarks for the report."""
 
@@ -160,8 +164,16 @@ class CheckBackend(Protocol):
     def without_cotangent(self, array: Array) -> Array:
         """`array`, with a backward pass that gives it no cotangent at all."""
 
-    def noncontiguous(self, array: Array) -> Array:
-        """The same values with gaps between them in memory, where arrays have strides."""
+    def is_dense(self, array: Array) -> bool:
+        """Whether it holds every entry, in the framework's usual way."""
+
+    def copy(self, array: Array) -> Array:
+        """A differentiable copy in the same layout."""
+
+    def is_contiguous(self, array: Array) -> bool: ...
+
+    def noncontiguous(self, array: Array, *, gaps: bool) -> Array:
+        """The same values with their axes in reverse order in memory, where arrays have strides."""
 
     def with_finite_values(self, array: Array) -> Array:
         """`array`, with finite numbers in place of NaN and infinity."""
@@ -169,8 +181,11 @@ class CheckBackend(Protocol):
     def with_finite_gradient(self, array: Array) -> Array:
         """`array`, with a backward pass that zeroes NaN and infinity."""
 
-    def intercept(self, function: FlatFunction, handler: Handler) -> FlatFunction:
-        """`function`, with each operation on floating arrays left to `handler`."""
+    def intercept(self, function: FlatFunction, handler: Handler, only_cuts: bool) -> FlatFunction:
+        """`function`, with each operation on floating arrays left to `handler`.
+
+        With `only_cuts`, operations in other roles may run without it, which is faster.
+        """
 
     def is_unsupported(self, error: Exception, *, forward: bool) -> bool:
         """Whether `error` says that a derivative does not exist, and not that it is broken."""

@@ -72,6 +72,7 @@ class PureHarness:
     parameters: Sequence[NamedArray] = ()
     notes: Sequence[str] = ()
     connected = False
+    operations = 0
     widenings = 1
 
     def __init__(self) -> None:
@@ -152,7 +153,16 @@ class _NumPyCheck:
     def harness(self, call: str, reachable: Mapping[str, Any]) -> PureHarness:
         return PureHarness()
 
-    def noncontiguous(self, array: Array) -> Array:
+    def is_dense(self, array: Array) -> bool:
+        return True
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array)
+
+    def is_contiguous(self, array: Array) -> bool:
+        return True
+
+    def noncontiguous(self, array: Array, *, gaps: bool) -> Array:
         return array
 
     def is_unsupported(self, error: Exception, *, forward: bool) -> bool:

@@ -29,6 +29,8 @@ class Variable(NamedTuple):
     """Dense, also if the original is sparse."""
     rebuild: Callable[[Array], Any]
     """From such values to a fresh argument like the original."""
+    is_packed: bool
+    """Whether `values` has another layout than the original, and so cannot stand in for it."""
     argument: int | None = None
     """The position of its argument. `None` for a parameter that f closes over."""
     leaf: int = 0
@@ -45,7 +47,8 @@ def as_variable(
         fix = "call it on concrete arrays, outside any transform."
         raise BadStateError._at(call, f"{name} cannot be checked: {error}", fix) from None
     is_sparse = backend.core.spec(values).shape != backend.core.spec(array).shape
-    return Variable(f"{name}.values()" if is_sparse else name, leaf, values, rebuild)
+    name = f"{name}.values()" if is_sparse else name
+    return Variable(name, leaf, values, rebuild, is_packed=not backend.is_dense(array))
 
 
 class Arguments:

@@ -8,7 +8,7 @@ from typing import Any
 from derivant import _backends
 from derivant._backends.compiler import outside_compiler
 from derivant._check.api import check_with_options
-from derivant._check.findings import KINDS, Mode
+from derivant._check.findings import KINDS, STRIDED_INPUTS, VMAP_OVER_INPUTS, Mode
 from derivant._check.report import Report
 from derivant._check.request import CheckRequest, FunctionRaisedError, Options
 from derivant._check.run import run_check
@@ -259,6 +259,8 @@ def _torch_verdict(func: Callable[..., Any], inputs: Any, options: Options, rais
     objection = report._objection(())
     if report.verdict != "wrong":
         for name, error in report._skipped.items():
+            if name in (VMAP_OVER_INPUTS, STRIDED_INPUTS):
+                continue
             if "vmap" not in name:
                 raise error  # the mode that was asked for does not exist
             objection = objection or f"{name} raises {error}"

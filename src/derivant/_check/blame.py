@@ -4,12 +4,10 @@ An operation can be wrong alone and harmless in place, as is the stopped maximum
 a suspect is blamed only if altering its result changes the output that is at fault.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,61 +15,28 @@ from derivant._backends.check import InterceptedCall, Role
 from derivant._check import tape
 from derivant._check.comparison import Comparator
 from derivant._check.coordinates import Direction
-from derivant._check.differences import SIGNIFICANCE, Vector, differentiate, weighted_sum
+from derivant._check.culprits import CUT_HINT, Culprit, with_culprit
+from derivant._check.differences import SIGNIFICANCE, Vector, differentiate, rms, weighted_sum
 from derivant._check.examine import examine
 from derivant._check.findings import Fault, Mode, RunError
 from derivant._check.mistakes import likely_mistake
+from derivant._check.nonfinite import origin_of_nonfinite
 from derivant._check.problem import Problem, widest
 from derivant._check.request import Options
 from derivant._check.tape import CallHandler, CallId, OpSite, RecordedCall
+from derivant._check.trusted import relative_error
 from derivant._ir.specs import Array
-from derivant._util.source import Line, raised_in
+from derivant._util.source import raised_in
 from derivant._util.text import described
 
-_ROLE_NAMES = {
-    Role.BUILT_IN: "built-in operation",
-    Role.CUSTOM: "custom rule",
-    Role.HOOK: "gradient hook",
-    Role.CUT: "gradient cut by",
-}
 _MOST_REPEATS = {Role.BUILT_IN: 8, Role.CUSTOM: 512, Role.HOOK: 8}
 """How many calls at one site are checked."""
 _KINKS = ("kink", "jump")
-_CUT = "The derivative through it is lost. If you mean that, give assert_gradients allow={'cut'}."
-_ON_A_KINK = "Its input is on a kink, where the slope that it chooses does not fit the rest."
-_MASKED = (
-    "Its value is not finite, and a later `where` or mask hides that from the result but not from "
-    "the gradient. Make its input safe first."
+_ILL_CONDITIONED = (
+    "Rounding its input changes its derivative, as happens close to repeated singular values or "
+    "eigenvalues, or to a singular matrix."
 )
-
-
-class Culprit(NamedTuple):
-    name: str
-    role: Role
-    line: Line | None
-    defined: Line | None = None
-    hint: str | None = None
-
-    @classmethod
-    def of(cls, call: InterceptedCall, hint: str | None = None) -> "Culprit":
-        defined = None if call.role is Role.BUILT_IN or call.defined == call.line else call.defined
-        return cls(call.name, call.role, call.line, defined, hint)
-
-
-def _with_culprit(fault: Fault, culprit: Culprit) -> Fault:
-    name, role, line, defined, hint = culprit
-    finding = replace(
-        fault.finding,
-        kind=role.value if fault.finding.kind == "mismatch" else fault.finding.kind,
-        op=name,
-        file=line and line.file,
-        line=line and line.number,
-        hint=hint or fault.finding.hint,
-    )
-    text = f"{_ROLE_NAMES[role]} `{name}`" + (f" at {line}" if line else "")
-    if defined:
-        text += f", defined at {defined}"
-    return replace(fault, finding=finding, culprit=text)
+_ON_A_KINK = "Its input is on a kink, where the slope that it chooses does not fit the rest."
 
 
 class Blame:
@@ -102,11 +67,11 @@ class Blame:
         explained = []
         for fault in faults:
             culprits = self._culprits(fault, suspect_cuts)
-            explained += [_with_culprit(fault, culprit) for culprit in culprits] or [fault]
+            explained += [with_culprit(fault, culprit) for culprit in culprits] or [fault]
         return explained
 
     def _culprits(self, fault: Fault, suspect_cuts: bool) -> list[Culprit]:
-        if fault.finding.kind in ("value", "constraint"):
+        if fault.finding.kind == "value" or fault.culprit:
             return []
         try:
             culprits = self._search(fault, suspect_cuts)
@@ -126,7 +91,8 @@ class Blame:
                 return []
             return [Culprit("conversion to NumPy or Python", Role.CUT, raiser.line)]
         innermost = checked.nesting[0] if checked.nesting else fault.mode
-        if innermost is not None and innermost in checked.rules and kind not in _KINKS:
+        is_the_rules = kind not in (*_KINKS, "undecided")
+        if innermost is not None and innermost in checked.rules and is_the_rules:
             rule = checked.rules[innermost]
             hint = _mistake(problem, fault, fault.finding.input)
             return [
@@ -135,13 +101,15 @@ class Blame:
         if not checked.backend.has_transforms:
             return []
         if kind == "nonfinite" and not checked.nesting and fault.mode is not Mode.FORWARD:
-            origin = _origin_of_nonfinite(problem, fault.mode)
+            origin = origin_of_nonfinite(problem, fault.mode)
             return [origin] if origin else []
         if kind == "mismatch" and suspect_cuts:
             cuts = self._harmful_cuts(fault, self._sites(Role.CUT))
             if cuts:
-                return [Culprit.of(calls[0].call, _CUT) for calls in cuts]
+                return [Culprit.of(calls[0].call, CUT_HINT) for calls in cuts]
         culprits = self._faulty_operations(fault, kind)
+        if not culprits and fault.relative_error is not None:
+            culprits = self._inexact_rules(fault, fault.relative_error)
         if not culprits and kind == "mismatch":
             kinked = self._faulty_operations(fault, "kink")
             return [culprit._replace(hint=_ON_A_KINK) for culprit in kinked]
@@ -161,6 +129,26 @@ class Blame:
             if culprits:
                 return culprits
         return []
+
+    def _inexact_rules(self, fault: Fault, error: float) -> list[Culprit]:
+        """The custom rules behind a gap to the reference, when differences convict none.
+
+        Differences excuse a few roundings at the rule's precision. So each rule's error is set
+        beside that of f. One that cannot be measured is blamed if no other can be at fault.
+        """
+        inexact, unknown = [], []
+        for calls in self._sites(Role.CUSTOM):
+            if not self._matters(fault, calls[0].id.site):
+                continue
+            try:
+                own = relative_error(self._alone(calls[0]), fault.mode or Mode.REVERSE, self._rng)
+            except RunError:
+                own = None
+            if own is None:
+                unknown.append(Culprit.of(calls[0].call))
+            elif own > error / 3:
+                inexact.append(Culprit.of(calls[0].call))
+        return inexact or (unknown if len(unknown) == 1 else [])
 
     def _rounds(self) -> Iterator[list[list[RecordedCall]]]:
         """Custom rules before built-in ones, and each site once before any again."""
@@ -186,13 +174,21 @@ class Blame:
                 self._verdicts[key] = None
         return self._verdicts[key]
 
-    def _check_alone(self, recorded: RecordedCall, kind: str, mode: Mode | None) -> Culprit | None:
+    def _alone(self, recorded: RecordedCall) -> Problem:
+        """One call, differentiated as often as f is."""
         checked = self._problem.function
         problem = Problem(tape.single_operation(checked, recorded))
         for inner in checked.nesting:
             problem = Problem(problem.differentiated(inner, self._rng))
+        return problem
+
+    def _check_alone(self, recorded: RecordedCall, kind: str, mode: Mode | None) -> Culprit | None:
+        checked, problem = self._problem.function, self._alone(recorded)
         if not problem.leaves or not problem.outputs.size:
             return None
+        if kind == "undecided":
+            is_unstable = _is_ill_conditioned(problem, self._rng)
+            return Culprit.of(recorded.call, _ILL_CONDITIONED) if is_unstable else None
         if kind == "kink":
             direction = problem.random_direction(self._rng)
             comparator = Comparator(problem, problem, Options())
@@ -294,6 +290,18 @@ def _rows(fault: Fault) -> Vector:
     return slice(None) if fault.cotangent is None else np.flatnonzero(fault.cotangent)
 
 
+def _is_ill_conditioned(problem: Problem, rng: np.random.Generator) -> bool:
+    """Whether a few roundings of the inputs change much of the gradient."""
+    cotangent = problem.random_cotangent(rng)
+
+    def gradient(shift: Direction) -> Vector:
+        return np.concatenate(problem.vjp(cotangent, shift))
+
+    result = gradient({})
+    changes = problem.changes_nearby(result, gradient, min(4 * problem.user_epsilon, 2.0**-10), 4)
+    return any(rms(change) > rms(result) / 100 for change in changes)
+
+
 def _raiser(fault: Fault) -> Culprit | None:
     """The function whose exception is the fault, if there is one."""
     place = raised_in(fault.cause) if fault.cause else None
@@ -322,67 +330,3 @@ def _nested_hint(call: InterceptedCall, innermost: Mode) -> str:
         "Its backward pass is not differentiable: it uses a value that was kept without its "
         "history (on ctx, or detached), or it leaves the framework."
     )
-
-
-def _origin_of_nonfinite(problem: Problem, mode: Mode | None) -> Culprit | None:
-    """Where a NaN or infinity arose: in the value if `mode` is `None`, or else in the gradient.
-
-    Operations are repaired, so that they give finite values and gradients, and bisection finds the
-    one that needs it. One whose NaN is masked later never does.
-    """
-    backend = problem.backend
-    calls: dict[CallId, InterceptedCall] = {}
-    nonfinite: list[CallId] = []  # the calls whose results are not finite
-    sources: list[CallId] = []  # those of them whose inputs are finite
-
-    def is_finite(arrays: Sequence[Array]) -> bool:
-        return all(np.isfinite(backend.core.to_numpy(x)).all() for x in arrays)
-
-    def note(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
-        calls[call_id] = call._replace(inputs=())
-        has_finite_inputs = is_finite(call.inputs)
-        outputs = call.run(call.inputs)
-        if not is_finite(outputs):
-            nonfinite.append(call_id)
-            if has_finite_inputs:
-                sources.append(call_id)
-        return outputs
-
-    def is_cured(values: Collection[CallId], gradients: Collection[CallId] = ()) -> bool:
-        """Whether the result is finite once these calls' values and gradients are repaired."""
-        values, gradients = set(values), set(gradients)
-
-        def repair(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
-            inputs = call.inputs
-            if call_id in gradients:
-                inputs = list(map(backend.with_finite_gradient, inputs))
-            outputs = call.run(inputs)
-            return list(map(backend.with_finite_values, outputs)) if call_id in values else outputs
-
-        if mode is None:
-            return is_finite(tape.run_primal(problem, repair))
-        repaired = Problem(tape.with_handler(problem.function, repair))
-        cotangent = repaired.random_cotangent(np.random.default_rng(0))
-        return all(np.isfinite(gradient).all() for gradient in repaired.vjp(cotangent))
-
-    tape.run_primal(problem, note)
-    if mode is None:
-        origin = _last_needed(sources[::-1], is_cured) or _last_needed(nonfinite, is_cured)
-        hint = "Its result is the first that is not finite."
-    elif origin := _last_needed(sources[::-1], lambda ids: is_cured(ids, ids)):
-        hint = _MASKED
-    else:
-        backward = [call_id for call_id, call in reversed(calls.items()) if any(call.active)]
-        origin = _last_needed(backward, lambda ids: is_cured(sources, ids))
-        hint = "Its derivative is not finite at the values that it saw."
-    return Culprit.of(calls[origin], hint) if origin else None
-
-
-def _last_needed(
-    ids: Sequence[CallId], is_cured: Callable[[Sequence[CallId]], bool]
-) -> CallId | None:
-    """The last call in the shortest prefix of `ids` whose repair cures the result."""
-    if not ids or not is_cured(ids):
-        return None
-    count = bisect_left(range(len(ids)), True, key=lambda count: is_cured(ids[:count]))
-    return ids[count - 1] if count else None

@@ -12,6 +12,7 @@ from derivant._check.findings import Excerpt, Fault, Finding, Mode
 from derivant._check.problem import Problem
 
 _EXCERPT_SIDE = 9
+_MOST_SEEDS = 2
 
 
 def format_number(value: complex, beside: complex | None = None) -> str:
@@ -21,6 +22,13 @@ def format_number(value: complex, beside: complex | None = None) -> str:
         if beside is None or f"{value:.{digits - 1}g}" != f"{beside:.{digits - 1}g}":
             break
     return f"{value:.{digits}g}".replace("j", "i")
+
+
+def format_share(share: float) -> str:
+    """A relative error, in per cent unless it is tiny."""
+    if share >= 1:
+        return f"{min(share, 99.99):.0%}"
+    return f"{100 * share:.2g}%" if 1e-4 <= share < 0.99 else f"{share:.1g}"
 
 
 def at_entry(problem: Problem, kind: str, leaf: int, position: int, row: int) -> Finding:
@@ -40,6 +48,24 @@ def with_numbers(
         f"but {source} {format_number(numeric, analytic)} ± {error:.1g}"
     )
     return replace(finding, message=message, analytic=analytic, numeric=numeric, error=error)
+
+
+def with_seeds(problem: Problem, fault: Fault) -> Fault:
+    """Above the first order, a number holds the cotangents and tangents of inner derivatives."""
+    finding, inputs = fault.finding, problem.inputs
+    seeds = [leaf for leaf in problem.leaves if leaf >= problem.function.primal_count]
+    if not seeds or (finding.numeric is None and finding.analytic is None):
+        return fault
+    phrases = [
+        f"a {inputs.names[leaf]} that is {format_number(problem.x[leaf][0])}"
+        if inputs.sizes[leaf] == 1
+        else f"a random {inputs.names[leaf]}"
+        for leaf in seeds[:_MOST_SEEDS]
+    ]
+    if len(seeds) > _MOST_SEEDS:
+        phrases.append(f"{len(seeds) - _MOST_SEEDS} more")
+    message = f"{finding.message}. Both are contracted with {' and '.join(phrases)}"
+    return replace(fault, finding=replace(finding, message=message))
 
 
 def wrong_entry(

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from derivant._check.baseline import Baseline
+from derivant._check.constraints import constrained, constraint_of
 from derivant._check.differences import Vector, rms
 from derivant._check.findings import (
     MISMATCHES,
@@ -17,10 +19,10 @@ from derivant._check.findings import (
     ShapeChangedError,
 )
 from derivant._check.problem import Problem
-from derivant._check.properties import Baseline, check_property
+from derivant._check.properties import check_property
+from derivant._check.reference.compare import against_reference
 from derivant._check.request import Options
-from derivant._check.trusted import against_reference, at_best_precision
-from derivant._ir.specs import Array
+from derivant._check.trusted import at_best_precision
 from derivant._util.text import described
 
 _REPEATABLE = 1e-3
@@ -89,7 +91,8 @@ def _mode_works(problem: Problem, mode: Mode, rng: np.random.Generator, outcome:
         error = failure.cause
         if isinstance(error, ShapeChangedError):
             raise
-        is_unsupported = problem.backend.is_unsupported(error, forward=mode is Mode.FORWARD)
+        uses_forward = Mode.FORWARD in (mode, *problem.function.nesting)
+        is_unsupported = problem.backend.is_unsupported(error, forward=uses_forward)
         if isinstance(error, MalformedError):
             fault = Fault(Finding(error.kind, str(error), title, input=error.name), mode)
         elif is_unsupported and not problem.function.uses_given_rules:
@@ -147,37 +150,28 @@ def _nonfinite_derivative(problem: Problem, mode: Mode, rng: np.random.Generator
 def _check_numbers(
     problem: Problem, modes: Sequence[Mode], options: Options, rng: np.random.Generator
 ) -> Outcome:
-    """If a symmetric input fails, it is tried again along symmetric directions only."""
+    """An input that fails, and lies on a known constraint, is tried again along that alone."""
     compare = at_best_precision if problem.function.reference is None else against_reference
     outcome = compare(problem, modes, options, rng)
     wrong = {fault.leaf for fault in outcome.faults if fault.finding.kind in MISMATCHES}
-    primals = range(problem.function.primal_count)
-    symmetric = [leaf for leaf in primals if leaf in wrong and _is_symmetric(problem, leaf)]
-    if not symmetric or problem.function.project is not None:
+    if not wrong or problem.function.project is not None:
         return outcome
-
-    def symmetrise(directions: Sequence[Array]) -> Sequence[Array]:
-        return [
-            (v + v.swapaxes(-1, -2).conj()) / 2 if leaf in symmetric else v
-            for leaf, v in enumerate(directions)
-        ]
-
-    second = compare(Problem(replace(problem.function, project=symmetrise)), modes, options, rng)
-    if second.doubts or any(fault.leaf in symmetric for fault in second.faults):
+    constraints = {
+        leaf: constraint
+        for leaf in range(problem.function.primal_count)
+        if leaf in wrong and (constraint := constraint_of(problem, leaf))
+    }
+    if not constraints:
         return outcome
-    for leaf in symmetric:
-        finding = next(fault.finding for fault in outcome.faults if fault.leaf == leaf)
+    second = compare(Problem(constrained(problem.function, constraints)), modes, options, rng)
+    if second.doubts or any(fault.leaf in constraints for fault in second.faults):
+        return outcome
+    for leaf, constraint in constraints.items():
+        fault = next(fault for fault in outcome.faults if fault.leaf == leaf)
+        finding = fault.finding
         message = (
-            f"the rule holds on symmetric directions of {finding.input} only: {finding.message}"
+            f"the rule holds on {constraint.directions} of {finding.input} only: {finding.message}"
         )
-        hint = "If f is meant for symmetric matrices, pass project=lambda v: (v + v.mT.conj()) / 2."
-        second.faults.append(Fault(replace(finding, kind="constraint", message=message, hint=hint)))
+        finding = replace(finding, kind="constraint", message=message, hint=constraint.hint)
+        second.faults.append(Fault(finding, fault.mode, leaf))
     return second
-
-
-def _is_symmetric(problem: Problem, leaf: int) -> bool:
-    x = problem.inputs.values(leaf, problem.x[leaf])
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or x.shape[-1] < 2:
-        return False
-    gap = np.abs(x - x.swapaxes(-1, -2).conj()).max()
-    return bool(gap <= 16 * problem.user_epsilon * np.abs(x).max())

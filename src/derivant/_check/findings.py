@@ -26,6 +26,10 @@ KINDS = {
 """The verdict for each kind of finding."""
 
 
+VMAP_OVER_INPUTS, STRIDED_INPUTS = "vmap over inputs", "non-contiguous inputs"
+"""Trials that a sound f may refuse, and that no option of the frameworks' checkers asks for."""
+
+
 class Mode(Enum):
     REVERSE = "reverse"
     FORWARD = "forward"
@@ -44,7 +48,8 @@ class Finding:
         output, output_index: The output, and the entry of it.
         analytic, numeric, error: The derivative of that output entry in that input entry by the
             rule, the same by differences or by the reference, and the error bar of the second.
-            Without an index, they are the same along a random direction.
+            Without `output_index`, they are that entry of the gradient for a random cotangent.
+            Without `index`, they are the same along a random direction.
         slopes: At a kink, the slopes on the left and on the right.
         hint: The likely slip, or what to do.
     """
@@ -64,6 +69,26 @@ class Finding:
     error: float | None = None
     slopes: tuple[float, float] | None = None
     hint: str | None = None
+
+
+@dataclass(frozen=True)
+class RelativeError:
+    """How far the derivative in one input is from the reference's in float64, by their norms.
+
+    Attributes:
+        input, mode: As in a `Finding`.
+        error: That of f.
+        reference_error: The reference's own, at the precision of f. `None` if it does not compute
+            at that precision.
+        allowed: A larger error is wrong. So is a smaller one that is a common factor, or that
+            lies in a few entries.
+    """
+
+    input: str
+    mode: str
+    error: float
+    reference_error: float | None
+    allowed: float
 
 
 class Excerpt(NamedTuple):
@@ -91,6 +116,8 @@ class Fault:
     cause: Exception | None = None
     culprit: str | None = None
     """The operation at fault and its place, in words."""
+    relative_error: float | None = None
+    """Against the reference, if that showed the fault."""
 
 
 @dataclass
@@ -104,6 +131,11 @@ class Outcome:
     tested: list[str] = field(default_factory=list)
     skipped: dict[str, Exception] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    errors: list[RelativeError] = field(default_factory=list)
+    unresolved: bool = False
+    """Whether a doubt comes of noise or bad conditioning, which one operation may cause."""
+    cuts_are_judged: bool = False
+    """Whether the gradient cuts were held constant, so that none is behind a mismatch."""
 
     def absorb(self, other: "Outcome") -> None:
         self.faults += other.faults
@@ -112,6 +144,9 @@ class Outcome:
         self.tested += other.tested
         self.skipped = other.skipped | self.skipped
         self.notes += other.notes
+        self.errors += other.errors
+        self.unresolved |= other.unresolved
+        self.cuts_are_judged |= other.cuts_are_judged
 
     def has(self, *kinds: str) -> bool:
         return any(fault.finding.kind in kinds for fault in self.faults)

@@ -33,6 +33,8 @@ _MOST_CONFIRMATIONS = 8
 
 
 def _is_small(problem: Problem) -> bool:
+    if problem.function.is_long:
+        return False
     return problem.inputs.size <= _MOST_COLUMNS and problem.outputs.size <= _MOST_ROWS
 
 
@@ -56,18 +58,28 @@ def against_differences(
             faults, bounds = checker.check(leaf)
             sensitivity, name = bounds.sensitivity, rules.inputs.names[leaf]
             is_coarse = sensitivity > comparator.target_sensitivity
+            is_saturated = False
             if is_coarse and _is_zero(comparator, modes[0], leaf, rng):
-                sensitivity = worst_ratio(bounds.errors, _natural_size(rules, leaf))
-                if not faults:
+                sensitivity = worst_ratio(bounds.errors, natural_size(rules, leaf))
+                is_excused = bounds.errors.max() <= comparator.options.atol
+                is_saturated = not (faults or is_excused) and _is_saturated(comparator.values, leaf)
+                if not faults and not is_saturated:
                     zero_inputs.append(name)
-            if sensitivity > WORST_SENSITIVITY:
+            if is_saturated:
+                sensitivity = np.inf
+                outcome.doubts.append(_saturation(name, bounds))
+            elif sensitivity > WORST_SENSITIVITY:
+                outcome.unresolved = True
                 outcome.doubts.append(_doubt(comparator, name, bounds))
             outcome.faults += faults
             outcome.sensitivity = max(outcome.sensitivity, sensitivity)
             if tick:
                 tick()
     if zero_inputs and not rules.function.nesting:
-        outcome.notes.append(f"the derivative is zero in: {', '.join(zero_inputs)}")
+        outcome.notes.append(
+            f"the derivative is zero in: {', '.join(zero_inputs)}. "
+            "Errors there are relative to the value of f"
+        )
         unused = len(zero_inputs) == len(rules.leaves) and not rules.function.harness.connected
         if unused and explain and _is_constant(comparator.values):
             outcome.doubts.append(
@@ -92,9 +104,36 @@ def _is_zero(comparator: Comparator, mode: Mode, leaf: int, rng: np.random.Gener
     )
 
 
-def _natural_size(problem: Problem, leaf: int) -> float:
+def natural_size(problem: Problem, leaf: int) -> float:
     """The size against which errors are measured when the derivative itself is zero."""
     return max(rms(problem.y), 1.0) / max(problem.typical_sizes[leaf], 1.0)
+
+
+def _is_saturated(problem: Problem, leaf: int) -> bool:
+    """Whether f is in a tail, such as that of tanh, and not on a plateau, such as that of clip.
+
+    Both look flat here. On the way to zero, a tail leaves its value by the last digits first.
+    """
+    x, changes = np.nan_to_num(problem.x[leaf], posinf=0, neginf=0), []
+    for fraction in np.arange(1, 16) / 16:
+        try:
+            changes.append(
+                np.abs(problem.value(problem.projected({leaf: -fraction * x})) - problem.y).max()
+            )
+        except RunError:
+            return False
+    moved = [change for change in changes if change]
+    if len(moved) < 3 or moved != sorted(moved):
+        return False
+    return bool(moved[1] < problem.precision.epsilon**0.25 * moved[-1])
+
+
+def _saturation(name: str, bounds: Bounds) -> str:
+    return (
+        f"differences cannot resolve the derivative in {name}: f is saturated here, and a slope "
+        f"below {bounds.errors.max():.1g} is lost in the rounding of its value. Check at a point "
+        "nearer to zero."
+    )
 
 
 def _is_constant(problem: Problem) -> bool:

@@ -20,6 +20,11 @@ from derivant._ir.specs import ROUNDED_FLOAT32, Array, Spec, epsilon, tiniest, w
 from derivant._util.randomness import Randomness
 from derivant._util.source import Line
 
+_MANY_OPERATIONS = 400
+_NEARBY_SHIFTS = ((-4, 0), (4, 0), (-256, 1), (256, 1))
+"""Each size in units of epsilon, and its seed. The long ones serve where f is nearly flat."""
+NEARBY_POINTS = range(1, len(_NEARBY_SHIFTS) + 1)
+
 
 @contextmanager
 def _user_code() -> Iterator[None]:
@@ -57,7 +62,11 @@ class CheckedFunction:
     project: FlatFunction | None = None
     """Maps directions for all the inputs of `primal` onto the user's constraint."""
     reference: "CheckedFunction | None" = None
+    parameters: range = range(0)
+    """The positions of the inputs that f closes over, and is not given."""
     compiled: bool = True
+    operations: int = 0
+    """How many operations a run of `primal` dispatches from Python."""
     nesting: tuple[Mode, ...] = ()
     input_counts: tuple[int, ...] = ()
     """How many inputs there were before each derivative was taken."""
@@ -66,6 +75,11 @@ class CheckedFunction:
     def uses_given_rules(self) -> bool:
         """The user's rules serve for the first derivative. The framework differentiates them."""
         return bool(self.rules) and not self.nesting
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a run costs so much that the check has to do with few."""
+        return self.operations > _MANY_OPERATIONS
 
     @property
     def primal_count(self) -> int:
@@ -141,11 +155,13 @@ class CheckedFunction:
                 groups += [range(group.start + count, group.stop + count) for group in groups]
         return groups
 
-    def intercepted(self, new_handler: Callable[[], Handler]) -> "CheckedFunction":
+    def intercepted(
+        self, new_handler: Callable[[], Handler], *, only_cuts: bool
+    ) -> "CheckedFunction":
         """With each run's operations left to a new handler."""
 
         def primal(inputs: Sequence[Array]) -> Sequence[Array]:
-            return self.backend.intercept(self.primal, new_handler())(inputs)
+            return self.backend.intercept(self.primal, new_handler(), only_cuts)(inputs)
 
         return replace(self, primal=primal, compiled=False)
 
@@ -359,6 +375,17 @@ class Problem:
                 for leaf, x in enumerate(self.x)
             }
         )
+
+    def shift_to(self, point: int) -> Direction:
+        """Point 0 is the problem's own. At `NEARBY_POINTS`, values round differently."""
+        if point == 0:
+            return {}
+        epsilons, seed = _NEARBY_SHIFTS[point - 1]
+        return self.nearby(np.clip(epsilons * self.user_epsilon, -1 / 32, 1 / 32), seed)
+
+    def representable(self, leaf: int, vector: Vector) -> Vector:
+        """`vector`, rounded to the dtype of an input."""
+        return self.inputs.read(leaf, self.inputs.write(leaf, vector))
 
     def changes_nearby(
         self, result: Vector, at: Callable[[Direction], Vector], size: float, count: int

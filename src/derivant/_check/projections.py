@@ -42,6 +42,9 @@ class ProjectionCheck:
     ) -> None:
         self._comparator, self._modes, self._rng = comparator, modes, rng
         self._left_to_locate = _MOST_LOCATED if comparator.options.explain else 0
+        self._is_long = comparator.rules.function.is_long
+        if self._is_long:
+            self._left_to_locate = min(self._left_to_locate, 1)
         if Mode.REVERSE in modes:
             self._gradients = comparator.rules.vjp(comparator.rules.random_cotangent(rng) / 2)
 
@@ -208,6 +211,8 @@ class ProjectionCheck:
             mode, unit_vector(len(cotangent), row), direction, difference
         )
         if not comparison.wrong or difference.jumps[0]:
+            if self._is_long:  # a search takes hundreds of runs, so there is no second one
+                self._left_to_locate = 0
             return comparison.bound if comparison.tolerated else None
         fault = evidence.wrong_entry(comparator, mode, leaf, position, row, comparison)
         if self._left_to_locate == _MOST_LOCATED:  # a report shows only the first heat map

@@ -5,13 +5,23 @@ from dataclasses import replace
 from html import escape
 
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from derivant._check.coordinates import range_around
 from derivant._check.differences import Vector
-from derivant._check.findings import KINDS, VERDICTS, Excerpt, Fault, Finding, Outcome
+from derivant._check.evidence import format_share
+from derivant._check.findings import (
+    KINDS,
+    VERDICTS,
+    Excerpt,
+    Fault,
+    Finding,
+    Outcome,
+    RelativeError,
+)
 from derivant._util.text import Printed, described, printable
 
-_MOST_SHOWN = 4
+_MOST_SHOWN, _MOST_ERRORS = 4, 8
 _HEADLINES = {
     "wrong": "a derivative is wrong",
     "nonfinite": "a value or derivative is not finite",
@@ -33,6 +43,8 @@ class Report(Printed):
         checked: The names of the inputs, and then of the modes and properties, that were tested.
         sensitivity: An error in any one entry of a Jacobian that is larger than this, relative to
             its column's norm or the input's typical one, would have been seen.
+        errors: With a reference, the relative error of each input's derivative in each mode,
+            beside the reference's own.
     """
 
     def __init__(self, outcome: Outcome, inputs: Sequence[str]) -> None:
@@ -43,15 +55,17 @@ class Report(Printed):
         faults = faults or [Fault(Finding("undecided", doubt)) for doubt in self._doubts]
         # Cotangents and directions are not kept: they are as large as the user's arrays.
         self._faults = [Fault(f.finding, excerpt=f.excerpt, culprit=f.culprit) for f in faults]
-        self._tested = list(dict.fromkeys(outcome.tested))
-        self._inputs = list(inputs) if self._tested else []
         self._skipped = {
             name: error.with_traceback(None) for name, error in outcome.skipped.items()
         }
+        # A trial that was skipped at one order does not count as tested for another's sake.
+        self._tested = [name for name in dict.fromkeys(outcome.tested) if name not in self._skipped]
+        self._inputs = list(inputs) if self._tested else []
         self._notes = list(dict.fromkeys(outcome.notes))
         self.findings: tuple[Finding, ...] = tuple(fault.finding for fault in faults)
         self.verdict: str = KINDS[self.findings[0].kind] if faults else "correct"
         self.checked: tuple[str, ...] = (*self._inputs, *self._tested)
+        self.errors: tuple[RelativeError, ...] = tuple(outcome.errors)
         self.sensitivity: float = float(outcome.sensitivity) if self._tested else float("inf")
 
     @property
@@ -80,8 +94,11 @@ class Report(Printed):
             yield f"{verdict}: {_HEADLINES[verdict]}"
             yield from _fault_lines(faults)
         else:
-            least = f"a relative error of {self.sensitivity:.2g}"
-            yield f"correct: {least} in any one entry would have been seen"
+            least = f"a relative error of {self.sensitivity:.2g} in any one entry"
+            if self.errors:
+                allowed = max(entry.allowed for entry in self.errors)
+                least += f", or of {allowed:.2g} in a whole derivative,"
+            yield f"correct: {least} would have been seen"
             yield f"  inputs: {_listed(self._inputs)}"
             yield f"  tested: {', '.join(self._tested)}"
             reasons: dict[str, list[str]] = {}
@@ -89,6 +106,7 @@ class Report(Printed):
                 reasons.setdefault(described(error, 90), []).append(name)
             for reason, names in reasons.items():
                 yield f"  not available: {', '.join(names)} ({reason})"
+        yield from _error_lines(self.errors)
         yield from (f"  {note}" for note in self._notes)
 
 
@@ -125,6 +143,34 @@ def _fault_lines(faults: Sequence[Fault]) -> Iterator[str]:
             yield f"{indent}And {len(others)} more like it."
     if len(groups) > _MOST_SHOWN:
         yield f"  And {len(groups) - _MOST_SHOWN} more, in report.findings."
+
+
+def _error_lines(errors: Sequence[RelativeError]) -> Iterator[str]:
+    """A row for each input, in the first mode unless a later one exceeds its allowance."""
+    by_input: dict[str, RelativeError] = {}
+    for entry in errors:
+        first = by_input.setdefault(entry.input, entry)
+        if _use(entry) > 1 >= _use(first):
+            by_input[entry.input] = entry
+    shown = sorted(by_input.values(), key=_use, reverse=True)[:_MOST_ERRORS]
+    if not shown:
+        return
+    rows = [("relative error in", "f", "reference", "allowed")]
+    for entry in by_input.values():
+        if entry in shown:
+            own = "" if entry.reference_error is None else format_share(entry.reference_error)
+            error, allowed = format_share(entry.error), format_share(entry.allowed)
+            rows.append((f"  {entry.input}", error, own, allowed))
+    width = max(cell_len(printable(row[0])) for row in rows)
+    for name, *numbers in rows:
+        yield "  " + set_cell_size(printable(name), width) + "".join(f"{n:>11}" for n in numbers)
+    if len(by_input) > len(shown):
+        yield f"    and {len(by_input) - len(shown)} more, in report.errors"
+
+
+def _use(entry: RelativeError) -> float:
+    """How much of its allowance an input takes."""
+    return entry.error / entry.allowed
 
 
 def _listed(names: Sequence[str]) -> str:

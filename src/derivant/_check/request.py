@@ -215,7 +215,11 @@ class _Builder:
         ]
 
         def primal(arrays: Sequence[Array]) -> Sequence[Array]:
-            harness.bind(originals, arrays)
+            bound = [
+                v.rebuild(x) if v.is_packed and original is not None else x
+                for v, original, x in zip(variables, originals, arrays, strict=True)
+            ]
+            harness.bind(originals, bound)
             return harness.stand_ins(results.arrays(f(*arguments.build(arrays[:count]))))
 
         return CheckedFunction(
@@ -227,6 +231,8 @@ class _Builder:
             input_names=[v.name for v in variables],
             output_names=results.names,
             output_specs=results.specs,
+            parameters=range(count, len(variables)),
+            operations=harness.operations,
         )
 
     def _parameters(self, main: _Surveyed, trusted: _Surveyed | None) -> list[Variable]:

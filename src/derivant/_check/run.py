@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from derivant import _backends
-from derivant._check import tape
+from derivant._check import evidence, tape
 from derivant._check.blame import Blame
 from derivant._check.examine import examine
-from derivant._check.findings import Mode, Outcome, RunError
+from derivant._check.findings import Fault, Finding, Mode, Outcome, RunError
 from derivant._check.problem import CheckedFunction, Problem
 from derivant._check.report import Report
 from derivant._check.request import CheckRequest, Options, checked_function
@@ -123,10 +123,15 @@ def _examine_and_blame(
 ) -> tuple[Problem, Outcome]:
     """Also gives the problem to go on with, in which the cuts are constants if any is at fault."""
     outcome, blame = examine(problem, options), Blame(problem, options)
+    if outcome.unresolved and not outcome.faults and options.explain:
+        return problem, _with_cause_of_doubt(outcome, blame)
+    outcome.faults = [evidence.with_seeds(problem, fault) for fault in outcome.faults]
+    suspect_cuts = suspect_cuts and not outcome.cuts_are_judged
     first = outcome.faults[:_FAULTS_SEARCHED_FOR_CUTS]
     rest = outcome.faults[_FAULTS_SEARCHED_FOR_CUTS:]
     faults = blame.explain(first, suspect_cuts=suspect_cuts)
-    if not any(fault.finding.kind == "cut" and not fault.cause for fault in faults):
+    is_cut = any(fault.finding.kind == "cut" and not fault.cause for fault in faults)
+    if outcome.cuts_are_judged or not is_cut:
         faults += blame.explain(rest, suspect_cuts=False)
         return problem, replace(outcome, faults=faults, notes=outcome.notes + blame.notes)
     # Check what remains once the cuts are constants, so that an intended cut hides no bug.
@@ -138,3 +143,10 @@ def _examine_and_blame(
         return problem, replace(outcome, faults=faults + rest, doubts=[doubt])
     cuts = [fault for fault in faults if fault.finding.kind == "cut"]
     return held, replace(second, faults=cuts + second.faults, skipped=outcome.skipped)
+
+
+def _with_cause_of_doubt(outcome: Outcome, blame: Blame) -> Outcome:
+    """A doubt becomes a finding if an operation can be named for it."""
+    doubt = Fault(Finding("undecided", outcome.doubts[0]))
+    faults = [fault for fault in blame.explain([doubt], suspect_cuts=False) if fault.culprit]
+    return replace(outcome, faults=faults)

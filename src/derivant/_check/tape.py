@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from derivant._backends.check import Handler, InterceptedCall
+from derivant._backends.check import CheckBackend, Handler, InterceptedCall, Role
 from derivant._check.coordinates import Direction
 from derivant._check.problem import CheckedFunction, Problem
 from derivant._ir.specs import Array
@@ -36,7 +36,9 @@ CallHandler = Callable[[CallId, InterceptedCall], Sequence[Array]]
 """Runs a call once, and gives its results or others in their place."""
 
 
-def with_handler(checked: CheckedFunction, handle: CallHandler) -> CheckedFunction:
+def with_handler(
+    checked: CheckedFunction, handle: CallHandler, *, only_cuts: bool = False
+) -> CheckedFunction:
     def new_handler() -> Handler:
         counts = Counter[OpSite]()
 
@@ -48,37 +50,52 @@ def with_handler(checked: CheckedFunction, handle: CallHandler) -> CheckedFuncti
 
         return handler
 
-    return checked.intercepted(new_handler)
+    return checked.intercepted(new_handler, only_cuts=only_cuts)
 
 
 def run_primal(
-    problem: Problem, handle: CallHandler, shift: Direction | None = None
+    problem: Problem,
+    handle: CallHandler,
+    shift: Direction | None = None,
+    *,
+    only_cuts: bool = False,
 ) -> Sequence[Array]:
     """Run f itself once, whichever derivative of it `problem` is about."""
-    checked = with_handler(problem.function.undifferentiated(), handle)
+    checked = with_handler(problem.function.undifferentiated(), handle, only_cuts=only_cuts)
     count = checked.primal_count
-    run = checked.prepare(checked.primal, problem.given_specs[:count])
+    run = checked.prepare(checked.primal, problem.given_specs[:count], problem.widening)
     return run(problem.arrays(shift)[:count])
 
 
-def record(problem: Problem, shift: Direction | None = None) -> list[RecordedCall]:
+def record(
+    problem: Problem, shift: Direction | None = None, *, only_cuts: bool = False
+) -> list[RecordedCall]:
     """The calls that carry a derivative."""
-    backend, recorded = problem.backend, []
+    calls = []
+
+    def handle(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
+        if not any(call.active) or (only_cuts and call.role is not Role.CUT):
+            return call.run(call.inputs)
+        recorded, outputs = run_and_record(problem.backend, call_id, call)
+        if outputs:
+            calls.append(recorded)
+        return outputs
+
+    run_primal(problem, handle, shift, only_cuts=only_cuts)
+    return calls
+
+
+def run_and_record(
+    backend: CheckBackend, call_id: CallId, call: InterceptedCall
+) -> tuple[RecordedCall, Sequence[Array]]:
+    """The record holds copies, as a later operation may overwrite the arrays."""
 
     def copies(arrays: Sequence[Array]) -> list[Array]:
         return [backend.cast_like(backend.split(x)[0], x) for x in arrays]
 
-    def handle(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
-        if not any(call.active):
-            return call.run(call.inputs)
-        inputs = copies(call.inputs)  # before a later operation overwrites them
-        outputs = call.run(call.inputs)
-        if outputs:
-            recorded.append(RecordedCall(call_id, call._replace(inputs=inputs), copies(outputs)))
-        return outputs
-
-    run_primal(problem, handle, shift)
-    return recorded
+    inputs = copies(call.inputs)
+    outputs = call.run(call.inputs)
+    return RecordedCall(call_id, call._replace(inputs=inputs), copies(outputs)), outputs
 
 
 def single_operation(checked: CheckedFunction, recorded: RecordedCall) -> CheckedFunction:
@@ -89,7 +106,7 @@ def single_operation(checked: CheckedFunction, recorded: RecordedCall) -> Checke
     def primal(arrays: Sequence[Array]) -> Sequence[Array]:
         given = dict(zip(positions, arrays, strict=True))
         inputs = (given.get(i, x) for i, x in enumerate(call.inputs))
-        return call.run([backend.cast_like(x, x) for x in inputs])  # copies, which it may overwrite
+        return call.run(list(map(backend.copy, inputs)))  # which it may overwrite
 
     return replace(
         checked.undifferentiated(),
@@ -98,6 +115,8 @@ def single_operation(checked: CheckedFunction, recorded: RecordedCall) -> Checke
         input_names=[f"input {i}" for i in positions],
         output_names=[f"output {i}" for i in range(len(recorded.outputs))],
         output_specs=list(map(backend.core.spec, recorded.outputs)),
+        operations=0 if call.role is Role.BUILT_IN else checked.operations,
+        parameters=range(0),
         project=None,
         reference=None,
         compiled=call.defined is not None,  # a rule may hold loops, which compile on each call
@@ -107,7 +126,7 @@ def single_operation(checked: CheckedFunction, recorded: RecordedCall) -> Checke
 def with_constant_results(
     checked: CheckedFunction, calls: Sequence[RecordedCall]
 ) -> CheckedFunction:
-    """With the results of `calls` fixed at their recorded values, wherever the inputs move."""
+    """With the results of these cuts fixed at their recorded values, wherever the inputs move."""
     constants = {recorded.id: recorded.outputs for recorded in calls}
 
     def handle(call_id: CallId, call: InterceptedCall) -> Sequence[Array]:
@@ -116,4 +135,4 @@ def with_constant_results(
             return outputs
         return list(map(checked.backend.cast_like, constants[call_id], outputs))
 
-    return with_handler(checked, handle)
+    return with_handler(checked, handle, only_cuts=True)

@@ -106,7 +106,16 @@ class _JaxCheck:
     def without_cotangent(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 
-    def noncontiguous(self, array: Array) -> Array:
+    def is_dense(self, array: Array) -> bool:
+        return True
+
+    def copy(self, array: Array) -> Array:
+        return self.cast_like(array, array)
+
+    def is_contiguous(self, array: Array) -> bool:
+        return True
+
+    def noncontiguous(self, array: Array, *, gaps: bool) -> Array:
         return array
 
     def with_finite_values(self, array: Array) -> Array:

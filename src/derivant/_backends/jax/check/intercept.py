@@ -14,7 +14,9 @@ from derivant._ir.specs import Array
 from derivant._util.source import Line, calling_line, in_package, is_plumbing
 
 
-def intercept(function: FlatFunction, handler: Handler) -> FlatFunction:
+def intercept(function: FlatFunction, handler: Handler, only_cuts: bool) -> FlatFunction:
+    """Every operation is handled, since only so is it known which arrays carry a derivative."""
+
     def intercepted(inputs: Sequence[Array]) -> Sequence[Array]:
         interceptor = _Interceptor(handler, inputs)
         with ExitStack() as stack:

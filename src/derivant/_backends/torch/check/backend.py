@@ -31,6 +31,7 @@ class _TorchCheck:
     checking = staticmethod(private_draws)
     split = staticmethod(layouts.split)
     noncontiguous = staticmethod(layouts.noncontiguous)
+    copy = staticmethod(layouts.copy_with_zero_gaps)
     without_cotangent = staticmethod(autograd.undefine)
     intercept = staticmethod(intercept)
 
@@ -66,6 +67,12 @@ class _TorchCheck:
             return layouts.copy(kept)
 
         return fresh
+
+    def is_dense(self, array: Tensor) -> bool:
+        return array.layout is torch.strided
+
+    def is_contiguous(self, array: Tensor) -> bool:
+        return array.is_contiguous()
 
     def dense(self, array: Tensor) -> Tensor:
         return array if array.layout is torch.strided else array.to_dense()

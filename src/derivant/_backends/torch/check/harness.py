@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from derivant._backends.check import FlatFunction, NamedArray
+from derivant._backends.torch.check.stand_ins import ClosureStandIns
 from derivant._backends.torch.check.survey import Survey
 from derivant._backends.torch.check.widen import WideStandIns
 from derivant._backends.torch.core import internals, layouts
@@ -32,6 +33,7 @@ class TorchHarness:
         """The identities of the closed-over tensors that the function writes to."""
         self._stand_ins: StandIns | None = None
         """Those of the run in progress, if it needs any."""
+        self.operations = 0
         self.dtypes: set[str] = set()
         self.undifferentiable: set[int] = set()
         self.untracked: set[int] = set()
@@ -68,7 +70,7 @@ class TorchHarness:
             with survey.installed():
                 outputs = [survey.replace(y) for y in function(inputs)]
         self._learn_closure(survey)
-        self.dtypes = survey.dtypes
+        self.dtypes, self.operations = survey.dtypes, survey.operations
         self.untracked = {i for i, y in enumerate(outputs) if not y.requires_grad}
         self.connected = len(self.untracked) < len(outputs)
         self.undifferentiable = {
@@ -136,10 +138,9 @@ class TorchHarness:
         self, program: FlatFunction, specs: Sequence[Spec], widening: int, compiled: bool
     ) -> FlatFunction:
         def run(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
-            if widening:
-                self._stand_ins = WideStandIns(self._sandbox, self._choose_stand_in)
-            elif self._closed_over:
-                self._stand_ins = StandIns(self._sandbox, self._choose_stand_in)
+            if widening or self._closed_over:
+                kind = WideStandIns if widening else ClosureStandIns
+                self._stand_ins = kind(self._sandbox, self._choose_stand_in, self._closed_over)
             try:
                 with self._sandbox.entered(discover=False):
                     inputs = _tracked(arrays)

@@ -27,6 +27,7 @@ from derivant._util.source import Line, calling_line, definition, in_package
 _CUTS = STOPS | COPYING_STOPS
 _ESCAPES = ESCAPES | SCALAR_ESCAPES
 """Not the pointers: the address of a replaced tensor would be of no use to the caller."""
+_MAY_CUT = _CUTS | _ESCAPES
 _NO_ARITHMETIC = {
     *("requires_grad_", "retain_grad", "backward", "grad", "__set__", "__repr__", "__format__"),
     *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_"),
@@ -36,9 +37,9 @@ _NO_ARITHMETIC = {
 }
 
 
-def intercept(function: FlatFunction, handler: Handler) -> FlatFunction:
+def intercept(function: FlatFunction, handler: Handler, only_cuts: bool) -> FlatFunction:
     def intercepted(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        mode = _Interceptor(handler)
+        mode = _Interceptor(handler, only_cuts)
         with mode, functions.listening(mode.apply):
             return function(inputs)
 
@@ -46,8 +47,10 @@ def intercept(function: FlatFunction, handler: Handler) -> FlatFunction:
 
 
 def _is_floating(value: Any) -> bool:
-    dense = isinstance(value, Tensor) and value.layout is torch.strided
-    return dense and is_floating(value)
+    if not isinstance(value, Tensor):
+        return False
+    with internals.no_function_modes():  # for speed: no stand-in differs in this
+        return value.layout is torch.strided and is_floating(value)
 
 
 def _floating(tree: Any) -> list[Tensor]:
@@ -61,9 +64,9 @@ def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, only_cuts: bool) -> None:
         super().__init__()
-        self._handler = handler
+        self._handler, self._only_cuts = handler, only_cuts
         self._in_handler = False
         """What the handler runs is not intercepted again."""
 
@@ -89,8 +92,9 @@ class _Interceptor(TorchFunctionMode):
         try:
             inputs = _floating((args, kwargs))
             active = [x.requires_grad for x in inputs]
-            tracked = any(active) or internals.in_functorch()
-            if tracked and role is not Role.CUT and not torch.is_grad_enabled():
+            # Whether an input is tracked must not matter: a handler's constants change that, and
+            # the calls have to be counted alike in every run.
+            if inputs and role is not Role.CUT and not torch.is_grad_enabled():
                 name, role = "no_grad", Role.CUT
             outputs = self._handler(
                 InterceptedCall(name, role, calling_line(), inputs, active, run, defined)
@@ -113,6 +117,8 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        if self._only_cuts and name not in _MAY_CUT and torch.is_grad_enabled():
+            return func(*args, **kwargs)
         if self._in_handler or name in _NO_ARITHMETIC or "out" in kwargs:
             return func(*args, **kwargs)
         label = name.strip("_")

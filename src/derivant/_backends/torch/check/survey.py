@@ -8,24 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from derivant._backends.torch.check.stand_ins import InnerPassStandIns
 from derivant._backends.torch.core import internals, layouts
 from derivant._backends.torch.core.calls import tensors_within
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.precision import product_dtype
-from derivant._backends.torch.core.sandbox import Sandbox, StandIns
+from derivant._backends.torch.core.sandbox import Sandbox
 from derivant._backends.torch.core.tensors import spec_of
 
 _PRODUCTS = re.compile(r"mm(_|$)|mv$|dot|attention|transformer|linear$|linalg|dist")
 _LAYERS = re.compile(r"conv(?!ert)|rnn")
 
 
-class Survey(StandIns):
+class Survey(InnerPassStandIns):
     """Copies each tensor that the run did not make, so `replacements` is what f closes over."""
 
     def __init__(self, sandbox: Sandbox, inputs: Sequence[Tensor]) -> None:
         super().__init__(sandbox, self._copy_if_closed_over)
         self._local = {id(x): x for x in inputs}
         """The inputs, the stand-ins, and all that the run has computed."""
+        self.operations = 0
         self.dtypes: set[str] = set()
         self.undifferentiable: set[int] = set()
         """The identities of results that their operation declares to have no derivative."""
@@ -52,6 +54,7 @@ class Survey(StandIns):
     def call(self, func: Any, args: Any, kwargs: Any, *, custom: bool) -> Any:
         result = func(*args, **kwargs)
         inputs, outputs = tensors_within((args, kwargs)), tensors_within(result)
+        self.operations += bool(outputs)
         self._local.update((id(y), y) for y in outputs)
         with internals.no_function_modes():
             tracked = [y for y in outputs if y.requires_grad]

@@ -1,13 +1,14 @@
 """Running PyTorch code in float64, whatever dtypes it asks for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from derivant._backends.torch.core.calls import mapped, name_of
-from derivant._backends.torch.core.sandbox import Sandbox, StandIns
+from derivant._backends.torch.check.stand_ins import ClosureStandIns
+from derivant._backends.torch.core.calls import mapped
+from derivant._backends.torch.core.sandbox import Sandbox
 
 _WIDE_DTYPES = {
     torch.float32: torch.float64,
@@ -20,7 +21,7 @@ _CASTS = {
     getattr(Tensor, name): _WIDE_DTYPES[getattr(torch, name)]
     for name in ("float", "half", "bfloat16", "cfloat")
 }
-_DRAWS = ("rand", "randn")
+_DRAWS = (torch.rand, torch.randn)
 """Given float64 they would draw other numbers, so they are widened afterwards."""
 
 
@@ -30,11 +31,16 @@ def _widened(value: Any) -> Any:
     return value
 
 
-class WideStandIns(StandIns):
+class WideStandIns(ClosureStandIns):
     """Widens every tensor that PyTorch is given or returns, and every dtype that is asked for."""
 
-    def __init__(self, sandbox: Sandbox, choose: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(sandbox, lambda tensor: _widened(choose(tensor)))
+    def __init__(
+        self, sandbox: Sandbox, choose: Callable[[Tensor], Tensor], closed_over: Container[int]
+    ) -> None:
+        super().__init__(sandbox, lambda tensor: _widened(choose(tensor)), closed_over)
+
+    def keeps(self, tensor: Tensor) -> bool:
+        return super().keeps(tensor) and tensor.dtype not in _WIDE_DTYPES
 
     def replace(self, value: Any) -> Any:
         if type(value) is torch.dtype:
@@ -49,6 +55,6 @@ class WideStandIns(StandIns):
         return mapped(_widened, func(*args, **kwargs))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if name_of(func) in _DRAWS:
+        if func in _DRAWS:
             return _widened(func(*args, **(kwargs or {})))
         return super().__torch_function__(func, types, args, kwargs)

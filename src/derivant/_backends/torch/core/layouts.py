@@ -1,6 +1,7 @@
 """Strided, sparse and MKL-DNN tensors, as dense values and the way back."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +32,22 @@ def shaped_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(tensor.shape, strides, dtype=dtype, device=tensor.device)
 
 
-def noncontiguous(tensor: Tensor) -> Tensor:
-    """A leaf of the same values, with its axes in reverse order in memory and gaps between them."""
+def noncontiguous(tensor: Tensor, *, gaps: bool) -> Tensor:
+    """A leaf of the same values, with its axes in reverse order in memory, and maybe gaps."""
     axes = list(reversed(range(tensor.ndim)))
-    spread = torch.stack([tensor.detach().permute(axes)] * 2, -1)[..., 0].permute(axes)
-    return spread.detach().requires_grad_(tensor.requires_grad)
+    values = tensor.detach().permute(axes).contiguous()
+    if gaps:
+        values = torch.stack([values, torch.zeros_like(values)], -1)[..., 0]
+    return values.permute(axes).detach().requires_grad_(tensor.requires_grad)
+
+
+def copy_with_zero_gaps(tensor: Tensor) -> Tensor:
+    """Like `copy`, for code that may ignore strides: what it reads is the same in each run."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or internals.in_functorch():
+        return tensor.clone()
+    blank = shaped_like(tensor, tensor.dtype)
+    blank.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+    return blank.copy_(tensor)
 
 
 def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -46,7 +58,7 @@ def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Ten
         tensor = tensor.detach()
         if tensor.layout is torch.strided:
             usable = tensor.is_contiguous() and not tensor.is_inference()
-            return (tensor if usable else copy(tensor)), copy
+            return (tensor if usable else copy(tensor)), copy_with_zero_gaps
         if tensor.is_mkldnn:
             return tensor.to_dense(), lambda values: values.to_mkldnn()
         if not masked:
@@ -54,16 +66,41 @@ def split(tensor: Tensor, *, masked: bool = True) -> tuple[Tensor, Callable[[Ten
         shape, layout = tensor.shape, tensor.layout
         if layout is torch.sparse_coo:
             tensor = tensor.coalesce()
-            indices = tensor.indices()
-            return tensor.values(), lambda values: torch.sparse_coo_tensor(
-                indices, values.clone(), shape, is_coalesced=True, check_invariants=False
-            )
+            return tensor.values(), lambda values: _WithValues.apply(values, tensor)
         by_row = layout in (torch.sparse_csr, torch.sparse_bsr)
         outer = tensor.crow_indices() if by_row else tensor.ccol_indices()
         inner = tensor.col_indices() if by_row else tensor.row_indices()
         return tensor.values().clone(), lambda values: torch.sparse_compressed_tensor(
             outer, inner, values.clone(), shape, layout=layout, check_invariants=False
         )
+
+
+class _WithValues(torch.autograd.Function):
+    """A COO tensor with other values. PyTorch's own constructor has no second derivative."""
+
+    @staticmethod
+    def forward(values: Tensor, pattern: Tensor) -> Tensor:
+        return torch.sparse_coo_tensor(
+            pattern.indices(),
+            values.clone(),
+            pattern.shape,
+            is_coalesced=True,
+            check_invariants=False,
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.pattern = inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        raise NotImplementedError("PyTorch has no forward mode for sparse tensors")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if gradient.layout is torch.strided:
+            return gradient[tuple(ctx.pattern.indices())], None
+        return gradient.sparse_mask(ctx.pattern).coalesce().values(), None
 
 
 def _with_every_entry(tensor: Tensor) -> Tensor:

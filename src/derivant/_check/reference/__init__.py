@@ -1,0 +1,1 @@
+"""Checking against a reference that the user trusts."""
