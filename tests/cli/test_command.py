@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from derivant._cli.inputs import UsageError, parse_spec
+from derivant._cli.inputs import UsageError, load_arguments, parse_spec
 from derivant._cli.main import main
 
 HEADS = {"jax": "import jax.numpy as xp\nfrom jax.lax import stop_gradient as stop\n"}
@@ -144,3 +144,73 @@ def test_the_installed_command(tmp_path):
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout[:5]) == (1, "wrong")
+
+
+def test_a_reference(run):
+    Path("other.py").write_text("from model import *\ndef square(x): return (x * x).sum()\n")
+    with Path("model.py").open("a") as file:
+        file.write("def same(x): return (stop(x) * x).sum()\n")
+    for reference in "same", "model.py:same":
+        status, text = run(f"check model.py:wrong --arg bf16[64] --reference {reference}")
+        assert status == 0 and "relative error in" in text
+    assert run("check model.py:wrong --arg 3 --reference other.py:square")[0] == 1
+    for reference, message in ("sam", "did you mean 'same'"), ("loss", "reference cannot take 1"):
+        status, text = run(f"check model.py:wrong --arg 3 --reference {reference}")
+        assert status == 2 and message in text
+
+
+@pytest.mark.parametrize("text", ["i64[200]:3..7", "i64[200]:3:7", "200:int = 3 .. 7"])
+def test_a_range_of_integers_leaves_out_its_end(text):
+    ((values, _),) = load_arguments([text])
+    assert set(values) == {3, 4, 5, 6}
+
+
+def test_a_range_of_reals():
+    ((values, dtype),) = load_arguments(["bf16[500]:-0.5..1e1"])
+    assert dtype == "bfloat16" and -0.5 <= values.min() < 0 and 9 < values.max() < 10
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("i64[3]:5..5", "empty"),
+        ("i8[3]:0..300", "cannot hold"),
+        ("i32[3]:0..2.5", "cannot hold"),
+        ("f16[3]:0..1e9", "cannot hold"),
+        ("bool[3]:0..2", "only integers and real"),
+        ("1,024x784", "comma"),
+        ("1,500x784", "comma"),
+        ("f32[1,024,784]", "comma"),
+        ("1 024x784", "begins with 0"),
+    ],
+)
+def test_an_unclear_argument(text, message):
+    with pytest.raises(UsageError, match=message):
+        load_arguments([text])
+
+
+@pytest.mark.parametrize("init", [None, "", "from .net import loss"])
+def test_a_target_inside_a_package(run, kit, init):
+    package = Path(f"package_{kit.name}_{len(str(init))}")
+    (package / "inner").mkdir(parents=True)
+    (package / "util.py").write_text("SCALE = 2\n")
+    imports = f"from ..util import SCALE\nimport {package}.util\n"
+    (package / "inner/net.py").write_text(imports + HEADS[kit.name] + BODY)
+    if init is not None:
+        (package / "__init__.py").touch()
+        (package / "inner/__init__.py").write_text(init)
+    for target in f"{package}/inner/net.py", f"{package}.inner.net":
+        assert run(f"check {target}:loss --arg 2x2 --arg 2x2")[0] == 0
+
+
+def test_an_upper_case_suffix(run):
+    Path("model.py").rename("MODEL.PY")
+    assert run("check MODEL.PY:vector --arg 2")[0] == 0
+
+
+@pytest.mark.parametrize("command", ["check", "explain"])
+def test_a_function_that_exits_is_no_success(run, command):
+    with Path("model.py").open("a") as file:
+        file.write("import sys\ndef leaves(x): sys.exit(0)\n")
+    status, text = run(f"{command} model.py:leaves --arg 3")
+    assert status == 2 and "sys.exit(0)" in text

@@ -1,25 +1,17 @@
-"""What `explain` and `check` are given: FILE.py:FUNCTION, and shape specs or .npy files."""
+"""The arguments that `explain` and `check` are given: shape specs or .npy files."""
 
-import inspect
 import re
-import sys
-from collections.abc import Callable, Sequence
-from difflib import get_close_matches
-from functools import reduce
-from importlib.util import module_from_spec, spec_from_file_location
-from math import prod
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from collections.abc import Sequence
+from math import isfinite, prod
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from derivant._backends.devices import host_memory
-from derivant._ir.specs import Spec, is_complex, is_real
-from derivant._util.reachable import reachable
+from derivant._ir.specs import Shape, Spec, is_complex, is_real
 from derivant._util.text import format_bytes
 
-FRAMEWORKS = ("jax", "torch")
 _BYTES_PER_ENTRY = 200
 """What a check holds for each entry of the arguments, mostly as float64 on the host."""
 _DTYPES = {
@@ -47,14 +39,48 @@ _FORMS = (
     _DTYPE,
 )
 """Such as f32[64,784], 64x784:f32, 64x784 and f32."""
+_NUMBER = r"[-+]?(?:\d[\d_]*(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
+_RANGED = rf"(?P<spec>.+?)\s*[:=]\s*(?P<low>{_NUMBER})\s*(?:\.\.|:)\s*(?P<high>{_NUMBER})"
+"""Such as i64[64]:0..10."""
 
 
 class UsageError(Exception):
     """The command was given something that it cannot use."""
 
 
+class Draw(NamedTuple):
+    """An argument of random numbers."""
+
+    shape: Shape
+    dtype: str
+    bounds: tuple[float, float] | None = None
+    """The least value, and the first that is too large."""
+
+
+def parse_draw(text: str) -> Draw:
+    ranged = re.fullmatch(_RANGED, text.strip().lower())
+    if ranged is None:
+        return Draw(*parse_spec(text))
+    spec, low, high = parse_spec(ranged["spec"]), float(ranged["low"]), float(ranged["high"])
+    if spec.dtype == "bool" or is_complex(spec.dtype):
+        raise UsageError(f"{text!r} has a range, but only integers and real numbers can have one")
+    if not low < high:
+        raise UsageError(f"the range in {text!r} is empty: it includes its start, and not its end")
+    if is_real(spec.dtype):
+        limits: Any = ml_dtypes.finfo(spec.dtype)
+        fits = float(limits.min) <= low and high <= float(limits.max) and isfinite(high - low)
+    else:
+        limits = np.iinfo(spec.dtype)
+        fits = (
+            limits.min <= low and high <= limits.max + 1 and low.is_integer() and high.is_integer()
+        )
+    if not fits:
+        raise UsageError(f"the range in {text!r} has a bound that {spec.dtype} cannot hold")
+    return Draw(*spec, (low, high))
+
+
 def parse_spec(text: str) -> Spec:
-    examples = "write it as 'f32[64,784]' or 64x784, or name a .npy file"
+    examples = "write it as 'f32[64,784]', 64x784 or 'i64[64]:0..10', or name a .npy file"
     matches = (re.fullmatch(form, text.strip().lower()) for form in _FORMS)
     match = next(filter(None, matches), None)
     if match is None:
@@ -69,13 +95,21 @@ def parse_spec(text: str) -> Spec:
     sizes = re.split(r"\s*[,x×*]\s*|\s+", listed.strip()) if listed else []
     if not all(re.fullmatch(r"[0-9]+(_[0-9]+)*", size) for size in sizes):
         raise UsageError(f"the sizes in {text!r} are not whole numbers: {examples}")
+    is_mixed = "," in listed and re.search("[x×*]", listed)
+    if is_mixed or re.search(r"\d,0\d\d", listed):
+        raise UsageError(
+            f"a comma in {text!r} may separate thousands or sizes: write 1024 or 1_024 for a "
+            "thousand and twenty-four, and use one kind of separator"
+        )
+    if any(re.match(r"0\d", size) for size in sizes):
+        raise UsageError(f"a size in {text!r} begins with 0: write each size without spaces")
     return Spec(tuple(map(int, sizes)), dtype)
 
 
 def load_arguments(texts: Sequence[str]) -> list[tuple[Any, str]]:
     """NumPy values and a dtype for each. Nothing is allocated until all are known to fit."""
     sources = [
-        _mapped(text) if text.lower().endswith(".npy") else parse_spec(text) for text in texts
+        _mapped(text) if text.lower().endswith(".npy") else parse_draw(text) for text in texts
     ]
     entries, room = sum(prod(source.shape) for source in sources), host_memory()
     if entries * _BYTES_PER_ENTRY > room:
@@ -86,7 +120,7 @@ def load_arguments(texts: Sequence[str]) -> list[tuple[Any, str]]:
         )
     return [
         (_drawn(source, position), source.dtype)
-        if isinstance(source, Spec)
+        if isinstance(source, Draw)
         else (np.array(source, source.dtype.newbyteorder("="), order="C"), source.dtype.name)
         for position, source in enumerate(sources)
     ]
@@ -102,79 +136,17 @@ def _mapped(path: str) -> Any:
     return values
 
 
-def _drawn(spec: Spec, position: int) -> Any:
-    """Seeded normal numbers, or zeros and ones."""
-    generator = np.random.default_rng(position)
+def _drawn(draw: Draw, position: int) -> Any:
+    """Seeded numbers: uniform within the bounds, or else normal, or zeros and ones."""
+    generator, spec = np.random.default_rng(position), Spec(draw.shape, draw.dtype)
     try:
+        if draw.bounds and is_real(spec.dtype):
+            return generator.uniform(*draw.bounds, spec.size).reshape(spec.shape)
         if is_complex(spec.dtype):
             return generator.standard_normal(2 * spec.size).view(np.complex128).reshape(spec.shape)
         if is_real(spec.dtype):
             return generator.standard_normal(spec.size).reshape(spec.shape)
-        return generator.integers(0, 2, spec.size).reshape(spec.shape)
+        low, high = map(int, draw.bounds or (0, 2))
+        return generator.integers(low, high, spec.size).reshape(spec.shape)
     except (MemoryError, ValueError):  # a limit on this process, or on NumPy's shapes
         raise UsageError(f"{spec} does not fit in memory") from None
-
-
-def load_function(target: str) -> tuple[Callable[..., Any], ModuleType]:
-    """The file is imported, so what it guards with `__name__ == "__main__"` does not run."""
-    file, _, name = target.rpartition(":")
-    if not file or not name:
-        raise UsageError(f"expected FILE.py:FUNCTION, but got {target!r}")
-    path = Path(file).resolve()
-    if not path.is_file():
-        raise UsageError(f"there is no file {file!r}")
-    alias = path.stem if path.stem not in sys.modules else f"{path.stem}_examined"
-    spec = spec_from_file_location(alias, path)
-    if spec is None or spec.loader is None:
-        raise UsageError(f"{file!r} is not a Python file: its name must end in .py")
-    sys.path.insert(0, str(path.parent))
-    sys.modules[alias] = module = module_from_spec(spec)
-    arguments, sys.argv = sys.argv, [file]
-    try:
-        spec.loader.exec_module(module)
-    except SystemExit:
-        problem = f"{file} exits when it is imported"
-        raise UsageError(f'{problem}: guard its script with if __name__ == "__main__"') from None
-    finally:
-        sys.argv = arguments
-    try:
-        function: Any = reduce(getattr, name.split("."), module)
-    except AttributeError:
-        names = [key for key, value in vars(module).items() if callable(value)]
-        similar = get_close_matches(name, names, 1)
-        hint = f"; did you mean {similar[0]!r}?" if similar else ""
-        raise UsageError(f"{file} has no function {name!r}{hint}") from None
-    if not callable(function):
-        raise UsageError(f"{name} in {file} is a {type(function).__name__}, not a function")
-    return function, module
-
-
-def require_arguments(function: Callable[..., Any], count: int) -> None:
-    try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):
-        return
-    try:
-        signature.bind(*range(count))
-    except TypeError as error:
-        raise UsageError(f"the function cannot take {count} --arg: {error}") from None
-
-
-def _packages(thing: Any) -> set[str]:
-    """The packages that define it, its class or its base classes. jaxlib counts as jax."""
-    if isinstance(thing, ModuleType):
-        return {thing.__name__.partition(".")[0]}
-    modules = [getattr(thing, "__module__", ""), *(kind.__module__ for kind in type(thing).__mro__)]
-    return {str(name).partition(".")[0].removesuffix("lib") for name in modules}
-
-
-def framework_of(function: Callable[..., Any], module: ModuleType) -> str:
-    """By what the function refers to, or else its file, or else by what is imported."""
-    loaded = [sys.modules[name] for name in FRAMEWORKS if sys.modules.get(name)]
-    for things in reachable({"f": function}).values(), vars(module).values(), loaded:
-        frameworks = {name for thing in things for name in _packages(thing)} & set(FRAMEWORKS)
-        if len(frameworks) == 1:
-            return frameworks.pop()
-        if frameworks:
-            break
-    raise UsageError("cannot tell whether the function is for JAX or PyTorch: give --framework")

@@ -6,11 +6,12 @@ import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from derivant._backends import for_explain
 from derivant._check.api import check
-from derivant._cli import explain, inputs
+from derivant._cli import explain, inputs, targets
 from derivant._cli.inputs import UsageError
 from derivant._util.errors import DerivantError
 from derivant._util.text import printable
@@ -37,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="SPEC",
-            help="an argument, such as 'f32[64,784]', 64x784 or x.npy; repeat it for each",
+            help="an argument, such as 'f32[64,784]', 64x784, 'i64[64]:0..10' or x.npy; "
+            "repeat it for each",
         )
         command.add_argument(
             "--wrt",
@@ -46,8 +48,14 @@ def _parser() -> argparse.ArgumentParser:
             metavar="N",
             help="differentiate only this argument, counted from 0; may be repeated",
         )
-        command.add_argument("--framework", choices=inputs.FRAMEWORKS, help="if the file has both")
-        if name == "explain":
+        command.add_argument("--framework", choices=targets.FRAMEWORKS, help="if the file has both")
+        if name == "check":
+            command.add_argument(
+                "--reference",
+                metavar="[FILE.py:]FUNCTION",
+                help="a trusted function of the same arguments, to compare with",
+            )
+        else:
             command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
             command.add_argument("--force", action="store_true", help=_FORCE)
     summary = "write low-rank factors of every matrix in a safetensors checkpoint"
@@ -61,28 +69,38 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _function_and_arguments(options: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
+class _Subject(NamedTuple):
+    f: Callable[..., Any]
+    args: list[Any]
+    module: ModuleType
+
+
+def _subject(options: argparse.Namespace) -> _Subject:
     arguments = inputs.load_arguments(options.arg)
-    f, module = inputs.load_function(options.target)
-    framework = options.framework or inputs.framework_of(f, module)
+    f, module = targets.load_function(options.target)
+    framework = options.framework or targets.framework_of(f, module)
     if not find_spec(framework):
         raise UsageError(f"{framework} is not installed: pip install {framework}")
     import_module(framework)
     args = [for_explain(framework).array(values, dtype) for values, dtype in arguments]
-    inputs.require_arguments(f, len(args))
-    return f, args
+    targets.require_arguments(f, len(args), "function")
+    return _Subject(f, args, module)
 
 
 def _check(options: argparse.Namespace) -> int:
-    f, args = _function_and_arguments(options)
-    report = check(f, *args, wrt=options.wrt)
+    f, args, module = _subject(options)
+    reference = None
+    if options.reference is not None:
+        reference, _ = targets.load_function(options.reference, beside=module)
+        targets.require_arguments(reference, len(args), "reference")
+    report = check(f, *args, wrt=options.wrt, reference=reference)
     print(report)
     return PASSED if report.ok else FAILED
 
 
 def _explain(options: argparse.Namespace) -> int:
     output = explain.page_at(options.output, options.force)
-    f, args = _function_and_arguments(options)
+    f, args, _ = _subject(options)
     explain.run(f, args, options.wrt, output, options.output)
     return PASSED
 
@@ -113,6 +131,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("derivant: interrupted", file=sys.stderr)
         return INTERRUPTED
+    except SystemExit as exit:  # its status would pass for our verdict
+        problem = (
+            f"the function called sys.exit({printable(repr(exit.code))}), so there is no result"
+        )
+        print(f"derivant: {problem}", file=sys.stderr)
     except (UsageError, DerivantError, OSError) as error:
         lines = [line for line in str(error).splitlines() if not line.startswith("  Called at")]
         message = "\n".join(map(printable, lines))
