@@ -1,34 +1,40 @@
-"""What checkpointing each scope would save, and what it would cost.
+"""What is worth checkpointing: each site alone, and one plan that combines them."""
 
-A checkpoint frees the buffers that only its own backward pass reads, and keeps its inputs.
-"""
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from math import prod
-from typing import NamedTuple
+from functools import cached_property, partial
 
-from derivant._ir.execution import NAMED, Buffer, Execution, Op, Region, Value
-from derivant._ir.lifetimes import Lifetime, last_reads, span, timeline, totals
-from derivant._util.source import Line
+from derivant._backends.explain import Footprint
+from derivant._explain.effects import Effects, SiteEffect
+from derivant._explain.heads import chunked_heads
+from derivant._explain.sites import SiteKind, find_sites
 
 _LEAST_SHARE = 0.01
 _MOST_ADVICE = 50
 _NEARLY_ALL = 0.9
-_CLOSED = ("checkpoint", "custom", "op", "while")
-"""Scopes inside these cannot be checkpointed to any purpose."""
+_MOST_CANDIDATES = 400
+_MOST_SIZES = 8
+_SLACK = 1.02
+"""Peaks within this factor count as equal."""
+_NEARLY_AS_LOW, _NEARLY_AS_QUICK = 1.05, 1.15
+"""Among plans within these factors of the best peak and work, the one with fewest edits wins."""
 
 
 @dataclass(frozen=True)
 class Advice:
-    """The effect of checkpointing every call of one scope, and nothing else.
+    """The effect of checkpointing every call of one scope or line, and nothing else.
 
     Attributes:
-        scope: Its path. The body of a scan has "scan at" and its line as the last part.
+        scope: A scope's path, or a line such as "model.py:12". The body of a scan has "scan at" and
+            its line as the last part.
         bytes: By how much `saved_bytes` falls.
         flops: The arithmetic that is done a second time.
-        calls: How often the scope is entered.
+        calls: How often the scope or line is entered.
         peak_bytes: An estimate of `peak_bytes` afterwards.
+        kind: "scope", "line", or "chunks" for a product and the cross-entropy of its result.
+        file: That of the line, or of the line that enters the scope, if it is known.
+        line: Its number.
+        chunks: Into how many parts to split the rows, each under a checkpoint. Otherwise 1.
     """
 
     scope: str
@@ -36,220 +42,162 @@ class Advice:
     flops: int
     calls: int
     peak_bytes: int
+    kind: SiteKind = "scope"
+    file: str | None = None
+    line: int | None = None
+    chunks: int = 1
 
 
-@dataclass(eq=False)
-class _ScopeCall:
-    """One entry into a scope, module or scan, with all the operations inside it."""
+@dataclass(frozen=True)
+class CheckpointPlan:
+    """Checkpoints to apply together. There are none if the peak cannot be lowered by any.
 
-    region: Region
-    path: str
-    forward: list[Op] = field(default_factory=list)
-    backward: list[Op] = field(default_factory=list)
+    Attributes:
+        checkpoints: In the order in which they run. The figures in each are for it alone.
+        peak_bytes: An estimate of `peak_bytes` with all of them.
+        saved_bytes: The same for `saved_bytes`.
+        flops: The arithmetic that is done a second time.
+    """
 
-
-class _Surroundings(NamedTuple):
-    calls: tuple[_ScopeCall, ...]
-    """Those round a region that could be checkpointed, outermost first."""
-    closed: bool
-    """Whether it is inside a region of a `_CLOSED` kind."""
-
-
-class _Recomputation(NamedTuple):
-    ops: set[Op]
-    inputs: set[Buffer]
-    """The buffers from outside the scope that they read."""
-
-
-class _Effect(NamedTuple):
-    saving: int
+    checkpoints: tuple[Advice, ...]
+    peak_bytes: int
+    saved_bytes: int
     flops: int
-    changes: list[Lifetime]
-    """To add to the timeline. The bytes are negative where memory is freed."""
+    _compile: Callable[[], int | None] = field(repr=False, compare=False)
+
+    @cached_property
+    def compiled_peak_bytes(self) -> int | None:
+        """In JAX, what XLA plans once the checkpoints are added, or `None`. This compiles.
+
+        Chunks are left out, since they take a change of the program.
+        """
+        return self._compile()
 
 
-def _path(region: Region) -> str:
-    if region.kind in NAMED:
-        return region.scope
-    if region.line is None:
-        return f"{region.scope}/scan"
-    line = Line(region.line.file.rpartition("/")[2], region.line.number)
-    return f"{region.scope}/scan at {line}".lstrip("/")
+class Adviser:
+    def __init__(self, footprint: Footprint) -> None:
+        self._footprint = footprint
+        self._effects = effects = Effects(footprint.execution, prunes=footprint.prunes)
+        checkpoints = map(effects.of_site, find_sites(footprint.execution))
+        alone = {each: effects.together([each]) for each in checkpoints if each.private}
+        useful = [each for each, outcome in alone.items() if outcome.saving > 0]
+        useful.sort(key=lambda each: (-alone[each].saving, each.flops))
+        self._checkpoints = useful[:_MOST_CANDIDATES]
+        """The largest saving first."""
+        self._chunked = chunked_heads(effects)
+        self._alone = alone | {each: effects.together([each]) for each in self._chunked}
+        self._ops = {each: _op_mask(each) for each in (*self._checkpoints, *self._chunked)}
 
+    def _advice(self, checkpoint: SiteEffect) -> Advice:
+        site, (saving, peak) = checkpoint.site, self._alone[checkpoint]
+        file, line = site.line or (None, None)
+        figures = saving, checkpoint.flops, site.call_count, peak
+        return Advice(site.name, *figures, site.kind, file, line, checkpoint.chunks)
 
-class _Adviser:
-    def __init__(self, execution: Execution, prunes: bool) -> None:
-        self._execution, self._prunes = execution, prunes
-        forward = execution.forward
-        self._backward_start = len(forward)
-        self._last_forward_read = last_reads(execution, forward)
-        self._read_forward = {x.buffer for op in forward for x in op.inputs}
-        self._saved_stacks = {b.source: b for b in execution.saved if b.source is not None}
-        """For a buffer inside a scan, the saved buffer that stacks it over all steps."""
-        self._surroundings: dict[Region | None, _Surroundings] = {None: _Surroundings((), False)}
-        self.calls: dict[str, list[_ScopeCall]] = {}
-        """By path."""
-        for op in execution.ops:
-            for call in self._calls_around(op.region):
-                if op.phase == "forward":
-                    call.forward.append(op)
-                else:
-                    call.backward.append(op)
-        self._private = self._private_buffers()
+    def _peak(self, checkpoints: Sequence[SiteEffect]) -> int:
+        return self._effects.together(checkpoints).peak
 
-    def _calls_around(self, region: Region) -> tuple[_ScopeCall, ...]:
-        """Makes the calls that have not been seen yet."""
-        unseen = []
-        for outer in region.lineage():
-            if outer in self._surroundings:
-                break
-            unseen.append(outer)
-        for inner in reversed(unseen):
-            calls, closed = self._surroundings[inner.parent]
-            if not closed and inner.kind in (*NAMED, "scan"):
-                call = _ScopeCall(inner, _path(inner))
-                self.calls.setdefault(call.path, []).append(call)
-                calls = (*calls, call)
-            self._surroundings[inner] = _Surroundings(calls, closed or inner.kind in _CLOSED)
-        return self._surroundings[region].calls
+    def ranked(self, *kinds: SiteKind) -> tuple[Advice, ...]:
+        least = _LEAST_SHARE * self._effects.saved_bytes
+        worthy = [each for each in self._checkpoints if self._alone[each].saving >= least]
+        chosen = [each for each in worthy if not self._is_nearly_everything(each, worthy)]
+        if self._chunked:
+            chunked = self._with_fewest_chunks([])
+            if _SLACK * self._alone[chunked].peak < self._effects.peak:
+                chosen.append(chunked)
+        advice = [self._advice(each) for each in chosen if each.site.kind in kinds]
+        return tuple(sorted(advice, key=lambda each: -each.bytes)[:_MOST_ADVICE])
 
-    def _private_buffers(self) -> dict[str, dict[Buffer, _ScopeCall]]:
-        """By path, the saved buffers that nothing outside it needs, and the call that does."""
-        readers: dict[Buffer, list[Region]] = {buffer: [] for buffer in self._execution.saved}
-        for op in self._execution.ops:
-            if op.phase != "forward":
-                for x in op.inputs:
-                    if x.buffer in readers:
-                        readers[x.buffer].append(op.region)
-        private: dict[str, dict[Buffer, _ScopeCall]] = {}
-        for buffer, regions in readers.items():
-            # PyTorch may save a buffer that it never reads. That belongs to the scope that made it.
-            if not regions and not self._prunes and buffer.value and buffer.value.maker:
-                regions = [buffer.value.maker.region]
-            if not regions:
-                continue
-            paths = [{call.path for call in self._calls_around(region)} for region in set(regions)]
-            round_every_reader = set.intersection(*paths)
-            for call in self._calls_around(regions[0]):
-                if call.path in round_every_reader:
-                    private.setdefault(call.path, {})[buffer] = call
-        return private
+    def _is_nearly_everything(self, checkpoint: SiteEffect, others: Iterable[SiteEffect]) -> bool:
+        """Recomputing such a site only moves the peak, so those inside it are better advice."""
+        saving, peak = self._alone[checkpoint]
+        passes = max(len(self._effects.execution.backward_starts), 1)
+        if checkpoint.site.call_count > passes or saving < _NEARLY_ALL * self._effects.saved_bytes:
+            return False
+        if checkpoint.site.kind == "line":
+            return _SLACK * peak >= self._effects.peak
+        ops = self._ops[checkpoint]
+        inner = (each for each in others if each is not checkpoint and each.site.kind == "scope")
+        return any(self._ops[each] & ops == self._ops[each] for each in inner)
 
-    def _recomputation(self, call: _ScopeCall) -> _Recomputation:
-        """Follows what is needed back through the forward pass, as far as the scope's inputs."""
-        inside, again, inputs = set(call.forward), set[Op](), set[Buffer]()
-        if self._prunes:
-            read_backward = (x for op in call.backward for x in op.inputs)
-            needed = [x for x in read_backward if x.buffer.born < self._backward_start]
-        else:
-            needed = [x for op in call.forward for x in op.inputs]
-        seen: set[Buffer | Region] = set()
-        while needed:
-            buffer = needed.pop().buffer
-            if buffer in seen or buffer.given or buffer.value is None:
-                continue
-            seen.add(buffer)
-            value, loop = buffer.value, buffer.loop
-            if buffer.source and buffer.source.value and buffer not in self._read_forward:
-                needed.append(buffer.source.value)  # stacked only for the backward pass
-            elif loop and loop.parent and call.region in loop.parent.lineage():
-                if value.stands_for is not None:
-                    needed.append(value.stands_for)
-                if loop not in seen:  # a carry may depend on all of the step before
-                    seen.add(loop)
-                    needed += _outputs_in(call, loop)
-            elif value.maker is not None and value.maker in inside:
-                again.add(value.maker)
-                needed += value.maker.inputs
-            else:
-                inputs.add(buffer)
-        return _Recomputation(again if self._prunes else self._until_all_is_saved(call), inputs)
+    def _with_fewest_chunks(self, others: Sequence[SiteEffect]) -> SiteEffect:
+        peaks = [self._peak([*others, each]) for each in self._chunked]
+        good = (
+            each
+            for each, peak in zip(self._chunked, peaks, strict=True)
+            if peak <= _NEARLY_AS_LOW * min(peaks)
+        )
+        return next(good)
 
-    def _until_all_is_saved(self, call: _ScopeCall) -> set[Op]:
-        """PyTorch runs the scope again from its start, up to the last value that it saves."""
-        starts = {op.region: op.index for op in reversed(call.forward)}
-        stop = 0
-        for op in call.backward:
-            for x in op.inputs:
-                if x.buffer.born < self._backward_start and x.buffer.saved:
-                    made = x.maker.index + 1 if x.maker and x.maker.phase == "forward" else 0
-                    stop = max(stop, made, starts.get(op.region, 0))
-        return {op for op in call.forward if op.index < stop}
+    def _packed(self, candidates: Iterable[SiteEffect], taken: int) -> list[SiteEffect]:
+        """Each in turn that shares no operation with an earlier one, or with the mask `taken`."""
+        packed = []
+        for each in candidates:
+            if not self._ops[each] & taken:
+                packed.append(each)
+                taken |= self._ops[each]
+        return packed
 
-    def effect(self, path: str) -> _Effect:
-        if path not in self._private:
-            return _Effect(0, 0, [])
-        freed = dict(self._private[path])
-        newly_kept: dict[Buffer, _ScopeCall] = {}
-        flops = 0
-        for call in self.calls[path]:
-            if not call.backward:
-                continue
-            recomputation = self._recomputation(call)
-            flops += sum(op.flops for op in recomputation.ops)
-            for buffer in recomputation.inputs:
-                saved_as = buffer if buffer.saved else self._saved_stacks.get(buffer)
-                if saved_as is None:
-                    newly_kept.setdefault(buffer, call)
-                else:
-                    freed.pop(saved_as, None)
-        saving = sum(b.nbytes for b in freed) - sum(b.nbytes * b.times for b in newly_kept)
-        return _Effect(saving, flops, list(self._timeline_changes(freed, newly_kept)))
+    def _proposals(self) -> Iterable[list[SiteEffect]]:
+        """From coarse to fine: each covers what it can with calls up to a certain size.
 
-    def _timeline_changes(
-        self, freed: Mapping[Buffer, _ScopeCall], newly_kept: Mapping[Buffer, _ScopeCall]
-    ) -> Iterator[Lifetime]:
-        length = len(self._execution.ops)
-        for buffer, call in freed.items():
-            if buffer.source and any(region.kind == "scan" for region in call.region.lineage()):
-                # The stack goes altogether, and one step's value is held in its place.
-                yield span(buffer, length)._replace(nbytes=-buffer.nbytes)
-                if call.backward:
-                    first, last = call.backward[0], call.backward[-1]
-                    yield Lifetime(buffer.source.nbytes, first.index, last.index + 1)
-            else:
-                # It is absent from its last forward use until the scope's backward pass.
-                last_use = self._last_forward_read.get(buffer, buffer.born)
-                start = buffer.born if buffer.source else last_use + 1
-                stop = call.backward[0].index if call.backward else self._backward_start
-                yield Lifetime(-buffer.nbytes, start, stop)
-        for buffer, call in newly_kept.items():
-            start = span(buffer, length).stop
-            yield Lifetime(buffer.nbytes * buffer.times, start, call.backward[-1].index + 1)
+        Large calls keep few inputs, but have much to recompute at once.
+        """
+        sizes = {
+            each: self._alone[each].saving / each.site.call_count for each in self._checkpoints
+        }
+        limits: list[float] = []
+        for size in sorted(sizes.values(), reverse=True):
+            if not limits or size < limits[-1] / 1.3:
+                limits.append(size)
+        for limit in [*limits[:_MOST_SIZES], 0]:
+            fitting = [each for each in self._checkpoints if sizes[each] <= limit]
+            yield self._packed(fitting, 0)
+            if self._chunked:
+                beside = self._packed(fitting, self._ops[self._chunked[0]])
+                yield [*beside, self._with_fewest_chunks(beside)]
 
-    def call_count(self, path: str) -> int:
-        """Counts each step of a scan, and only calls that have a backward pass."""
-        return sum(
-            prod(region.times for region in call.region.lineage())
-            for call in self.calls[path]
-            if call.backward
+    def _pruned(self, checkpoints: list[SiteEffect]) -> list[SiteEffect]:
+        """Without those that the peak does not need, such as that of the last block."""
+        limit, kept = _SLACK**0.5 * self._peak(checkpoints), checkpoints
+        for each in sorted(checkpoints, key=lambda each: (-each.flops, -self._ops[each])):
+            fewer = [other for other in kept if other is not each]
+            if self._peak(fewer) <= limit:
+                kept = fewer
+        return kept
+
+    def plan(self) -> CheckpointPlan:
+        effects = self._effects
+        proposals = [(self._peak(proposal), proposal) for proposal in self._proposals()]
+        lowest = min(peak for peak, _ in proposals)
+        chosen: list[SiteEffect] = []
+        if _SLACK * lowest < effects.peak:
+            limit = min(_NEARLY_AS_LOW * lowest, effects.peak / _SLACK)
+            good = [self._pruned(each) for peak, each in proposals if peak <= limit]
+            least_work = min(map(_flops, good))
+            chosen = min(
+                (each for each in good if _flops(each) <= _NEARLY_AS_QUICK * least_work), key=len
+            )
+        chosen.sort(key=lambda each: self._ops[each] & -self._ops[each])
+        saving, peak = effects.together(chosen)
+        plain = (each.site for each in chosen if each.site.kind != "chunks")
+        wrapped = [call.wrapped for site in plain for call in site.calls]
+        return CheckpointPlan(
+            checkpoints=tuple(map(self._advice, chosen)),
+            peak_bytes=peak,
+            saved_bytes=effects.saved_bytes - saving,
+            flops=_flops(chosen),
+            _compile=partial(self._footprint.compiled, wrapped),
         )
 
 
-def _outputs_in(call: _ScopeCall, loop: Region) -> Iterator[Value]:
-    return (y for op in call.forward if loop in op.region.lineage() for y in op.outputs)
+def _flops(checkpoints: Sequence[SiteEffect]) -> int:
+    return sum(each.flops for each in checkpoints)
 
 
-def advise(execution: Execution, *, prunes: bool) -> tuple[Advice, ...]:
-    """`prunes` is that of a `Footprint`."""
-    adviser, saved_bytes = _Adviser(execution, prunes), execution.saved_bytes
-    effects = {path: adviser.effect(path) for path in adviser.calls}
-    least = max(_LEAST_SHARE * saved_bytes, 1)
-    effects = {path: effect for path, effect in effects.items() if effect.saving >= least}
-
-    def is_nearly_everything(path: str) -> bool:
-        """Recomputing such a scope only moves the peak, so its inner scopes are better advice."""
-        if adviser.call_count(path) > 1 or effects[path].saving < _NEARLY_ALL * saved_bytes:
-            return False
-        region = adviser.calls[path][0].region
-        others = (adviser.calls[other][0].region for other in effects if other != path)
-        return any(region in other.lineage() for other in others)
-
-    ranked = sorted(effects, key=lambda path: (-effects[path].saving, effects[path].flops))
-    ranked = [path for path in ranked if not is_nearly_everything(path)]
-    before, advice = timeline(execution), []
-    for path in ranked[:_MOST_ADVICE]:
-        effect = effects[path]
-        peak = int((before + totals(effect.changes, len(before))).max())
-        advice.append(Advice(path, effect.saving, effect.flops, adviser.call_count(path), peak))
-    return tuple(advice)
+def _op_mask(checkpoint: SiteEffect) -> int:
+    """A bit for each operation from the first to the last of each of its calls."""
+    mask = 0
+    for call in checkpoint.site.calls:
+        mask |= (2 << call.forward[-1].index) - (1 << call.forward[0].index)
+    return mask

@@ -16,7 +16,11 @@ from derivant._ir.specs import Spec
 from derivant._util.source import LibraryFrame, Line
 from derivant._util.text import printable
 
-Phase = Literal["forward", "recompute", "backward"]
+Phase = Literal["forward", "recompute", "backward", "update"]
+"""Only a training step has an update: its optimiser, and all that follows its last backward."""
+BACKWARD = ("recompute", "backward")
+"""The phases of a backward pass."""
+Role = Literal["", "gradient", "optimiser state", "result"]
 NAMED = ("scope", "module")
 """The kinds of region that make up a scope's path."""
 _MOST_ENTRIES_SHOWN = 4
@@ -42,6 +46,10 @@ class Region:
     """The framework's name for its derivative. For a module, the name of its class."""
     frames: tuple[LibraryFrame, ...] = ()
     """The library's calls that lead from the user's line to it."""
+    lines: tuple[Line, ...] = ()
+    """The user's lines that are running when it starts, outermost first, from inside `f` on."""
+    is_differentiated: bool = True
+    """False for a step's own loop, which has whole backward passes in its body."""
     result: Value | None = None
     _children: dict[Hashable, Region] | None = None
 
@@ -88,6 +96,8 @@ class Buffer:
     """The buffer that a scan stacks into this one, or that a branch returns through it."""
     loop: Region | None = None
     """The loop whose carry it holds."""
+    role: Role = ""
+    """A buffer with a role is counted even if it existed before. It is then born at 0."""
 
     def original_value(self) -> Value:
         """The value that an operation put in it, seen through branches and scans."""
@@ -111,10 +121,17 @@ class Value:
     name: str = ""
     """The name of the argument or parameter that it is."""
     label: str = ""
-    """The name that `dv.label` gave it."""
+    """The names that `dv.label` gave it."""
     numbers: str = ""
     """A `summary` of its entries, if those were asked for."""
     adjoint: Value | None = None
+
+    def add_label(self, name: str) -> None:
+        """Labels a value that may have a label already."""
+        if not self.label:
+            self.label = name
+        elif f", {name}, " not in f", {self.label}, ":
+            self.label += f", {name}"
 
     @property
     def origin(self) -> Value:
@@ -138,6 +155,8 @@ class Op:
     outputs: Sequence[Value] = ()
     flops: int = 0
     """Summed over all steps of the enclosing scans."""
+    normalised: int = 0
+    """For PyTorch's `_log_softmax`, the length of the axis that it works along."""
     merges: bool = False
     """Whether it only joins branches, and so holds none of its inputs."""
 
@@ -146,13 +165,15 @@ class Op:
 class Execution:
     root: Region = field(default_factory=Region)
     ops: list[Op] = field(default_factory=list)
-    """In order. All the forward operations come first."""
+    """In order. All the forward operations come first, unless it is a step."""
     buffers: list[Buffer] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     holds: list[tuple[Buffer, int]] = field(default_factory=list)
     """Buffers that control flow keeps alive, each with the index of an operation to last until."""
     notes: list[str] = field(default_factory=list)
+    is_step: bool = False
+    """Whether it is a training step, which runs any number of backward passes itself."""
 
     def value(self, spec: Spec, nbytes: int, maker: Op | None, *, given: bool = False) -> Value:
         """A value in a buffer of its own."""
@@ -175,6 +196,16 @@ class Execution:
     @property
     def forward(self) -> list[Op]:
         return [op for op in self.ops if op.phase == "forward"]
+
+    @property
+    def backward_starts(self) -> list[int]:
+        """The index of the first operation of each backward pass."""
+        pairs = zip([None, *self.ops], self.ops, strict=False)
+        return [
+            op.index
+            for before, op in pairs
+            if op.phase in BACKWARD and (before is None or before.phase not in BACKWARD)
+        ]
 
     @property
     def saved(self) -> list[Buffer]:

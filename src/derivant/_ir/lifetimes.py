@@ -18,10 +18,11 @@ class Lifetime(NamedTuple):
 
 
 def last_reads(execution: Execution, ops: Sequence[Op]) -> dict[Buffer, int]:
-    """For each buffer, the index of the last of `ops` to need it. They start the execution."""
+    """For each buffer, the index of the last of `ops` to need it."""
     last = {x.buffer: op.index for op in ops if not op.merges for x in op.inputs}
+    indices = {op.index for op in ops}
     for buffer, index in execution.holds:
-        if index < len(ops):
+        if index in indices:
             last[buffer] = max(index, last.get(buffer, 0))
     return last
 
@@ -49,16 +50,30 @@ def timeline(execution: Execution) -> NDArray[np.int64]:
 
 def forward_peak(execution: Execution) -> int:
     """The most computed bytes that are still needed, between two forward operations."""
-    ops = execution.forward
-    last = last_reads(execution, ops) | {y.buffer: len(ops) for y in execution.results}
-    spans = (Lifetime(b.nbytes, b.born, stop) for b, stop in last.items() if not b.given)
-    return int(totals(spans, len(ops)).max(initial=0))
+    ops, length = execution.forward, len(execution.ops)
+    last = last_reads(execution, ops) | {y.buffer: length for y in execution.results}
+    spans = (
+        Lifetime(b.nbytes, b.born, stop) for b, stop in last.items() if not (b.given or b.role)
+    )
+    return int(totals(spans, length)[[op.index for op in ops]].max(initial=0))
+
+
+def saved_at_once(execution: Execution) -> list[Buffer]:
+    """What is saved for one backward pass. Of several passes, for the one that needs most."""
+    saved, starts = execution.saved, execution.backward_starts
+    if len(starts) < 2:
+        return saved
+    spans = {buffer: span(buffer, len(execution.ops)) for buffer in saved}
+    passes = ([b for b in saved if spans[b].start < start <= spans[b].stop] for start in starts)
+    return max(passes, key=lambda buffers: sum(buffer.nbytes for buffer in buffers))
 
 
 def free_when_read(execution: Execution, outliving: Iterable[Buffer]) -> None:
     """End each buffer's life at its last use, as a compiler that kept this order would."""
     last, kept = last_reads(execution, execution.ops), set(outliving)
-    backward_start = len(execution.forward)
+    starts = [*execution.backward_starts, len(execution.ops)]
     for buffer in execution.buffers:
-        needed = max(last.get(buffer, buffer.born), backward_start if buffer.saved else 0)
+        needed = last.get(buffer, buffer.born)
+        if buffer.saved:
+            needed = max(needed, next((start for start in starts if start > buffer.born), 0))
         buffer.died = None if buffer in kept else needed + 1

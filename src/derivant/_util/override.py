@@ -12,6 +12,8 @@ from derivant._util.settings import process_wide
 
 AttributeReader = Callable[[Any, str, Any], Any]
 """From an object, an attribute's name and its real value, to the value that this thread gets."""
+_NO_DEFAULT = object()
+"""For an attribute that only the instances of a class have."""
 
 
 def module_class(attributes: dict[str, Any]) -> type:
@@ -28,10 +30,14 @@ class Override:
     Other threads get the very objects that they would get without it, and writes are not affected.
     """
 
-    def __init__(self, owner: type | ModuleType, *names: str) -> None:
+    def __init__(self, owner: type | ModuleType, *names: str, of_instances: bool = False) -> None:
+        """With `of_instances`, the class itself has no such attributes."""
         self._owner, self._local = owner, threading.local()
         self._attributes = {
-            name: _OverriddenAttribute(name, getattr(owner, name), self) for name in names
+            name: _OverriddenAttribute(
+                name, _NO_DEFAULT if of_instances else getattr(owner, name), self
+            )
+            for name in names
         }
         if isinstance(owner, ModuleType):
             self._subclass = module_class(self._attributes)
@@ -53,7 +59,10 @@ class Override:
             yield
         finally:
             for name, value in before.items():
-                setattr(self._owner, name, value)
+                if value is _NO_DEFAULT:
+                    delattr(self._owner, name)
+                else:
+                    setattr(self._owner, name, value)
 
     @contextmanager
     def reading(self, reader: AttributeReader) -> Iterator[None]:
@@ -74,9 +83,11 @@ class _OverriddenAttribute:
         self._name, self.default, self._override = name, default, override
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        value = self.default if instance is None else vars(instance).get(self._name, self.default)
+        if value is _NO_DEFAULT:
+            raise AttributeError(self._name)
         if instance is None:
-            return self.default
-        value = vars(instance).get(self._name, self.default)
+            return value
         for reader in self._override.readers:
             value = reader(instance, self._name, value)
         return value

@@ -2,16 +2,17 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from itertools import count, takewhile
 from operator import is_
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compilation_cache, config
+from jax._src import api, compilation_cache, config
 from jax._src.source_info_util import _source_info_context
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import ad, batching, mlir
@@ -166,6 +167,16 @@ def stack_of(eqn: Any) -> list[tuple[CodeType, int]]:
     """The code and instruction of each frame that bound `eqn`, innermost first."""
     traceback = eqn.source_info.traceback
     return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))
+
+
+def lines_in_body(eqn: Any, innermost: Line | None) -> tuple[Line, ...]:
+    """The user's lines that bound `eqn`, outermost first, from the function that was traced on."""
+    traceback = eqn.source_info.traceback
+    if traceback is None or innermost is None:
+        return ()
+    frames = takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, traceback.frames)
+    lines = [Line(f.file_name, f.line_num) for f in frames if is_users(f.file_name, innermost.file)]
+    return tuple(reversed(lines))
 
 
 def file_of(jaxpr: Any) -> str | None:
@@ -369,6 +380,38 @@ def is_transposed(eqn: Any) -> bool:
     return any(type(e).__name__ == "Transform" and e.name == "transpose" for e in stack)
 
 
+def is_transposing() -> bool:
+    """Whether what is bound now belongs to a backward pass."""
+    stack = source_info_util.current_name_stack().stack
+    return any(type(e).__name__ == "Transform" and e.name == "transpose" for e in stack)
+
+
+@cache
+def _vjp_patches() -> tuple[Patch, Patch]:
+    """`jax.grad` looks the function up in the module that defines both."""
+    return Patch(api, "vjp"), Patch(jax, "vjp")
+
+
+@contextmanager
+def around_vjp(listener: Callable[..., Any]) -> Iterator[None]:
+    """Hears this thread's calls of `jax.vjp`, those that `jax.grad` makes too."""
+    inner, public = _vjp_patches()
+    with inner.listening(listener), public.listening(listener):
+        yield
+
+
+_unused_offsets = count(2**20)
+
+
+def retracing() -> AbstractContextManager[Any]:
+    """Jitted functions are traced anew, and those traces serve no later call.
+
+    The offset of random seeds is a part of each trace's key, and changes no shape. A context of our
+    own would lengthen every key, and so make the user's functions compile again.
+    """
+    return config.random_seed_offset(next(_unused_offsets))
+
+
 def eagerly() -> AbstractContextManager[Any]:
     """Steps outside every transform."""
     return jax.core.eval_context()
@@ -455,6 +498,12 @@ NNX_WRITE_CHECK = "_check_can_update"
 def nnx_trace() -> Any:
     """The current trace, as NNX notes it in a variable."""
     return sys.modules["flax.nnx.tracers"].TraceState()
+
+
+@cache
+def nnx_trace_checks() -> Patch:
+    """The method by which NNX asks whether an object belongs to the current trace."""
+    return Patch(sys.modules["flax.nnx.tracers"].TraceState, "is_valid")
 
 
 def nnx_can_write(variable: Any) -> bool:

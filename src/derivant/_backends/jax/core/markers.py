@@ -11,6 +11,8 @@ from derivant._ir.specs import Array
 PREFIX = "dv:"
 TAG = PREFIX + "tag:"
 LABEL = PREFIX + "label:"
+FORWARD = PREFIX + "forward"
+RESIDUAL = PREFIX + "residual"
 BACKWARD = PREFIX + "backward"
 
 

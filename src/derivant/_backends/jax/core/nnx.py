@@ -7,7 +7,7 @@ variable is lent to our trace, and its new value leaves that as an auxiliary res
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,34 @@ _thread = _Lending()
 
 def _variable_class() -> type | None:
     return getattr(sys.modules.get("flax.nnx"), "Variable", None)
+
+
+def is_variable(value: Any) -> bool:
+    kind = _variable_class()
+    return kind is not None and isinstance(value, kind)
+
+
+def is_untrained(value: Any) -> bool:
+    """Whether it is a variable that `nnx.grad` leaves out, such as a batch statistic."""
+    return is_variable(value) and not isinstance(value, sys.modules["flax.nnx"].Param)
+
+
+def is_model(value: Any) -> bool:
+    """Or an optimiser, a variable, or anything else of NNX's that can be updated in place."""
+    module = sys.modules.get("flax.nnx")
+    return module is not None and isinstance(value, module.Pytree | module.Variable)
+
+
+def adopting_models() -> AbstractContextManager[None]:
+    """All objects count as the current trace's own. The caller has to undo what is written."""
+    if _variable_class() is None:
+        return nullcontext()
+    trace = internals.nnx_trace()
+
+    def is_valid(proceed: Callable[[Any], bool], state: Any) -> bool:
+        return proceed(state) or internals.nnx_trace() == trace
+
+    return internals.nnx_trace_checks().listening(is_valid)
 
 
 @cache

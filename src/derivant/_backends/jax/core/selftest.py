@@ -68,6 +68,25 @@ def ITEMS() -> bool:
     return len(heard) == 2
 
 
+@_hook("follow a training step")
+def STEPS() -> bool:
+    heard: list[Any] = []
+
+    def listen(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+        heard.append("vjp")
+        return proceed(*args, **kwargs)
+
+    def sine(x: Any) -> Any:
+        return jax.lax.sin(x)
+
+    step = jax.jit(jax.grad(sine))
+    jax.eval_shape(step, _SCALAR)
+    with internals.around_vjp(listen), internals.retracing():
+        jaxpr = internals.opened(jax.make_jaxpr(step)(_SCALAR))[0]
+    body = internals.opened(internals.called(jaxpr.eqns[0]))[0]
+    return heard == ["vjp"] and internals.is_transposed(body.eqns[-1])
+
+
 @_hook("tell whether a transform is active")
 def TRANSFORMS() -> bool:
     inside: list[bool] = []

@@ -25,6 +25,13 @@ class _Binding(NamedTuple):
     var: _Var
 
 
+def _without_donation(params: dict[str, Any]) -> dict[str, Any]:
+    """A jitted call would delete the arguments that it is allowed to reuse."""
+    if "donated_invars" not in params:
+        return params
+    return params | {"donated_invars": (False,) * len(params["donated_invars"])}
+
+
 def record_eagerly(function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> Any:
     """Gives an object with those attributes of a closed jaxpr that `jaxprs.walk` reads."""
     bindings: dict[int, _Binding] = {}
@@ -53,7 +60,7 @@ def record_eagerly(function: Callable[..., Sequence[Array]], inputs: Sequence[Ar
             return params["subfuns"][0].call_wrapped(*operands)
         invars, source = list(map(read, operands)), internals.current_source()
         with trace.suspended():
-            results = primitive.bind(*operands, **params)
+            results = primitive.bind(*operands, **_without_donation(params))
         outvars = list(map(define, results if primitive.multiple_results else [results]))
         eqn = SimpleNamespace(
             primitive=primitive,

@@ -7,11 +7,11 @@ derivative, so `unfold.py` can put each of those in the region of its forward op
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from derivant._backends.explain import recorded_by
+from derivant._backends.explain import recorded_by, running_lines
 from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.core.jaxprs import TRACED, evaluate, open_up
 from derivant._backends.jax.core.values import is_floating
@@ -30,7 +30,17 @@ def is_jaxs_own(jaxpr: Any) -> bool:
 
 
 def branch_region(region: Region, number: int) -> Region:
-    return region.child(number, "branch", f"branch {number}", region.line)
+    branch = region.child(number, "branch", f"branch {number}", region.line)
+    branch.lines = region.lines
+    return branch
+
+
+class _Stack(NamedTuple):
+    """Where a primitive is bound. The fields are those of a `Region`."""
+
+    line: Line | None
+    lines: tuple[Line, ...]
+    frames: tuple[LibraryFrame, ...]
 
 
 class Tagger:
@@ -39,22 +49,25 @@ class Tagger:
         self.eager = eager
         self.regions: list[Region] = []
         """By the number in their tags."""
+        self.has_seen_backward = False
+        """Whether the function runs a backward pass itself."""
         self.call_line = calling_line()
         """Where the user called Derivant."""
-        self._constant_labels: dict[int, tuple[Array, str]] = {}
+        self._constant_labels: dict[int, tuple[Array, list[str]]] = {}
         """By identity. The array is kept alive, so that no other gets its id."""
         self._root, self._adjoints = root, adjoints
         self._entries: list[Any] = []
         """Kept alive, because their identities tell one `with` from the next."""
 
     def label_constant(self, array: Array, name: str) -> None:
-        self._constant_labels[id(array)] = array, name
+        _, names = self._constant_labels.setdefault(id(array), (array, []))
+        names.append(name)
 
-    def label_of_constant(self, array: Array) -> str:
-        _, name = self._constant_labels.get(id(array), (None, ""))
-        return name
+    def labels_of_constant(self, array: Array) -> list[str]:
+        _, names = self._constant_labels.get(id(array), (None, []))
+        return names
 
-    def call(self, f: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def call(self, function: Callable[[], Any]) -> Any:
         outer_depth = len(internals.current_scopes())
 
         def listen(primitive: Any, operands: Sequence[Array], params: dict[str, Any]) -> Any:
@@ -64,14 +77,15 @@ class Tagger:
 
             parent = self.within(self._root, internals.current_scopes()[outer_depth:])
             line = calling_line()
-            frames = library_frames(line)
+            stack = _Stack(line, running_lines(line, Tagger.call.__code__), library_frames(line))
+            self.has_seen_backward |= internals.is_transposing()
             with trace.suspended():
-                results = self._step(primitive.name, params, operands, bind, parent, line, frames)
+                results = self._step(primitive.name, params, operands, bind, parent, stack)
             return list(results) if primitive.multiple_results else results[0]
 
         trace = internals.Listening(listen)
         with recorded_by(self), trace.installed():
-            return f(*args)
+            return function()
 
     def within(self, region: Region, entries: Sequence[Any]) -> Region:
         """The region of the user's scopes among the name stack's `entries`, inside `region`."""
@@ -88,12 +102,14 @@ class Tagger:
                 internals.bind_equation, eqn, operands, internals.with_own_lines(eqn.params)
             )
             line = internals.users_line(eqn, closed) or region.line
+            lines = (*region.lines, *internals.lines_in_body(eqn, line))
+            self.has_seen_backward |= internals.is_transposed(eqn)
             with ExitStack() as stack:
                 if entries and entries[-1].name.startswith(markers.LABEL):
                     stack.enter_context(jax.named_scope(entries[-1].name))
                 parent = self.within(region, entries)
-                name, frames = eqn.primitive.name, library_frames(line, internals.stack_of(eqn))
-                return self._step(name, eqn.params, operands, bind, parent, line, frames)
+                place = _Stack(line, lines, library_frames(line, internals.stack_of(eqn)))
+                return self._step(eqn.primitive.name, eqn.params, operands, bind, parent, place)
 
         return evaluate(*internals.opened(closed), inputs, step)
 
@@ -104,11 +120,10 @@ class Tagger:
         operands: Sequence[Array],
         bind: Callable[[], Sequence[Array]],
         parent: Region,
-        line: Line | None,
-        frames: tuple[LibraryFrame, ...],
+        stack: _Stack,
     ) -> Sequence[Array]:
-        region = parent.new(*_kind_and_name(name, params), line)
-        region.frames = frames
+        region = parent.new(*_kind_and_name(name, params), stack.line)
+        region.lines, region.frames = stack.lines, stack.frames
         self.regions.append(region)
 
         def run(closed: Any, inputs: Sequence[Array]) -> Sequence[Array]:

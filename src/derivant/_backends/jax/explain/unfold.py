@@ -13,7 +13,7 @@ from derivant._backends.jax.core.jaxprs import walk
 from derivant._backends.jax.core.values import spec_of
 from derivant._backends.jax.explain.tags import CONTROL_KINDS, Tagger, branch_region, is_jaxs_own
 from derivant._backends.jax.ops.primitive import call_of
-from derivant._ir.execution import Buffer, Execution, Op, Phase, Region, Value, summary
+from derivant._ir.execution import BACKWARD, Buffer, Execution, Op, Phase, Region, Value, summary
 from derivant._ir.specs import Array
 from derivant._util.source import Line
 
@@ -33,7 +33,9 @@ class _Context(NamedTuple):
     region: Region
     phase: Phase = "forward"
     times: int = 1
-    """How often the enclosing scans run it."""
+    """How often the enclosing scans run it for one backward pass."""
+    runs: int = 1
+    """How often they run it in all."""
     evaluated: bool = False
     """Whether it is also run, to show its numbers."""
     caller: Line | None = None
@@ -66,6 +68,8 @@ class Unfolding:
         """The entries of each value, if numbers are to be shown."""
         self._labelled: dict[tuple[Region, str], Value] = {}
         """By region and marker."""
+        self.donated: list[Value] = []
+        """The arguments whose memory a jitted step may use for its results."""
 
     def given(self, aval: Any, name: str, array: Array | None) -> Value:
         value = self._execution.value(spec_of(aval), _nbytes(aval), None, given=True)
@@ -75,9 +79,11 @@ class Unfolding:
         return value
 
     def run(
-        self, closed: Any, inputs: Sequence[Value], *, evaluated: bool
+        self, closed: Any, inputs: Sequence[Value], *, evaluated: bool, unmarked: Phase
     ) -> list[_ValueOrLiteral]:
-        return self._jaxpr(closed, inputs, _Context(self._execution.root, evaluated=evaluated))
+        """`unmarked` is the phase of what lies outside the passes that are marked."""
+        context = _Context(self._execution.root, unmarked, evaluated=evaluated)
+        return self._jaxpr(closed, inputs, context)
 
     def _show(self, value: Value, array: Array) -> None:
         self._arrays[value] = array
@@ -89,7 +95,8 @@ class Unfolding:
         if id(array) not in self._constants:
             name = self._names.get(id(array), "")
             value = self.given(aval, name, array if context.evaluated else None)
-            value.label = self._tagger.label_of_constant(array)
+            for label in self._tagger.labels_of_constant(array):
+                value.add_label(label)
             self._constants[id(array)] = array, value
         _, value = self._constants[id(array)]
         return value
@@ -115,13 +122,17 @@ class Unfolding:
             if entry.name.startswith(markers.TAG):
                 region = self._tagger.regions[int(entry.name.removeprefix(markers.TAG))]
                 scopes = []
+                if not context.region.is_differentiated and context.region.kind == "scan":
+                    _move_into(context.region, region)
             elif entry.name.startswith(markers.LABEL):
                 label = entry.name
             elif entry.name == markers.BACKWARD:
                 phase = "backward"
-            elif entry.name == _RECOMPUTED and phase != "forward":
+            elif entry.name == markers.FORWARD:
+                phase = "forward" if phase == "update" else phase
+            elif entry.name == _RECOMPUTED and phase in BACKWARD:
                 phase = "recompute"
-            elif region.kind != "root":
+            elif region.kind != "root" and region.is_differentiated:
                 scopes.append(entry)
         return _Marks(region, scopes, phase, label)
 
@@ -133,6 +144,10 @@ class Unfolding:
         has_own_tag = marks.region is not context.region and marks.region.kind == kind
         region = self._tagger.within(marks.region, marks.scopes)
         context = context._replace(region=region, phase=marks.phase)
+        if name == "copy" and markers.RESIDUAL in internals.scopes(eqn):
+            if _is_array(operands[0]):
+                operands[0].buffer.saved = True
+            return operands
         if marks.label and name == "copy":
             self._apply_label(operands[0], marks)
             return operands
@@ -141,6 +156,10 @@ class Unfolding:
             return [index]
         if kind is not None and not has_own_tag:
             context = context._replace(region=region.new(kind, kind, self._line(eqn, context)))
+            context.region.is_differentiated = context.phase != "update"
+        if context.phase == "update":
+            flags = zip(operands, eqn.params.get("donated_invars", ()), strict=False)
+            self.donated += [x for x, is_donated in flags if is_donated and x and x.buffer.given]
 
         body = internals.called(eqn) or eqn.params.get("call_jaxpr")
         if body is not None and len(internals.opened(body)[0].invars) == len(operands):
@@ -157,7 +176,7 @@ class Unfolding:
             results = self._cond(eqn, operands, inside)
         else:
             op = self._op(name, eqn, operands, context)
-            op.flops = call_of(eqn).flops * context.times
+            op.flops = call_of(eqn).flops * context.runs
             op.outputs = results = [self._new(var.aval, op, context.times) for var in eqn.outvars]
         if context.evaluated and results:
             arrays = [self._arrays[x] for x in operands if x is not None]
@@ -173,8 +192,8 @@ class Unfolding:
         if marks.phase == "forward":
             self._labelled[key] = value
             if label := markers.label_in(marks.label):
-                value.label = label
-                value.origin.label = value.origin.label or label
+                value.add_label(label)
+                value.origin.add_label(label)
         elif marks.phase == "backward" and key in self._labelled:
             self._labelled[key].adjoint = value
 
@@ -235,7 +254,10 @@ class Unfolding:
         const_count, carry_count = internals.scan_counts(eqn.params)
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         outer.region.times = length
-        context = outer._replace(times=outer.times * length)
+        # A step's own loop saves nothing from one pass for the next.
+        context = outer._replace(runs=outer.runs * length)
+        if outer.region.is_differentiated:
+            context = context._replace(times=outer.times * length)
         first_op = len(self._execution.ops)
 
         consts, rest = operands[:const_count], operands[const_count:]
@@ -291,6 +313,13 @@ class Unfolding:
             computed = (y for y in alternatives if y and y.maker and y.maker.name not in _FILLERS)
             value.buffer.source = next((y.buffer for y in computed), None)
         return results
+
+
+def _move_into(scan: Region, tagged: Region) -> None:
+    """The tagger starts each pass at the root, though a step may run its passes in a scan."""
+    *inner, _ = tagged.lineage()
+    if inner[-1].is_differentiated:
+        inner[-1].parent = scan
 
 
 def _is_array(value: _ValueOrLiteral) -> TypeGuard[Value]:

@@ -106,6 +106,21 @@ def CHECKPOINTS() -> bool:
     return events == ["in", "run", "out"]
 
 
+@_hook("follow a training step")
+def STEPS() -> bool:
+    class Idle(torch.optim.Optimizer):
+        def __init__(self) -> None:
+            """PyTorch's own would import the compiler, which takes seconds."""
+            vars(self).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+
+    x, optimiser, events = _point(), Idle(), list[Any]()
+    with hooks.around_backward(events.append), hooks.before_optimisers(events.append):
+        x.sum().backward(retain_graph=True)
+        torch.optim.Optimizer.profile_hook_step(lambda _: None)(optimiser)
+    backward, stepped = events
+    return backward[1:4] == (True, False, True) and stepped is optimiser
+
+
 @_hook("differentiate a reentrant checkpoint")
 def RECOMPUTATION() -> bool:
     y = CheckpointFunction.apply(torch.square, False, x := _point())

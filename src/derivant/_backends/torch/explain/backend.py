@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,95 +17,93 @@ from derivant._backends.explain import (
     active_recorder,
 )
 from derivant._backends.torch.core import internals, selftest
+from derivant._backends.torch.core.calls import tensors_within
 from derivant._backends.torch.explain.compiled import compiled
 from derivant._backends.torch.explain.recorder import ExecutionRecorder, numbers
-from derivant._backends.torch.explain.run import ExplainRun, ExplainStandIns
-from derivant._ir.execution import Execution, Op
+from derivant._backends.torch.explain.recording import recording
+from derivant._backends.torch.explain.run import (
+    ExplainRun,
+    ExplainStandIns,
+    Unguarded,
+    split_result,
+)
+from derivant._backends.torch.explain.state import may_train
+from derivant._backends.torch.explain.step import record_step
+from derivant._ir.execution import Execution
 from derivant._ir.specs import Array
-from derivant._util.source import raised_at
-from derivant._util.text import printable
+
+T = TypeVar("T")
+
+
+def _guarding(request: ExplainRequest, record: Callable[[ExplainRun], T]) -> T:
+    """Only a function that may train is guarded. If one does unforeseen, it is started again."""
+    try:
+        return record(ExplainRun(request, guarded=may_train(request)))
+    except Unguarded:
+        pass
+    return record(ExplainRun(request, guarded=True))
 
 
 @contextmanager
 def _observed(run: ExplainRun, *, tracked: bool) -> Iterator[tuple[ExecutionRecorder, list[Any]]]:
     """Gives the active recorder, and the arguments to call f with."""
-    request, recorder = run.request, ExecutionRecorder(run)
-    ledger = recorder.ledger
-    if run.meta and request.values:
-        raise request.needs_values("values=True shows numbers")
-    try:
-        with run.entered():
-            args = run.arguments(tracked=tracked)
-            for tensor in run.argument_copies.values():
-                value = ledger.read(tensor)
-                value.numbers = numbers(tensor) if request.values else ""
-            with recorder.installed():
-                yield recorder, args
-    except RuntimeError as error:  # NotImplementedError is one
-        lacks_values = any(word in str(error).lower() for word in ("meta", "data-dependent"))
-        if not (run.meta and lacks_values):
-            raise
-        raise request.needs_values(f"f reads a value at {raised_at(error)}") from error
-    finally:
-        ledger.close()
-    for value, tensor in ledger.given.items():
-        value.name = printable(run.sandbox.names.get(tensor, ""))
-        if request.values and not value.numbers:
+    recorder = ExecutionRecorder(run)
+    if run.meta and run.request.values:
+        raise run.request.needs_values("values=True shows numbers")
+    with run.entered():
+        args = run.arguments(tracked=tracked)
+        with recording(recorder):
+            yield recorder, args
+    for value, tensor in recorder.ledger.given.items():
+        if run.request.values and not value.numbers:
             value.numbers = numbers(tensor)
+
+
+def _traced(run: ExplainRun) -> Execution:
+    with _observed(run, tracked=False) as (recorder, args):
+        leaves = internals.flatten(run.request.apply(args))[0]
+        with recorder.unrecorded():
+            results = [recorder.ledger.read(y) for y in leaves if isinstance(y, Tensor)]
+    recorder.execution.results = results
+    return recorder.execution
 
 
 def _gradient(run: ExplainRun) -> Execution:
     with _observed(run, tracked=True) as (recorder, args):
         execution, ledger = recorder.execution, recorder.ledger
-        loss = run.request.f(*args)
+        returned = run.request.apply(args)
         with recorder.unrecorded():
-            run.require_scalar(loss)
+            if recorder.own_passes.make_a_step(returned):
+                raise run.request.not_a_loss()
+            loss, held = split_result(run.request, returned)
+            del returned
             if not run.leaves and not loss.requires_grad:
                 raise run.request.nothing_to_differentiate()
             result = ledger.read(loss)
             execution.results = [result]
-            alive = {buffer for buffer in execution.buffers if buffer not in ledger.freed}
-            backward_start = len(execution.ops)
-            seed = torch.ones_like(loss)
-            if loss.requires_grad:
-                op = execution.op("seed", execution.root, None, "backward", ())
-                op.outputs = [ledger.define(seed, op)]
-                result.adjoint = op.outputs[0]
-                result.adjoint.numbers = "1" if run.request.values else ""
-            else:
-                execution.notes.append("The result does not depend on what is differentiated.")
-            inputs = {key: ledger.read(tensor) for key, tensor in run.argument_copies.items()}
-        recorder.backward = True
-        gradients = run.backward(loss, seed)
-        with recorder.unrecorded():
-            for leaf, gradient in gradients:
-                if id(leaf) in inputs or ledger.knows(leaf):
-                    value = inputs.get(id(leaf)) or ledger.read(leaf)
-                    value.origin.adjoint = ledger.read(gradient)
+        with recorder.backward_pass(execution.buffers):
+            with recorder.unrecorded():
+                seed = torch.ones_like(loss)
+                if loss.requires_grad:
+                    op = execution.op("seed", execution.root, None, "backward", ())
+                    op.outputs = [ledger.define(seed, op)]
+                    result.adjoint = op.outputs[0]
+                    result.adjoint.numbers = "1" if run.request.values else ""
+                else:
+                    execution.notes.append("The result does not depend on what is differentiated.")
+                inputs = {key: ledger.read(tensor) for key, tensor in run.argument_copies.items()}
+            gradients = run.backward(loss, seed)
+            with recorder.unrecorded():
+                for leaf, gradient in gradients:
+                    if id(leaf) in inputs or ledger.knows(leaf):
+                        value = inputs.get(id(leaf)) or ledger.read(leaf)
+                        value.origin.adjoint = ledger.read(gradient)
+                        ledger.assign_role(gradient, "gradient")
             # What dies with the graph was held by it, as is a tensor on `ctx` that is never read.
-            value_without_graph = loss.detach()
             del loss
-            read = {x.buffer for op in execution.ops[backward_start:] for x in op.inputs}
-            for buffer in alive:
-                buffer.saved = buffer in read or buffer in ledger.freed
-            ledger.close()
-            del value_without_graph
-    for op in recorder.sums:
-        _add_in_place(op, backward_start)
+        ledger.close()
+        del held
     return execution
-
-
-def _add_in_place(op: Op, backward_start: int) -> None:
-    """Count a sum of gradients as in place, if autograd would do it so without a mode watching.
-
-    It adds into a gradient that nothing else holds. A view holds its base.
-    """
-    first = op.inputs[0]
-    buffer = first.buffer
-    is_sole_holder = first is buffer.value or (first.maker and first.maker.name == "_unsafe_view")
-    is_last_use = buffer.born >= backward_start and buffer.died == op.index + 1
-    if is_sole_holder and is_last_use and buffer.nbytes == op.outputs[0].buffer.nbytes:
-        buffer.died = op.index
 
 
 def _allocator_peak(device: torch.device, run: Callable[[], Any]) -> int | None:
@@ -118,46 +117,57 @@ def _allocator_peak(device: torch.device, run: Callable[[], Any]) -> int | None:
     return max(accumulate(internals.allocations(run), initial=0))
 
 
-def _measured(run: ExplainRun) -> int | None:
-    """The allocator's peak in a second run, which no dispatch mode disturbs."""
-    with run.entered():
+def _measured(run: ExplainRun, *, as_step: bool) -> int | None:
+    """The allocator's peak in another run, which no dispatch mode disturbs."""
+    with run.entered(as_step=as_step):
         args = run.arguments(tracked=True)
         parameters = [p for module in run.sandbox.names.roots for p in module.parameters()]
+        tensors = [*tensors_within(args), *parameters]
         cpu = torch.device("cpu")
-        accelerators = {x.device for x in (*run.argument_copies.values(), *parameters)} - {cpu}
+        accelerators = {tensor.device for tensor in tensors} - {cpu}
         if len(accelerators) > 1:
             return None
+        held: list[Tensor] = []
 
-        def step() -> None:
+        def gradient() -> None:
             with ExplainStandIns(run).installed():
-                loss = run.request.f(*args)
+                loss, _held = split_result(run.request, run.request.apply(args))
                 run.backward(loss, torch.ones_like(loss))
 
-        return _allocator_peak(accelerators.pop() if accelerators else cpu, step)
+        def step() -> None:
+            assert run.training is not None
+            # To free what was allocated before the measurement would lower the count.
+            held.extend(run.training.lend_copies())
+            with ExplainStandIns(run).installed():
+                run.request.apply(args)
+
+        if as_step and run.warms_up:
+            step()
+        device = accelerators.pop() if accelerators else cpu
+        return _allocator_peak(device, step if as_step else gradient)
+
+
+def _footprint(run: ExplainRun, *, measure: bool) -> Footprint:
+    step = record_step(run) if run.training is not None else None
+    execution = step or _gradient(run)
+    measured = _measured(run, as_step=execution.is_step) if measure and not run.meta else None
+    return Footprint(execution, plain=execution, prunes=False, measured=measured)
 
 
 class _TorchExplain:
     compiled = staticmethod(compiled)
 
     def recognises(self, leaf: Any) -> bool:
-        return isinstance(leaf, Tensor | torch.nn.Module)
+        return isinstance(leaf, Tensor | torch.nn.Module | torch.optim.Optimizer)
 
     def traced(self, request: ExplainRequest) -> Execution:
-        with _observed(ExplainRun(request), tracked=False) as (recorder, args):
-            leaves = internals.flatten(request.f(*args))[0]
-            with recorder.unrecorded():
-                results = [recorder.ledger.read(y) for y in leaves if isinstance(y, Tensor)]
-        recorder.execution.results = results
-        return recorder.execution
+        return _guarding(request, _traced)
 
     def gradient(self, request: ExplainRequest) -> Execution:
-        return _gradient(ExplainRun(request))
+        return _guarding(request, _gradient)
 
     def footprint(self, request: ExplainRequest, *, measure: bool = True) -> Footprint:
-        run = ExplainRun(request)
-        execution = _gradient(run)
-        measured = _measured(run) if measure and not run.meta else None
-        return Footprint(execution, plain=execution, prunes=False, measured=measured)
+        return _guarding(request, partial(_footprint, measure=measure))
 
     def label(self, array: Array, name: str) -> Array:
         recorder = active_recorder()

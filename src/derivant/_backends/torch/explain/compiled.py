@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor, fx
 from derivant._backends.explain import ExplainRequest, active_recorder, recorded_by
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.calls import overwritten, tensors_within
+from derivant._backends.torch.core.internals import hooks
 from derivant._backends.torch.explain.ledger import Ledger
 from derivant._backends.torch.explain.run import ExplainRun
+from derivant._backends.torch.explain.state import may_train
 from derivant._ir.execution import Execution, Region
 from derivant._util.source import Line, line_behind
 from derivant._util.text import counted, printable
@@ -89,23 +92,37 @@ def _backend(module: fx.GraphModule, examples: Any) -> Callable[..., Any]:
 
 
 def compiled(request: ExplainRequest) -> Execution:
-    run = ExplainRun(request)
+    run = ExplainRun(request, guarded=False)
     recorder, f = _GraphRecorder(run), request.f
 
-    def call(*args: Any) -> Any:
-        return f(*args)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return f(*args, **kwargs)
 
     # Dynamo caches on the code object, and gives up on one that it has compiled too often.
     fresh = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+
+    def refuse_step(backward: hooks.BackwardPass) -> Any:
+        """Under the compiler, what an optimiser goes on to change could not be undone."""
+        if backward.accumulates:
+            raise request.not_a_loss()
+        return backward.run()
+
+    for tensor in run.sandbox.names.tensors if may_train(request) else ():
+        run.tensors.keep_leaf(tensor)
     try:
-        with run.sandbox.entered_for_compiler(), recorded_by(recorder):
-            args = run.arguments(tracked=False)
-            result = torch.compile(fresh, backend=_backend, dynamic=False)(*args)
+        with (
+            run.sandbox.entered_for_compiler(),
+            recorded_by(recorder),
+            hooks.around_backward(refuse_step),
+        ):
+            function = torch.compile(fresh, backend=_backend, dynamic=False)
+            result = replace(request, f=function).apply(run.arguments(tracked=False))
             leaves = [y for y in internals.flatten(result)[0] if isinstance(y, Tensor)]
             execution, ledger = recorder.execution, recorder.ledger
             execution.results = [ledger.read(y) for y in leaves if ledger.knows(y)]
     finally:
         recorder.ledger.close()
+        run.tensors.restore()
     for value, tensor in ledger.given.items():
         value.name = printable(run.sandbox.names.get(tensor, ""))
     if recorder.graphs != 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from derivant._backends.torch.core import internals
 from derivant._backends.torch.core.tensors import MemoryLayout, spec_of
-from derivant._ir.execution import Buffer, Execution, Op, Value
+from derivant._ir.execution import Buffer, Execution, Op, Role, Value
 from derivant._ir.specs import Spec
 
 
@@ -67,10 +67,10 @@ class Ledger:
     def close(self) -> None:
         self._allocations.clear()
 
-    def _open(self, tensor: Tensor, holder: Any, maker: Op | None) -> _Allocation:
+    def _open(self, tensor: Tensor, holder: Any, maker: Op | None, *, given: bool) -> _Allocation:
         key, execution = id(holder), self._execution
-        value = execution.value(_spec(tensor), _nbytes(tensor), maker, given=maker is None)
-        if maker is None:
+        value = execution.value(_spec(tensor), _nbytes(tensor), maker, given=given)
+        if given:
             self.given[value] = tensor
 
         def free(_: Any) -> None:
@@ -85,10 +85,20 @@ class Ledger:
     def knows(self, tensor: Tensor) -> bool:
         return id(_holder(tensor)) in self._allocations
 
+    def assign_role(self, tensor: Tensor, role: Role) -> None:
+        """One that is not known has existed from the start, and is counted."""
+        holder = _holder(tensor)
+        memory = self._allocations.get(id(holder))
+        if memory is None:
+            memory = self._open(tensor, holder, None, given=False)
+            memory.latest.buffer.born = 0
+        if not memory.latest.buffer.given:
+            memory.latest.buffer.role = role
+
     def read(self, tensor: Tensor) -> Value:
         """The value that a tensor holds now. One that is not known becomes an input."""
         holder = _holder(tensor)
-        memory = self._allocations.get(id(holder)) or self._open(tensor, holder, None)
+        memory = self._allocations.get(id(holder)) or self._open(tensor, holder, None, given=True)
         known = memory.tensors.get(id(tensor))
         if known and known.tensor() is tensor:
             return known.value
@@ -108,7 +118,7 @@ class Ledger:
         holder = _holder(tensor)
         memory = self._allocations.get(id(holder))
         if memory is None:
-            return self._open(tensor, holder, maker).latest
+            return self._open(tensor, holder, maker, given=False).latest
         value = Value(_spec(tensor), memory.latest.buffer, maker)
         if written:
             value.buffer.nbytes = max(value.buffer.nbytes, _nbytes(tensor))

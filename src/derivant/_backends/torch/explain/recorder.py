@@ -1,7 +1,7 @@
 """Watching eager PyTorch, forward and backward, and writing down an `Execution`."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from derivant._backends.explain import recorded_by
+from derivant._backends.explain import ExplainRequest, recorded_by, running_lines
 from derivant._backends.torch.core import internals, selftest
 from derivant._backends.torch.core.calls import (
     ESCAPES,
@@ -21,9 +21,24 @@ from derivant._backends.torch.core.calls import (
 )
 from derivant._backends.torch.core.internals import autograd, functions, hooks
 from derivant._backends.torch.explain.ledger import Ledger
-from derivant._backends.torch.explain.run import ExplainRun, ExplainStandIns
+from derivant._backends.torch.explain.passes import OwnPasses
+from derivant._backends.torch.explain.run import (
+    ExplainRun,
+    ExplainStandIns,
+)
+from derivant._backends.torch.explain.workspace import workspace_bytes
 from derivant._backends.torch.ops.operation import call_of
-from derivant._ir.execution import NAMED, Execution, Op, Phase, Region, Value, summary
+from derivant._ir.execution import (
+    NAMED,
+    Buffer,
+    Execution,
+    Op,
+    Phase,
+    Region,
+    Value,
+    summary,
+)
+from derivant._ir.specs import Spec
 from derivant._util.source import calling_line, library_frames
 
 _WITHOUT_OPERATOR = STOPS | ESCAPES
@@ -46,10 +61,13 @@ class ExecutionRecorder:
         self.execution = Execution()
         self.ledger = Ledger(self.execution)
         self.run = run
+        self.own_passes = OwnPasses(run)
         self.backward = False
         self.paused = False
         self.sums: list[Op] = []
         """Backward additions, which autograd may do in place when no mode is watching."""
+        self._updating = False
+        """Whether a step is between a backward pass and its next forward pass."""
         self._stack: list[_OpenRegion] = []
         self._call_name: str | None = None
         """The PyTorch function that is being called, such as `linear`."""
@@ -60,6 +78,7 @@ class ExecutionRecorder:
         self._node_regions: list[Region] = []
         """The region that made the autograd nodes from each of `_first_nodes` on."""
         self._entry_line = calling_line()
+        """The user's line that leads to the backward pass."""
         self._hooks = ExitStack()
 
     @contextmanager
@@ -71,6 +90,8 @@ class ExecutionRecorder:
             hooks.around_checkpoints(lambda: self._enter("checkpoint", "checkpoint"), self._leave),
             functions.listening(self._apply),
             _RecordingStandIns(self).installed(),
+            hooks.around_backward(self._backward_pass),
+            hooks.before_optimisers(self._optimiser_step),
             self._operators(),
         ):
             yield
@@ -86,6 +107,50 @@ class ExecutionRecorder:
                 yield
         finally:
             self.paused = before
+
+    def _optimiser_step(self, optimiser: Any) -> None:
+        with self.unrecorded():
+            self.own_passes.note_optimiser(optimiser)
+
+    def _backward_pass(self, call: hooks.BackwardPass) -> Any:
+        """One that `f` runs. Unless `f` is a step, it is a part of the forward pass."""
+        if self.backward or autograd.current_node() is not None:
+            return call.run()
+        with self.unrecorded():
+            self.own_passes.note_backward(call)
+        if not self.run.is_step or (call.creates_graph and not call.accumulates):
+            return call.run()
+
+        forward = [op for op in self.execution.ops if op.phase == "forward"]
+        # The seed, which the call of `backward` itself has made, is not a saved value.
+        made = {
+            y.buffer for op in forward if op.region is not self._call_region for y in op.outputs
+        }
+        outer = self._stack, self._call_name, self._call_region
+        self._stack, self._call_name, self._call_region = [], None, None
+        self._entry_line = calling_line()
+        try:
+            with self.backward_pass(made):
+                gradients = call.run()
+        finally:
+            self._stack, self._call_name, self._call_region = outer
+            self.backward, self._updating = False, True
+        with self.unrecorded():
+            leaves = self.run.tensors.leaves if call.accumulates else []
+            for gradient in tensors_within([gradients, [leaf.grad for leaf in leaves]]):
+                self.ledger.assign_role(gradient, "gradient")
+        return gradients
+
+    @contextmanager
+    def backward_pass(self, candidates: Iterable[Buffer]) -> Iterator[None]:
+        """Marks as saved those of the `candidates` that are read or freed inside it."""
+        alive = [buffer for buffer in candidates if buffer not in self.ledger.freed]
+        start, self.backward = len(self.execution.ops), True
+        yield
+        read = {x.buffer for op in self.execution.ops[start:] for x in op.inputs}
+        for buffer in alive:
+            if not buffer.role and (buffer in read or buffer in self.ledger.freed):
+                buffer.saved = True
 
     def _backward_region(self) -> Region:
         """The region whose backward pass autograd is in."""
@@ -109,7 +174,7 @@ class ExecutionRecorder:
     def _enter(self, kind: str, name: str) -> Region:
         parent, path = self._top()
         region = parent.new(kind, name, calling_line())
-        region.frames = library_frames(region.line)
+        _note_stack(region)
         self._stack.append(_OpenRegion(region, path))
         return region
 
@@ -118,6 +183,7 @@ class ExecutionRecorder:
             self._stack.pop()
 
     def _enter_module(self, module: Module) -> None:
+        self._updating = False
         parent, outer = self._top()
         path = self.run.sandbox.names.get(module, type(module).__name__)
         if path:
@@ -167,7 +233,7 @@ class ExecutionRecorder:
 
     def _phase(self) -> Phase:
         if not self.backward:
-            return "forward"
+            return "update" if self._updating else "forward"
         in_custom_forward = any(entry.region.kind == "custom" for entry in self._stack)
         return "recompute" if torch.is_grad_enabled() or in_custom_forward else "backward"
 
@@ -203,7 +269,7 @@ class ExecutionRecorder:
         if self._call_region is not None:
             return self._call_region
         region = self._top().region.new("op", self._call_name or name, calling_line())
-        region.frames = library_frames(region.line)
+        _note_stack(region)
         if self._call_name:
             self._call_region = region
             if torch.is_grad_enabled():
@@ -229,7 +295,8 @@ class ExecutionRecorder:
         with self.unrecorded():
             tensor = internals.unwrapped(tensor)
             value = self.ledger.read(tensor)
-            value.origin.label = value.label = name
+            value.add_label(name)
+            value.origin.add_label(name)
             self._record_gradient(tensor, value)
 
     def _record_numbers(self, op: Op, tensors: Any) -> None:
@@ -275,9 +342,14 @@ class ExecutionRecorder:
         written = overwritten(func, args, kwargs)
         for tensor in written:
             if ledger.read(tensor).buffer.given:
-                self.run.sandbox.snapshot.keep_tensor(tensor)
-        result = func(*args, **kwargs)
+                self.run.tensors.keep_contents(tensor)
+        if self.run.meta:
+            result = self.run.known_entries.run(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
 
+        if self._updating and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            self._updating = False
         phase = self._phase()
         if phase == "backward":
             region = self._top().region
@@ -291,12 +363,23 @@ class ExecutionRecorder:
             line = region.line
         op = self.execution.op(schema.name, region, line, phase, inputs)
         outputs = tensors_within(result) or written
-        op.outputs = [ledger.define(y, op, written=any(y is x for x in written)) for y in outputs]
+        written_ids = set(map(id, written))
+        op.outputs = [ledger.define(y, op, written=id(y) in written_ids) for y in outputs]
+        if scratch := workspace_bytes(schema.name, args, outputs):
+            workspace = self.execution.value(Spec((scratch,), "uint8"), scratch, op)
+            workspace.label, workspace.buffer.died = "workspace", op.index + 1
         op.flops = 0 if schema.views else call_of(func, args, kwargs, outputs).flops
+        if schema.name == "_log_softmax" and args[0].ndim:
+            op.normalised = args[0].shape[args[1]]
         if phase == "backward" and func is torch.ops.aten.add.Tensor and len(inputs) == 2:
             self.sums.append(op)
         self._record_numbers(op, outputs)
         return result
+
+
+def _note_stack(region: Region) -> None:
+    region.frames = library_frames(region.line)
+    region.lines = running_lines(region.line, ExplainRequest.apply.__code__)
 
 
 def numbers(tensor: Tensor) -> str:

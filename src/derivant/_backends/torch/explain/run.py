@@ -1,19 +1,24 @@
 """Running a function and its backward pass in a sandbox, differentiating what `wrt` chooses."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from derivant._backends.explain import ExplainRequest
-from derivant._backends.torch.core import internals, layouts
-from derivant._backends.torch.core.internals import autograd
+from derivant._backends.torch.core import internals, layouts, selftest
+from derivant._backends.torch.core.calls import name_of, tensors_within
+from derivant._backends.torch.core.internals import autograd, hooks
 from derivant._backends.torch.core.sandbox import Sandbox, StandIns
 from derivant._backends.torch.core.tensors import is_floating, spec_of
+from derivant._backends.torch.explain.meta import KnownEntries
+from derivant._backends.torch.explain.state import TensorState, TrainingState
+from derivant._ir.specs import Spec
 from derivant._util.errors import BadTypeError
 from derivant._util.settings import no_collection
 
@@ -44,36 +49,66 @@ def _chosen_by_wrt(request: ExplainRequest) -> set[int] | None:
     return set(map(id, chosen)) | {id(p) for p in parameters if p.requires_grad}
 
 
+class Unguarded(BaseException):
+    """Ends a run that is about to train, but could not undo that. It has to pass through `f`."""
+
+
 class ExplainRun:
     """It can be entered more than once."""
 
-    def __init__(self, request: ExplainRequest) -> None:
+    def __init__(self, request: ExplainRequest, *, guarded: bool) -> None:
+        """If `guarded`, all that `f` changes in Python is undone too. That slows it down."""
         self.request = request
         self.sandbox = Sandbox(request.call, _reached(request))
         self.meta = any(tensor.is_meta for tensor in self.sandbox.names.tensors)
+        self.known_entries = KnownEntries()
+        self.assumed_masks: list[str] = []
+        """The names of the meta arguments that are taken to hold ones."""
+        self.tensors = TensorState()
+        for tensor in self.sandbox.names.tensors if guarded else ():
+            self.tensors.keep_leaf(tensor)
+        self.training = TrainingState(request, self.tensors) if guarded else None
+        self.is_step = False
+        """Whether `f` is being run as a step, which itself chooses what it differentiates."""
+        self.warms_up = False
+        """Whether the step is run once before the call that counts."""
         self._wrt = _chosen_by_wrt(request)
         self._first_node = 0
         """The sequence number of the first autograd node of this run."""
-        self.leaves: dict[int, Tensor] = {}
-        """The tensors that this run differentiates, by identity."""
+        self.leaves = WeakValueDictionary[int, Tensor]()
+        """The tensors that this run differentiates, by identity. A checkpoint makes some."""
         self.argument_copies: dict[int, Tensor] = {}
         """What `f` is given for each argument, by the identity of the leaf behind it."""
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, *, as_step: bool = False) -> Iterator[None]:
         """Cycles are not collected meanwhile, so that only autograd frees memory."""
         self._first_node = autograd.next_sequence_number()
-        self.leaves, self.argument_copies = {}, {}
-        device = torch.device("meta") if self.meta else nullcontext()
-        with no_collection(), self.sandbox.entered(), device:
+        self.leaves, self.argument_copies = WeakValueDictionary(), {}
+        self.is_step = as_step
+        with ExitStack() as stack:
+            stack.enter_context(no_collection())
+            stack.enter_context(self.sandbox.entered())
+            stack.callback(self.tensors.restore)
+            if self.training is not None:
+                selftest.STEPS.require(self.request.call)
+                stack.enter_context(self.training.undone())
+            if self.meta:
+                stack.enter_context(torch.device("meta"))
             yield
 
     def arguments(self, *, tracked: bool) -> list[Any]:
-        """Copies, which `f` may overwrite. Unless `tracked`, each keeps its `requires_grad`."""
+        """Copies, which `f` may overwrite. Unless `tracked`, each keeps its `requires_grad`.
+
+        A step gets the tensors themselves, since its optimiser may hold them.
+        """
         names = self.sandbox.names
         copies: dict[int, Tensor] = {}
 
         def copy_of(tensor: Tensor) -> Tensor:
+            if self.is_step:
+                self._note_entries(tensor, tensor)
+                return tensor
             if id(tensor) not in copies:
                 leaf = self._detached(tensor)
                 is_chosen = self._wrt is None or id(tensor) in self._wrt
@@ -82,10 +117,23 @@ class ExplainRun:
                     self.leaves[id(leaf)] = leaf.requires_grad_()
                 copy = layouts.copy(leaf)
                 self.argument_copies[id(leaf)] = copies[id(tensor)] = copy
+                self._note_entries(copy, tensor)
                 names.add(names.get(tensor), copy)
             return copies[id(tensor)]
 
         return [internals.map_tensors(copy_of, tree) for tree in self.request.args]
+
+    def _note_entries(self, stand_in: Tensor, original: Tensor) -> None:
+        """In a run on meta tensors, lets Python read what it can of an input."""
+        name = self.sandbox.names.get(original)
+        if not original.is_meta:
+            if not isinstance(original, torch.nn.Parameter):
+                self.known_entries.assign(stand_in, original)
+        elif "attention_mask" in name:
+            ones = torch.ones((), dtype=original.dtype, device="cpu")
+            self.known_entries.assign(stand_in, ones)
+            if name not in self.assumed_masks:
+                self.assumed_masks.append(name)
 
     def _detached(self, tensor: Tensor) -> Tensor:
         detached = torch.empty_like(tensor, device="meta") if self.meta else tensor.detach()
@@ -93,6 +141,8 @@ class ExplainRun:
 
     def choose_stand_in(self, tensor: Tensor) -> Tensor:
         """Cuts off what `wrt` leaves out, and the history that a tensor had before this run."""
+        if tensor.requires_grad and self.training is not None:
+            self.tensors.keep_leaf(tensor)
         if id(tensor) in self.leaves or internals.is_transformed(tensor) or self._computed(tensor):
             return tensor
         names, needs_grad = self.sandbox.names, self._needs_grad(tensor)
@@ -102,6 +152,7 @@ class ExplainRun:
         # Inside a torch.func transform, `requires_grad_` raises.
         if differs and not (needs_grad and internals.in_functorch()):
             stand_in = self._detached(tensor)
+            self._note_entries(stand_in, tensor)
             if needs_grad:
                 stand_in.requires_grad_()
             if tensor in names:
@@ -117,7 +168,7 @@ class ExplainRun:
         return tensor.grad_fn is not None and autograd.sequence_number(tensor.grad_fn) in numbers
 
     def _needs_grad(self, tensor: Tensor) -> bool:
-        if self._wrt is None:
+        if self._wrt is None or self.is_step:
             return tensor.requires_grad
         if id(tensor) in self._wrt and is_floating(tensor):
             return True
@@ -136,7 +187,7 @@ class ExplainRun:
             if (leaf := getattr(node, "variable", None)) is not None:
                 leaves[id(leaf)] = leaf
         if reentrant:  # such a checkpoint keeps its parameters out of the graph
-            leaves |= self.leaves
+            leaves.update(self.leaves)
         inputs = list(leaves.values())
         if not inputs:
             return []
@@ -146,9 +197,16 @@ class ExplainRun:
             gradients = autograd.consume(loss, seed, inputs)
         return [(x, g) for x, g in zip(inputs, gradients, strict=True) if g is not None]
 
-    def require_scalar(self, result: Any) -> None:
-        spec = spec_of(result) if isinstance(result, Tensor) else None
-        self.request.require_scalar(result, spec)
+
+def spec_or_none(value: Any) -> Spec | None:
+    return spec_of(value) if isinstance(value, Tensor) else None
+
+
+def split_result(request: ExplainRequest, result: Any) -> tuple[Tensor, list[Tensor]]:
+    """The loss, and the memory of all that `f` returns, which its caller would hold on to."""
+    loss = request.require_loss(result, spec_or_none)
+    leaves = [loss, *internals.flatten(result)[0]]
+    return loss, [y.detach() for y in leaves if isinstance(y, Tensor)]
 
 
 def _accumulated(leaves: Sequence[Tensor], backward: Callable[[], Any]) -> list[Tensor | None]:
@@ -172,8 +230,28 @@ class ExplainStandIns(StandIns):
 
     def __init__(self, run: ExplainRun) -> None:
         super().__init__(run.sandbox, run.choose_stand_in)
+        self._run = run
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with super().installed(), hooks.around_backward(self._backward_pass):
+            yield
+
+    def _backward_pass(self, call: hooks.BackwardPass) -> Any:
+        """What a checkpoint computes again needs the same stand-ins."""
+        with internals.with_function_mode(self):
+            return call.run()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(func)
+        assigned = func.__self__.__name__ if name in ("__set__", "__delete__") else ""
+        if assigned in ("grad", "data", "requires_grad") or name == "requires_grad_":
+            with internals.no_function_modes():
+                self._run.tensors.keep_leaf(args[0])
+                if assigned == "data":
+                    self._run.tensors.keep_storage(args[0])
+        if name == "tensor" and self._run.meta and args and not tensors_within(args):
+            return self._literal(super().__torch_function__(func, types, args, kwargs), args[0])
         if not internals.is_higher_order(func) or func.__name__ != "cond":
             return super().__torch_function__(func, types, args, kwargs)
         # Uncompiled, it has a backward pass only if its branches return flat tuples.
@@ -188,3 +266,10 @@ class ExplainStandIns(StandIns):
         flat_args = predicate, partial(flat, if_true), partial(flat, if_false), operands
         leaves = super().__torch_function__(func, types, flat_args, kwargs)
         return trees[0].unflatten(list(leaves))
+
+    def _literal(self, tensor: Tensor, data: Any) -> Tensor:
+        """No operator shows the entries that `torch.tensor` is given."""
+        with internals.no_modes():
+            real = torch.tensor(data, dtype=tensor.dtype, device="cpu")
+            self._run.known_entries.assign(tensor, real)
+        return tensor

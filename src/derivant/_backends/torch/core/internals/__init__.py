@@ -84,6 +84,11 @@ def version(tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: Tensor, number: int) -> None:
+    """For a tensor whose contents have been put back, so that graphs which saved it stay valid."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -283,6 +288,12 @@ def is_on(mode: TorchDispatchMode) -> bool:
     return any(other is mode for other in _get_current_dispatch_mode_stack())
 
 
+def with_function_mode(mode: Any) -> AbstractContextManager[Any]:
+    """Switches it on again, as PyTorch has switched it off to let it handle a call."""
+    is_active = any(other is mode for other in torch.overrides._get_current_function_mode_stack())
+    return nullcontext() if is_active else mode
+
+
 def operator_namespace(func: Any) -> str | None:
     """For an operator called through `torch.ops`, the library that defines it."""
     if isinstance(func, torch._ops.OpOverloadPacket):
@@ -334,6 +345,13 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return [tensor.values() if tensor.is_nested else tensor]
+
+
+def convolves_with_onednn(x: Tensor, weights: Tensor, settings: Sequence[Any]) -> bool:
+    """`settings` are those of `aten.convolution`, from its stride to its groups."""
+    native: Any = torch._C
+    with no_dispatch_modes():
+        return native._select_conv_backend(x, weights, None, *settings).name == "Mkldnn"
 
 
 def is_profiling() -> bool:

@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -65,6 +65,50 @@ def around_checkpoints(enter: Callable[[], Any], leave: Callable[[], Any]) -> It
     entries, exits = _checkpoint_patches()
     with entries.listening(after(enter)), exits.listening(after(leave)):
         yield
+
+
+@cache
+def _engine_patch() -> Patch:
+    return Patch(torch.autograd, "_engine_run_backward")
+
+
+class BackwardPass(NamedTuple):
+    """A call of `backward` or `torch.autograd.grad`."""
+
+    outputs: Sequence[Any]
+    keeps_graph: bool
+    creates_graph: bool
+    accumulates: bool
+    """Whether it writes to `.grad`."""
+    run: Callable[[], Any]
+
+
+def around_backward(handle: Callable[[BackwardPass], Any]) -> AbstractContextManager[None]:
+    """`handle` runs each backward pass, those that a reentrant checkpoint starts too."""
+
+    def listener(proceed: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        _, keeps_graph, creates_graph, *_ = args
+        run = partial(proceed, outputs, *args, **kwargs)
+        accumulates = kwargs["accumulate_grad"]
+        return handle(BackwardPass(outputs, keeps_graph, creates_graph, accumulates, run))
+
+    return _engine_patch().listening(listener)
+
+
+@cache
+def _step_hooks() -> Override:
+    """An optimiser reads this attribute as its step begins."""
+    return Override(torch.optim.Optimizer, "_optimizer_step_pre_hooks", of_instances=True)
+
+
+def before_optimisers(notify: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """PyTorch's global hooks would run in other threads too."""
+
+    def read(optimiser: Any, name: str, hooks: Any) -> Any:
+        notify(optimiser)
+        return hooks
+
+    return _step_hooks().reading(read)
 
 
 def has_compiler() -> bool:
