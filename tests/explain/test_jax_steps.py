@@ -87,10 +87,16 @@ def test_a_jax_step_that_stores_its_results_is_undone(returns):
     trainer = Trainer()
     weights, state = trainer.weights, trainer.state
     m = dv.memory(trainer.train, X)
+    dv.graph(trainer.train, X)
     assert trainer.weights is weights and trainer.state is state
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves([weights, state]))
     wanted = dv.memory(Trainer.jitted, weights, state, X)
     assert (m.saved_bytes, m.optimiser_bytes) == (wanted.saved_bytes, nbytes(state))
+
+    trainer.train(X)
+    trained = trainer.weights
+    assert (m.compiled_peak_bytes is None) == (returns is float)  # which traces the step again
+    assert trainer.weights is trained
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -129,7 +129,7 @@ def test_torch_reads_real_inputs_beside_meta_weights():
 
 @pytest.fixture
 def flax():
-    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError, TypeError))
+    from flax import nnx
 
     class Net(nnx.Module):
         def __init__(self, rngs):

@@ -135,6 +135,17 @@ def test_a_line_is_not_taken_for_the_loop_inside_it(kit):
     assert calls.get(line_of(layers, 2), 8) == calls[line_of(layers, 3)] == 8
 
 
+def test_advice_frees_what_jax_saves_and_never_reads():
+    def f(wrap, x):
+        for _ in range(3):
+            x = wrap(lambda x: jnp.sin(jax.nn.relu(jnp.sin(x))))(x)
+        return x.sum()
+
+    x = JAX.random(1000)
+    before, after = (dv.memory(partial(f, wrap), x) for wrap in (unwrapped, jax.checkpoint))
+    assert before.line_advice[0].bytes == before.saved_bytes - after.saved_bytes
+
+
 def test_a_torch_module_that_overwrites_its_input_is_not_advised():
     tail = nn.Sequential(nn.ReLU(inplace=True), nn.Tanh(), nn.Tanh(), nn.Tanh())
     model = nn.Sequential(nn.Linear(8, 8), tail, nn.Linear(8, 64), nn.GELU())
@@ -165,6 +176,7 @@ def test_a_plan_for_a_jax_step_gives_xlas_peak():
     assert [(a.scope, a.calls) for a in m.plan.checkpoints] == [
         (f"scan at test_plans.py:{line_of(scanned_step, 3)}", 8)
     ]
+    assert m.ratio > 2 and line_of(scanned_step, 3) not in [a.line for a in m.line_advice]
     wrapped = partial(scanned_step, jax.checkpoint)
     after = dv.memory(wrapped, *args)
     assert m.plan.peak_bytes == pytest.approx(after.peak_bytes, rel=0.15)

@@ -128,11 +128,17 @@ def test_a_torch_step_that_raises_is_undone():
 
 
 def test_what_cannot_take_a_torch_step_says_so():
+    def backward_only(x):
+        training.model.zero_grad()
+        training.model(x).sum().backward()
+
     training, x = Training(), torch.randn(16, 32)
     training.step(x)
     before = training.state()
     with pytest.raises(dv.DerivantError, match=r"is a training step(.|\n)*dv\.memory"):
         dv.grad_graph(training.step, x)
+    with pytest.raises(dv.DerivantError, match="is a training step"):
+        dv.graph(backward_only, x, stage="compiled")
     with pytest.raises(dv.DerivantError, match="leave wrt out"):
         dv.memory(training.step, x, wrt=training.model)
     assert training.state() == before

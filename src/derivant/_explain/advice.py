@@ -115,7 +115,7 @@ class Adviser:
         if checkpoint.site.call_count > passes or saving < _NEARLY_ALL * self._effects.saved_bytes:
             return False
         if checkpoint.site.kind == "line":
-            return _SLACK * peak >= self._effects.peak
+            return peak >= _NEARLY_ALL * self._effects.peak
         ops = self._ops[checkpoint]
         inner = (each for each in others if each is not checkpoint and each.site.kind == "scope")
         return any(self._ops[each] & ops == self._ops[each] for each in inner)

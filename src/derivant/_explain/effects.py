@@ -84,7 +84,9 @@ class Effects:
             until = call.backward[0 if self.prunes and not call.is_scanned else -1].index + 1
             checkpoint.inputs.update(dict.fromkeys(recomputation.inputs, until))
             if not call.is_scanned:
-                remade = sum(b.nbytes for b in private if b not in recomputation.inputs)
+                remade = sum(
+                    b.nbytes for b in private if self._readers[b] and b not in recomputation.inputs
+                )
                 checkpoint.changes.append(self._temporaries(call, recomputation.ops, remade))
         return checkpoint
 
@@ -113,10 +115,9 @@ class Effects:
 
     def _saved_by(self, call: SiteCall) -> set[Buffer]:
         saved = {x.buffer for op in call.backward for x in op.inputs if x.buffer in self._readers}
-        if not self.prunes:  # PyTorch may save a buffer that it never reads
-            made = (y.buffer for op in call.forward for y in op.outputs)
-            saved.update(b for b in made if b in self._readers and not self._readers[b])
-        return saved
+        # A buffer may be saved and never read. That belongs to the call that made it.
+        made = (y.buffer for op in call.forward for y in op.outputs)
+        return saved | {b for b in made if b in self._readers and not self._readers[b]}
 
     def _freeing(self, buffer: Buffer, call: SiteCall) -> Iterator[Lifetime]:
         first, last = call.backward[0].index, call.backward[-1].index
@@ -129,7 +130,8 @@ class Effects:
         last_use = self._last_forward_read.get(buffer, buffer.born)
         if not self.prunes:  # a Python variable may hold it until the call returns
             last_use = max(last_use, call.forward[-1].index)
-        yield Lifetime(-buffer.nbytes, buffer.born if buffer.source else last_use + 1, first)
+        start = buffer.born if buffer.source else last_use + 1
+        yield Lifetime(-buffer.nbytes, start, min(first, self.span(buffer).stop))
 
     def _temporaries(self, call: SiteCall, again: Sequence[Op], remade: int) -> Lifetime:
         """What running the call again needs for a moment, beyond the `remade` saved bytes."""

@@ -12,6 +12,7 @@ from derivant._explain.effects import Effects, SiteEffect
 from derivant._explain.sites import CheckpointSite, SiteCall
 from derivant._ir.execution import BACKWARD, Buffer, Execution, Op
 from derivant._ir.lifetimes import Lifetime
+from derivant._ir.specs import Spec
 from derivant._util.text import format_place
 
 _PRODUCTS = ("mm", "addmm", "dot_general")
@@ -77,9 +78,9 @@ def _heads(execution: Execution) -> Iterator[_Head]:
         least = product.outputs[0].spec.size / 2  # a shift by one position drops some rows
         ops = _downstream(product, readers, least)
         normalisers = [op for op in ops if op.name in _NORMALISERS]
-        if len(normalisers) != 1 or any(op.name in _MIXING for op in ops[1:]):
+        if not normalisers or any(op.name in _MIXING for op in ops[1:]):
             continue
-        if not _is_by_row(normalisers[0], product.outputs[0].spec.shape[-1]):
+        if not _are_by_row(normalisers, product.outputs[0].spec):
             continue
         regions = dict.fromkeys(op.region for op in ops)
         backward = [op for op in execution.ops if op.phase in BACKWARD and op.region in regions]
@@ -117,10 +118,15 @@ def _downstream(product: Op, readers: dict[Buffer, list[Op]], least: float) -> l
     return sorted(ops, key=lambda op: op.index)
 
 
-def _is_by_row(normaliser: Op, width: int) -> bool:
-    if normaliser.normalised:
-        return normaliser.normalised == width
-    return normaliser.outputs[0].spec.size * width == normaliser.inputs[0].spec.size
+def _are_by_row(normalisers: list[Op], logits: Spec) -> bool:
+    width = logits.shape[-1]
+    # Of square logits, sizes do not tell rows from columns. A contrastive loss normalises both.
+    if logits.size == width**2 and len({op.region for op in normalisers}) > 1:
+        return False
+    lengths = (
+        op.normalised or op.inputs[0].spec.size // op.outputs[0].spec.size for op in normalisers
+    )
+    return all(length == width for length in lengths)
 
 
 def _in_chunks(

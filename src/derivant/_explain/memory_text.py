@@ -168,7 +168,7 @@ def _plan_sites(checkpoints: Sequence[Advice]) -> Iterator[str]:
         for _, pairs in groupby(zip(offsets, family, strict=True), lambda pair: pair[0]):
             first, *others = (advice for _, advice in pairs)
             if others:
-                yield f"each of {first.scope} to {others[-1].scope}"
+                yield f"each of {first.scope} {'to' if others[1:] else 'and'} {others[-1].scope}"
             else:
                 yield _site(first)
 

@@ -82,7 +82,9 @@ def find_sites(execution: Execution) -> list[CheckpointSite]:
 
 def _extent(call: SiteCall) -> tuple[int, int, bool]:
     first, last = call.forward[0], call.forward[-1]
-    return first.index, last.index, call.wrapped.is_body
+    regions, is_body = call.wrapped
+    holds_whole_scan = not is_body and any(region.kind == "scan" for region in regions)
+    return first.index, last.index, holds_whole_scan
 
 
 def _barred_ops(execution: Execution) -> set[Op]:

@@ -51,7 +51,10 @@ def timeline(execution: Execution) -> NDArray[np.int64]:
 def forward_peak(execution: Execution) -> int:
     """The most computed bytes that are still needed, between two forward operations."""
     ops, length = execution.forward, len(execution.ops)
-    last = last_reads(execution, ops) | {y.buffer: length for y in execution.results}
+    read = {x.buffer for op in ops for x in op.inputs}
+    # A scan holds what it stacks for the backward pass, but an evaluation needs none of that.
+    last = {b: i for b, i in last_reads(execution, ops).items() if b in read or not b.saved}
+    last |= {y.buffer: length for y in execution.results}
     spans = (
         Lifetime(b.nbytes, b.born, stop) for b, stop in last.items() if not (b.given or b.role)
     )

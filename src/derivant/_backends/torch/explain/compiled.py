@@ -101,10 +101,12 @@ def compiled(request: ExplainRequest) -> Execution:
     # Dynamo caches on the code object, and gives up on one that it has compiled too often.
     fresh = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
 
+    refusal = request.not_a_loss()  # made here, where the compiler does not look
+
     def refuse_step(backward: hooks.BackwardPass) -> Any:
         """Under the compiler, what an optimiser goes on to change could not be undone."""
         if backward.accumulates:
-            raise request.not_a_loss()
+            raise refusal
         return backward.run()
 
     for tensor in run.sandbox.names.tensors if may_train(request) else ():
