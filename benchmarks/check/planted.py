@@ -1,62 +1,121 @@
-"""The scoreboard on the corpus of planted bugs, in one framework."""
+"""The scoreboard on the corpus of planted bugs, in one framework.
 
+Cases are independent and nothing is timed, so they are shared among one process for each core.
+"""
+
+import os
 import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
+from multiprocessing import get_context
+from typing import Any
 
 import jax
+import torch
+from threadpoolctl import threadpool_limits
 
 import derivant as dv
-from benchmarks.check import corpus
+from benchmarks.check import corpus, kernels
 from benchmarks.check.sides import MOST_FOR_FULL_MODE, SIDES, Side
 
 CASES = {"jax": 420, "torch": 210}
-"""210 hold each bug at each size. PyTorch fuses nothing, so its largest cases take minutes."""
+"""Of chains. 210 hold each bug at each size."""
+_CASES_PER_PROCESS = 60
+"""JAX keeps all that it compiles, so a process is replaced after this many."""
+
+Scores = dict[tuple[str, str], Counter[str]]
+"""By precision and checker."""
 
 
-def score(side: Side, case: corpus.Case) -> Counter[str]:
-    """What Derivant makes of one case."""
+def _score_chain(side: Side, case: corpus.Case) -> Scores:
     f, args = corpus.build(side, case)
     report = dv.check(f, *args)
-    counts = _counted(case, report.verdict)
-    if counts["found"]:
-        blamed = {finding.op for finding in report.findings} - {None}
-        counts["blamed"] = int(blamed == {corpus.culprit(side, case)})
+    counts = _judged(case, report, corpus.culprit(side, case))
+    if counts["missed"] and corpus.size_of_bug(side, case) > report.sensitivity:
+        counts["overclaimed"] = 1
+        print(f"{case}\n{report}", file=sys.stderr)
+    return {(case.dtype, "Derivant"): counts} | _built_in(side, case, f, args)
+
+
+def _score_kernel(side: Side, case: kernels.KernelCase) -> Scores:
+    f, args, reference = kernels.build(side, case)
+    report = dv.check(f, *args, reference=reference)
+    counts = _judged(case, report, case.kernel)
     if counts["missed"]:
-        counts["overclaimed"] = int(corpus.size_of_bug(side, case) > report.sensitivity)
-    unblamed = counts["found"] - counts["blamed"]
-    if unblamed or counts["alarms"] or counts["overclaimed"] or counts["undecided"]:
+        counts["overclaimed"] = int(any(e.error > e.allowed for e in report.errors))
+        print(f"{case}\n{report}", file=sys.stderr)
+    return {(case.dtype, "Derivant"): counts} | _built_in(side, case, f, args)
+
+
+def score(framework: str, case: corpus.Case | kernels.KernelCase) -> Scores:
+    """What each checker makes of one case."""
+    if isinstance(case, corpus.Case):
+        return _score_chain(SIDES[framework], case)
+    return _score_kernel(SIDES[framework], case)
+
+
+def _judged(case: Any, report: Any, culprit: str) -> Counter[str]:
+    counts = _counted(case.bug, report.verdict)
+    if counts["found"]:
+        counts["blamed"] = int({finding.op for finding in report.findings} - {None} == {culprit})
+    if counts["found"] > counts["blamed"] or counts["alarms"] or counts["undecided"]:
         print(f"{case}\n{report}", file=sys.stderr)
     return counts
 
 
-def _counted(case: corpus.Case, verdict: str) -> Counter[str]:
-    if case.bug == "none":
+def _built_in(side: Side, case: Any, f: Any, args: tuple[Any, ...]) -> Scores:
+    is_small = sum(x.flatten().shape[0] for x in args) <= MOST_FOR_FULL_MODE
+    scores = {}
+    for checker in side.checkers:
+        if checker != "gradcheck" or is_small:
+            verdict = "correct" if side.passes(checker, f, args) else "wrong"
+            scores[case.dtype, checker] = _counted(case.bug, verdict)
+    return scores
+
+
+def _counted(bug: str, verdict: str) -> Counter[str]:
+    if bug == "none":
         outcomes = {"correct": "passed", "undecided": "undecided"}
         return Counter(["sound", outcomes.get(verdict, "alarms")])
     outcomes = {"correct": "missed", "wrong": "found"}
     return Counter(["bugs", outcomes.get(verdict, "undecided")])
 
 
-def rows(side: Side, cases: Iterable[corpus.Case]) -> Iterable[str]:
-    totals = defaultdict[tuple[str, str], Counter[str]](Counter)
-    for case in cases:
-        totals[case.dtype, "Derivant"] += score(side, case)
-        for checker in side.checkers:
-            if checker != "gradcheck" or 2 * case.side**2 <= MOST_FOR_FULL_MODE:
-                passed = side.passes(checker, *corpus.build(side, case))
-                totals[case.dtype, checker] += _counted(case, "correct" if passed else "wrong")
-        jax.clear_caches()
+def rows(framework: str, scores: Iterable[Scores]) -> Iterator[str]:
+    totals: Scores = defaultdict(Counter)
+    for of_case in scores:
+        for key, counts in of_case.items():
+            totals[key] += counts
     for (dtype, checker), n in sorted(totals.items()):
         ours = checker == "Derivant"
-        cells = [side.name, dtype, checker, f"{n['alarms']} of {n['sound']}"]
+        cells = [framework, dtype, checker, f"{n['alarms']} of {n['sound']}"]
         cells += [f"{n['found']} of {n['bugs']}", n["blamed"] if ours else "", n["missed"]]
         cells += [n["overclaimed"], n["undecided"]] if ours else ["", ""]
         yield f"| {' | '.join(map(str, cells))} |"
 
 
-if __name__ == "__main__":
+def _start_process() -> None:
+    torch.set_num_threads(1)
+    threadpool_limits(1)
     jax.config.update("jax_enable_x64", True)
     warnings.filterwarnings("ignore", "Input #. requires gradient and is not a double")
-    print("\n".join(rows(SIDES[sys.argv[1]], corpus.cases(CASES[sys.argv[1]]))))
+
+
+def main(framework: str) -> None:
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_multi_thread_eigen=false"
+    )
+    # The longest go first, and those of one size share what JAX has compiled.
+    chains = sorted(corpus.cases(CASES[framework]), key=lambda case: (-case.side, case.dtype))
+    cases = [*chains, *kernels.cases(SIDES[framework])]
+    pool = get_context("spawn").Pool(
+        initializer=_start_process, maxtasksperchild=_CASES_PER_PROCESS
+    )
+    with pool:
+        print("\n".join(rows(framework, pool.imap_unordered(partial(score, framework), cases))))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

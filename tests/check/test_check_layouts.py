@@ -6,12 +6,8 @@ from kits import TORCH
 from torch import nn
 
 import derivant as dv
+from benchmarks.check.kernels import as_if_contiguous
 from derivant.testing import gradcheck
-
-
-def as_if_contiguous(x):
-    return torch.as_strided(x, x.shape, torch.empty(x.shape).stride())
-
 
 square = TORCH.custom(
     lambda x: as_if_contiguous(x) ** 2, lambda x, u: (2 * as_if_contiguous(x) * u,), "Square"

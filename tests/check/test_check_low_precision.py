@@ -5,17 +5,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import Kernels
 from kits import TORCH, random
 from torch.nn import functional
 
 import derivant as dv
+from benchmarks.check.kernels import Kernels
+from benchmarks.check.sides import SIDES
 from derivant._check.reference.allowance import FourWays, Rounding, judge, least_error
 
 
 @pytest.fixture
 def kernels(kit):
-    return Kernels(kit)
+    return Kernels(SIDES[kit.name])
 
 
 def arrays(kit, *shapes, dtype="bfloat16"):
@@ -52,7 +53,7 @@ def test_the_errors_are_those_against_float64():
     rounding = 2.0**-7 * 0.21  # the root mean square of one rounding
     assert errors.error == pytest.approx(np.hypot(0.004, rounding), rel=0.1)
     assert rounding < errors.reference_error < 2**0.5 * rounding  # the slope, and the product
-    assert str(report).splitlines()[-1].split()[1:] == ["0.43%", "0.2%", "1.2%"]
+    assert str(report).splitlines()[-1].split()[1:] == ["0.43%", "0.2%", "1.6%"]
 
 
 @pytest.mark.parametrize("upcast", [False, True])
@@ -66,8 +67,8 @@ def test_attention_with_one_gradient_two_per_cent_off(kit, kernels, upcast):
 
 
 def test_cross_entropy(kit, kernels):
-    args = 4 * kit.random(32, 50, dtype="bfloat16"), kit.array(np.eye(32, 50), "bfloat16")
-    options = {"wrt": 0, "reference": kernels.plain_cross_entropy}
+    args = [4 * kit.random(32, 50, dtype="bfloat16")]
+    options = {"reference": kernels.plain_cross_entropy}
     assert dv.check(kernels.cross_entropy(), *args, **options).ok
     assert the_fault(dv.check(kernels.cross_entropy(factor=0.98), *args, **options)).op
 

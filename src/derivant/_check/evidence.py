@@ -26,9 +26,11 @@ def format_number(value: complex, beside: complex | None = None) -> str:
 
 def format_share(share: float) -> str:
     """A relative error, in per cent unless it is tiny."""
-    if share >= 1:
-        return f"{min(share, 99.99):.0%}"
-    return f"{100 * share:.2g}%" if 1e-4 <= share < 0.99 else f"{share:.1g}"
+    if share >= 100:
+        return "over 10,000%"
+    if share >= 0.1:
+        return f"{share:,.0%}"
+    return f"{100 * share:.2g}%" if share >= 1e-4 else f"{share:.1g}"
 
 
 def at_entry(problem: Problem, kind: str, leaf: int, position: int, row: int) -> Finding:

@@ -80,8 +80,8 @@ class RelativeError:
         error: That of f.
         reference_error: The reference's own, at the precision of f. `None` if it does not compute
             at that precision.
-        allowed: A larger error is wrong. So is a smaller one that is a common factor, or that
-            lies in a few entries.
+        allowed: A larger error is not correct. Nor need a smaller one be, if it is a common
+            factor or lies in a few entries.
     """
 
     input: str

@@ -163,7 +163,7 @@ def _error_lines(errors: Sequence[RelativeError]) -> Iterator[str]:
             rows.append((f"  {entry.input}", error, own, allowed))
     width = max(cell_len(printable(row[0])) for row in rows)
     for name, *numbers in rows:
-        yield "  " + set_cell_size(printable(name), width) + "".join(f"{n:>11}" for n in numbers)
+        yield "  " + set_cell_size(printable(name), width) + "".join(f"  {n:>9}" for n in numbers)
     if len(by_input) > len(shown):
         yield f"    and {len(by_input) - len(shown)} more, in report.errors"
 

@@ -69,13 +69,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-class _Subject(NamedTuple):
+class _Loaded(NamedTuple):
     f: Callable[..., Any]
     args: list[Any]
     module: ModuleType
 
 
-def _subject(options: argparse.Namespace) -> _Subject:
+def _load(options: argparse.Namespace) -> _Loaded:
     arguments = inputs.load_arguments(options.arg)
     f, module = targets.load_function(options.target)
     framework = options.framework or targets.framework_of(f, module)
@@ -84,11 +84,11 @@ def _subject(options: argparse.Namespace) -> _Subject:
     import_module(framework)
     args = [for_explain(framework).array(values, dtype) for values, dtype in arguments]
     targets.require_arguments(f, len(args), "function")
-    return _Subject(f, args, module)
+    return _Loaded(f, args, module)
 
 
 def _check(options: argparse.Namespace) -> int:
-    f, args, module = _subject(options)
+    f, args, module = _load(options)
     reference = None
     if options.reference is not None:
         reference, _ = targets.load_function(options.reference, beside=module)
@@ -100,7 +100,7 @@ def _check(options: argparse.Namespace) -> int:
 
 def _explain(options: argparse.Namespace) -> int:
     output = explain.page_at(options.output, options.force)
-    f, args, _ = _subject(options)
+    f, args, _ = _load(options)
     explain.run(f, args, options.wrt, output, options.output)
     return PASSED
 

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from derivant._check.comparison import reference_norms, worst_ratio
+from derivant._check.comparison import WORST_SENSITIVITY, reference_norms, worst_ratio
 from derivant._check.differences import Vector, norm, rms
 from derivant._ir.specs import epsilon
 
 _MARGIN = 3.0
-"""A sound kernel may make this many times the reference's error, or half as many of a large one."""
+"""A sound kernel may make this many times the reference's error."""
 _NEGLIGIBLE = 1e-14
 """Beside a typical entry, this is the rounding error of float64."""
 
@@ -62,13 +62,13 @@ class Rounding(NamedTuple):
 def least_error(precision: float) -> float:
     """The relative error that a sound kernel may have, however exact the reference is.
 
-    Half precision allows a few roundings. Kernels in single precision also sum long rows in order
-    and use short series, and those in double precision hold float32 constants.
+    Half precision allows a few roundings. Kernels in single precision also sum long rows in order,
+    work with logarithms and use short series. Those in double precision hold float32 constants.
     """
     single = epsilon("float32")
     if precision > single:
-        return 1.5 * precision
-    return 128 * single if precision == single else 4 * single
+        return 2 * precision
+    return 1024 * single if precision == single else 4 * single
 
 
 class Excess(NamedTuple):
@@ -121,7 +121,8 @@ class _Limits:
         self._exact = exact = points[0].exact
         self._reference_gaps = _pooled([point.reference_gap for point in points])
         self._movements = _pooled([point.movement for point in points])
-        noise = min(4 * rms(self._movements), rounding.least * typical)
+        self._remainder = rounding.least * typical
+        noise = min(4 * rms(self._movements), self._remainder)
         self._is_zero = rms(exact) <= max(noise, _NEGLIGIBLE * typical)
         self._sizes = reference_norms(np.abs(exact))
         if self._is_zero:
@@ -135,19 +136,16 @@ class _Limits:
         # Half precision leaves no room between rounding and a bug, so the reference's own error
         # decides. Only a few entries can be small by chance, with the errors of large ones.
         is_strict = rounding.is_half and rounding.is_shared
-        self._movement_margin = 4 / count**0.5 if is_strict else self._margin
-        by_reference = self._margin * norm(self._reference_gaps)
-        if rounding.is_half:  # a reference that loses much itself would hide as large a bug
-            by_reference = min(
-                by_reference, max(2 * rounding.epsilon * self.size, by_reference / 2)
-            )
+        self._movement_margin = 4 / count if is_strict else self._margin
+        # In half precision, a reference that loses much itself would hide as large a bug.
+        norm_margin = self._margin / 2 if rounding.is_half else self._margin
         self.of_norm = max(
             rounding.least * self.size + underflow,
-            by_reference,
+            norm_margin * norm(self._reference_gaps),
             self._movement_margin * norm(self._movements),
         )
         self._of_entries = (
-            rounding.least * self._sizes
+            1.5 * rounding.least * self._sizes
             + rounding.tiniest
             + 2 * np.fmax(self._reference_gaps, self._movements)
             + 4 * max(rms(self._reference_gaps), rms(self._movements))
@@ -164,7 +162,7 @@ class _Limits:
         reference_gaps = [point.reference_gap for point in self._points]
         movements = [point.movement for point in self._points]
         return max(
-            self._rounding.least + self._rounding.tiniest / rms(self._exact),
+            0.75 * self._rounding.least + self._rounding.tiniest / rms(self._exact),
             self._margin * chance(reference_gaps, self._reference_gaps),
             self._movement_margin * chance(movements, self._movements),
         )
@@ -174,6 +172,8 @@ class _Limits:
         signs = np.sign(gaps[0])
         persistent = np.min([np.where(signs == 0, 0, gap * signs) for gap in gaps], axis=0)
         shares = [_share(point.gap, point.exact) for point in self._points]
+        if self._is_lost(shares):
+            return None
         limit = np.inf if self._is_zero else self._of_factor
         if _mostly([np.sign(shares[0]) * share > limit for share in shares]):
             return self._best_shown("factor", np.abs(gaps[0]))
@@ -182,6 +182,16 @@ class _Limits:
         if _mostly([norm(gap) > self.of_norm for gap in gaps]):
             return self._best_shown("norm", np.abs(gaps[0]))
         return None
+
+    def _is_lost(self, shares: Sequence[float]) -> bool:
+        """Whether a result that is what remains when larger terms cancel has drowned in noise.
+
+        That is neither right nor wrong. A bug would be off by the same factor at every point.
+        """
+        gap = rms(self._points[0].gap)
+        is_drowned = WORST_SENSITIVITY * rms(self._exact) < gap <= self._remainder
+        is_steady = np.ptp(shares) < abs(shares[0]) / 8
+        return is_drowned and not self._is_zero and len(shares) > 1 and not is_steady
 
     def _best_shown(self, limit: Literal["norm", "factor", "entry"], gaps: Vector) -> Excess:
         bars = np.fmax(self._reference_gaps, rms(self._reference_gaps))

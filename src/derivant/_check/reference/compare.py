@@ -16,6 +16,7 @@ from derivant._check.reference.allowance import FourWays, Judgement, Rounding, j
 from derivant._check.reference.evidence import JudgedProduct, wrong_derivative, wrong_value
 from derivant._check.reference.sides import Sides
 from derivant._check.request import Options
+from derivant._ir.specs import epsilon
 
 _LEAST_VALUE_ERROR = 3e-5
 """A kernel may approximate the function a little. Its derivative has to be closer."""
@@ -33,15 +34,25 @@ def against_reference(
     if not problem.function.nesting and (fault := _compare_values(sides)):
         return Outcome([fault], doubts=["f and the reference are different functions"])
     for mode in modes:
-        # Differences give a whole tangent. Comparing f with them in the usual way would excuse its
-        # noise, which in half precision is as large as a bug.
-        gives_tangents = mode is Mode.FORWARD and sides.rounding.is_half and sides.is_wide
-        if gives_tangents or sides.has_rule(mode):
+        if sides.has_rule(mode):
             outcome.absorb(_compare(sides, mode, rng))
         else:
-            comparator = Comparator(problem, sides.exact, options)
-            outcome.absorb(against_differences(comparator, [mode], rng))
+            outcome.absorb(_compare_with_differences(sides, mode, options, rng))
     return outcome
+
+
+def _compare_with_differences(
+    sides: Sides, mode: Mode, options: Options, rng: np.random.Generator
+) -> Outcome:
+    """Differences in float64 give a whole tangent, which can stand for that of a rule."""
+    comparator = Comparator(sides.checked, sides.exact, options)
+    if mode is Mode.REVERSE or not sides.is_wide or sides.rounding.epsilon == epsilon():
+        return against_differences(comparator, [mode], rng)
+    outcome = _compare(sides, mode, rng)
+    if not outcome.faults:
+        return outcome
+    careful = against_differences(comparator, [mode], rng)
+    return careful if careful.has("kink", "jump") else outcome
 
 
 def _compare(sides: Sides, mode: Mode, rng: np.random.Generator) -> Outcome:
@@ -50,18 +61,19 @@ def _compare(sides: Sides, mode: Mode, rng: np.random.Generator) -> Outcome:
     for product in judged(sides, rng):
         name, judgement = problem.inputs.names[product.leaf], product.judgement
         error, own = judgement.error, judgement.reference_error
+        allowed = min(judgement.allowed, WORST_SENSITIVITY)
         outcome.errors.append(
-            RelativeError(name, problem.function.title(mode), error, own, judgement.allowed)
+            RelativeError(name, problem.function.title(mode), error, own, allowed)
         )
         if judgement.excess:
             outcome.faults.append(wrong_derivative(sides, product))
             continue
         outcome.sensitivity = max(outcome.sensitivity, judgement.sensitivity)
-        if (unseen := max(judgement.allowed, error)) > WORST_SENSITIVITY:
+        if error > WORST_SENSITIVITY:
             outcome.unresolved = True
             outcome.doubts.append(
-                f"rounding alone may change the derivative in {name} by {format_share(unseen)}, "
-                "which could hide a bug"
+                f"the derivative in {name} is off by {format_share(error)}. Rounding alone can do "
+                "that here, and could hide a bug"
             )
         elif own is not None and min(error, own) > sides.rounding.least and sides.rounding.is_half:
             outcome.notes.append(_COARSE_REFERENCE)
