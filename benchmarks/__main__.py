@@ -73,6 +73,14 @@ TABLES: dict[str, tuple[str, Commands]] = {
         [("formulas", framework, name) for name in formulas.READY for framework in FRAMEWORKS],
     ),
     "check": (check.HEADERS["check"], [("check.speed", name) for name in FRAMEWORKS]),
+    "solver": (
+        check.HEADERS["solver"],
+        [
+            ("check.solver", name, dtype)
+            for name in ("odeint", "odeint_adjoint")
+            for dtype in ("float32", "float64")
+        ],
+    ),
     "planted": (check.HEADERS["planted"], [("check.planted", name) for name in FRAMEWORKS]),
     "operators": (
         check.HEADERS["operators"],

@@ -2,6 +2,7 @@
 
 HEADERS = {
     "check": "Framework | Result of f | Checker | Time | Derivant's speed-up | One wrong entry",
+    "solver": "Solver | Precision | Time | Verdict | Sensitivity",
     "planted": "Framework | Precision | Checker | False alarms | Bugs found | Rightly blamed | "
     "Bugs passed | Passed, though above the sensitivity | Undecided",
     "operators": "Precision | Checker | Operators | Samples | Correct | Called wrong | "

@@ -104,9 +104,8 @@ def _start_process() -> None:
 
 
 def main(framework: str) -> None:
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_multi_thread_eigen=false"
-    )
+    flags = ["--xla_cpu_multi_thread_eigen=false", "--xla_cpu_parallel_codegen_split_count=1"]
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
     # The longest go first, and those of one size share what JAX has compiled.
     chains = sorted(corpus.cases(CASES[framework]), key=lambda case: (-case.side, case.dtype))
     cases = [*chains, *kernels.cases(SIDES[framework])]

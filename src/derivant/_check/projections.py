@@ -4,16 +4,17 @@ No weight of a projection is near zero, so a single wrong entry shows at its ful
 many entries there are. Bisection then follows a wrong or kinked projection down to one entry.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from derivant._check import evidence
+from derivant._check.bisection import kinked_column, masked, projected_gap, wrong_column, wrong_row
 from derivant._check.comparison import Bounds, Comparator
-from derivant._check.coordinates import Direction, dot, unit_vector
-from derivant._check.differences import SIGNIFICANCE, Difference, Vector, norm, rms, weighted_sum
+from derivant._check.coordinates import Direction, unit_vector
+from derivant._check.differences import SIGNIFICANCE, Difference, Vector, norm, rms
 from derivant._check.findings import Fault, Mode
 from derivant._check.problem import power_of_two, signed_weights
 
@@ -121,7 +122,7 @@ class ProjectionCheck:
         if not kinks.any():
             return None
         row = int(kinks.argmax())
-        position = _kinked_column(comparator, probe.leaf, probe.vector, row)
+        position = kinked_column(comparator, probe.leaf, probe.vector, row)
         direction = comparator.column(probe.leaf, position).direction
         difference = comparator.difference_along(direction, thorough=True, rows=[row])
         if not difference.kinks[0]:
@@ -191,8 +192,11 @@ class ProjectionCheck:
         for rows in np.array_split(np.flatnonzero(cotangent), groups):
             if not len(rows):
                 continue
-            part = _masked(cotangent, rows)
-            gap, bar = _projected_gap(self._comparator, part, probe.direction, probe.difference)
+            part = masked(cotangent, rows)
+            gradients = self._comparator.rules.vjp(part)
+            gap, bar = projected_gap(
+                self._comparator, part, gradients, probe.direction, probe.difference
+            )
             bound = max(bound, (max(gap, SIGNIFICANCE * bar) + bar) / np.abs(part[rows]).min())
             if gap > worst * bar:
                 suspect, worst = part, gap / bar
@@ -203,8 +207,8 @@ class ProjectionCheck:
         comparator, leaf = self._comparator, probe.leaf
         if not (self._left_to_locate or comparator.options.atol or comparator.options.rtol):
             return None
-        row = _wrong_row(comparator, cotangent, probe.direction, probe.difference)
-        position = _wrong_column(comparator, mode, leaf, probe.vector, row, probe.is_thorough)
+        row = wrong_row(comparator, cotangent, probe.direction, probe.difference)
+        position = wrong_column(comparator, mode, leaf, probe.vector, row, probe.is_thorough)
         direction = comparator.column(leaf, position).direction
         difference = comparator.difference_along(direction, thorough=True, rows=[row])
         comparison = comparator.confirm(
@@ -231,89 +235,3 @@ class ProjectionCheck:
         return evidence.wrong_projection(
             comparator, mode, probe.leaf, cotangent, direction, comparison
         )
-
-
-def _masked(vector: Vector, positions: Vector) -> Vector:
-    """`vector`, with zeros outside `positions`."""
-    part = np.zeros_like(vector)
-    part[positions] = vector[positions]
-    return part
-
-
-def bisect(vector: Vector, is_in_first: Callable[[Vector, Vector], bool]) -> int:
-    """Halve the non-zero entries until one is left. `is_in_first` is given both halves."""
-    positions = np.flatnonzero(vector)
-    while len(positions) > 1:
-        first, second = np.array_split(positions, 2)
-        positions = (
-            first if is_in_first(_masked(vector, first), _masked(vector, second)) else second
-        )
-    return int(positions[0])
-
-
-def _projected_gap(
-    comparator: Comparator, cotangent: Vector, direction: Direction, difference: Difference
-) -> tuple[float, float]:
-    """The gap between reverse mode and differences in one projection, and its error bar."""
-    gradients = comparator.rules.vjp(cotangent)
-    analytic = dot(gradients, direction)
-    floor = comparator.rounding(sum(norm(gradients[leaf] * v) for leaf, v in direction.items()))
-    gap, bar = np.inf, floor
-    for estimate in (difference.derivative, difference.trend):
-        value, error = weighted_sum(cotangent, estimate)
-        if gap > SIGNIFICANCE * bar and abs(analytic - value) / (error + floor) < gap / bar:
-            gap, bar = abs(analytic - value), error + floor
-    return gap, bar
-
-
-def _wrong_row(
-    comparator: Comparator, cotangent: Vector, direction: Direction, difference: Difference
-) -> int:
-    def excess(part: Vector) -> float:
-        gap, bar = _projected_gap(comparator, part, direction, difference)
-        return gap - SIGNIFICANCE * bar
-
-    return bisect(cotangent, lambda first, second: excess(first) >= excess(second))
-
-
-def _wrong_column(
-    comparator: Comparator, mode: Mode, leaf: int, vector: Vector, row: int, thorough: bool
-) -> int:
-    rules = comparator.rules
-    gradients = rules.vjp(unit_vector(rules.outputs.size, row)) if mode is Mode.REVERSE else None
-
-    def gap_of(part: Vector) -> float:
-        """The signed error along `part`, or 0 if it is not significant."""
-        direction = comparator.values.projected({leaf: part})
-        analytic = rules.jvp(direction)[row] if gradients is None else dot(gradients, direction)
-        difference = comparator.difference_along(direction, thorough=thorough, rows=[row])
-        gap, bar = comparator.compare(np.array([analytic]), difference)
-        return (
-            float(analytic - difference.derivative.value[0])
-            if gap[0] > SIGNIFICANCE * bar[0]
-            else 0.0
-        )
-
-    total = gap_of(vector)
-
-    def is_in_first(first: Vector, second: Vector) -> bool:
-        nonlocal total
-        gap = gap_of(first)  # the second half has the rest
-        chosen = abs(gap) > abs(total - gap)
-        total = gap if chosen else total - gap
-        return chosen
-
-    return bisect(vector, is_in_first)
-
-
-def _kinked_column(comparator: Comparator, leaf: int, vector: Vector, row: int) -> int:
-    """A kink keeps central differences from converging, so follow the larger error bar."""
-
-    def error_bar(part: Vector) -> float:
-        return float(
-            comparator.difference_along(
-                comparator.values.projected({leaf: part}), rows=[row]
-            ).derivative.error[0]
-        )
-
-    return bisect(vector, lambda first, second: error_bar(first) >= error_bar(second))

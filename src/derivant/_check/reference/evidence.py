@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from derivant._check import evidence
+from derivant._check.bisection import bisect
 from derivant._check.coordinates import Direction, unit_vector
 from derivant._check.differences import Vector
 from derivant._check.evidence import format_number, format_share
 from derivant._check.findings import Fault, Finding, Mode
 from derivant._check.problem import Problem
-from derivant._check.projections import bisect
 from derivant._check.reference.allowance import FourWays, Judgement
 from derivant._check.reference.sides import Sides
 
