@@ -1,5 +1,6 @@
 """The page of `derivant explain`: faults in the graph, broken backward passes, and reports."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -159,3 +160,35 @@ def test_a_function_that_itself_raises_gets_no_page(run, kit):
     head = RULES[kit.name].format(body="pass")
     status, text, _ = run(head + "def loss(x): return x.sum() + 1 // 0  # here")
     assert status == 2 and "ZeroDivisionError" in text and not Path("report.html").exists()
+
+
+STEPS = {
+    "jax": """
+import jax, jax.numpy as jnp
+def loss(x): return x - 0.1 * jax.grad(lambda x: jnp.tanh(x).sum())(x)  # here
+""",
+    "torch": """
+import torch
+weight = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+optimiser = torch.optim.SGD([weight], lr=0.1)
+def loss(x):
+    (weight * x).tanh().sum().backward()  # here
+    optimiser.step()
+    optimiser.zero_grad()
+""",
+}
+
+
+def test_a_whole_step_gets_a_page_without_a_check(run, kit):
+    status, text, _ = run(STEPS[kit.name])
+    assert status == 0 and text.startswith("No gradient check"), text
+    page = Path("report.html").read_text(encoding="utf-8")
+    for shown in text, page:
+        assert "the check needs the loss" in shown and "Memory of one step of loss" in shown
+    assert re.search(r"<h1>One step of loss: .* backward, \d in the update, ", page)
+
+
+def test_the_bytes_of_a_step_that_accumulates_are_said_to_be_a_sum(run):
+    _, text, _ = run(STEPS["torch"].replace("    (weight", "    for _ in range(4): (weight"))
+    assert re.search("saved for backward +24 B", text)
+    assert "96 B saved over 4 backward passes" in Path("report.html").read_text(encoding="utf-8")

@@ -268,3 +268,35 @@ def test_names_stay_as_typed(kit, name):
 def test_control_and_direction_characters_are_spelled_out():
     text = "\t\x7f\x9b\u2028\u202e\u2066\udc80\uffff"
     assert printable(text) == r"\t\x7f\x9b\u2028\u202e\u2066\udc80\uffff"
+
+
+def test_operators_that_one_line_calls_in_turn_keep_their_names():
+    @torch.library.custom_op("in_turn::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    @torch.library.custom_op("in_turn::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    def f(x):
+        aten = torch.ops.aten
+        for operator in aten.sin, aten.cos, aten.exp.default, aten.tanh.default, double, halve:
+            x = operator(x)
+        return x
+
+    names = [title.split(".")[0] for title in outline(dv.graph(f, torch.ones(2)))]
+    assert names == ["x", "sin", "cos", "exp", "tanh", "double", "halve"]
+
+
+def test_the_name_of_a_layers_class_is_inert():
+    model = nn.Sequential(type("Red\x1b[31m", (nn.Tanh,), {})())
+    picture = dv.grad_graph(lambda x: model(x).sum(), torch.ones(2))
+    assert "(Red\\x1b[31m)" in repr(picture)
+    assert "0 (Red\\x1b[31m)" in texts(picture._content("svg"))
+
+
+def test_a_tooltip_keeps_its_backslashes():
+    name = r"\Gamma \Lambda \Theta \Nu \nu \\ \rho"
+    svg = dv.graph(lambda x: dv.label(x.exp(), name), torch.ones(2))._content("svg").decode()
+    assert f'xlink:title="{name} | ' in svg

@@ -17,6 +17,10 @@ from derivant._util.text import described, for_stdout, printable
 
 _BROKEN_BACKWARD = ("size", "shape", "dtype", "device", "raises")
 """The kinds of finding that can stop a backward pass."""
+_STEP_IS_NOT_CHECKED = (
+    "No gradient check: this is a whole training step, and the check needs the loss. "
+    "Give derivant check a function that returns the loss and runs no backward pass."
+)
 
 
 def page_at(name: str, force: bool) -> Output:
@@ -29,6 +33,16 @@ def page_at(name: str, force: bool) -> Output:
 def run(
     f: Callable[..., Any], args: Sequence[Any], wrt: list[int] | None, output: Output, name: str
 ) -> None:
+    picture, check_text, memory_text = _contents(f, args, wrt)
+    sections = {"Gradient check": check_text, "Memory": memory_text}
+    output.write(picture._content("html", sections=sections))
+    print(*map(for_stdout, sections.values()), f"Wrote {printable(name)}", sep="\n\n")
+
+
+def _contents(
+    f: Callable[..., Any], args: Sequence[Any], wrt: list[int] | None
+) -> tuple[Picture, str, str]:
+    """The graph, the text of the gradient check, and that of the memory report."""
     try:
         usage = memory(f, *args, wrt=wrt)
     except Exception as error:  # a rule of the user's may raise anything
@@ -39,14 +53,14 @@ def run(
         title = f"{forward._title}, forward only"
         picture = Picture(forward._execution, title, gradient=False, marks=_marks(report))
         memory_text = printable(f"No memory report: the gradient stopped at {described(error)}")
-    else:
-        report = check(f, *args, wrt=wrt)
-        execution, title = usage._footprint.execution, f"Gradient of {usage._title}"
-        picture = Picture(execution, title, gradient=True, marks=_marks(report))
-        memory_text = repr(usage)
-    sections = {"Gradient check": repr(report), "Memory": memory_text}
-    output.write(picture._content("html", sections=sections))
-    print(report, for_stdout(memory_text), f"Wrote {printable(name)}", sep="\n\n")
+        return picture, repr(report), memory_text
+    execution = usage._footprint.execution
+    if usage.is_step:
+        picture = Picture(execution, f"One step of {usage._title}", gradient=True)
+        return picture, _STEP_IS_NOT_CHECKED, repr(usage)
+    report = check(f, *args, wrt=wrt)
+    picture = Picture(execution, f"Gradient of {usage._title}", gradient=True, marks=_marks(report))
+    return picture, repr(report), repr(usage)
 
 
 def _report_on_broken_backward(

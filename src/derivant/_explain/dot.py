@@ -39,7 +39,8 @@ def _font(text: str, size: float, colour: str, *, bold: bool = False) -> str:
 
 
 def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace("&", "&amp;").replace('"', "&quot;") + '"'
+    """For a tooltip, whose escapes Graphviz expands twice."""
+    return '"' + text.replace("\\", "\\" * 4).replace("&", "&amp;").replace('"', "&quot;") + '"'
 
 
 def _table(lines: Sequence[tuple[str, str]], width: float, *, indent: float = 0) -> str:

@@ -86,7 +86,7 @@ class _Description(NamedTuple):
 def heading(row: Row) -> str:
     title = _TITLES.get(row.kind, "{}").format(row.name)
     if row.kind == "module" and row.region and row.region.rule not in ("", row.name):
-        title += f" ({row.region.rule})"
+        title += f" ({printable(row.region.rule)})"
     if row.kind == "repeat":
         return f"× {row.times:,}  {title}"
     return f"{title} × {row.times:,}" if row.times != 1 else title

@@ -21,6 +21,13 @@ _RESHAPES = frozenset(
 )
 """Operations that compute nothing, in either framework and in XLA."""
 _LAYER_METHODS = ("forward", "__call__")
+_DISPATCHERS = (
+    "Function.apply",
+    "CustomOpDef.__call__",
+    "OpOverloadPacket.__call__",
+    "OpOverload.__call__",
+)
+"""PyTorch runs each operator of a kind through one of these, so two calls of it look like one."""
 _MOST_ROWS_WITHOUT_LINES = 12
 """A list of more rows than this is gathered by source line."""
 _MOST_STEPS_OF_OPEN_CALL = 12
@@ -104,7 +111,9 @@ def _all_on_its_line(row: Row) -> bool:
 def _with_calls_gathered(rows: list[Row], skipped: int) -> Iterator[Row]:
     def call_of(row: Row) -> object:
         frames = _frames(row)[skipped:]
-        return (_first_step(row).line, frames[0]) if frames else None
+        if not frames or _is_dispatcher(frames[0]):
+            return None
+        return _first_step(row).line, frames[0]
 
     for call, run in groupby(rows, call_of):
         if call is None:
@@ -123,6 +132,10 @@ def _with_calls_gathered(rows: list[Row], skipped: int) -> Iterator[Row]:
             # A solver that calls the user's function back would open mostly into its own steps.
             group.is_library = is_plain or group.shown_count > _MOST_STEPS_OF_OPEN_CALL
             yield group
+
+
+def _is_dispatcher(frame: LibraryFrame) -> bool:
+    return frame.function in _DISPATCHERS and in_package(frame.file, "torch")
 
 
 def _is_model(scope: Row) -> bool:

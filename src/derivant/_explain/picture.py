@@ -82,10 +82,15 @@ class Picture(Printed):
         if not self._gradient:
             return f"{self._title}: {counted(forward, 'operation')}"
         saved = format_bytes(execution.saved_bytes)
-        counts = (
-            f"{counted(forward, 'operation')} forward, {len(execution.ops) - forward:,} backward"
-        )
-        return f"{self._title}: {counts}, {saved} saved"
+        updates = sum(op.phase == "update" for op in execution.ops)
+        backward = len(execution.ops) - forward - updates
+        counts = f"{counted(forward, 'operation')} forward, {backward:,} backward"
+        if updates:
+            counts += f", {updates:,} in the update"
+        caption = f"{self._title}: {counts}, {saved} saved"
+        if execution.is_step and (passes := len(execution.backward_starts)) > 1:
+            caption += f" over {passes:,} backward passes"  # the memory report counts one
+        return caption
 
     def save(
         self,
