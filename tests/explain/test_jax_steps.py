@@ -143,3 +143,20 @@ def test_a_jax_step_from_shapes_alone():
     state = ADAM.init(WEIGHTS)
     shapes = jax.eval_shape(lambda: (WEIGHTS, state, X))
     assert dv.memory(step, *shapes).timeline == dv.memory(step, WEIGHTS, state, X).timeline
+
+
+@pytest.mark.parametrize("look", [dv.memory, dv.graph])
+def test_a_jax_trainer_that_is_an_argument_keeps_its_weights(look):
+    class Trainer:
+        def __init__(self):
+            self.weights, self.state, self.count = WEIGHTS, ADAM.init(WEIGHTS), 0
+
+        def train(self, x):
+            self.count += 1
+            self.weights, self.state, value = step(self.weights, self.state, x)
+            return value
+
+    trainer = Trainer()
+    state = trainer.state
+    look(lambda trainer, x: trainer.train(x), trainer, X)
+    assert trainer.weights is WEIGHTS and trainer.state is state and trainer.count == 0

@@ -241,6 +241,133 @@ def test_a_torch_optimiser_that_is_hard_to_find():
     assert training.state() == before
 
 
+def test_a_torch_step_that_is_hard_to_spot_leaves_its_counters():
+    training, x = Training(), torch.randn(16, 32)
+    far = SimpleNamespace(one=SimpleNamespace(two=SimpleNamespace(three=training)))
+    before = training.state()
+    assert dv.memory(lambda x: far.one.two.three.step(x), x).is_step
+    assert training.state() == before
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_a_torch_step_that_sums_its_losses_in_a_tensor(has_history):
+    model, total = nn.Linear(8, 8), torch.zeros(())
+
+    def step(x):
+        loss = model(x).sum()
+        loss.backward()
+        total.add_(loss)
+
+    if has_history:
+        step(torch.ones(4, 8))
+    before = total.item(), total.grad_fn
+    assert dv.memory(step, torch.ones(4, 8)).is_step
+    assert (total.item(), total.grad_fn) == before
+
+
+def test_a_torch_step_that_reshapes_tensors_in_place():
+    model, kept = nn.Linear(2, 2), [*(torch.eye(2, 3) for _ in range(3)), torch.empty(0)]
+
+    def step(x):
+        model(x).sum().backward()
+        kept[0].resize_(10).fill_(7)
+        kept[1].unsqueeze_(0)
+        kept[2].set_(torch.ones(7))
+        torch.add(x, 1, out=kept[3])
+
+    before = frozen(kept)
+    dv.memory(step, torch.ones(4, 2))
+    assert frozen(kept) == before
+
+
+def test_a_torch_step_leaves_no_hooks_on_tensors():
+    model, calls = nn.Linear(8, 8), []
+
+    def step(x):
+        model.weight.register_hook(calls.append)
+        model.bias.register_post_accumulate_grad_hook(calls.append)
+        model(x).sum().backward()
+
+    dv.memory(step, torch.ones(4, 8))
+    model(torch.ones(4, 8)).sum().backward()
+    assert not calls
+
+
+def test_a_torch_update_in_numpy_is_undone():
+    model = nn.Linear(8, 8)
+
+    def step(x):
+        model(x).sum().backward()
+        model.weight.detach().numpy()[...] -= model.weight.grad.numpy()
+
+    before = model.weight.tolist()
+    dv.memory(step, torch.ones(4, 8))
+    assert model.weight.tolist() == before
+
+
+def test_a_torch_step_that_writes_elsewhere_with_each_batch():
+    training, slots, x = Training(), torch.zeros(9), torch.randn(16, 32)
+    training.step(x)
+    numbers = iter(range(9))
+
+    def step(x):
+        number = next(numbers)
+        slots[number] = 1
+        training.model(x).sum().backward()
+        if number:
+            training.optimiser.step()
+            training.average[0].zero_()
+
+    before = training.state()
+    assert dv.memory(step, x).measured_peak_bytes
+    assert training.state() == before and not slots.any()
+
+
+def tanh_loss(w, x):
+    return (x @ w).tanh().sum()
+
+
+def returning_new_weights(w, x):
+    gradient, loss = torch.func.grad_and_value(tanh_loss)(w, x)
+    return loss, w - gradient
+
+
+def returning_a_norm(w, x):
+    w -= sum(torch.func.grad(tanh_loss)(w, part) for part in (x, x))
+    return w.norm()
+
+
+@pytest.mark.parametrize("step", [returning_new_weights, returning_a_norm])
+def test_a_step_with_torch_func_grad(step):
+    w, x = torch.ones(8, 64), torch.randn(256, 8)
+    m = dv.memory(step, w, x)
+    assert m.is_step and m.saved_bytes == dv.memory(tanh_loss, w, x, wrt=0).saved_bytes > 0
+    assert m.peak_bytes == pytest.approx(allocator.torch_peak(step, w.clone(), x), rel=0.02)
+    assert (w == 1).all()
+
+
+def test_a_torch_loss_may_differentiate_an_argument_that_requires_no_grad():
+    w = torch.ones(8, 64, requires_grad=True)
+
+    def attacked(x):
+        (slope,) = torch.autograd.grad(tanh_loss(w, x), x)
+        return tanh_loss(w, x + slope.sign())
+
+    m = dv.memory(attacked, torch.ones(256, 8))
+    assert (m.is_step, m.saved_bytes) == (False, 256 * (8 + 64) * 4)
+    assert not dv.memory(lambda x: attacked(x.sin()), torch.ones(256, 8)).is_step
+
+
+def test_a_loss_with_torch_func_grad_inside_is_no_step():
+    def residual(w, x):
+        return torch.func.grad(tanh_loss, argnums=1)(w, x).square().sum()
+
+    w, x = torch.ones(8, 64), torch.randn(256, 8)
+    for wrt in None, 0:
+        m = dv.memory(residual, w, x, wrt=wrt)
+        assert not m.is_step and m.saved_bytes > 256 * 64 * 4
+
+
 def test_torch_optimisers_that_step_inside_the_backward_pass():
     model, optimisers = network(), []
     for parameter in model.parameters():

@@ -61,6 +61,8 @@ class FlatArguments:
         ]
         """Where the arrays are among the leaves."""
         self.arrays = [self._leaves[place] for place in self._places]
+        self.objects = [leaf for leaf in self._leaves if not isinstance(leaf, _ARRAYS)]
+        """The other leaves. `f` gets these very objects, so it can store a tracer in one."""
         self.names = [names[place] for place in self._places]
         self.specs = list(map(_abstract, self.arrays))
         self.differentiated = [

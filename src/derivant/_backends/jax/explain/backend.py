@@ -23,6 +23,7 @@ from derivant._backends.jax.explain.checkpoints import Checkpointing
 from derivant._backends.jax.explain.request import FlatRequest, Recorded, plainly
 from derivant._backends.jax.explain.step import Caller
 from derivant._backends.jax.explain.tags import Tagger
+from derivant._ir.dataflow import after_backward
 from derivant._ir.execution import Execution
 from derivant._ir.lifetimes import free_when_read
 from derivant._ir.specs import Array
@@ -69,7 +70,7 @@ def _step(flat: FlatRequest) -> Recorded | None:
         return None
     loss = recorded.results[0] if flat.returns_loss else None
     is_chosen = flat.request.positions is not None
-    if loss is not None and (is_chosen or step.follows_from_backward(execution, loss)):
+    if loss is not None and (is_chosen or loss.buffer in after_backward(execution)):
         return None
     flat.request.refuse_wrt_of_step()
     step.complete(execution, [y for y in recorded.results if y is not None], recorded.donated)

@@ -29,6 +29,7 @@ from derivant._util.errors import BadTypeError
 from derivant._util.source import is_users, raised_at
 from derivant._util.state.code import names_in
 from derivant._util.state.reads import CannotKeep
+from derivant._util.state.values import is_mutable
 from derivant._util.state.watch import Watch
 from derivant._util.text import printable
 
@@ -73,7 +74,11 @@ class FlatRequest:
         """Whether the latest run of `step` did. The loss is then its first result."""
         self.aux_count = 0
         """How many arrays `f` gave beside its loss, in the latest `forward_and_backward`."""
-        self._guarded = guarded or any(map(_may_store, request.reachable.values()))
+        self._guarded = (
+            guarded
+            or any(map(_may_store, request.reachable.values()))
+            or any(is_mutable(x) and not callable(x) for x in self.arguments.objects)
+        )
         self._watch: Watch | None = None
         """That of the run in progress."""
         self.obstacle = ""
@@ -82,9 +87,10 @@ class FlatRequest:
     @contextmanager
     def _undone(self) -> Iterator[None]:
         """Each run has its own watch. A report compiles late, when training may have gone on."""
+        roots = [self.request.f, *self.arguments.objects]
         with ExitStack() as stack:
             try:
-                watch = Watch(CORE.habits, [self.request.f]) if self._guarded else None
+                watch = Watch(CORE.habits, roots) if self._guarded else None
             except CannotKeep as obstacle:
                 watch, self.obstacle = None, obstacle.why
             if watch is not None:

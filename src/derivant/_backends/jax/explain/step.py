@@ -10,6 +10,7 @@ import jax
 
 from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.explain.arguments import arrays_in
+from derivant._ir.dataflow import after_backward, sources
 from derivant._ir.execution import BACKWARD, Buffer, Execution, Value
 from derivant._ir.lifetimes import free_when_read
 
@@ -49,24 +50,6 @@ def marking_passes(call: Caller) -> Iterator[None]:
         yield
 
 
-def follows_from_backward(execution: Execution, value: Value) -> bool:
-    return value.buffer in _after_backward(execution)
-
-
-def _after_backward(execution: Execution) -> set[Buffer]:
-    """What a backward pass computes, and all that follows from that."""
-    buffers: set[Buffer] = set()
-    for op in execution.ops:
-        if op.phase in BACKWARD or any(_sources(x) & buffers for x in op.inputs):
-            buffers.update(y.buffer for y in op.outputs)
-    # The result of a loop has a buffer of its own, which stands for that of its last step.
-    return buffers | {b for b in execution.buffers if b.value and _sources(b.value) & buffers}
-
-
-def _sources(value: Value) -> set[Buffer]:
-    return {value.buffer, value.origin.buffer}
-
-
 def complete(execution: Execution, results: Sequence[Value], donated: Sequence[Value]) -> None:
     """Works out the phases, roles and lifetimes. What no pass marked is in the update so far."""
     execution.is_step = True
@@ -75,7 +58,7 @@ def complete(execution: Execution, results: Sequence[Value], donated: Sequence[V
     read_in_update: set[Buffer] = set()
     for op in execution.ops:
         for x in op.inputs:
-            (read_in_update if op.phase == "update" else read_in_passes).update(_sources(x))
+            (read_in_update if op.phase == "update" else read_in_passes).update(sources(x))
             maker = x.buffer.value.maker if x.buffer.value else None
             if op.phase in BACKWARD and (x.buffer.given or (maker and maker.phase == "forward")):
                 x.buffer.saved = True
@@ -104,10 +87,10 @@ def complete(execution: Execution, results: Sequence[Value], donated: Sequence[V
 
 def _find_preparation(execution: Execution) -> None:
     """What only prepares the input of a forward pass counts as a part of that."""
-    after_backward, needed = _after_backward(execution), set[Buffer]()
+    derived, needed = after_backward(execution), set[Buffer]()
     for op in reversed(execution.ops):
         made = {y.buffer for y in op.outputs}
-        if op.phase == "update" and made & needed and not made & after_backward:
+        if op.phase == "update" and made & needed and not made & derived:
             op.phase = "forward"
         if op.phase == "forward":
-            needed.update(buffer for x in op.inputs for buffer in _sources(x))
+            needed.update(buffer for x in op.inputs for buffer in sources(x))

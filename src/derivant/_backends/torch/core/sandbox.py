@@ -109,6 +109,10 @@ class Sandbox:
 
     def undoing_writes(self) -> AbstractContextManager[Any]:
         """For a run without stand-ins: keeps each older tensor that it overwrites."""
+        return self.before_writes(self.snapshot.keep_tensor)
+
+    def before_writes(self, keep: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
+        """`keep` gets each tensor from before the run that an operator is about to overwrite."""
         made: set[int] = set()
 
         def handle(func: Any, args: Any, kwargs: Any) -> Any:
@@ -116,7 +120,7 @@ class Sandbox:
                 self.keep_generator(argument)
             for tensor in overwritten(func, args, kwargs):
                 if is_plain(tensor) and address(tensor) not in made:
-                    self.snapshot.keep_tensor(tensor)
+                    keep(tensor)
             result = func(*args, **kwargs)
             given = {address(x) for x in tensors_in(args, kwargs) if is_plain(x)}
             made.update({address(y) for y in tensors_within(result) if is_plain(y)} - given)

@@ -118,7 +118,8 @@ def STEPS() -> bool:
         x.sum().backward(retain_graph=True)
         torch.optim.Optimizer.profile_hook_step(lambda _: None)(optimiser)
     backward, stepped = events
-    return backward[1:4] == (True, False, True) and stepped is optimiser
+    flags = backward.keeps_graph, backward.creates_graph, backward.accumulates
+    return flags == (True, False, True) and not backward.inputs and stepped is optimiser
 
 
 @_hook("differentiate a reentrant checkpoint")

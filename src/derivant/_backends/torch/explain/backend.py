@@ -1,7 +1,7 @@
 """PyTorch, for pictures and memory reports."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -18,13 +18,14 @@ from derivant._backends.explain import (
 )
 from derivant._backends.torch.core import internals, selftest
 from derivant._backends.torch.core.calls import tensors_within
+from derivant._backends.torch.core.internals import hooks
 from derivant._backends.torch.explain.compiled import compiled
 from derivant._backends.torch.explain.recorder import ExecutionRecorder, numbers
 from derivant._backends.torch.explain.recording import recording
 from derivant._backends.torch.explain.run import (
     ExplainRun,
     ExplainStandIns,
-    Unguarded,
+    UnforeseenStep,
     split_result,
 )
 from derivant._backends.torch.explain.state import may_train
@@ -35,13 +36,15 @@ from derivant._ir.specs import Array
 T = TypeVar("T")
 
 
-def _guarding(request: ExplainRequest, record: Callable[[ExplainRun], T]) -> T:
-    """Only a function that may train is guarded. If one does unforeseen, it is started again."""
+def _guarding(
+    request: ExplainRequest, record: Callable[[ExplainRun], T], *, always: bool = False
+) -> T:
+    """Guards a function that may train. If one does unforeseen, it is started again."""
     try:
-        return record(ExplainRun(request, guarded=may_train(request)))
-    except Unguarded:
+        return record(ExplainRun(request, may_train=may_train(request), guarded=always))
+    except UnforeseenStep:
         pass
-    return record(ExplainRun(request, guarded=True))
+    return record(ExplainRun(request, may_train=True))
 
 
 @contextmanager
@@ -118,11 +121,10 @@ def _allocator_peak(device: torch.device, run: Callable[[], Any]) -> int | None:
 
 
 def _measured(run: ExplainRun, *, as_step: bool) -> int | None:
-    """The allocator's peak in another run, which no dispatch mode disturbs."""
+    """The allocator's peak in another run, which no dispatch mode disturbs if that is safe."""
     with run.entered(as_step=as_step):
         args = run.arguments(tracked=True)
-        parameters = [p for module in run.sandbox.names.roots for p in module.parameters()]
-        tensors = [*tensors_within(args), *parameters]
+        tensors = [*tensors_within(args), *run.parameters]
         cpu = torch.device("cpu")
         accelerators = {tensor.device for tensor in tensors} - {cpu}
         if len(accelerators) > 1:
@@ -138,7 +140,12 @@ def _measured(run: ExplainRun, *, as_step: bool) -> int | None:
             assert run.training is not None
             # To free what was allocated before the measurement would lower the count.
             held.extend(run.training.lend_copies())
-            with ExplainStandIns(run).installed():
+            with ExitStack() as stack:
+                stack.enter_context(ExplainStandIns(run).installed())
+                # With the next batch of an iterator, it may write where it has not so far.
+                if run.training.obstacle:
+                    stack.enter_context(hooks.before_optimisers(run.training.keep))
+                    stack.enter_context(run.sandbox.before_writes(run.tensors.keep_contents))
                 run.request.apply(args)
 
         if as_step and run.warms_up:
@@ -148,7 +155,7 @@ def _measured(run: ExplainRun, *, as_step: bool) -> int | None:
 
 
 def _footprint(run: ExplainRun, *, measure: bool) -> Footprint:
-    step = record_step(run) if run.training is not None else None
+    step = record_step(run) if run.may_train else None
     execution = step or _gradient(run)
     measured = _measured(run, as_step=execution.is_step) if measure and not run.meta else None
     return Footprint(execution, plain=execution, prunes=False, measured=measured)
@@ -167,7 +174,7 @@ class _TorchExplain:
         return _guarding(request, _gradient)
 
     def footprint(self, request: ExplainRequest, *, measure: bool = True) -> Footprint:
-        return _guarding(request, partial(_footprint, measure=measure))
+        return _guarding(request, partial(_footprint, measure=measure), always=True)
 
     def label(self, array: Array, name: str) -> Array:
         recorder = active_recorder()

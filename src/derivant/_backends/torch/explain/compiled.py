@@ -92,7 +92,7 @@ def _backend(module: fx.GraphModule, examples: Any) -> Callable[..., Any]:
 
 
 def compiled(request: ExplainRequest) -> Execution:
-    run = ExplainRun(request, guarded=False)
+    run = ExplainRun(request, may_train=False)
     recorder, f = _GraphRecorder(run), request.f
 
     def call(*args: Any, **kwargs: Any) -> Any:

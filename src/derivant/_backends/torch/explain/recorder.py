@@ -21,7 +21,7 @@ from derivant._backends.torch.core.calls import (
 )
 from derivant._backends.torch.core.internals import autograd, functions, hooks
 from derivant._backends.torch.explain.ledger import Ledger
-from derivant._backends.torch.explain.passes import OwnPasses
+from derivant._backends.torch.explain.passes import OwnPasses, can_be_differentiated
 from derivant._backends.torch.explain.run import (
     ExplainRun,
     ExplainStandIns,
@@ -61,13 +61,15 @@ class ExecutionRecorder:
         self.execution = Execution()
         self.ledger = Ledger(self.execution)
         self.run = run
-        self.own_passes = OwnPasses(run)
+        self.own_passes = OwnPasses(run, self.execution, self.ledger)
         self.backward = False
         self.paused = False
         self.sums: list[Op] = []
         """Backward additions, which autograd may do in place when no mode is watching."""
         self._updating = False
         """Whether a step is between a backward pass and its next forward pass."""
+        self._creates_graph = False
+        """Whether the backward pass does, so that grad mode is no sign of a recomputation."""
         self._stack: list[_OpenRegion] = []
         self._call_name: str | None = None
         """The PyTorch function that is being called, such as `linear`."""
@@ -118,7 +120,8 @@ class ExecutionRecorder:
             return call.run()
         with self.unrecorded():
             self.own_passes.note_backward(call)
-        if not self.run.is_step or (call.creates_graph and not call.accumulates):
+            is_forward = not self.run.is_step or can_be_differentiated(call)
+        if is_forward:
             return call.run()
 
         forward = [op for op in self.execution.ops if op.phase == "forward"]
@@ -128,17 +131,17 @@ class ExecutionRecorder:
         }
         outer = self._stack, self._call_name, self._call_region
         self._stack, self._call_name, self._call_region = [], None, None
-        self._entry_line = calling_line()
+        self._entry_line, self._creates_graph = calling_line(), call.creates_graph
         try:
             with self.backward_pass(made):
                 gradients = call.run()
         finally:
             self._stack, self._call_name, self._call_region = outer
-            self.backward, self._updating = False, True
+            self.backward, self._creates_graph, self._updating = False, False, True
         with self.unrecorded():
             leaves = self.run.tensors.leaves if call.accumulates else []
             for gradient in tensors_within([gradients, [leaf.grad for leaf in leaves]]):
-                self.ledger.assign_role(gradient, "gradient")
+                self.ledger.assign_role(internals.unwrapped(gradient), "gradient")
         return gradients
 
     @contextmanager
@@ -235,12 +238,15 @@ class ExecutionRecorder:
         if not self.backward:
             return "update" if self._updating else "forward"
         in_custom_forward = any(entry.region.kind == "custom" for entry in self._stack)
-        return "recompute" if torch.is_grad_enabled() or in_custom_forward else "backward"
+        is_tracked = torch.is_grad_enabled() and not self._creates_graph
+        return "recompute" if is_tracked or in_custom_forward else "backward"
 
     def function(self, name: str, call: Callable[[], Any], args: Any) -> Any:
         """Gives the operators of one call of the framework a region of their own."""
         if self._call_name is not None or self.paused or self._phase() == "backward":
             return call()
+        if self._updating and internals.reverse_transforms():
+            self._updating = False
         self._call_name = name.strip("_")
         self._call_first_node = autograd.next_sequence_number()
         if name in _FUSED and self.run.meta and _UNFUSED not in self.execution.notes:
@@ -343,6 +349,8 @@ class ExecutionRecorder:
         for tensor in written:
             if ledger.read(tensor).buffer.given:
                 self.run.tensors.keep_contents(tensor)
+        if torch.Tag.inplace_view in func.tags and inputs[0].buffer.given:
+            self.run.tensors.keep_storage(args[0])
         if self.run.meta:
             result = self.run.known_entries.run(func, args, kwargs)
         else:

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from derivant._backends.explain import ExplainRequest
 from derivant._backends.torch.core import internals, layouts, selftest
-from derivant._backends.torch.core.calls import name_of, tensors_within
+from derivant._backends.torch.core.calls import name_of, tensors_within, works_in_place
 from derivant._backends.torch.core.internals import autograd, hooks
 from derivant._backends.torch.core.sandbox import Sandbox, StandIns
 from derivant._backends.torch.core.tensors import is_floating, spec_of
@@ -21,6 +21,8 @@ from derivant._backends.torch.explain.state import TensorState, TrainingState
 from derivant._ir.specs import Spec
 from derivant._util.errors import BadTypeError
 from derivant._util.settings import no_collection
+
+_REGISTERS_HOOK = ("register_hook", "register_post_accumulate_grad_hook")
 
 
 def _reached(request: ExplainRequest) -> Iterator[tuple[str, Any]]:
@@ -49,16 +51,17 @@ def _chosen_by_wrt(request: ExplainRequest) -> set[int] | None:
     return set(map(id, chosen)) | {id(p) for p in parameters if p.requires_grad}
 
 
-class Unguarded(BaseException):
-    """Ends a run that is about to train, but could not undo that. It has to pass through `f`."""
+class UnforeseenStep(BaseException):
+    """Ends a run that is about to train, but was not prepared to. It has to pass through `f`."""
 
 
 class ExplainRun:
     """It can be entered more than once."""
 
-    def __init__(self, request: ExplainRequest, *, guarded: bool) -> None:
-        """If `guarded`, all that `f` changes in Python is undone too. That slows it down."""
-        self.request = request
+    def __init__(self, request: ExplainRequest, *, may_train: bool, guarded: bool = False) -> None:
+        """If either is true, all that `f` changes in Python is undone too. That slows it down."""
+        self.request, self.may_train = request, may_train
+        guarded |= may_train
         self.sandbox = Sandbox(request.call, _reached(request))
         self.meta = any(tensor.is_meta for tensor in self.sandbox.names.tensors)
         self.known_entries = KnownEntries()
@@ -79,6 +82,11 @@ class ExplainRun:
         """The tensors that this run differentiates, by identity. A checkpoint makes some."""
         self.argument_copies: dict[int, Tensor] = {}
         """What `f` is given for each argument, by the identity of the leaf behind it."""
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those of the modules that `f` is known to reach."""
+        return [p for module in self.sandbox.names.roots for p in module.parameters()]
 
     @contextmanager
     def entered(self, *, as_step: bool = False) -> Iterator[None]:
@@ -250,6 +258,11 @@ class ExplainStandIns(StandIns):
                 self._run.tensors.keep_leaf(args[0])
                 if assigned == "data":
                     self._run.tensors.keep_storage(args[0])
+        if name in _REGISTERS_HOOK and self._run.training is not None:
+            self._run.tensors.hooks.append(super().__torch_function__(func, types, args, kwargs))
+            return self._run.tensors.hooks[-1]
+        if args and isinstance(args[0], Tensor) and works_in_place(name, kwargs or {}):
+            self._make_writable(args[0])
         if name == "tensor" and self._run.meta and args and not tensors_within(args):
             return self._literal(super().__torch_function__(func, types, args, kwargs), args[0])
         if not internals.is_higher_order(func) or func.__name__ != "cond":
@@ -266,6 +279,13 @@ class ExplainStandIns(StandIns):
         flat_args = predicate, partial(flat, if_true), partial(flat, if_false), operands
         leaves = super().__torch_function__(func, types, flat_args, kwargs)
         return trees[0].unflatten(list(leaves))
+
+    def _make_writable(self, tensor: Tensor) -> None:
+        """A tensor with an earlier history has a leaf as its stand-in, which takes no writes."""
+        stand_in = self.replace(tensor)
+        with internals.no_function_modes():
+            if torch.is_grad_enabled() and stand_in.is_leaf and not tensor.is_leaf:
+                self.assign(tensor, stand_in.clone())
 
     def _literal(self, tensor: Tensor, data: Any) -> Tensor:
         """No operator shows the entries that `torch.tensor` is given."""

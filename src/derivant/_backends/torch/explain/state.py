@@ -1,7 +1,7 @@
 """What a training step changes beyond its modules, and putting all of it back."""
 
 import inspect
-from collections.abc import Hashable, Iterator, Reversible
+from collections.abc import Hashable, Iterable, Iterator, Reversible
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from weakref import ref
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from derivant._backends.explain import ExplainRequest
 from derivant._backends.torch.core import internals
@@ -50,11 +51,15 @@ class TensorState:
         self._contents: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._storages: dict[int, tuple[Tensor, Tensor]] = {}
+        self._untracked: dict[int, Tensor] = {}
+        """Those that are written to and had no history, as a running sum of losses has none."""
+        self.hooks: list[RemovableHandle] = []
+        """Those that this run has put on tensors."""
 
     @property
     def leaves(self) -> list[Tensor]:
         tensors = (leaf.tensor() for leaf in self._leaves.values())
-        return [tensor for tensor in tensors if tensor is not None]
+        return [tensor for tensor in tensors if tensor is not None and tensor.is_leaf]
 
     def keep_leaf(self, tensor: Tensor) -> None:
         known = self._leaves.get(id(tensor))
@@ -67,17 +72,32 @@ class TensorState:
         """Before an operator writes to it."""
         if not tensor.is_inference():
             self._versions.setdefault(id(tensor), (tensor, internals.version(tensor)))
+        if not (base := internals.base_of(tensor)).requires_grad:
+            self._untracked[id(base)] = base
+        if is_plain(tensor) and not tensor.numel():  # as `out`, it is resized
+            self.keep_storage(tensor)
         # Each read of `.data` gives another tensor for the same memory.
         key = (address(tensor), MemoryLayout.of(tensor)) if is_plain(tensor) else id(tensor)
         if not tensor.is_meta and key not in self._contents:
             self._contents[key] = tensor.data if is_plain(tensor) else tensor, tensor.data.clone()
 
+    def keep_trained(self, tensors: Iterable[Tensor]) -> None:
+        """An update may run where no mode sees it: in NumPy, a foreign kernel or another thread."""
+        for tensor in tensors:
+            if is_plain(tensor) and tensor.is_leaf and tensor.requires_grad:
+                self.keep_contents(tensor)
+
     def keep_storage(self, tensor: Tensor) -> None:
-        """Before its `.data` is assigned."""
+        """Before its `.data` is assigned, or an operator changes its shape."""
         self._storages.setdefault(id(tensor), (tensor, tensor.data))
 
     def restore(self) -> None:
         """It can be restored again after another run."""
+        while self.hooks:
+            self.hooks.pop().remove()
+        for tensor in self._untracked.values():
+            if not tensor.is_leaf:
+                tensor.detach_()
         with torch.no_grad():
             for tensor, data in self._storages.values():
                 tensor.data = data

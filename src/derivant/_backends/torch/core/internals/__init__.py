@@ -102,6 +102,12 @@ def in_functorch() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def reverse_transforms() -> int:
+    """How many calls of `torch.func.grad` or its relatives are in progress."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return sum(each.key() == torch._C._functorch.TransformType.Grad for each in stack)
+
+
 def active_transform() -> str | None:
     if in_functorch():
         return "a torch.func transform"

@@ -76,6 +76,8 @@ class BackwardPass(NamedTuple):
     """A call of `backward` or `torch.autograd.grad`."""
 
     outputs: Sequence[Any]
+    inputs: Sequence[Any]
+    """Empty if it goes on to all the leaves."""
     keeps_graph: bool
     creates_graph: bool
     accumulates: bool
@@ -87,10 +89,10 @@ def around_backward(handle: Callable[[BackwardPass], Any]) -> AbstractContextMan
     """`handle` runs each backward pass, those that a reentrant checkpoint starts too."""
 
     def listener(proceed: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        _, keeps_graph, creates_graph, *_ = args
+        _, keeps_graph, creates_graph, inputs, *_ = args
         run = partial(proceed, outputs, *args, **kwargs)
         accumulates = kwargs["accumulate_grad"]
-        return handle(BackwardPass(outputs, keeps_graph, creates_graph, accumulates, run))
+        return handle(BackwardPass(outputs, inputs, keeps_graph, creates_graph, accumulates, run))
 
     return _engine_patch().listening(listener)
 
