@@ -36,6 +36,33 @@ def test_a_saturated_function_cannot_be_resolved(kit):
     assert report.sensitivity == np.inf
 
 
+def test_a_closed_gate_is_noted_and_the_rest_is_checked(kit):
+    gated = lambda x, gate: x.sum() + kit.xp.tanh(gate).sum()
+    report = dv.check(gated, kit.random(2), kit.array([-40.0], "float64"))
+    assert report.ok and "cannot resolve the derivative in gate" in str(report)
+
+
+def test_torch_a_confident_cross_entropy():
+    loss = lambda logits: nn.functional.cross_entropy(logits, torch.tensor([0]))
+    assert dv.check(loss, TORCH.array([[60.0, 0, 1]], "float64")).verdict != "wrong"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_torch_a_cut_that_goes_on_in_float32(dtype):
+    def f(x):
+        squares = x.numpy(force=True).astype("float32") ** 2
+        return x.sum() + torch.as_tensor(squares).sum()
+
+    report = dv.check(f, TORCH.random(4, dtype=dtype))
+    assert [finding.kind for finding in report.findings] == ["cut"]
+
+
+def test_torch_cuts_that_lose_nothing():
+    x = TORCH.random(4)
+    assert dv.check(lambda x: (x - x.max().detach().float()).softmax(0), x).ok
+    assert dv.check(lambda x: 2**20 * x - (2**20 * x).floor().detach(), x).ok
+
+
 def test_a_plateau_is_still_correct(kit):
     x = kit.array([-40.3, 35.6], "float64")
     assert dv.check(lambda x: kit.xp.clip(x, -1, 1), x).ok and dv.check(kit.xp.floor, x).ok
@@ -104,3 +131,21 @@ def test_torch_a_long_function_with_a_cut_and_a_bug():
     report = dv.check(f, TORCH.random(2), TORCH.random(2, seed=1))
     found = {(finding.input, finding.op) for finding in report.findings}
     assert {("x", "detach"), ("y", "Planted")} <= found and ("x", "Planted") not in found
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict"),
+    [
+        (lambda y, cut: 1e9 + (y * cut).sum(), "wrong"),
+        (lambda y, cut: (1e5 * y.sum(), cut.square().sum() + 0 * y.sum()), "wrong"),
+        (lambda y, cut: y.sum() + (cut - 8).abs().sum(), "nonsmooth"),
+    ],
+)
+def test_torch_what_a_repeated_cut_loses_is_not_hidden(last, verdict):
+    def f(x):
+        cut = sum(x.detach() for _ in range(8))
+        for _ in range(400):
+            x = x * 1.0
+        return last(x, cut)
+
+    assert dv.check(f, torch.ones(1, dtype=torch.float64)).verdict == verdict

@@ -22,6 +22,15 @@ def test_a_kernel_that_ignores_strides_in_both_passes(dtype, before):
     assert (report.verdict, finding.kind, finding.op) == ("wrong", "strides", "Square")
 
 
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_kernel_that_f_itself_hands_a_slice(has_reference):
+    layer = nn.Linear(3, 8).double()
+    reference = (lambda x: layer(x)[:, 4:] ** 2) if has_reference else None
+    report = dv.check(lambda x: square(layer(x)[:, 4:]), TORCH.random(5, 3), reference=reference)
+    assert {finding.op for finding in report.findings} == {"Square"}
+    assert "contiguous" in report.findings[0].hint
+
+
 def test_a_wrapper_that_makes_the_input_contiguous():
     report = dv.check(lambda x: square(x.contiguous()), TORCH.random(4, 5))
     assert report.ok and "strides" in report.checked

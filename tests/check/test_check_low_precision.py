@@ -1,5 +1,7 @@
 """Kernels of low precision against a reference, whose own error sets the allowance."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -130,7 +132,7 @@ def test_a_gradient_that_is_zero_is_measured_against_the_others(kit, kernels):
 @given(st.integers(1, 500), st.integers(-30, 30), st.integers(0, 1000), st.floats(0.002, 0.006))
 def test_noise_like_the_references_passes_and_a_factor_does_not(size, exponent, seed, noise):
     rng, exact = np.random.default_rng(seed), 10.0**exponent * random(size, seed=seed)
-    rounding = Rounding(2.0**-7, 2.0**-133, least_error(2.0**-7), is_shared=True)
+    rounding = Rounding(2.0**-7, 2.0**-133, least_error(2.0**-7), True, 2.0**-52)
 
     def excess(factor):
         def results():
@@ -141,3 +143,40 @@ def test_noise_like_the_references_passes_and_a_factor_does_not(size, exponent, 
 
     assert excess(1.0) is None
     assert excess(1.02 if size >= 50 else 1.15) is not None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "factor"), [("bfloat16", 8, 1.05), ("float32", 1e6, 1.15)]
+)
+def test_bad_conditioning_excuses_no_factor(kit, kernels, dtype, scale, factor):
+    xp = kit.xp
+    slope = lambda x, u: (
+        kernels.cast(factor * kernels.wide(u) * xp.cos(kernels.wide(x)), u.dtype),
+    )
+    x = scale * kit.random(4, dtype=dtype)
+    assert dv.check(kit.custom(xp.sin, slope), x, reference=xp.sin).verdict == "wrong"
+
+
+def test_torch_a_copy_of_a_module_as_the_reference():
+    layer, x = torch.nn.Linear(8, 8), TORCH.random(16, 8, dtype="float32")
+    reference = copy.deepcopy(layer)
+    assert {"weight", "bias"} <= set(dv.check(layer, x, reference=reference).checked)
+    layer.weight.register_hook(lambda gradient: None if gradient is None else 1.02 * gradient)
+    assert [finding.input for finding in dv.check(layer, x, reference=reference).findings] == [
+        "weight"
+    ]
+
+
+def test_torch_a_reference_that_is_not_finite_convicts_nothing():
+    report = dv.check(torch.abs, -TORCH.random(3).abs(), reference=lambda x: x.sqrt() ** 2)
+    assert report.verdict == "undecided" and "reference is not finite" in str(report)
+
+
+def test_torch_a_few_wrong_entries_are_laid_to_their_rule_without_a_reference():
+    def backward(z, u):
+        weights = z.float().softmax(-1)
+        weights[:, -1] = 0
+        return ((u * (weights - torch.eye(*z.shape))).to(z.dtype),)
+
+    loss = TORCH.custom(lambda z: (z.float().logsumexp(-1) - z.diagonal()).sum(), backward)
+    assert dv.check(loss, *arrays(TORCH, (16, 500))).findings[0].op == "Planted"

@@ -170,6 +170,11 @@ def test_a_range_of_reals():
     assert dtype == "bfloat16" and -0.5 <= values.min() < 0 and 9 < values.max() < 10
 
 
+def test_rounding_does_not_reach_the_end_of_a_range():
+    ((values, dtype),) = load_arguments(["bf16[4096]:0..1"])
+    assert 0.99 < float(values.astype(dtype).max()) < 1
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -201,6 +206,14 @@ def test_a_target_inside_a_package(run, kit, init):
         (package / "inner/__init__.py").write_text(init)
     for target in f"{package}/inner/net.py", f"{package}.inner.net":
         assert run(f"check {target}:loss --arg 2x2 --arg 2x2")[0] == 0
+
+
+@pytest.mark.parametrize("folder", ["my.project", "broken_package"])
+def test_a_file_that_does_not_need_its_package(run, folder):
+    Path(folder).mkdir()
+    Path(folder, "__init__.py").write_text("import a_missing_dependency")
+    Path("model.py").rename(Path(folder, "model.py"))
+    assert run(f"check {folder}/model.py:vector --arg 2")[0] == 0
 
 
 def test_an_upper_case_suffix(run):

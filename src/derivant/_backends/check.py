@@ -72,6 +72,10 @@ class Harness(Protocol):
         """Whether some output is known to be computed from an input, if only as `0 * x`."""
 
     @property
+    def has_cuts(self) -> bool:
+        """Whether it cuts a gradient, in a framework that cannot widen all that follows a cut."""
+
+    @property
     def operations(self) -> int:
         """How many operations a run dispatches from Python. A compiled program has none."""
 

@@ -71,7 +71,7 @@ class PureHarness:
 
     parameters: Sequence[NamedArray] = ()
     notes: Sequence[str] = ()
-    connected = False
+    connected = has_cuts = False
     operations = 0
     widenings = 1
 

@@ -23,9 +23,10 @@ from derivant._check.mistakes import likely_mistake
 from derivant._check.nonfinite import origin_of_nonfinite
 from derivant._check.problem import Problem, widest
 from derivant._check.request import Options
+from derivant._check.strides import misreading_kernel
 from derivant._check.tape import CallHandler, CallId, OpSite, RecordedCall
 from derivant._check.trusted import relative_error
-from derivant._ir.specs import Array
+from derivant._ir.specs import Array, epsilon
 from derivant._util.source import raised_in
 from derivant._util.text import described
 
@@ -53,6 +54,14 @@ class Blame:
             sites.setdefault(recorded.id.site, []).append(recorded)
         return sites
 
+    @cached_property
+    def _misreader(self) -> Culprit | None:
+        """A kernel that f hands a non-contiguous array, and that ignores its strides."""
+        problem = self._problem
+        if not problem.backend.has_strides or problem.function.nesting:
+            return None
+        return misreading_kernel(problem, Problem.value)
+
     def _sites(self, *roles: Role) -> list[list[RecordedCall]]:
         """The calls at each site that has one of these roles."""
         return [calls for calls in self._calls_by_site.values() if calls[0].call.role in roles]
@@ -71,7 +80,7 @@ class Blame:
         return explained
 
     def _culprits(self, fault: Fault, suspect_cuts: bool) -> list[Culprit]:
-        if fault.finding.kind == "value" or fault.culprit:
+        if fault.culprit:
             return []
         try:
             culprits = self._search(fault, suspect_cuts)
@@ -86,6 +95,10 @@ class Blame:
     def _search(self, fault: Fault, suspect_cuts: bool) -> list[Culprit]:
         problem, checked, kind = self._problem, self._problem.function, fault.finding.kind
         raiser = _raiser(fault)
+        if kind in ("value", "mismatch") and self._misreader:
+            return [self._misreader]
+        if kind == "value":
+            return []
         if kind == "cut":
             if raiser is None:
                 return []
@@ -194,11 +207,15 @@ class Blame:
             comparator = Comparator(problem, problem, Options())
             difference = comparator.difference_along(direction, thorough=True)
             return Culprit.of(recorded.call) if difference.kinks.any() else None
+        # In half precision, a whole projection excuses what single entries still show.
+        seeks_entry = recorded.call.role is Role.CUSTOM and problem.user_epsilon > epsilon(
+            "float32"
+        )
         options = replace(
             self._options,
             modes=tuple(Mode) if mode is None else (mode,),
             properties=frozenset({kind, f"forward {kind}"}),
-            explain=False,
+            explain=seeks_entry,
         )
         fault = next((f for f in examine(problem, options).faults if f.finding.kind == kind), None)
         if fault is None:

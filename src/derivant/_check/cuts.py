@@ -5,6 +5,7 @@ which takes thousands of runs. Here they are held from the start, and a few more
 they lose.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from derivant._check import tape
 from derivant._check.comparison import Comparator
 from derivant._check.coordinates import Direction
 from derivant._check.culprits import CUT_HINT, Culprit, with_culprit
-from derivant._check.differences import SIGNIFICANCE, Vector, norm
+from derivant._check.differences import Measurement, Vector, norm
 from derivant._check.evidence import format_share
 from derivant._check.findings import Fault, Finding, Mode, Outcome, RunError
 from derivant._check.numerics import against_differences
@@ -22,28 +23,37 @@ from derivant._check.problem import Problem
 from derivant._check.tape import OpSite, RecordedCall
 from derivant._ir.specs import epsilon
 
-_STEPS = (2.0**-20, 2.0**-23)
+_STEPS = (2.0**-20, -(2.0**-20), 2.0**-23, -(2.0**-23))
 """Too short to change a solver's decisions, and long enough to leave eight digits in float64."""
+_LONG_STEP = 2.0**-6
 _HARMLESS = 1e-4
 """A smaller share of a derivative is what a solver's choice of steps has in it."""
+_LEAST_REPEATS = 8
+"""A cut that runs less often is not a solver's, and is left to the usual way."""
+
+
+class _UnclearLossError(Exception):
+    """A few differences do not show what the cuts lose, for noise or for a kink."""
 
 
 def against_differences_by_cuts(
     comparator: Comparator, modes: Sequence[Mode], rng: np.random.Generator
 ) -> Outcome | None:
-    """`None` if the function is short, has no cuts, or does not run so in float64."""
+    """`None` if the function is short, repeats no cut, or does not show clearly what they lose."""
     free = comparator.values
     if not free.function.is_long or free.precision.epsilon > epsilon():
         return None
     try:
-        cuts = tape.record(free, only_cuts=True)
+        every_cut = tape.record(free, only_cuts=True)
+        repeats = Counter(cut.id.site for cut in every_cut)
+        cuts = [cut for cut in every_cut if repeats[cut.id.site] >= _LEAST_REPEATS]
         if not cuts:
             return None
         held = _holding(free, cuts)
-        outcome = Outcome(cuts_are_judged=True)
+        outcome = Outcome(cuts_are_judged=len(cuts) == len(every_cut))
         for leaf in free.leaves:
             outcome.absorb(_Loss(free, leaf, rng).judge(held, cuts))
-    except RunError:
+    except (RunError, _UnclearLossError):
         return None
     outcome.absorb(against_differences(replace(comparator, values=held), modes, rng))
     return outcome
@@ -61,40 +71,46 @@ class _Loss:
         self._direction: Direction = free.random_direction(rng, leaf)
         self._slopes = self._slopes_of(free)
 
-    def _slopes_of(self, problem: Problem) -> list[Vector]:
-        return [
-            (problem.value(self._direction, step) - problem.value(self._direction, -step))
-            / step
-            / 2
-            for step in _STEPS
-        ]
+    def _slopes_of(self, problem: Problem) -> Vector:
+        """A row for each step. They are one-sided, so that a kink makes them disagree."""
+        return np.array([(problem.value(self._direction, h) - problem.y) / h for h in _STEPS])
 
-    def share(self, held: Problem) -> float:
-        """Of the whole derivative. It is zero unless it stands out from rounding."""
-        kept = self._slopes_of(held)
-        lost, again = (whole - part for whole, part in zip(self._slopes, kept, strict=True))
-        error = norm(lost - again) + epsilon() * norm(held.y) / _STEPS[0]
-        if not np.isfinite(error):
-            raise RunError(FloatingPointError("a step leaves the domain"))
-        if norm(lost) <= SIGNIFICANCE * error:
-            return 0.0
-        return norm(lost) / max(norm(self._slopes[0]), norm(kept[0]))
+    def _is_unaffected(self, held: Problem, rows: slice) -> bool:
+        """For an output that short steps do not move: whether the cuts change it at a long one."""
+        sides = self._free, held
+        return np.array_equal(*(side.value(self._direction, _LONG_STEP)[rows] for side in sides))
+
+    def share(self, held: Problem) -> Measurement:
+        """Of the derivative of the output that loses most, with the largest error bar of any."""
+        kept, outputs = self._slopes_of(held), self._free.outputs
+        lost, shares, errors = self._slopes - kept, [0.0], [0.0]
+        for rows in map(outputs.window, range(len(outputs.specs))):
+            size = max(norm(self._slopes[0, rows]), norm(kept[0, rows]))
+            if not size and self._is_unaffected(held, rows):
+                continue
+            rounding = epsilon() * norm(held.y[rows]) / _STEPS[0]
+            error = norm(np.ptp(lost[:, rows], axis=0)) + rounding
+            if not error < _HARMLESS * size:
+                raise _UnclearLossError
+            shares.append(norm(lost[:2, rows].mean(axis=0)) / size)
+            errors.append(error / size)
+        return Measurement(max(shares), max(errors))
 
     def judge(self, held: Problem, cuts: Sequence[RecordedCall]) -> Outcome:
-        share, name = self.share(held), self._free.inputs.names[self._leaf]
+        (share, error), inputs = self.share(held), self._free.inputs
         if share > _HARMLESS:
+            name = inputs.names[self._leaf]
             message = f"gradient cuts lose {format_share(share)} of the derivative in {name}"
             fault = Fault(Finding("cut", message, input=name), leaf=self._leaf)
             return Outcome([with_culprit(fault, Culprit.of(self._worst(cuts).call, CUT_HINT))])
-        if not share:
-            return Outcome()
         # All of it may lie in one entry of the Jacobian.
-        sensitivity = 2 * share * self._free.inputs.sizes[self._leaf] ** 0.5
-        note = (
-            f"gradient cuts lose less than {_HARMLESS:g} of the derivative, as those in a solver's "
-            "choice of steps do"
-        )
-        return Outcome(sensitivity=sensitivity, notes=[note])
+        outcome = Outcome(sensitivity=2 * (share + error) * inputs.sizes[self._leaf] ** 0.5)
+        if share > error:
+            outcome.notes.append(
+                f"gradient cuts lose less than {_HARMLESS:g} of the derivative, as those in a "
+                "solver's choice of steps do"
+            )
+        return outcome
 
     def _worst(self, cuts: Sequence[RecordedCall]) -> RecordedCall:
         """A call at the site that loses most, found by halving the sites."""
@@ -103,7 +119,9 @@ class _Loss:
             by_site.setdefault(cut.id.site, []).append(cut)
 
         def share_of(sites: tuple[OpSite, ...]) -> float:
-            return self.share(_holding(self._free, [c for site in sites for c in by_site[site]]))
+            return self.share(
+                _holding(self._free, [c for site in sites for c in by_site[site]])
+            ).value
 
         sites = tuple(by_site)
         while len(sites) > 1:

@@ -52,7 +52,7 @@ def against_differences(
     comparator.values.value()
     seconds = (perf_counter() - start) * _RUNS_PER_INPUT * len(rules.leaves)
     show_progress = None if explain else False  # `None` leaves it to the duration
-    zero_inputs = []
+    zero_inputs, saturations = [], []
     with progress_bar(show_progress, "checking gradients", len(rules.leaves), seconds) as tick:
         for leaf in rules.leaves:
             faults, bounds = checker.check(leaf)
@@ -66,15 +66,19 @@ def against_differences(
                 if not faults and not is_saturated:
                     zero_inputs.append(name)
             if is_saturated:
-                sensitivity = np.inf
-                outcome.doubts.append(_saturation(name, bounds))
-            elif sensitivity > WORST_SENSITIVITY:
+                saturations.append(_saturation(name, bounds))
+            if sensitivity > WORST_SENSITIVITY:
                 outcome.unresolved = True
                 outcome.doubts.append(_doubt(comparator, name, bounds))
             outcome.faults += faults
             outcome.sensitivity = max(outcome.sensitivity, sensitivity)
             if tick:
                 tick()
+    if saturations and len(saturations) + len(zero_inputs) == len(rules.leaves):
+        outcome.doubts += saturations
+        outcome.sensitivity = np.inf
+    else:  # a closed gate does not spoil the check of all the rest
+        outcome.notes += saturations
     if zero_inputs and not rules.function.nesting:
         outcome.notes.append(
             f"the derivative is zero in: {', '.join(zero_inputs)}. "

@@ -155,7 +155,9 @@ def _modes_agree(baseline: Baseline) -> Outcome:
         terms = norm(u * tangent) + norm(baseline.gradients[leaf] * direction[leaf])
         tolerance = (problem.user_epsilon**0.5 + baseline.options.rtol) * terms
         excess = abs(forward - reverse) - tolerance
-        if excess <= 256 * problem.user_epsilon * norm(u * problem.y):
+        # A value near zero may be left from a sum with 1, as a confident cross-entropy is.
+        is_below_rounding = terms < problem.precision.epsilon * norm(u)
+        if is_below_rounding or excess <= 256 * problem.user_epsilon * norm(u * problem.y):
             continue
         margin = baseline.margin(forward, partial(problem.bilinear, Mode.FORWARD, u, direction))
         if excess > margin + norm(baseline.margins[leaf] * direction[leaf]):

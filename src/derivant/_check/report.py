@@ -99,6 +99,8 @@ class Report(Printed):
                 allowed = max(entry.allowed for entry in self.errors)
                 least += f", or of {allowed:.2g} in a whole derivative,"
             yield f"correct: {least} would have been seen"
+            if self.sensitivity > 1e-3:
+                yield "  the error of a small entry counts relative to a typical one"
             yield f"  inputs: {_listed(self._inputs)}"
             yield f"  tested: {', '.join(self._tested)}"
             reasons: dict[str, list[str]] = {}

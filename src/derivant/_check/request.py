@@ -137,6 +137,7 @@ class _Builder:
     def __init__(self, request: CheckRequest, backend: CheckBackend, scalars: bool) -> None:
         self._request, self._backend, self._call = request, backend, request.options.call
         self._notes: list[str] = []
+        self._twins: dict[int, Array] = {}
         only_host_arguments = not _backends.owners(request.args)
 
         def chosen(argument: int, leaf: Any) -> bool:
@@ -176,7 +177,7 @@ class _Builder:
                 raise FunctionRaisedError._at(
                     self._call,
                     f"{label} raised {described(error)}",
-                    f"make {label}(*args) run; its traceback is above. If an argument must not "
+                    f"make {label}(*args) run. If an argument must not "
                     "be differentiated, name the others in wrt=.",
                 ) from error
         assert results is not None
@@ -197,7 +198,10 @@ class _Builder:
         if trusted:
             trusted.results.drop(dropped)
             self._require_same_shapes(main.results, trusted.results)
-            reference = replace(self._flattened(trusted, variables), project=project)
+            twins = [
+                v._replace(original=self._twins.get(id(v.original), v.original)) for v in variables
+            ]
+            reference = replace(self._flattened(trusted, twins), project=project)
         checked = replace(
             self._flattened(main, variables), rules=rules, project=project, reference=reference
         )
@@ -245,13 +249,30 @@ class _Builder:
         for target in request.targets:
             if id(target) not in in_arguments:
                 parameters += self._resolved(main.harness, target)
+        if trusted:
+            self._twins = self._twins_in(trusted.harness.parameters, parameters)
         if trusted and request.positions is None:
-            shared = {id(p.array) for p in trusted.harness.parameters}
+            shared = {id(p.array) for p in trusted.harness.parameters} | self._twins.keys()
             if missing := [p.name for p in parameters if id(p.array) not in shared]:
                 self._notes.append(f"not tested, as the reference lacks them: {', '.join(missing)}")
             parameters = [p for p in parameters if id(p.array) in shared]
         distinct = {id(p.array): p for p in parameters if id(p.array) not in in_arguments}
         return [as_variable(self._backend, self._call, p.name, p.array) for p in distinct.values()]
+
+    def _twins_in(
+        self, trusted: Sequence[NamedArray], parameters: Sequence[NamedArray]
+    ) -> dict[int, Array]:
+        """For a reference that is a module of its own: its copy of each parameter, by identity."""
+        core, own = self._backend.core, {id(p.array) for p in parameters}
+        by_name = {name: array for name, array in trusted if id(array) not in own}
+        return {
+            id(array): by_name[name]
+            for name, array in parameters
+            if name in by_name
+            and core.spec(array) == core.spec(by_name[name])
+            and self._backend.is_dense(array)
+            and np.array_equal(core.to_numpy(array), core.to_numpy(by_name[name]))
+        }
 
     def _resolved(self, harness: Harness, target: Any) -> Sequence[NamedArray]:
         resolved, kind = harness.resolve(target), type(target).__name__

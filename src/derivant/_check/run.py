@@ -130,8 +130,8 @@ def _examine_and_blame(
     first = outcome.faults[:_FAULTS_SEARCHED_FOR_CUTS]
     rest = outcome.faults[_FAULTS_SEARCHED_FOR_CUTS:]
     faults = blame.explain(first, suspect_cuts=suspect_cuts)
-    is_cut = any(fault.finding.kind == "cut" and not fault.cause for fault in faults)
-    if outcome.cuts_are_judged or not is_cut:
+    # A cut with a cotangent was found behind a mismatch, which may have other causes too.
+    if not any(fault.finding.kind == "cut" and fault.cotangent is not None for fault in faults):
         faults += blame.explain(rest, suspect_cuts=False)
         return problem, replace(outcome, faults=faults, notes=outcome.notes + blame.notes)
     # Check what remains once the cuts are constants, so that an intended cut hides no bug.

@@ -1,6 +1,6 @@
 """Whether f and its backward pass give the same for arrays in another memory layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -100,18 +100,12 @@ def _misread_input(problem: Problem, value: Vector, gaps: Vector) -> Fault | Non
     if problem.function.uses_given_rules:  # f itself is the kernel
         culprit = Culprit("f", Role.CUSTOM, None, hint=_FORWARD_HINT)
         return with_culprit(fault, culprit) if _reads_gaps(problem) else None
-    for recorded in _strided_kernels(problem):
-        try:
-            kernel = tape.single_operation(problem.function, recorded)
-            if _reads_gaps(Problem(kernel)):
-                return with_culprit(fault, Culprit.of(recorded.call, _FORWARD_HINT))
-        except RunError:  # it does not run out of its place
-            continue
-    return None
+    misreader = misreading_kernel(problem, _strided_value)
+    return misreader and with_culprit(fault, misreader)
 
 
-def _strided_kernels(problem: Problem) -> list[tape.RecordedCall]:
-    """The custom operations that non-contiguous inputs of f reach as such, once for each site."""
+def misreading_kernel(problem: Problem, run: Callable[[Problem], object]) -> Culprit | None:
+    """A custom operation that is given a non-contiguous input in `run`, and ignores its strides."""
     backend, checked = problem.backend, problem.function
     kernels: dict[tape.OpSite, tape.RecordedCall] = {}
 
@@ -124,8 +118,14 @@ def _strided_kernels(problem: Problem) -> list[tape.RecordedCall]:
         kernels[call_id.site] = recorded._replace(call=every_input)
         return outputs
 
-    _strided_value(Problem(tape.with_handler(checked, handle)))
-    return list(kernels.values())
+    run(Problem(tape.with_handler(checked, handle)))
+    for recorded in kernels.values():
+        try:
+            if _reads_gaps(Problem(tape.single_operation(checked, recorded))):
+                return Culprit.of(recorded.call, _FORWARD_HINT)
+        except RunError:  # it does not run out of its place
+            continue
+    return None
 
 
 def _reads_gaps(problem: Problem) -> bool:

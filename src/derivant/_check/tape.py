@@ -91,7 +91,12 @@ def run_and_record(
     """The record holds copies, as a later operation may overwrite the arrays."""
 
     def copies(arrays: Sequence[Array]) -> list[Array]:
-        return [backend.cast_like(backend.split(x)[0], x) for x in arrays]
+        """In the same layout, on which a kernel's fault may depend."""
+        pairs = ((x, backend.split(x)[0]) for x in arrays)
+        return [
+            backend.cast_like(values, x) if backend.is_contiguous(x) else backend.copy(values)
+            for x, values in pairs
+        ]
 
     inputs = copies(call.inputs)
     outputs = call.run(call.inputs)

@@ -17,6 +17,7 @@ from derivant._check.findings import MISMATCHES, Mode, Outcome, RunError
 from derivant._check.numerics import against_differences
 from derivant._check.problem import NEARBY_POINTS, Problem, widened
 from derivant._check.request import Options
+from derivant._check.rounded_cuts import cuts_behind_rounding
 from derivant._ir.specs import epsilon
 
 TwoResults = Callable[[int], tuple[Vector, Vector]]
@@ -89,9 +90,12 @@ def at_best_precision(
 
     def compare(rules: Problem, values: Problem) -> Outcome:
         comparator = Comparator(rules, values, options)
-        return against_differences_by_cuts(comparator, modes, rng) or against_differences(
-            comparator, modes, rng
-        )
+        if outcome := against_differences_by_cuts(comparator, modes, rng):
+            return outcome
+        outcome = against_differences(comparator, modes, rng)
+        if not outcome.faults and not rules.function.nesting:
+            outcome.faults += cuts_behind_rounding(values, rng)
+        return outcome
 
     same_values, other_values = None, None
     if problem.user_epsilon > epsilon():

@@ -141,7 +141,7 @@ def _drawn(draw: Draw, position: int) -> Any:
     generator, spec = np.random.default_rng(position), Spec(draw.shape, draw.dtype)
     try:
         if draw.bounds and is_real(spec.dtype):
-            return generator.uniform(*draw.bounds, spec.size).reshape(spec.shape)
+            return _rounded_within(generator.uniform(*draw.bounds, spec.shape), draw)
         if is_complex(spec.dtype):
             return generator.standard_normal(2 * spec.size).view(np.complex128).reshape(spec.shape)
         if is_real(spec.dtype):
@@ -150,3 +150,13 @@ def _drawn(draw: Draw, position: int) -> Any:
         return generator.integers(low, high, spec.size).reshape(spec.shape)
     except (MemoryError, ValueError):  # a limit on this process, or on NumPy's shapes
         raise UsageError(f"{spec} does not fit in memory") from None
+
+
+def _rounded_within(values: Any, draw: Draw) -> Any:
+    """Rounded to the dtype, and back inside the bounds wherever rounding reached or crossed one."""
+    assert draw.bounds is not None
+    low, high = draw.bounds
+    rounded = np.asarray(values).astype(draw.dtype)
+    up, down = (np.nextafter(rounded, np.full_like(rounded, end)) for end in (np.inf, -np.inf))
+    wide = rounded.astype(np.float64)
+    return np.where(wide >= high, down, np.where(wide < low, up, rounded)).astype(np.float64)

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import reduce
 from importlib import import_module
@@ -61,18 +62,22 @@ def _is_file_of(module: ModuleType, path: Path) -> bool:
 def _imported(path: Path) -> ModuleType:
     """Imports work as under both `python FILE` and `python -m`, relative ones too."""
     root = path.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
     is_in_package = root != path.parent
     if not is_in_package and path.is_relative_to(Path.cwd()):
-        root = Path.cwd()  # the folders below it are namespace packages
+        folders = path.parent.relative_to(Path.cwd()).parts
+        if all(folder.isidentifier() for folder in folders):  # they are namespace packages
+            root = Path.cwd()
     # A package's own folder comes last, or its `types.py` would hide Python's.
     sys.path.insert(0, str(root if is_in_package else path.parent))
     sys.path.extend([str(Path.cwd()), str(path.parent)])
     package = ".".join(path.parent.relative_to(root).parts)
     name = f"{package}.{path.stem}".removeprefix(".").removesuffix(".__init__")
     if is_in_package:
-        import_module(package)  # which may import the file itself
+        # The package may import the file itself. If it fails, only a file that needs it does too.
+        with suppress(ImportError):
+            import_module(package)
     if name in sys.modules:
         if _is_file_of(sys.modules[name], path):
             return sys.modules[name]

@@ -6,6 +6,7 @@ entry.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from derivant._ir.specs import epsilon
 
 _MARGIN = 3.0
 """A sound kernel may make this many times the reference's error."""
+_FEW = 8
+"""So few entries can all be small by chance, and carry the rounding errors of large ones."""
 _NEGLIGIBLE = 1e-14
 """Beside a typical entry, this is the rounding error of float64."""
 
@@ -53,6 +56,8 @@ class Rounding(NamedTuple):
     """The relative error that any sound kernel may have."""
     is_shared: bool
     """Whether the reference computes at this precision too, so that its error can be measured."""
+    exact_epsilon: float
+    """The precision of `FourWays.exact`."""
 
     @property
     def is_half(self) -> bool:
@@ -89,6 +94,8 @@ class Judgement(NamedTuple):
     """The multiple of the exact result that is closest to the checked one."""
     sensitivity: float
     excess: Excess | None
+    is_resolved: bool
+    """Without an excess: whether the error is small enough to call the result correct."""
 
 
 def judge(
@@ -99,118 +106,134 @@ def judge(
     A limit has to be broken there as well, because rounding is sometimes unlucky and a bug stays.
     If the exact result is zero, errors are measured against entries of the size `typical`.
     """
-    points = [results]
-    limits = _Limits(points, rounding, typical)
-    if limits.excess():
-        points = [results, *nearby()]
-        limits = _Limits(points, rounding, typical)
-    size = limits.size
+    here = _Limits(results, rounding, typical)
+    excess = None
+    if here.is_suspect:
+        excess = _excess([here, *(_Limits(other, rounding, typical) for other in nearby())])
+    error, allowed = norm(results.gap) / here.size, here.allowed / here.size
+    # Rounding may be unlucky at this point alone, most of all in a single number.
+    most = here.most_excused if len(results.gap) <= _FEW else 0.0
     return Judgement(
-        error=norm(results.gap) / size,
-        reference_error=norm(results.reference_gap) / size if rounding.is_shared else None,
-        allowed=limits.of_norm / size,
-        factor=1 + _share(results.gap, results.exact),
-        sensitivity=limits.sensitivity(),
-        excess=limits.excess(),
+        error=error,
+        reference_error=norm(results.reference_gap) / here.size if rounding.is_shared else None,
+        allowed=min(allowed, WORST_SENSITIVITY),
+        factor=1 + here.share,
+        sensitivity=worst_ratio(here.of_entries + np.abs(results.gap), here.sizes),
+        excess=excess,
+        is_resolved=error <= min(max(allowed, most), WORST_SENSITIVITY),
     )
 
 
 class _Limits:
-    def __init__(self, points: Sequence[FourWays], rounding: Rounding, typical: float) -> None:
-        self._points, self._rounding = points, rounding
-        self._exact = exact = points[0].exact
-        self._reference_gaps = _pooled([point.reference_gap for point in points])
-        self._movements = _pooled([point.movement for point in points])
-        self._remainder = rounding.least * typical
-        noise = min(4 * rms(self._movements), self._remainder)
-        self._is_zero = rms(exact) <= max(noise, _NEGLIGIBLE * typical)
-        self._sizes = reference_norms(np.abs(exact))
-        if self._is_zero:
-            self._sizes = np.full_like(exact, typical)
-        self.size = (typical if self._is_zero else rms(exact)) * len(exact) ** 0.5
-        underflow = rounding.tiniest * len(exact) ** 0.5
+    """What the reference allows at one point."""
 
+    def __init__(self, results: FourWays, rounding: Rounding, typical: float) -> None:
+        self.results, self._rounding, self._typical = results, rounding, typical
+        self.share = _share(results.gap, results.exact)
         # An error that is measured on a few entries is itself uncertain.
-        count = _effective_count(exact)
-        self._margin = _MARGIN + 4 / count
-        # Half precision leaves no room between rounding and a bug, so the reference's own error
-        # decides. Only a few entries can be small by chance, with the errors of large ones.
-        is_strict = rounding.is_half and rounding.is_shared
-        self._movement_margin = 4 / count if is_strict else self._margin
+        self._margin = _MARGIN + 4 / _effective_count(results.exact)
+        self.most_excused = 0.1 if rounding.is_half else 0.01
+        """The relative error up to which bad conditioning still leaves a result correct."""
+
+    @cached_property
+    def _is_zero(self) -> bool:
+        """Whether the exact result is nothing but the reference's own rounding error."""
+        most_noise = self._typical * min(self._rounding.least, self._rounding.exact_epsilon**0.5)
+        noise = min(4 * rms(self.results.movement), most_noise)
+        return rms(self.results.exact) <= max(noise, _NEGLIGIBLE * self._typical)
+
+    @cached_property
+    def sizes(self) -> Vector:
+        """What the error of each entry is relative to."""
+        exact = self.results.exact
+        return np.full_like(exact, self._typical) if self._is_zero else reference_norms(abs(exact))
+
+    @cached_property
+    def size(self) -> float:
+        """What the norm of the error is relative to."""
+        return norm(self.sizes if self._is_zero else self.results.exact)
+
+    @cached_property
+    def _by_reference(self) -> float:
+        rounding, gap = self._rounding, self.results.reference_gap
         # In half precision, a reference that loses much itself would hide as large a bug.
-        norm_margin = self._margin / 2 if rounding.is_half else self._margin
-        self.of_norm = max(
-            rounding.least * self.size + underflow,
-            norm_margin * norm(self._reference_gaps),
-            self._movement_margin * norm(self._movements),
-        )
-        self._of_entries = (
-            1.5 * rounding.least * self._sizes
-            + rounding.tiniest
-            + 2 * np.fmax(self._reference_gaps, self._movements)
-            + 4 * max(rms(self._reference_gaps), rms(self._movements))
-        )
+        margin = self._margin / 2 if rounding.is_half else self._margin
+        underflow = rounding.tiniest * len(gap) ** 0.5
+        return max(rounding.least * self.size + underflow, margin * norm(gap))
+
+    @cached_property
+    def _by_conditioning(self) -> float:
+        movement = self.results.movement
+        # Half precision has no room for this between rounding and a bug, so the reference's own
+        # error decides wherever it is known.
+        if self._rounding.is_half and self._rounding.is_shared:
+            return 4 / len(movement) * norm(movement) if len(movement) <= _FEW else 0.0
+        return self._margin * norm(movement)
 
     @property
-    def _of_factor(self) -> float:
+    def allowed(self) -> float:
+        """The norm of an error that is correct."""
+        return max(self._by_reference, min(self._by_conditioning, self.most_excused * self.size))
+
+    @property
+    def breaks_norm(self) -> bool:
+        return norm(self.results.gap) > max(self._by_reference, self._by_conditioning)
+
+    @cached_property
+    def breaks_factor(self) -> bool:
         """Rounding errors of many entries average out, so a common factor shows far below them."""
+        if self._is_zero:
+            return False
+        exact, gap = self.results.exact, self.results.reference_gap
+        by_chance = abs(_share(gap, exact)) + norm(gap / self.size * (exact / self.size))
+        least = 0.75 * self._rounding.least + self._rounding.tiniest / rms(exact)
+        return abs(self.share) > max(least, self._margin * by_chance)
 
-        def chance(gaps: Sequence[Vector], pooled: Vector) -> float:
-            shares = [_share(gap, p.exact) for gap, p in zip(gaps, self._points, strict=True)]
-            return rms(np.array(shares)) + norm(pooled / self.size * (self._exact / self.size))
+    @cached_property
+    def of_entries(self) -> Vector:
+        noise = np.abs([self.results.reference_gap, self.results.movement])
+        least = 1.5 * self._rounding.least * self.sizes + self._rounding.tiniest
+        return least + 2 * noise.max(axis=0) + 4 * max(map(rms, noise))
 
-        reference_gaps = [point.reference_gap for point in self._points]
-        movements = [point.movement for point in self._points]
-        return max(
-            0.75 * self._rounding.least + self._rounding.tiniest / rms(self._exact),
-            self._margin * chance(reference_gaps, self._reference_gaps),
-            self._movement_margin * chance(movements, self._movements),
-        )
+    @property
+    def is_suspect(self) -> bool:
+        breaks_entry = (np.abs(self.results.gap) > self.of_entries).any()
+        return bool(self.breaks_factor or self.breaks_norm or breaks_entry)
 
-    def excess(self) -> Excess | None:
-        gaps = [point.gap for point in self._points]
-        signs = np.sign(gaps[0])
-        persistent = np.min([np.where(signs == 0, 0, gap * signs) for gap in gaps], axis=0)
-        shares = [_share(point.gap, point.exact) for point in self._points]
-        if self._is_lost(shares):
-            return None
-        limit = np.inf if self._is_zero else self._of_factor
-        if _mostly([np.sign(shares[0]) * share > limit for share in shares]):
-            return self._best_shown("factor", np.abs(gaps[0]))
-        if (persistent > self._of_entries).any():
-            return self._best_shown("entry", np.where(persistent > self._of_entries, persistent, 0))
-        if _mostly([norm(gap) > self.of_norm for gap in gaps]):
-            return self._best_shown("norm", np.abs(gaps[0]))
-        return None
+    @property
+    def is_drowned(self) -> bool:
+        """Whether the result is what remains when larger terms cancel, and is lost in noise."""
+        gap, remainder = rms(self.results.gap), self._rounding.least * self._typical
+        return not self._is_zero and WORST_SENSITIVITY * rms(self.results.exact) < gap <= remainder
 
-    def _is_lost(self, shares: Sequence[float]) -> bool:
-        """Whether a result that is what remains when larger terms cancel has drowned in noise.
-
-        That is neither right nor wrong. A bug would be off by the same factor at every point.
-        """
-        gap = rms(self._points[0].gap)
-        is_drowned = WORST_SENSITIVITY * rms(self._exact) < gap <= self._remainder
-        is_steady = np.ptp(shares) < abs(shares[0]) / 8
-        return is_drowned and not self._is_zero and len(shares) > 1 and not is_steady
-
-    def _best_shown(self, limit: Literal["norm", "factor", "entry"], gaps: Vector) -> Excess:
-        bars = np.fmax(self._reference_gaps, rms(self._reference_gaps))
-        bars = np.fmax(bars, self._rounding.epsilon / 2 * np.abs(self._exact))
+    def shown_by(self, limit: Literal["norm", "factor", "entry"], gaps: Vector) -> Excess:
+        """With the entry of `gaps` that lies farthest outside its error bar."""
+        reference_gap = self.results.reference_gap
+        bars = np.fmax(np.abs(reference_gap), rms(reference_gap))
+        bars = np.fmax(bars, self._rounding.epsilon / 2 * np.abs(self.results.exact))
         position = int((gaps - 2 * bars).argmax())
         return Excess(limit, position, float(bars[position]))
 
-    def sensitivity(self) -> float:
-        return worst_ratio(self._of_entries + np.abs(self._points[0].gap), self._sizes)
+
+def _excess(points: Sequence[_Limits]) -> Excess | None:
+    """The first point is the one that is checked."""
+    here, gap = points[0], points[0].results.gap
+    is_steady = np.ptp([point.share for point in points]) < abs(here.share) / 2
+    if is_steady and _mostly([point.breaks_factor for point in points]):
+        return here.shown_by("factor", np.abs(gap))
+    if here.is_drowned:
+        return None
+    is_always_off = np.all([p.results.gap * np.sign(gap) > p.of_entries for p in points], axis=0)
+    if is_always_off.any():
+        return here.shown_by("entry", np.where(is_always_off, np.abs(gap), 0))
+    if _mostly([point.breaks_norm for point in points]):
+        return here.shown_by("norm", np.abs(gap))
+    return None
 
 
 def _finite(vector: Vector) -> Vector:
     """A reference that overflows at the precision of f earns f no allowance."""
     return np.where(np.isfinite(vector), vector, 0)
-
-
-def _pooled(samples: Sequence[Vector]) -> Vector:
-    """The root mean square of each entry."""
-    return np.hypot.reduce(np.abs(samples), axis=0) / len(samples) ** 0.5
 
 
 def _share(gap: Vector, exact: Vector) -> float:

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from derivant._check.comparison import WORST_SENSITIVITY, Comparator
+from derivant._check.comparison import Comparator
 from derivant._check.coordinates import Direction
 from derivant._check.differences import Vector, norm, rms
 from derivant._check.evidence import format_share
@@ -31,6 +31,8 @@ def against_reference(
 ) -> Outcome:
     """Against the reference's own rule, or its differences in a mode that it lacks."""
     sides, outcome = Sides(problem, rng), Outcome()
+    if not np.isfinite(sides.exact.y).all():
+        return Outcome(doubts=["the value of the reference is not finite"])
     if not problem.function.nesting and (fault := _compare_values(sides)):
         return Outcome([fault], doubts=["f and the reference are different functions"])
     for mode in modes:
@@ -61,19 +63,18 @@ def _compare(sides: Sides, mode: Mode, rng: np.random.Generator) -> Outcome:
     for product in judged(sides, rng):
         name, judgement = problem.inputs.names[product.leaf], product.judgement
         error, own = judgement.error, judgement.reference_error
-        allowed = min(judgement.allowed, WORST_SENSITIVITY)
         outcome.errors.append(
-            RelativeError(name, problem.function.title(mode), error, own, allowed)
+            RelativeError(name, problem.function.title(mode), error, own, judgement.allowed)
         )
         if judgement.excess:
             outcome.faults.append(wrong_derivative(sides, product))
             continue
         outcome.sensitivity = max(outcome.sensitivity, judgement.sensitivity)
-        if error > WORST_SENSITIVITY:
+        if not judgement.is_resolved:
             outcome.unresolved = True
             outcome.doubts.append(
-                f"the derivative in {name} is off by {format_share(error)}. Rounding alone can do "
-                "that here, and could hide a bug"
+                f"the derivative in {name} is off by {format_share(error)}, but at this point "
+                "that cannot be told from rounding. Check at another"
             )
         elif own is not None and min(error, own) > sides.rounding.least and sides.rounding.is_half:
             outcome.notes.append(_COARSE_REFERENCE)

@@ -26,8 +26,9 @@ class Sides:
         self._has_rule: dict[Mode, bool] = {}
         precision = problem.user_epsilon
         is_shared = self.rounded.user_epsilon == precision and self.exact is not self.rounded
+        tiniest, exact_epsilon = problem.precision.tiniest, self.exact.precision.epsilon
         self.rounding = Rounding(
-            precision, problem.precision.tiniest, least_error(precision), is_shared
+            precision, tiniest, least_error(precision), is_shared, exact_epsilon
         )
 
     def _widest(self, rng: np.random.Generator) -> Problem:

@@ -20,7 +20,7 @@ from derivant._util.text import counted
 
 
 class TorchHarness:
-    connected = False
+    connected = has_cuts = False
     widenings = 1
 
     def __init__(self, call: str, reachable: Mapping[str, Any]) -> None:
@@ -71,6 +71,7 @@ class TorchHarness:
                 outputs = [survey.replace(y) for y in function(inputs)]
         self._learn_closure(survey)
         self.dtypes, self.operations = survey.dtypes, survey.operations
+        self.has_cuts = survey.has_cuts
         self.untracked = {i for i, y in enumerate(outputs) if not y.requires_grad}
         self.connected = len(self.untracked) < len(outputs)
         self.undifferentiable = {

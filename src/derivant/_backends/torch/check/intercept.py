@@ -27,7 +27,7 @@ from derivant._util.source import Line, calling_line, definition, in_package
 _CUTS = STOPS | COPYING_STOPS
 _ESCAPES = ESCAPES | SCALAR_ESCAPES
 """Not the pointers: the address of a replaced tensor would be of no use to the caller."""
-_MAY_CUT = _CUTS | _ESCAPES
+MAY_CUT = _CUTS | _ESCAPES
 _NO_ARITHMETIC = {
     *("requires_grad_", "retain_grad", "backward", "grad", "__set__", "__repr__", "__format__"),
     *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_"),
@@ -117,7 +117,7 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if self._only_cuts and name not in _MAY_CUT and torch.is_grad_enabled():
+        if self._only_cuts and name not in MAY_CUT and torch.is_grad_enabled():
             return func(*args, **kwargs)
         if self._in_handler or name in _NO_ARITHMETIC or "out" in kwargs:
             return func(*args, **kwargs)

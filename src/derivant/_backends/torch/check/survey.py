@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from derivant._backends.torch.check.intercept import MAY_CUT
 from derivant._backends.torch.check.stand_ins import InnerPassStandIns
 from derivant._backends.torch.core import internals, layouts
-from derivant._backends.torch.core.calls import tensors_within
+from derivant._backends.torch.core.calls import name_of, tensors_within
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.precision import product_dtype
 from derivant._backends.torch.core.sandbox import Sandbox
@@ -28,6 +29,7 @@ class Survey(InnerPassStandIns):
         self._local = {id(x): x for x in inputs}
         """The inputs, the stand-ins, and all that the run has computed."""
         self.operations = 0
+        self.has_cuts = False
         self.dtypes: set[str] = set()
         self.undifferentiable: set[int] = set()
         """The identities of results that their operation declares to have no derivative."""
@@ -57,6 +59,8 @@ class Survey(InnerPassStandIns):
         self.operations += bool(outputs)
         self._local.update((id(y), y) for y in outputs)
         with internals.no_function_modes():
+            if name_of(func) in MAY_CUT or not torch.is_grad_enabled():
+                self.has_cuts |= any(x.requires_grad for x in inputs)
             tracked = [y for y in outputs if y.requires_grad]
             self.dtypes.update(spec_of(y).dtype for y in tracked)
             # A custom function may mark all of its results as not differentiable.
