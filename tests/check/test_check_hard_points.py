@@ -149,3 +149,23 @@ def test_torch_what_a_repeated_cut_loses_is_not_hidden(last, verdict):
         return last(x, cut)
 
     assert dv.check(f, torch.ones(1, dtype=torch.float64)).verdict == verdict
+
+
+@pytest.mark.parametrize("iterations", [40, 150])
+@pytest.mark.parametrize(("sign", "kinds"), [(1, set()), (-1, {"rule"})])
+def test_torch_an_implicit_rule_makes_up_for_the_cut_of_its_solver(iterations, sign, kinds):
+    def backward(x, z, u):
+        slope = 1 - z**2
+        return sign * u * slope / (1 - slope / 4), None
+
+    attach = TORCH.custom(lambda x, z: z + 0, backward)
+
+    def fixed_point(x):
+        z = torch.zeros_like(x)
+        with torch.no_grad():
+            for _ in range(iterations):
+                z = torch.tanh(z / 4 + x)
+        return attach(x, z)
+
+    found = {finding.kind for finding in dv.check(fixed_point, TORCH.random(2)).findings}
+    assert found >= kinds and bool(found) == bool(kinds)

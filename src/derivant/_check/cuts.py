@@ -6,8 +6,9 @@ they lose.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -33,7 +34,7 @@ _LEAST_REPEATS = 8
 
 
 class _UnclearLossError(Exception):
-    """A few differences do not show what the cuts lose, for noise or for a kink."""
+    """A few differences do not show what the cuts lose: for noise, a kink or a custom rule."""
 
 
 def against_differences_by_cuts(
@@ -49,25 +50,40 @@ def against_differences_by_cuts(
         cuts = [cut for cut in every_cut if repeats[cut.id.site] >= _LEAST_REPEATS]
         if not cuts:
             return None
-        held = _holding(free, cuts)
+        held = holding(free, cuts)
         outcome = Outcome(cuts_are_judged=len(cuts) == len(every_cut))
         for leaf in free.leaves:
-            outcome.absorb(_Loss(free, leaf, rng).judge(held, cuts))
+            outcome.absorb(_Loss(comparator, modes[0], leaf, rng).judge(held, cuts))
     except (RunError, _UnclearLossError):
         return None
     outcome.absorb(against_differences(replace(comparator, values=held), modes, rng))
     return outcome
 
 
-def _holding(problem: Problem, cuts: Sequence[RecordedCall]) -> Problem:
+def rule_ignores(
+    rules: Problem, mode: Mode, direction: Direction, kept: Vector, lost: Vector
+) -> bool:
+    """Whether the rule gives the slope that the cuts keep, without the one that they lose.
+
+    A custom rule may make up for a cut, as that of a fixed point does for its solver.
+    """
+    cotangent = lost / np.abs(lost).max()
+    gap = rules.bilinear(mode, cotangent, direction) - cotangent @ kept
+    return bool(abs(gap) < cotangent @ lost / 8)
+
+
+def holding(problem: Problem, cuts: Sequence[RecordedCall]) -> Problem:
     return Problem(tape.with_constant_results(problem.function, cuts), problem.widening)
 
 
 class _Loss:
     """The part of the derivative along a random direction of one input that goes through cuts."""
 
-    def __init__(self, free: Problem, leaf: int, rng: np.random.Generator) -> None:
-        self._free, self._leaf = free, leaf
+    def __init__(
+        self, comparator: Comparator, mode: Mode, leaf: int, rng: np.random.Generator
+    ) -> None:
+        self._rules, self._mode, self._leaf = comparator.rules, mode, leaf
+        self._free = free = comparator.values
         self._direction: Direction = free.random_direction(rng, leaf)
         self._slopes = self._slopes_of(free)
 
@@ -99,10 +115,14 @@ class _Loss:
     def judge(self, held: Problem, cuts: Sequence[RecordedCall]) -> Outcome:
         (share, error), inputs = self.share(held), self._free.inputs
         if share > _HARMLESS:
+            whole, kept = self._slopes[:2].mean(axis=0), self._slopes_of(held)[:2].mean(axis=0)
+            if not rule_ignores(self._rules, self._mode, self._direction, kept, whole - kept):
+                raise _UnclearLossError
             name = inputs.names[self._leaf]
             message = f"gradient cuts lose {format_share(share)} of the derivative in {name}"
             fault = Fault(Finding("cut", message, input=name), leaf=self._leaf)
-            return Outcome([with_culprit(fault, Culprit.of(self._worst(cuts).call, CUT_HINT))])
+            worst = worst_cut(cuts, lambda some: self.share(holding(self._free, some)).value)
+            return Outcome([with_culprit(fault, Culprit.of(worst.call, CUT_HINT))])
         # All of it may lie in one entry of the Jacobian.
         outcome = Outcome(sensitivity=2 * (share + error) * inputs.sizes[self._leaf] ** 0.5)
         if share > error:
@@ -112,19 +132,17 @@ class _Loss:
             )
         return outcome
 
-    def _worst(self, cuts: Sequence[RecordedCall]) -> RecordedCall:
-        """A call at the site that loses most, found by halving the sites."""
-        by_site: dict[OpSite, list[RecordedCall]] = {}
-        for cut in cuts:
-            by_site.setdefault(cut.id.site, []).append(cut)
 
-        def share_of(sites: tuple[OpSite, ...]) -> float:
-            return self.share(
-                _holding(self._free, [c for site in sites for c in by_site[site]])
-            ).value
-
-        sites = tuple(by_site)
-        while len(sites) > 1:
-            middle = len(sites) // 2
-            sites = max(sites[:middle], sites[middle:], key=share_of)
-        return by_site[sites[0]][0]
+def worst_cut(
+    cuts: Sequence[RecordedCall], share_of: Callable[[Sequence[RecordedCall]], float]
+) -> RecordedCall:
+    """A call at the site that loses most, found by halving the sites."""
+    by_site: dict[OpSite, list[RecordedCall]] = {}
+    for cut in cuts:
+        by_site.setdefault(cut.id.site, []).append(cut)
+    sites = list(by_site.values())
+    while len(sites) > 1:
+        middle = len(sites) // 2
+        halves = sites[:middle], sites[middle:]
+        sites = max(halves, key=lambda half: share_of(list(chain.from_iterable(half))))
+    return sites[0][0]

@@ -94,7 +94,7 @@ def at_best_precision(
             return outcome
         outcome = against_differences(comparator, modes, rng)
         if not outcome.faults and not rules.function.nesting:
-            outcome.faults += cuts_behind_rounding(values, rng)
+            outcome.faults += cuts_behind_rounding(comparator, modes[0], rng)
         return outcome
 
     same_values, other_values = None, None
