@@ -12,6 +12,7 @@ from derivant._explain.clipping import clipped_face, clipped_title
 from derivant._explain.faces import Style, face, frame_title, keeps
 from derivant._explain.links import Link
 from derivant._explain.rows import NodeId, Row
+from derivant._explain.sections import as_section
 from derivant._explain.sizes import Sizes
 from derivant._explain.tree import RowTree
 from derivant._explain.views import PictureView
@@ -128,12 +129,6 @@ def _timeline_bars(tree: RowTree) -> list[tuple[int, NodeId]]:
     return bars
 
 
-def _section(title: str, text: str) -> str:
-    """Each line is an element, so that what wraps can hang below its own start."""
-    lines = "".join(f"<div>{escape(line)}</div>" for line in text.split("\n"))
-    return f'<h2>{escape(title)}</h2><div class="listing report">{lines}</div>'
-
-
 def as_html(
     tree: RowTree,
     view: PictureView,
@@ -168,7 +163,7 @@ def as_html(
     parts = {
         "title": escape(title),
         "caption": escape(caption),
-        "sections": "".join(_section(name, text) for name, text in sections.items()),
+        "sections": "".join(as_section(name, text) for name, text in sections.items()),
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         "style": asset("style.css"),
         "script": "\n".join(asset(f"{name}.js") for name in _SCRIPTS),

@@ -1,6 +1,6 @@
 // Moving about: by mouse, by touch, and to a node.
 const camera = { x: 0, y: 0, scale: 1 };
-const LEAST_READABLE_SCALE = 1; // the smallest text is then 10 pixels high
+const LEAST_FITTED_SCALE = 0.8; // the smallest text is then 8 pixels high
 const LEAST_DRAG = 5, EDGE = 12, ALWAYS_VISIBLE = 60; // in pixels
 
 const viewport = () => $("graph").getBoundingClientRect();
@@ -32,8 +32,10 @@ function showTop(scale) {
 
 let startingCamera; // while the camera is still there, a resize may choose another scale
 
+// Fits the width if the text stays readable. Otherwise the text has its full size.
 function showStart() {
-  showTop(clamp(viewport().width / layout.width, LEAST_READABLE_SCALE, 1.2));
+  const fitted = viewport().width / layout.width;
+  showTop(fitted < LEAST_FITTED_SCALE ? 1 : Math.min(fitted, 1.2));
   startingCamera = JSON.stringify(camera);
 }
 

@@ -1,6 +1,7 @@
 // Draws the graph, and opens, closes and chooses its rows.
 // An `item` is what takes the focus: a shut row's node, or an open row's heading.
 const LINK_CLASSES = { [FLOW]: "flow", [SAVED]: "saved", [GIVEN]: "given" };
+const SIGN_OVERHANG = 10; // a heading's outline goes round its "−"
 let layout;
 const items = new Map(); // by node. Both nodes of an open row have its heading.
 
@@ -13,7 +14,8 @@ function itemFor(node) {
   return shut < 0 ? items.get(node) : items.get(2 * shut + (node % 2)) ?? items.get(firstNode(shut));
 }
 
-function addItem(node, kind, [x, y], height, label) {
+// It reaches to the left of its column by `overhang`.
+function addItem(node, kind, [x, y], height, label, overhang = 0) {
   const row = rows[rowNumber(node)];
   const item = add($("scene"), "g", {
     class: classes(kind, row.isFault && "fault", row.holdsFault && "holds-fault"),
@@ -21,7 +23,7 @@ function addItem(node, kind, [x, y], height, label) {
   });
   if (row.opens) item.setAttribute("aria-expanded", state.opened.has(rowNumber(node)));
   add(item, "title", {}, label);
-  add(item, "rect", { class: "ring", x: -4, y: -4, width: sizes.width + 8, height: height + 8, rx: 9 });
+  add(item, "rect", { class: "ring", x: -4 - overhang, y: -4, width: sizes.width + overhang + 8, height: height + 8, rx: 9 });
   items.set(node, item);
   return item;
 }
@@ -58,9 +60,9 @@ function drawNode(node, heaviest) {
 function drawHeading({ n, top }) {
   const { width, header, indent } = sizes, row = rows[n];
   const label = [row.title, row.note].filter(Boolean).join("\n");
-  const item = addItem(firstNode(n), "heading", [layout.columns[0], top + 2], header, label);
+  const item = addItem(firstNode(n), "heading", [layout.columns[0], top + 2], header, label, SIGN_OVERHANG);
   items.set(2 * n + 1, item);
-  add(item, "rect", { class: "box", width, height: header, rx: 4 });
+  add(item, "rect", { class: "box", x: -SIGN_OVERHANG, width: width + SIGN_OVERHANG, height: header, rx: 4 });
   // To the left of the link that runs down to the first row.
   add(item, "text", { class: "sign", x: 0, y: 15 }, "−");
   addTextLine(item, 14, ["title", row.shortTitle], [noteClass(row, row.note), row.note]);

@@ -116,7 +116,7 @@ function showDetails(node) {
 // Each place in a report, such as model.py:12, links to the fault there or to what it keeps.
 function linkReports() {
   const keepers = ranked(0, lineKey).map(({ n }) => ({ ...face(2 * n), node: callOf(n) }));
-  for (const element of document.querySelectorAll(".report > div")) {
+  for (const element of document.querySelectorAll(".report > div, .report td")) {
     const text = element.textContent;
     // A finding has its operation's name in backticks, and links to nothing but that.
     const named = faults.filter(({ name }) => text.includes(`\`${name}\``));
