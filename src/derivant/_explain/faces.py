@@ -173,7 +173,7 @@ def _describe_forward(row: Row) -> _Description:
 def _describe_backward(row: Row) -> _Description:
     primal, last = row.result, row.last_backward
     adjoint = primal.adjoint if primal else None
-    value = last.outputs[0] if last and last.outputs else adjoint
+    value = row.input_gradient or (last.outputs[0] if last and last.outputs else adjoint)
     label = primal.label if primal and row.kind in ("op", "input", "call") else ""
     op, line = row.name, row.line
     if row.backward is not None:

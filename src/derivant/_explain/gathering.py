@@ -3,6 +3,7 @@
 Rows that only rearrange an array are marked too, since the first view leaves them out.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -28,6 +29,7 @@ _DISPATCHERS = (
     "OpOverload.__call__",
 )
 """PyTorch runs each operator of a kind through one of these, so two calls of it look like one."""
+_JAX_MACHINERY = re.compile(r"\b(interpreters\b|(core|(linear|api|traceback)_util)\.py$)")
 _MOST_ROWS_WITHOUT_LINES = 12
 """A list of more rows than this is gathered by source line."""
 _MOST_STEPS_OF_OPEN_CALL = 12
@@ -156,10 +158,20 @@ def _separate_calls(rows: list[Row]) -> list[list[Row]]:
 
 def _function_name(stacks: Sequence[Sequence[LibraryFrame]]) -> str:
     """That of the outermost function, passing over decorators and a framework's transforms."""
-    frames = list(_shared(stacks))
-    frame = min(frames, key=lambda frame: ("<locals>" in frame.function, is_plumbing(frame.file)))
+    frame = min(
+        _shared(stacks),
+        key=lambda each: (_passes_on(each), "<locals>" in each.function, is_plumbing(each.file)),
+    )
     owner, _, name = frame.function.rpartition("<locals>.")[2].rpartition(".")
     return printable(owner if owner and name in _LAYER_METHODS else name.strip("_"))
+
+
+def _passes_on(frame: LibraryFrame) -> bool:
+    """Whether it is a part of a transform, such as `vmap`, or has no name to give."""
+    if in_package(frame.file, "jax"):
+        return bool(_JAX_MACHINERY.search(frame.file))
+    is_wrapper = frame.function.startswith("_") and "Wrapper." in frame.function
+    return frame.function == "<lambda>" or (is_wrapper and in_package(frame.file, "equinox"))
 
 
 def _group(kind: str, name: str, members: list[Row]) -> Row:

@@ -67,7 +67,9 @@ class Row:
     result: Value | None = None
     """The value that the forward node shows."""
     last_backward: Op | None = None
-    """The operation whose output the backward node shows."""
+    """The operation whose output the backward node shows, unless it has an `input_gradient`."""
+    input_gradient: Value | None = None
+    """Of a group: the gradient of what it takes in, if it computes that."""
     forward_count: int = 0
     backward_count: int = 0
     saved_bytes: int = 0

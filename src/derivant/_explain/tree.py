@@ -6,6 +6,7 @@ from itertools import groupby, zip_longest
 
 from derivant._explain.folding import fold_repeats, split_long_lists
 from derivant._explain.gathering import gather_library_calls, gather_lines, mark_reshapes
+from derivant._explain.gradients import find_input_gradients
 from derivant._explain.keeping import Keeping
 from derivant._explain.links import find_bridges, find_links, from_keepers, node_of
 from derivant._explain.marks import place_marks
@@ -40,6 +41,7 @@ class RowTree:
         self.rows = number_rows(self.root)
         self._find_results_of_folded_rows()
         self._summarise_groups()
+        find_input_gradients(execution, self._row_of)
         self.operand_links = find_links(execution, self.rows, self._row_of)
         """From the maker of each operand to its reader."""
         self.links = from_keepers(self.operand_links, self._row_of)
