@@ -27,6 +27,9 @@ def vector(x):
 def broken(x):
     return xp.sin(x) + 1 // 0
 
+def signs(x):
+    return x > 0
+
 if __name__ == "__main__":
     raise SystemExit("never run")
 """
@@ -73,7 +76,7 @@ def test_check_has_an_exit_status(run):
         ("check model.py:vector --arg none.npy", "cannot read 'none.npy'"),
         ("check model.py:vector --arg objects.npy", "cannot read 'objects.npy'"),
         ("check model.py:broken --arg 3", "ZeroDivisionError"),
-        ("explain model.py:vector --arg 3", "real scalar"),
+        ("explain model.py:signs --arg 3", "real scalar"),
         ("explain model.py:wrong --arg 3 -o out.pdf", "does not end in .html"),
     ],
 )

@@ -51,9 +51,9 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(source, command="explain"):
+    def run(source, command="explain", *options):
         Path("model.py").write_text(source)
-        status = main([command, "model.py:loss", "--arg", "f64[3]"])
+        status = main([command, "model.py:loss", "--arg", "f64[3]", *options])
         line = source[: source.index("# here")].count("\n") + 1
         return status, "".join(capsys.readouterr()), line
 
@@ -192,3 +192,29 @@ def test_the_bytes_of_a_step_that_accumulates_are_said_to_be_a_sum(run):
     _, text, _ = run(STEPS["torch"].replace("    (weight", "    for _ in range(4): (weight"))
     assert re.search("saved for backward +24 B", text)
     assert "96 B saved over 4 backward passes" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_the_first_view_fits_and_tables_keep_their_columns(run, show, kit):
+    run(RULES[kit.name].format(body="return u * y, u * xp.sin(x)") + LOSS)
+    for width in 900, 1100, 1300:
+        page = show(Path("report.html"), window=(width, 800))
+        assert is_in_view(page, ".node.fault:has(.verdict)")
+    totals = page.locator(".report table").first
+    assert totals.locator("td").first.inner_text() == "saved for backward"
+    lefts = "(cells) => new Set(cells.map((cell) => cell.getBoundingClientRect().left)).size"
+    assert totals.locator("td").evaluate_all(lefts) == 3
+    assert page.locator(".report td a").count()
+    sign, box = (page.locator(f".heading > .{x}").first.bounding_box() for x in ("sign", "box"))
+    assert box["x"] + 2 < sign["x"]
+
+
+def test_an_array_is_checked_against_a_reference_and_drawn_as_its_sum(run, kit):
+    source = RULES[kit.name].format(body="return u * y, u * xp.sin(x)")
+    source += "def plain(x, y): return xp.sin(x) * y\nloss = wave  # here"
+    options = "--arg", "f64[3]", "--reference", "plain"
+    _, finding, _ = run(source, "check", *options)
+    status, text, _ = run(source, "explain", *options)
+    assert status == 0 and text.startswith(finding) and "reference" in finding
+    assert "are of the sum of its entries" in text
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert "<h1>Gradient of the sum of " in page and "\\u2717 custom rule Wave" in page

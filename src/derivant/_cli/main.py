@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from derivant._backends import for_explain
@@ -49,13 +48,12 @@ def _parser() -> argparse.ArgumentParser:
             help="differentiate only this argument, counted from 0; may be repeated",
         )
         command.add_argument("--framework", choices=targets.FRAMEWORKS, help="if the file has both")
-        if name == "check":
-            command.add_argument(
-                "--reference",
-                metavar="[FILE.py:]FUNCTION",
-                help="a trusted function of the same arguments, to compare with",
-            )
-        else:
+        command.add_argument(
+            "--reference",
+            metavar="[FILE.py:]FUNCTION",
+            help="a trusted function of the same arguments, to compare with",
+        )
+        if name == "explain":
             command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
             command.add_argument("--force", action="store_true", help=_FORCE)
     summary = "write low-rank factors of every matrix in a safetensors checkpoint"
@@ -72,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 class _Loaded(NamedTuple):
     f: Callable[..., Any]
     args: list[Any]
-    module: ModuleType
+    reference: Callable[..., Any] | None
 
 
 def _load(options: argparse.Namespace) -> _Loaded:
@@ -84,15 +82,15 @@ def _load(options: argparse.Namespace) -> _Loaded:
     import_module(framework)
     args = [for_explain(framework).array(values, dtype) for values, dtype in arguments]
     targets.require_arguments(f, len(args), "function")
-    return _Loaded(f, args, module)
-
-
-def _check(options: argparse.Namespace) -> int:
-    f, args, module = _load(options)
     reference = None
     if options.reference is not None:
         reference, _ = targets.load_function(options.reference, beside=module)
         targets.require_arguments(reference, len(args), "reference")
+    return _Loaded(f, args, reference)
+
+
+def _check(options: argparse.Namespace) -> int:
+    f, args, reference = _load(options)
     report = check(f, *args, wrt=options.wrt, reference=reference)
     print(report)
     return PASSED if report.ok else FAILED
@@ -100,8 +98,8 @@ def _check(options: argparse.Namespace) -> int:
 
 def _explain(options: argparse.Namespace) -> int:
     output = explain.page_at(options.output, options.force)
-    f, args, _ = _load(options)
-    explain.run(f, args, options.wrt, output, options.output)
+    f, args, reference = _load(options)
+    explain.run(f, args, options.wrt, reference, output, options.output)
     return PASSED
 
 
