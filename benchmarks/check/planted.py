@@ -7,10 +7,11 @@ import os
 import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from multiprocessing import get_context
 from typing import Any
+from unittest import mock
 
 import jax
 import torch
@@ -24,6 +25,10 @@ CASES = {"jax": 420, "torch": 210}
 """Of chains. 210 hold each bug at each size."""
 _CASES_PER_PROCESS = 60
 """JAX keeps all that it compiles, so a process is replaced after this many."""
+_ONE_THREAD = ("--xla_cpu_multi_thread_eigen=false", "--xla_cpu_parallel_codegen_split_count=1")
+_QUICK_COMPILES = ("--xla_backend_optimization_level=0",)
+_LARGEST_UNOPTIMISED = 100
+"""Up to this side, a case in JAX spends most of its time on compiling."""
 
 Scores = dict[tuple[str, str], Counter[str]]
 """By precision and checker."""
@@ -103,17 +108,22 @@ def _start_process() -> None:
     warnings.filterwarnings("ignore", "Input #. requires gradient and is not a double")
 
 
+def _scores(framework: str, cases: Sequence[Any], xla_flags: Sequence[str]) -> list[Scores]:
+    flags = " ".join([os.environ.get("XLA_FLAGS", ""), *xla_flags])
+    with (
+        mock.patch.dict(os.environ, XLA_FLAGS=flags),
+        get_context("spawn").Pool(None, _start_process, (), _CASES_PER_PROCESS) as pool,
+    ):
+        return list(pool.imap_unordered(partial(score, framework), cases))
+
+
 def main(framework: str) -> None:
-    flags = ["--xla_cpu_multi_thread_eigen=false", "--xla_cpu_parallel_codegen_split_count=1"]
-    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
     # The longest go first, and those of one size share what JAX has compiled.
     chains = sorted(corpus.cases(CASES[framework]), key=lambda case: (-case.side, case.dtype))
-    cases = [*chains, *kernels.cases(SIDES[framework])]
-    pool = get_context("spawn").Pool(
-        initializer=_start_process, maxtasksperchild=_CASES_PER_PROCESS
-    )
-    with pool:
-        print("\n".join(rows(framework, pool.imap_unordered(partial(score, framework), cases))))
+    large = [case for case in chains if case.side > _LARGEST_UNOPTIMISED]
+    scores = _scores(framework, [*large, *kernels.cases(SIDES[framework])], _ONE_THREAD)
+    scores += _scores(framework, chains[len(large) :], [*_ONE_THREAD, *_QUICK_COMPILES])
+    print("\n".join(rows(framework, scores)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ from kits import TORCH
 from torch import nn
 
 import derivant as dv
+from benchmarks.check import kernels
 from benchmarks.check.kernels import as_if_contiguous
+from benchmarks.check.sides import SIDES
 from derivant.testing import gradcheck
 
 square = TORCH.custom(
@@ -29,6 +31,12 @@ def test_a_kernel_that_f_itself_hands_a_slice(has_reference):
     report = dv.check(lambda x: square(layer(x)[:, 4:]), TORCH.random(5, 3), reference=reference)
     assert {finding.op for finding in report.findings} == {"Square"}
     assert "contiguous" in report.findings[0].hint
+
+
+def test_a_loss_that_hardly_changes_when_it_misreads():
+    case = kernels.KernelCase("strides", "CrossEntropy", "float16", [(64, 500)], upcast=False)
+    kernel, args, reference = kernels.build(SIDES["torch"], case)
+    assert dv.check(kernel, *args, reference=reference).findings[0].kind == "strides"
 
 
 def test_a_wrapper_that_makes_the_input_contiguous():

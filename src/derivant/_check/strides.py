@@ -131,4 +131,16 @@ def misreading_kernel(problem: Problem, run: Callable[[Problem], object]) -> Cul
 def _reads_gaps(problem: Problem) -> bool:
     """The order of the axes is the same in both runs, and so are random draws."""
     spread, packed = (_strided_value(problem, gaps=gaps) for gaps in (True, False))
-    return len(spread) != len(packed) or _gaps_between(problem, spread, packed) is not None
+    if len(spread) != len(packed) or _gaps_between(problem, spread, packed) is not None:
+        return True
+    # A mean over many entries hardly changes when it reads others. Its gradient does.
+    seeds = problem.outputs.split(problem.random_cotangent(np.random.default_rng(0)), dual=True)
+
+    def gradient(gaps: bool) -> Vector:
+        def backward(inputs: Sequence[Array]) -> Sequence[Array]:
+            return problem.function.pullback(_strided(problem, inputs, gaps=gaps))(seeds)
+
+        return np.concatenate(problem.read_gradients(problem.prepare(backward)(problem.arrays())))
+
+    spread, packed = gradient(True), gradient(False)
+    return norm(spread - packed) > problem.user_epsilon**0.5 * norm(packed)
