@@ -60,12 +60,14 @@ class Region:
             scope = scope + joint + name if scope else name
         return Region(self, kind, name, line, scope)
 
-    def child(self, instance: Hashable, kind: str, name: str, line: Line | None = None) -> Region:
+    def child(
+        self, instance: Hashable, kind: str, name: str, line: Line | None = None, joint: str = "/"
+    ) -> Region:
         """Like `new`, but made once for each `instance`."""
         if self._children is None:
             self._children = {}
         if instance not in self._children:
-            self._children[instance] = self.new(kind, name, line)
+            self._children[instance] = self.new(kind, name, line, joint)
         return self._children[instance]
 
     def lineage(self) -> Iterator[Region]:

@@ -165,7 +165,8 @@ def _update_scopes(open_scopes: list[Region], step: _HloInstruction, outer: Regi
     path = _unescaped(step.attribute(f"op_name={_STRING}")).partition(";")[0]
     if outer.kind == "fusion" or not path:
         return
-    parts = map(_untransformed, path.split("/")[:-1])
+    scopes = map(_untransformed, path.split("/")[:-1])
+    parts = (module.name if (module := markers.module_in(each)) else each for each in scopes)
     names = [p for p in parts if not _JAXS_SCOPES.fullmatch(p) and markers.PREFIX not in p]
     if outer.scope:
         names = names[len(outer.scope.split("/")) :]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from derivant._backends.explain import (
 from derivant._backends.jax.core import internals, markers, nnx, selftest
 from derivant._backends.jax.core.backend import CORE
 from derivant._backends.jax.core.values import NEEDS_VALUES
-from derivant._backends.jax.explain import step
+from derivant._backends.jax.explain import modules, step
 from derivant._backends.jax.explain.arguments import FlatArguments, arrays_in, spec_or_none
 from derivant._backends.jax.explain.eager import record_eagerly
 from derivant._backends.jax.explain.step import Caller
@@ -107,8 +107,16 @@ class FlatRequest:
 
     def _call(self, args: Sequence[Any]) -> Any:
         """If it will be undone, `f` may update an NNX model that it closes over."""
-        with nullcontext() if self._watch is None else nnx.adopting_models():
-            return self.request.apply(args)
+        request = self.request
+        reached = request.reachable.values()
+        with ExitStack() as stack:
+            if self._watch is not None:
+                stack.enter_context(nnx.adopting_models())
+            # An earlier trace has no scopes of modules. But retracing changes what a seed gives.
+            if any(map(nnx.is_model, reached)) and not (request.values or self.reads_values):
+                selftest.STEPS.require(request.call)
+                stack.enter_context(internals.retracing())
+            return modules.call_with_scopes(partial(request.apply, args), reached)
 
     def forward(self, call: Caller, *arrays: Array) -> list[Array]:
         with self._undone():

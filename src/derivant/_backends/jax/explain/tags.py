@@ -15,7 +15,7 @@ from derivant._backends.explain import recorded_by, running_lines
 from derivant._backends.jax.core import internals, markers
 from derivant._backends.jax.core.jaxprs import TRACED, evaluate, open_up
 from derivant._backends.jax.core.values import is_floating
-from derivant._ir.execution import Region
+from derivant._ir.execution import NAMED, Region
 from derivant._ir.specs import Array
 from derivant._util.source import LibraryFrame, Line, calling_line, in_package, library_frames
 
@@ -88,11 +88,17 @@ class Tagger:
             return function()
 
     def within(self, region: Region, entries: Sequence[Any]) -> Region:
-        """The region of the user's scopes among the name stack's `entries`, inside `region`."""
+        """The region of scopes and modules among the name stack's `entries`, inside `region`."""
         for entry in entries:
             if not entry.name.startswith(markers.PREFIX):
                 self._entries.append(entry)
                 region = region.child(id(entry), "scope", entry.name)
+            elif module := markers.module_in(entry.name):
+                self._entries.append(entry)
+                named = next((r for r in region.lineage() if r.kind in NAMED), region)
+                joint = "." if module.is_part and named.kind == "module" else "/"
+                region = region.child(id(entry), "module", module.name, joint=joint)
+                region.rule = module.class_name
         return region
 
     def _body(self, region: Region, closed: Any, inputs: Sequence[Array]) -> Sequence[Array]:
