@@ -234,6 +234,7 @@ def test_a_plan_for_a_torch_language_model_gives_its_peak(checkpointed):
     *blocks, head = m.plan.checkpoints
     assert (head.kind, head.line) == ("chunks", line_of(as_its_users_call_it, 1))
     assert head.scope.startswith("model.lm_head and the cross-entropy")
+    assert head.in_library and "leave out labels=" in repr(m)
     assert m.plan.peak_bytes < 0.4 * m.peak_bytes
     if checkpointed:
         assert (
@@ -259,6 +260,7 @@ def test_chunks_for_a_jax_cross_entropy_give_their_peak():
     m = dv.memory(head, *args)
     (advice,) = m.plan.checkpoints
     assert (advice.kind, advice.line) == ("chunks", line_of(head, 1))
+    assert not advice.in_library
     after = dv.memory(partial(chunked, advice.chunks), *args)
     assert m.plan.peak_bytes == pytest.approx(after.peak_bytes, rel=0.15)
     assert after.compiled_peak_bytes < m.compiled_peak_bytes / 4

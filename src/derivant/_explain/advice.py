@@ -35,6 +35,8 @@ class Advice:
         file: That of the line, or of the line that enters the scope, if it is known.
         line: Its number.
         chunks: Into how many parts to split the rows, each under a checkpoint. Otherwise 1.
+        in_library: For chunks, whether a library's model computes the cross-entropy itself. To
+            split it, call the model without its labels, and compute the loss yourself.
     """
 
     scope: str
@@ -46,6 +48,7 @@ class Advice:
     file: str | None = None
     line: int | None = None
     chunks: int = 1
+    in_library: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,9 @@ class Adviser:
         site, (saving, peak) = checkpoint.site, self._alone[checkpoint]
         file, line = site.line or (None, None)
         figures = saving, checkpoint.flops, site.call_count, peak
-        return Advice(site.name, *figures, site.kind, file, line, checkpoint.chunks)
+        return Advice(
+            site.name, *figures, site.kind, file, line, checkpoint.chunks, site.in_library
+        )
 
     def _peak(self, checkpoints: Sequence[SiteEffect]) -> int:
         return self._effects.together(checkpoints).peak

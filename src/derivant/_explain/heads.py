@@ -5,6 +5,7 @@ each row has its own loss. So the rows can go through in chunks, each under its 
 """
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from derivant._backends.explain import Wrapped
@@ -13,6 +14,7 @@ from derivant._explain.sites import CheckpointSite, SiteCall
 from derivant._ir.execution import BACKWARD, Buffer, Execution, Op
 from derivant._ir.lifetimes import Lifetime
 from derivant._ir.specs import Spec
+from derivant._util.source import is_plumbing
 from derivant._util.text import format_place
 
 _PRODUCTS = ("mm", "addmm", "dot_general")
@@ -49,6 +51,7 @@ def chunked_heads(effects: Effects) -> list[SiteEffect]:
         return []
     name, heads = max(by_name.items(), key=lambda item: item[1][0].product.outputs[0].spec.size)
     site = CheckpointSite(name, "chunks", heads[0].normaliser.line, [head.call for head in heads])
+    site.in_library = _is_in_library(heads[0])
     counts = [count for count in _CHUNK_COUNTS if count <= heads[0].rows]
     return [_in_chunks(effects, site, heads, count) for count in counts]
 
@@ -63,7 +66,18 @@ def _name(head: _Head) -> str:
     else:
         start = "the product"
     place = "" if line is None else f" at {format_place(*line)}"
+    if _is_in_library(head):
+        place = f" inside the model called{place}"
     return f"{start} and the cross-entropy{place}"
+
+
+def _is_in_library(head: _Head) -> bool:
+    """Whether one call of a library's function does both, so that the user has no line to edit."""
+    if head.product.line != head.normaliser.line:
+        return False
+    pairs = zip(head.product.region.frames, head.normaliser.region.frames, strict=False)
+    shared = takewhile(lambda pair: pair[0] == pair[1], pairs)
+    return any(not is_plumbing(frame.file) for frame, _ in shared)
 
 
 def _heads(execution: Execution) -> Iterator[_Head]:

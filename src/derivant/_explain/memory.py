@@ -113,6 +113,7 @@ class Memory(Printed):
             *memory_text.saved_tables(self.residuals, self.scopes),
             *memory_text.advice_table(advice),
             *memory_text.plan_table(self.plan, self.peak_bytes, compiled, with_plan),
+            *memory_text.library_loss_note([*self.plan.checkpoints, *advice]),
             *map(memory_text.paragraph, notes),
         ]
         return "\n".join(lines).lstrip("\n")

@@ -173,6 +173,15 @@ def _plan_sites(checkpoints: Sequence[Advice]) -> Iterator[str]:
                 yield _site(first)
 
 
+def library_loss_note(advice: Sequence[Advice]) -> Iterator[str]:
+    if any(each.in_library for each in advice):
+        yield paragraph(
+            "The model computes that cross-entropy itself. To chunk it, leave out labels= and "
+            "compute the loss yourself: call the model's body for the hidden states, and pass each "
+            "chunk of them through the head and the cross-entropy under one checkpoint."
+        )
+
+
 def plan_table(
     plan: CheckpointPlan, peak: int, compiled: int | None, compiled_with_plan: int | None
 ) -> Iterator[str]:

@@ -52,6 +52,8 @@ class CheckpointSite:
     kind: SiteKind
     line: Line | None
     calls: list[SiteCall] = field(default_factory=list)
+    in_library: bool = False
+    """Whether it is a cross-entropy that a library's model computes itself."""
 
     @property
     def call_count(self) -> int:
