@@ -26,7 +26,9 @@ CASES = {"jax": 420, "torch": 210}
 _CASES_PER_PROCESS = 60
 """JAX keeps all that it compiles, so a process is replaced after this many."""
 _ONE_THREAD = ("--xla_cpu_multi_thread_eigen=false", "--xla_cpu_parallel_codegen_split_count=1")
-_QUICK_COMPILES = ("--xla_backend_optimization_level=0",)
+_QUICK_COMPILES = ["--xla_backend_optimization_level=0"]
+if jax.__version_info__ < (0, 11):  # a later XLA aborts at this flag
+    _QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
 _LARGEST_UNOPTIMISED = 100
 """Up to this side, a case in JAX spends most of its time on compiling."""
 
