@@ -102,7 +102,7 @@ def test_jax_library_calls_are_closed(transform):
     rows = [title for title in outline(picture) if title != "jit loss"]
     assert rows == ["x", "labels", "gelu", "softmax_cross_entropy_with_integer_labels", "mean"]
     assert repr(picture).count("gelu") == 2
-    assert f"test_real_models.py:{line_of(loss, 3)}" in outline(picture)[rows[3]]
+    assert f"test_model_pictures.py:{line_of(loss, 3)}" in outline(picture)[rows[3]]
     assert {("forward", "tanh"), ("forward", "exp")} <= Export(picture).within("call")
 
 

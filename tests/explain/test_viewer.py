@@ -7,8 +7,8 @@ import pytest
 import torch
 from kits import line_of
 from pages import chosen, heading, is_in_view, looped_loss, node
+from test_model_pictures import transformer
 from test_pictures import HOSTILE
-from test_real_models import transformer
 
 import derivant as dv
 from derivant._explain.layout import lay_out
