@@ -11,7 +11,9 @@ from derivant._check.differences import SIGNIFICANCE, Difference, Vector
 from derivant._check.findings import Excerpt, Fault, Finding, Mode
 from derivant._check.problem import Problem
 
-_EXCERPT_SIDE = 9
+_EXCERPT_SIDE, _SMALL_EXCERPT_SIDE = 9, 3
+_MANY_ENTRIES = 100_000
+"""With more in an input, the runs for a full excerpt would be much of the whole check."""
 _MOST_SEEDS = 2
 
 
@@ -158,8 +160,9 @@ def excerpt_around(
 ) -> Excerpt:
     """For a Jacobian that was only projected: computes the entries near a wrong one."""
     rules = comparator.rules
-    rows = range_around(row, rules.outputs.size, _EXCERPT_SIDE)
-    positions = range_around(position, rules.inputs.sizes[leaf], _EXCERPT_SIDE)
+    side = _SMALL_EXCERPT_SIDE if rules.inputs.sizes[leaf] > _MANY_ENTRIES else _EXCERPT_SIDE
+    rows = range_around(row, rules.outputs.size, side)
+    positions = range_around(position, rules.inputs.sizes[leaf], side)
     directions = [comparator.column(leaf, column).direction for column in positions]
     if mode is Mode.FORWARD:
         analytic = np.array([rules.jvp(direction)[rows] for direction in directions])
