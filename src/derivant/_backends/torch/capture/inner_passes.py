@@ -13,7 +13,7 @@ from torch.overrides import handle_torch_function, redispatch_function
 from derivant._backends.torch.capture.cutoff import Cutoffs, Gradients, may_cut
 from derivant._backends.torch.capture.refusal import Refusal, refusing
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import STOPS, tensors_in, tensors_within
+from derivant._backends.torch.core.calls import BACKWARD_PASSES, STOPS, tensors_in, tensors_within
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.core.tensors import is_floating
 from derivant._backends.torch.ops.fused import Respelling
@@ -21,8 +21,9 @@ from derivant._backends.torch.ops.table import FACTS
 from derivant._util.errors import BadStateError
 from derivant._util.source import Line, calling_line, in_package, is_users
 
-_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_ON_THE_WAY_TO_A_MODE = {function.__code__ for function in (*_PASSES, handle_torch_function)}
+_ON_THE_WAY_TO_A_MODE = {
+    function.__code__ for function in (*BACKWARD_PASSES, handle_torch_function)
+}
 _READ_ONLY_THEIR_FIRST = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
@@ -49,7 +50,7 @@ class InnerPasses:
 
     def call(self, func: Any, types: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a call of the forward pass."""
-        if name in ("grad", "backward") and func in _PASSES:
+        if name in ("grad", "backward") and func in BACKWARD_PASSES:
             return self._run(func, types, args, kwargs)
         result = self._cutoffs.call(func, name, args, kwargs)
         if self._graphless or self._accumulated:

@@ -4,14 +4,12 @@ from collections.abc import Callable, Container
 from types import NoneType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import redispatch_function
 
-from derivant._backends.torch.core.calls import mapped
+from derivant._backends.torch.core.calls import BACKWARD_PASSES, mapped
 from derivant._backends.torch.core.sandbox import Sandbox, StandIns
 
-_PASSES = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 _PLAIN = frozenset({int, float, bool, slice, NoneType})
 
 
@@ -19,7 +17,7 @@ class InnerPassStandIns(StandIns):
     """They hold in the backward passes that f runs itself, too."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _PASSES:
+        if func not in BACKWARD_PASSES:
             return super().__torch_function__(func, types, args, kwargs)
         # A mode is off inside the call that it handles. A checkpoint runs its layers again in
         # there, and would read the original parameters.
@@ -42,7 +40,7 @@ class ClosureStandIns(InnerPassStandIns):
         return id(tensor) not in self._closed_over
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs or func in _PASSES:
+        if kwargs or func in BACKWARD_PASSES:
             return super().__torch_function__(func, types, args, kwargs)
         for value in args:
             if not (self.keeps(value) if type(value) is Tensor else type(value) in _PLAIN):

@@ -25,6 +25,9 @@ STOPS = frozenset({"detach", "detach_", "data"})
 COPYING_STOPS = frozenset({"tensor", "new_tensor"})
 """Constructors that copy a tensor without its history, by running operators."""
 
+BACKWARD_PASSES = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
+"""The calls that run a backward pass."""
+
 _AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}

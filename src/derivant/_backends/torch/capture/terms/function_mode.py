@@ -11,7 +11,7 @@ from derivant._backends.torch.capture.terms import spellings
 from derivant._backends.torch.capture.terms.sizes.observer import SizeObserver
 from derivant._backends.torch.capture.terms.tracer import NO_HOOKS, Tracer
 from derivant._backends.torch.core import internals
-from derivant._backends.torch.core.calls import ESCAPES, name_of, tensors_within
+from derivant._backends.torch.core.calls import BACKWARD_PASSES, ESCAPES, name_of, tensors_within
 from derivant._backends.torch.core.internals import autograd
 from derivant._backends.torch.ops.fused import Respelling, is_silently_wrong
 from derivant._ir.terms import next_id
@@ -19,7 +19,6 @@ from derivant._util.state.reads import CannotKeep
 from derivant._util.state.watch import is_reached
 
 _AS_NUMBERS = ("__float__", "__complex__", "__index__", "__int__")
-_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 class TracedFunctions(TorchFunctionMode):
@@ -39,7 +38,7 @@ class TracedFunctions(TorchFunctionMode):
 
     def _call(self, name: str, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tracer = self._tracer
-        if func in _PASSES:
+        if func in BACKWARD_PASSES:
             return self._backward_pass(name, func, types, args, kwargs)
         if func is Tensor.__getitem__:
             return tracer.subscript(*args)
