@@ -1,6 +1,8 @@
-"""The manual's code blocks and the demo run."""
+"""The manual's code blocks and the demo run, and its links and signatures are right."""
 
+import inspect
 import re
+from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
@@ -42,10 +44,67 @@ def test_the_benchmark_page_is_rewritten_in_place(tmp_path):
     assert dict(report.speedups(copy)) == dict(before) | {"wide (torch)": 2}
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links():
+    broken = []
     for page in PAGES:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), (page, target)
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", prose(page)):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name} links to {file}#{anchor}")
+    assert not broken, "\n".join(broken)
+
+
+def full_signatures(text):
+    """Each full signature in inline code: its name, its parameters, and those of the code.
+
+    `dv.name(...)` is a full signature if it reads as a list of parameters, and either has more
+    after its `*` or `*args`, or spells out one of the code's defaults. Otherwise it is an example.
+    """
+    for name, listed in re.findall(r"`(?:dv|derivant)\.([\w.]+)\(([^`]*)\)`", text):
+        try:
+            written = inspect.signature(eval(f"(lambda {listed}: None)", {})).parameters.values()
+        except (SyntaxError, NameError):
+            continue
+        actual = inspect.signature(reduce(getattr, name.split("."), dv)).parameters.values()
+        # `dv.check` takes `**unknown` only to refuse it.
+        actual = [x.replace(annotation=x.empty) for x in actual if x.name != "unknown"]
+        defaults = {str(x) for x in actual if x.default is not x.empty}
+        if re.search(r"(?<!\*)\*\w*,", listed) or defaults & set(map(str, written)):
+            yield name, str(inspect.Signature(list(written))), str(inspect.Signature(actual))
+
+
+def test_signatures():
+    wrong = [
+        f"{page.name} has dv.{name}{written}, and the code has {actual}"
+        for page in PAGES
+        if page.name != "CHANGELOG.md"
+        for name, written, actual in full_signatures(prose(page))
+        if written != actual
+    ]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize(
+    ("text", "verdicts"),
+    [
+        ("`dv.simplify(f, *, exact=False,\ncompile=False)`", [True]),
+        ("`dv.simplify(f, exact=False, compile=False)`", [False]),
+        ("`dv.simplify(f, *, compile=False, exact=False)`", [False]),
+        ("`dv.simplify(f, *, exact=True, compile=True)`", [False]),
+        ("`dv.simplify(f, compile=True)`, `dv.check(f, *args)`, `dv.memory(model, **batch)`", []),
+    ],
+)
+def test_signatures_are_told_from_examples(text, verdicts):
+    assert [written == actual for _, written, actual in full_signatures(text)] == verdicts
 
 
 @pytest.mark.parametrize("name", ["poisson", "helium", "reaction_diffusion"])
