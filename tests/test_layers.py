@@ -27,7 +27,7 @@ MAY_IMPORT = {
 MAY_IMPORT_IN_BACKEND = {
     "core": set(),
     "ops": {"core"},
-    **{name: {"core", "ops"} for name in ("capture", "check", "explain", "ragged")},
+    **{name: {"core", "ops"} for name in ("capture", "check", "explain", "ragged", "layers")},
 }
 
 

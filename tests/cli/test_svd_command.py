@@ -82,9 +82,9 @@ def test_bad_files(weights, tmp_path, capsys):
         (["model.pt"], "not a safetensors file"),
         (["config.json"], "not an index"),
         (["edited.json"], "is not JSON"),
-        (["absent"], "no file 'absent'"),
-        (["nan"], "checkpoint['w'] holds NaN"),
-        (["model.safetensors", "--base", "nan"], "missing there"),
+        (["absent"], "no file or folder 'absent'"),
+        (["nan"], "'w' holds NaN"),
+        (["model.safetensors", "--base", "nan"], "are unrelated"),
         (["model.safetensors", "--rank", "0"], "at least 1"),
         (["model.safetensors", "-o", "model.safetensors"], "one of the inputs"),
     ]:

@@ -35,7 +35,7 @@ STEEP = {"logcumsumexp"}
 ON_THE_HOST = {"callback", "numpy backward"}
 """JAX cannot batch or differentiate these backward passes, so the reference is not compiled."""
 MISCOMPILED = {"linear algebra"} if jax.__version__.startswith("0.10.") else set()
-"""XLA gets even `jit(grad(grad(f)))` wrong here. See "Versions" in docs/devices.md."""
+"""XLA gets even `jit(grad(grad(f)))` wrong here. See "Versions" in docs/versions.md."""
 
 
 def _is_excused(name, variant, fault):

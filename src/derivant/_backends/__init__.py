@@ -10,6 +10,7 @@ from typing import Any
 from derivant._backends.check import CheckBackend
 from derivant._backends.core import Backend
 from derivant._backends.explain import ExplainBackend
+from derivant._backends.layers import LayersBackend
 from derivant._backends.operators import OperatorBackend
 from derivant._backends.ragged import RaggedBackend
 from derivant._backends.selftest import unsupported
@@ -59,6 +60,12 @@ def for_explain(framework: str) -> ExplainBackend:
 @cache
 def for_ragged(framework: str) -> RaggedBackend:
     return _import(framework, "ragged.backend").BACKEND
+
+
+@cache
+def for_layers() -> LayersBackend:
+    """peft is a library for PyTorch alone."""
+    return _import("torch", "layers.backend").BACKEND
 
 
 def imported() -> list[Backend]:

@@ -56,15 +56,44 @@ def _parser() -> argparse.ArgumentParser:
         if name == "explain":
             command.add_argument("-o", "--output", default="report.html", metavar="FILE.html")
             command.add_argument("--force", action="store_true", help=_FORCE)
-    summary = "write low-rank factors of every matrix in a safetensors checkpoint"
-    command = commands.add_parser("svd", help=summary, description=summary)
-    command.add_argument("model", metavar="MODEL", help="a file, an index of shards, or a folder")
-    command.add_argument("--rank", type=int, required=True, help="singular values to keep")
-    command.add_argument("-o", "--output", required=True, metavar="OUT.safetensors")
-    command.add_argument("--base", metavar="MODEL", help="factor the difference from this one")
-    command.add_argument("--memory", metavar="AMOUNT", help="the most working memory, such as 2GB")
-    command.add_argument("--force", action="store_true", help=_FORCE)
+    summary = "write low-rank factors of a safetensors checkpoint, or an adapter for peft"
+    _add_svd_arguments(commands.add_parser("svd", help=summary, description=summary))
     return parser
+
+
+def _add_svd_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a file, a folder, or a name in the Hugging Face cache")
+    add("--base", metavar="MODEL", help="factor the difference from this one")
+    add("-o", "--output", required=True, help="a .safetensors file, or with --peft a folder")
+    add("--rank", type=int, help="the most singular values to keep of each matrix")
+    add(
+        "--energy",
+        type=float,
+        metavar="SHARE",
+        help="take the lowest rank that keeps this share of each squared norm, such as 0.95",
+    )
+    for option, verb in ("--only", "take only"), ("--skip", "leave out"):
+        add(
+            option,
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help=f"{verb} the tensors that match, such as q_proj or 'h.*.mlp'; may be repeated",
+        )
+    add("--peft", action="store_true", help="write a LoRA adapter that peft loads")
+    add(
+        "--architecture",
+        metavar="FILE.py:FUNCTION",
+        help="with --peft: a function that builds the model, if it has no config.json",
+    )
+    add("--factor-heads", action="store_true", help="with --peft: do not keep heads whole")
+    add("--memory", metavar="AMOUNT", help="the most working memory, such as 2GB")
+    add(
+        "--force",
+        action="store_true",
+        help=f"{_FORCE}; with --peft, also accept models whose weights are unrelated",
+    )
 
 
 class _Loaded(NamedTuple):
@@ -104,16 +133,9 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _svd(options: argparse.Namespace) -> int:
-    from derivant._cli import factor
+    from derivant._cli.svd.command import Request, run
 
-    factor.run(
-        options.model,
-        options.base,
-        options.rank,
-        options.output,
-        options.memory,
-        force=options.force,
-    )
+    run(Request(*(getattr(options, field) for field in Request._fields)))
     return PASSED
 
 

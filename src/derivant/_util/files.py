@@ -1,9 +1,9 @@
-"""Writing a file whole or not at all, and never over a file that someone else wrote."""
+"""Writing files whole or not at all, and never over a file that someone else wrote."""
 
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -70,3 +70,62 @@ class Output:
     def write(self, content: bytes) -> None:
         with self.drafted() as draft:
             draft.write_bytes(content)
+
+
+class OutputFolder:
+    """Files that belong together. As with `Output`, make one before the work.
+
+    No other file in the folder is ever changed, with or without `force`.
+    """
+
+    def __init__(
+        self, call: str, path: Path, names: Sequence[str], is_ours: Recogniser, force: bool
+    ) -> None:
+        """`is_ours` is given the first of the files."""
+        self.call, self.path, self.names = call, path, names
+        self.is_ours, self.force = is_ours, force
+        self._require_free()
+
+    def _require_free(self) -> None:
+        path = self.path
+        if not path.exists() and path.resolve().parent.is_dir():
+            return
+        if not path.is_dir() or any((path / name).is_dir() for name in self.names):
+            problem = f"cannot write {' and '.join(self.names)} in {str(path)!r}"
+            raise BadValueError._at(self.call, problem, "name a folder, in a folder that exists.")
+        # Hidden files are a file manager's or git's, or our own draft.
+        foreign = {file.name for file in path.iterdir() if not file.name.startswith(".")}
+        if self.is_ours(path / self.names[0]):
+            foreign -= set(self.names)
+        if foreign and not self.force:
+            more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
+            raise ForeignFileError._at(
+                self.call,
+                f"{str(path)!r} holds other files ({min(foreign)}{more})",
+                f"name a new folder, or pass --force to write {' and '.join(self.names)} in it.",
+            )
+
+    @contextmanager
+    def drafted(self) -> Iterator[Path]:
+        """Gives a folder to write the files in. If that fails, nothing is changed."""
+        target = self.path.resolve()
+        beside = target if target.exists() else target.parent
+        with tempfile.TemporaryDirectory(prefix=".", dir=beside) as scratch:
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            yield draft
+            self._require_free()
+            if target.exists():
+                self._move_all(draft, target)
+            else:
+                draft.rename(target)
+
+    def _move_all(self, draft: Path, target: Path) -> None:
+        try:
+            for name in self.names:
+                (draft / name).replace(target / name)
+        except KeyboardInterrupt:  # new files must not be left beside old ones
+            if not (draft / self.names[0]).exists():
+                for file in list(draft.iterdir()):
+                    file.replace(target / file.name)
+            raise

@@ -28,7 +28,7 @@ from derivant._util.settings import process_wide
 from derivant._util.text import format_bytes
 
 _CALL = "dv.ragged.svd"
-_FLOPS_PER_SECOND = 5e9
+FLOPS_PER_SECOND = 5e9
 _MOST_PENDING = 256
 
 
@@ -70,18 +70,18 @@ def svd(
         raise BadValueError._at(_CALL, "full_matrices contradicts rank", "give one of them.")
     if devices is not None and (executor is not None or not len(devices)):
         raise BadValueError._at(_CALL, "devices is empty, or comes with an executor", "give one.")
-    factors = factor_all(items, rank, full_matrices, budget, executor, devices, progress)
+    factors = _factor_all(items, rank, full_matrices, budget, executor, devices, progress)
     return items.with_keys(factors)
 
 
-def factor_all(
+def _factor_all(
     items: Items,
     rank: int | None,
-    full: bool = False,
-    budget: int | None = None,
-    executor: Any = None,
-    devices: Sequence[Any] | None = None,
-    progress: bool | None = None,
+    full: bool,
+    budget: int | None,
+    executor: Any,
+    devices: Sequence[Any] | None,
+    progress: bool | None,
 ) -> list[Factors]:
     factoriser = _Factoriser(items, rank, full, budget, devices)
     order, seconds = list(range(len(items))), inf  # a lazy mapping may take any time
@@ -89,11 +89,11 @@ def factor_all(
         shapes = (factoriser.checked_spec(position, items[position]).shape for position in order)
         work = [m * n * min(m, n) for m, n in shapes]
         order.sort(key=lambda position: -work[position])  # the largest first leaves no straggler
-        seconds = sum(work) / _FLOPS_PER_SECOND
+        seconds = sum(work) / FLOPS_PER_SECOND
     with ExitStack() as stack:
         most = _MOST_PENDING
         if executor is None:
-            most = len(devices) if devices else stack.enter_context(_shared_cores(len(items)))
+            most = len(devices) if devices else stack.enter_context(shared_cores(len(items)))
             executor = stack.enter_context(ThreadPoolExecutor(most, "derivant"))
         tick = stack.enter_context(progress_bar(progress, "SVD", len(items), seconds))
         tasks = factoriser.tasks(order, tick)
@@ -107,7 +107,7 @@ def factor_all(
 
 @process_wide
 @contextmanager
-def _shared_cores(tasks: int) -> Iterator[int]:
+def shared_cores(tasks: int) -> Iterator[int]:
     """Gives how many threads to run, and divides BLAS's among them. `OMP_NUM_THREADS` counts."""
     import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be limited)
     from threadpoolctl import ThreadpoolController

@@ -1,0 +1,1 @@
+"""The layers of a PyTorch model, for `derivant svd --peft`."""

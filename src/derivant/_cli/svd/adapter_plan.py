@@ -1,0 +1,166 @@
+"""Where each change goes in a peft adapter.
+
+A layer gets factors if they act as a change of its weight. Any other change is kept whole: in a
+copy of its module if peft can make one, and otherwise under the base's own key, which peft loads
+over the base's tensor.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from derivant._backends.layers import Architecture, LayerKind
+from derivant._cli.svd.changes import Change, ChangeKind
+from derivant._cli.svd.checkpoints import StoredTensor
+from derivant._cli.svd.plan import Action, Decision, Selection, why_new, why_unusable
+
+BATCH_COUNT = "num_batches_tracked"
+"""Older checkpoints lack this buffer of BatchNorm, and PyTorch starts it at 0."""
+
+
+class AdapterPlan(NamedTuple):
+    architecture: Architecture
+    decisions: Sequence[Decision]
+    copies: Mapping[str, Mapping[str, StoredTensor | None]]
+    """The whole state of each module that peft is to copy. `None` is a missing `BATCH_COUNT`."""
+
+    def changes(self, action: Action) -> list[Change]:
+        return [decision.change for decision in self.decisions if decision.action is action]
+
+    @property
+    def overwriting(self) -> list[Change]:
+        whole = self.changes(Action.KEEP_WHOLE)
+        return [change for change in whole if module_of(change) not in self.copies]
+
+    @property
+    def unknown(self) -> list[str]:
+        """The matrices for which it would take a guess to write factors."""
+        layers, factored = self.architecture.layers, self.changes(Action.FACTOR)
+        return [c.name for c in factored if layers[module_of(c)].kind is LayerKind.UNKNOWN]
+
+
+def module_of(change: Change) -> str:
+    return change.name.rpartition(".")[0]
+
+
+def plan_adapter(
+    changes: Sequence[Change], architecture: Architecture, selection: Selection, factor_heads: bool
+) -> AdapterPlan:
+    decisions = {c.name: _decide(c, architecture, selection, factor_heads) for c in changes}
+    if not factor_heads:
+        _keep_ties_mergeable(decisions, architecture)
+    while True:
+        plan = AdapterPlan(architecture, [*decisions.values()], _copies(decisions, architecture))
+        # An overwritten tensor changes under all its names, so factors would add the change again.
+        overwritten = {change.name for change in plan.overwriting}
+        doubled = [
+            name
+            for group in architecture.tied
+            if not overwritten.isdisjoint(group)
+            for name in _with_action(Action.FACTOR, group, decisions)
+        ]
+        if not doubled:
+            return plan
+        for name in doubled:
+            decisions[name] = _tied_and_whole(decisions[name])
+
+
+def _decide(
+    change: Change, architecture: Architecture, selection: Selection, factor_heads: bool
+) -> Decision:
+    layer = architecture.layer_of(change.name)
+    if change.kind is ChangeKind.NONE:
+        return Decision(change, Action.NOTHING)
+    if change.kind is ChangeKind.ROUNDING:
+        return Decision(change, Action.NOTHING, f"is the base's, rounded to {change.tuned.dtype}")
+    if change.kind is ChangeKind.MISSING and not (layer or architecture.is_from_file):
+        return Decision(change, Action.NOTHING, "is only in the base, and unused by this model")
+    if reason := why_unusable(change, selection):
+        return Decision(change, Action.LEAVE_OUT, reason)
+    if layer is None:
+        model = architecture.class_name or "the model"
+        return Decision(change, Action.LEAVE_OUT, f"is not a tensor of {model} once it is loaded")
+    if change.kind in (ChangeKind.NEW, ChangeKind.GROWN):
+        reason = why_new(change)
+    elif not change.tuned.is_floating or change.dtype.startswith("complex"):
+        reason = f"is {change.tuned.dtype}"
+    elif not change.tuned.is_matrix:
+        reason = "is a vector"
+    elif layer.is_head and not factor_heads:
+        reason = "is in a head"
+    elif not change.name.endswith(".weight"):
+        reason = "is not the weight of a layer"
+    else:
+        reason = layer.why_other
+    return Decision(change, Action.KEEP_WHOLE if reason else Action.FACTOR, reason)
+
+
+def _with_action(
+    action: Action, names: Sequence[str], decisions: Mapping[str, Decision]
+) -> list[str]:
+    return [name for name in names if name in decisions and decisions[name].action is action]
+
+
+def _tied_and_whole(decision: Decision) -> Decision:
+    return Decision(decision.change, Action.KEEP_WHOLE, "is tied to another layer's weight")
+
+
+def _keep_ties_mergeable(decisions: dict[str, Decision], architecture: Architecture) -> None:
+    """`merge_and_unload` adds each layer's factors to its weight, twice if two layers share it."""
+    for group in architecture.tied:
+        for name in _with_action(Action.FACTOR, group, decisions)[1:]:
+            decisions[name] = _tied_and_whole(decisions[name])
+
+
+def _copies(
+    decisions: Mapping[str, Decision], architecture: Architecture
+) -> dict[str, dict[str, StoredTensor | None]]:
+    whole = defaultdict(set)
+    for name in _with_action(Action.KEEP_WHOLE, [*decisions], decisions):
+        path, _, attribute = name.rpartition(".")
+        whole[path].add(attribute)
+    copies = {}
+    for path, attributes in whole.items():
+        layer = architecture.layers[path]
+        own = {attribute: decisions.get(f"{path}.{attribute}") for attribute in layer.state}
+        state = {attribute: _value(decision) for attribute, decision in own.items()}
+        is_complete = all(tensor or attribute == BATCH_COUNT for attribute, tensor in state.items())
+        has_factors = any(each and each.action is Action.FACTOR for each in own.values())
+        # A bias alone is no reason to store the unchanged matrix beside it.
+        has_matrix = any(tensor and tensor.is_matrix for tensor in state.values())
+        is_needless = has_matrix and attributes == {"bias"}
+        if layer.is_leaf and is_complete and not (has_factors or is_needless):
+            copies[path] = state
+    return _without_namesakes(copies, architecture)
+
+
+def _value(decision: Decision | None) -> StoredTensor | None:
+    """What a copy of its module is to hold: the base's tensor, unless the tuned one is kept."""
+    if decision is None:
+        return None
+    tuned, base = decision.change.pair.sources
+    if decision.action is Action.KEEP_WHOLE:
+        return tuned
+    fits = base and not base.quantization and (tuned is None or tuned.shape == base.shape)
+    return base if fits else None
+
+
+def _without_namesakes(
+    copies: dict[str, dict[str, StoredTensor | None]], architecture: Architecture
+) -> dict[str, dict[str, StoredTensor | None]]:
+    """peft takes "norm" to mean "layers.0.norm" too, and reads it as a regular expression."""
+    suffixed = defaultdict(set)
+    for path in architecture.layers:
+        for dot in re.finditer(r"\.", path):
+            suffixed[path[dot.end() :]].add(path)
+    kept: dict[str, dict[str, StoredTensor | None]] = {}
+    for path in sorted(copies, key=len, reverse=True):  # a namesake is longer, so it comes first
+        is_inside_another = any(f".{path}." in other for other in architecture.layers)
+        if (
+            suffixed[path] <= kept.keys()
+            and not is_inside_another
+            and re.fullmatch(r"[\w.-]+", path)
+        ):
+            kept[path] = copies[path]
+    return kept

@@ -1,0 +1,90 @@
+"""What becomes of each tensor, in terms that both outputs and the summary share."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from derivant._cli.inputs import UsageError
+from derivant._cli.svd.changes import Change, ChangeKind
+from derivant._cli.svd.pairs import TensorPair
+
+
+class Action(Enum):
+    FACTOR = auto()
+    KEEP_WHOLE = auto()
+    LEAVE_OUT = auto()
+    NOTHING = auto()
+    """The output needs nothing for it."""
+
+
+class Decision(NamedTuple):
+    change: Change
+    action: Action
+    reason: str = ""
+    """What follows "which" in the summary, as in "is a head"."""
+
+
+class Selection(NamedTuple):
+    """`--only` and `--skip`. A pattern is a glob for whole parts of a name, between its dots."""
+
+    only: Sequence[str]
+    skip: Sequence[str]
+
+    def has(self, pair: TensorPair) -> bool:
+        is_wanted = not self.only or any(_matches(pair, pattern) for pattern in self.only)
+        return is_wanted and not any(_matches(pair, pattern) for pattern in self.skip)
+
+    def require_matches(self, pairs: Sequence[TensorPair]) -> None:
+        """A misspelt pattern would silently select nothing."""
+        for option, patterns in ("--only", self.only), ("--skip", self.skip):
+            for pattern in patterns:
+                if not any(_matches(pair, pattern) for pair in pairs):
+                    hint = _hint(pattern, pairs)
+                    raise UsageError(f"{option} {pattern!r} matches no tensor. {hint}")
+
+
+def _spellings(pair: TensorPair) -> Iterator[str]:
+    yield pair.name
+    if pair.tuned:
+        yield pair.tuned.name
+
+
+def _matches(pair: TensorPair, pattern: str) -> bool:
+    whole_parts = f"*.{pattern.strip('.')}.*"
+    return any(fnmatchcase(f".{name}.", whole_parts) for name in _spellings(pair))
+
+
+def _hint(pattern: str, pairs: Sequence[TensorPair]) -> str:
+    if "," in pattern or "|" in pattern:
+        return "Repeat the option for each pattern"
+    parts = sorted({part for pair in pairs for part in pair.name.split(".")})
+    if similar := [part for part in parts if pattern in part] or get_close_matches(pattern, parts):
+        return f"Did you mean {similar[0]!r}?"
+    return f"One is called {pairs[0].name!r}" if pairs else "There are none"
+
+
+def why_unusable(change: Change, selection: Selection) -> str:
+    """Why no output can have it, or an empty string."""
+    tuned, base = change.pair.sources
+    if tuned is None:
+        return "is only in the base"
+    if change.kind is ChangeKind.QUANTIZED:
+        dtype = tuned.quantization or (base and base.quantization)
+        return f"is quantized in {dtype}, or is a scale of such a weight"
+    return "" if selection.has(change.pair) else "is not selected"
+
+
+def why_new(change: Change) -> str:
+    base = change.pair.base
+    return "is not in the base" if base is None else f"is {base.size_text} in the base"
+
+
+def require_finite(decisions: Sequence[Decision]) -> None:
+    for change, action, _ in decisions:
+        is_changed = action is Action.KEEP_WHOLE and change.subtracted is not None
+        if not change.is_finite and (action is Action.FACTOR or is_changed):
+            holder = "or the base's tensor holds" if change.subtracted else "holds"
+            problem = f"{change.name!r} {holder} NaN or infinity"
+            raise UsageError(f"{problem}: repair it, or leave it out with --skip")

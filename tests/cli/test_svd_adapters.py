@@ -1,0 +1,410 @@
+"""`derivant svd --peft`. The oracle is the tuned model, beside what peft makes of the output."""
+
+import copy
+import json
+import os
+import re
+import runpy
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import AutoPeftModel
+from safetensors.torch import load_file, save_file, save_model
+from torch import nn
+from tuning import SETTINGS, assert_same, extract, logits, tiny, tuned_copy, with_adapter
+
+from derivant._ragged.svd import methods
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(base, tuned=None, **tuning):
+    tuned = tuned_copy(base, **tuning) if tuned is None else tuned
+    base.save_pretrained("base")
+    tuned.save_pretrained("tuned")
+    return base, tuned
+
+
+def config():
+    return json.loads(Path("adapter/adapter_config.json").read_text())
+
+
+def tensors():
+    stored = load_file("adapter/adapter_model.safetensors")
+    return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+
+
+def printed(capsys):
+    return "\n".join(" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
+
+
+def rewrite(folder, change):
+    path = f"{folder}/model.safetensors"
+    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path, {"format": "pt"})
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_adapter_gives_the_tuned_logits(name, capsys):
+    base, tuned = saved(tiny(name))
+    before, wanted = logits(base), logits(tuned)
+    assert (before - wanted).abs().max() > 0.05 * wanted.abs().max()
+    assert extract() == 0
+    summary = printed(capsys)
+    assert "all changes 100.0%" in summary and "Left out" not in summary
+    assert len(config()["target_modules"]) >= 5
+    model = with_adapter(base)
+    assert_same(logits(model), wanted)
+    assert_same(logits(model.merge_and_unload()), wanted)
+
+
+def test_each_kind_of_layer_has_factors():
+    saved(tiny(GPT2))
+    assert extract() == 0
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors().items()}
+    assert shapes["transformer.wte.lora_embedding_A"] == (2, 50)
+    assert shapes["transformer.h.0.attn.c_attn.lora_B.weight"] == (48, 2)
+    assert shapes["lm_head.weight"] == (50, 16) and config()["fan_in_fan_out"]
+    saved(tiny("ResNetForImageClassification"))
+    assert extract() == 0
+    assert tensors()["resnet.embedder.embedder.convolution.lora_A.weight"].shape == (2, 3, 7, 7)
+    saved(tiny("FalconForCausalLM"))
+    assert extract() == 0
+    assert "transformer.h.0.mlp.dense_h_to_4h" in config()["target_modules"]
+
+
+def test_without_biases_the_base_is_untouched():
+    base, tuned = saved(tiny(LLAMA))
+    before = logits(base)
+    assert extract() == 0 and config()["bias"] == "none"
+    with with_adapter(base).disable_adapter():
+        assert torch.equal(logits(base), before)
+    assert_same(logits(AutoPeftModel.from_pretrained("adapter")), logits(tuned))
+
+
+def test_peft_saves_it_again_whole():
+    base, tuned = saved(tiny("BertForSequenceClassification"))
+    assert extract() == 0
+    with_adapter(copy.deepcopy(base)).save_pretrained("again")
+    assert_same(logits(with_adapter(base, "again")), logits(tuned))
+
+
+def test_unchanged_tensors_are_left_out(capsys):
+    base, tuned = saved(tiny(LLAMA), where=lambda name: "1.self_attn.q_proj" in name)
+    assert extract() == 0
+    assert sorted(tensors()) == [f"model.layers.1.self_attn.q_proj.lora_{x}.weight" for x in "AB"]
+    assert "Equal to the base: 20 tensors" in printed(capsys)
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+def test_only_biases_changed():
+    base, tuned = saved(tiny(GPT2), where=lambda name: name.endswith("bias"))
+    assert extract() == 0
+    assert all(tensor.ndim == 1 for tensor in tensors().values())
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+def test_energy_picks_each_rank():
+    base = tiny(LLAMA)
+    tuned = tuned_copy(base, 1, where=lambda name: "q_proj" in name)
+    saved(base, tuned := tuned_copy(tuned, 5, where=lambda name: "0.mlp.up_proj" in name))
+    assert extract("--energy", "1", rank=None) == 0
+    assert (config()["r"], config()["lora_alpha"]) == (5, 5)
+    ones = {f"model.layers.{i}.self_attn.q_proj": 1 for i in (0, 1)}
+    assert config()["rank_pattern"] == config()["alpha_pattern"] == ones
+    assert_same(logits(with_adapter(base)), logits(tuned))
+    assert extract("--energy", "1", rank="3") == 0 and config()["r"] == 3
+
+
+def test_what_is_skipped_keeps_the_bases_value(capsys):
+    base = tiny(GPT2)
+    saved(base)
+    skipped = "ln_1.bias", "h.1.mlp", "c_attn.weight"
+    wanted = tuned_copy(base)
+    for name, tensor in wanted.state_dict().items():
+        if any(part in name for part in skipped):
+            tensor.copy_(base.state_dict()[name])
+    assert extract(*(word for part in skipped for word in ("--skip", part))) == 0
+    summary = printed(capsys)
+    assert "Left out 8 tensors, each of which is not selected" in summary
+    assert "all factored 100.0%" in summary and "all changes 100.0%" not in summary
+    assert_same(logits(with_adapter(base)), logits(wanted))
+
+
+def test_factored_heads(capsys):
+    base, tuned = saved(tiny(GPT2))
+    assert extract("--factor-heads") == 0
+    assert "lm_head.weight" not in tensors() and "Do not merge" in printed(capsys)
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+@pytest.mark.parametrize("name", [GPT2, LLAMA, "BertForMaskedLM"])
+def test_a_grown_vocabulary(name, capsys):
+    base = tiny(name)
+    tuned = tuned_copy(base)
+    tuned.resize_token_embeddings(52, mean_resizing=False)
+    saved(base, tuned)
+    assert extract() == 0
+    summary = printed(capsys)
+    assert "to 52 rows" in summary and "vocab_size = 52 (the base has 50)" in summary
+    base.resize_token_embeddings(52, mean_resizing=False)
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+def test_a_new_head(capsys):
+    tiny("BertForMaskedLM").save_pretrained("base")
+    load = transformers.BertForSequenceClassification.from_pretrained
+    (tuned := tuned_copy(load("base", num_labels=3))).save_pretrained("tuned")
+    assert extract() == 0
+    summary = printed(capsys)
+    assert "num_labels = 3 (the base has 2)" in summary and "all changes 100.0%" in summary
+    assert "is not in the base:\nbert.pooler.dense.bias" in summary
+    assert_same(logits(with_adapter(load("base", num_labels=3))), logits(tuned))
+
+
+def test_a_head_that_is_no_longer_tied():
+    base = tiny(GPT2)
+    untied = tiny(GPT2, tie_word_embeddings=False)
+    untied.load_state_dict(base.state_dict())
+    base, tuned = saved(base, tuned_copy(untied))
+    assert extract() == 0
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+RENAMINGS = {
+    "without its prefix": lambda name: name.removeprefix("bert."),
+    "compiled": lambda name: f"_orig_mod.{name}",
+    "in a harness": lambda name: f"learner.net.{name}",
+    "old": lambda name: name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"),
+}
+
+
+@pytest.mark.parametrize("side", ["base", "tuned"])
+@pytest.mark.parametrize("how", RENAMINGS)
+def test_other_names_on_one_side(side, how):
+    base, tuned = saved(tiny("BertForSequenceClassification"))
+    assert extract() == 0
+    usual = Path("adapter/adapter_model.safetensors").read_bytes()
+    rewrite(side, lambda state: {RENAMINGS[how](name): tensor for name, tensor in state.items()})
+    assert extract() == 0
+    assert Path("adapter/adapter_model.safetensors").read_bytes() == usual
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+@pytest.mark.parametrize("side", ["base", "tuned"])
+def test_a_tied_weight_under_either_name_or_both(side):
+    base, tuned = saved(tiny(GPT2))
+    model, path = {"base": base, "tuned": tuned}[side], f"{side}/model.safetensors"
+    twice = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for save in lambda: save_model(model, path), lambda: save_file(twice, path):
+        save()
+        assert extract() == 0
+        assert_same(logits(with_adapter(copy.deepcopy(base))), logits(tuned))
+
+
+def test_rounding_is_no_change(capsys):
+    base = tiny(LLAMA)
+    saved(base, tuned_copy(base, where=lambda name: "0.self_attn.v_proj" in name).bfloat16())
+    assert extract() == 0
+    assert config()["target_modules"] == ["model.layers.0.self_attn.v_proj"]
+    assert {tensor.dtype for tensor in tensors().values()} == {torch.float32}
+    assert "is the base's, rounded to BF16" in printed(capsys)
+
+
+def test_what_an_adapter_cannot_hold_is_listed(capsys):
+    base = tiny(LLAMA)
+    tuned = tuned_copy(base)
+    tuned.config.rope_parameters["rope_theta"] = 5e5
+    saved(base, tuned)
+    rewrite("tuned", lambda state: state | {"v_head.weight": torch.ones(1, 16)})
+    assert extract() == 0
+    summary = printed(capsys)
+    assert "Left out v_head.weight, which is not a tensor of LlamaForCausalLM" in summary
+    assert "rope_parameters = " in summary and "all changes 100.0%" not in summary
+
+
+def test_experts_that_are_fused_on_loading_are_listed(capsys):
+    settings = SETTINGS[LLAMA] | {"num_key_value_heads": 2, "num_local_experts": 2}
+    base = transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings))
+    saved(base)
+    assert extract() == 0
+    assert "experts.*.w1.weight (4)" in printed(capsys).partition("Left out")[2]
+    base, tuned = saved(base, where=lambda name: "experts" not in name)
+    assert extract() == 0
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+NETWORK = """
+import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(8, 8, 3, padding=2, dilation=2)
+        self.norm = nn.BatchNorm1d(8)
+        self.up = nn.ConvTranspose1d(8, 8, 3, padding=1)
+
+    def forward(self, x):
+        return x + self.up(self.norm(self.conv(x)).tanh())
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.block = nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), Block()
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+        self.gru = nn.GRU(8, 8, batch_first=True)
+        self.scale = nn.Parameter(torch.linspace(1, 2, 8)[-1].item() * torch.ones(8))
+        self.first = self.again = nn.Linear(8, 8)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 6))
+
+    def forward(self, x):
+        h = self.encoder(self.block(self.norm(self.conv(x))).mT)
+        return self.normed(self.again(self.first(self.gru(h)[0] * self.scale).tanh()))
+"""
+
+
+@pytest.mark.parametrize("changed", ["", "conv|norm", "^(conv|norm)", r"^block\."])
+def test_a_model_that_a_function_builds(changed, monkeypatch):
+    """Its short names are the ends of longer ones, which peft would take for the same."""
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    Path("network.py").write_text(NETWORK)
+    torch.manual_seed(0)
+    base = runpy.run_path("network.py")["Network"]().eval()
+    tuned = tuned_copy(base, where=lambda name: re.search(changed, name))
+    save_model(base, "base")
+    save_model(tuned, "tuned")
+    assert extract("--architecture", "network.py:Network") == 0
+    x = torch.randn(2, 3, 7)
+    with torch.no_grad():  # which takes the encoder's fused path
+        assert_same((model := with_adapter(base))(x), tuned(x))
+        assert_same(model.merge_and_unload()(x), tuned(x))
+
+
+def test_a_diffusers_model():
+    from diffusers import UNet2DModel
+
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    base = UNet2DModel(8, block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks)
+    base.save_pretrained("base", max_shard_size="20KB")
+    (tuned := tuned_copy(base)).save_pretrained("tuned", max_shard_size="20KB", variant="ema")
+    assert len(os.listdir("tuned")) > 3 and extract() == 0
+    x = torch.randn(1, 3, 8, 8)
+    assert_same(with_adapter(base)(x, 3).sample, tuned(x, 3).sample)
+
+
+def test_kinds_that_the_file_shows_need_no_config():
+    inner = nn.Sequential(nn.Tanh(), transformers.pytorch_utils.Conv1D(7, 9))
+    base = nn.Sequential(nn.Linear(5, 9), inner, nn.LayerNorm(7), nn.Linear(7, 3))
+    save_model(base, "base")
+    save_model(tuned := tuned_copy(base), "tuned")
+    assert extract() == 0
+    x = torch.randn(4, 5)
+    assert_same(with_adapter(base)(x), tuned(x))
+
+
+def test_a_kind_is_never_guessed(capsys, monkeypatch):
+    saved(tiny(GPT2))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert extract() == 2
+    assert "pip install transformers" in capsys.readouterr().err
+    os.remove("tuned/config.json")
+    assert extract() == 0  # the base's will do
+    shutil.rmtree("adapter")
+    for text, message in [
+        ('{"architectures": ["Homemade"]}', "names Homemade, which transformers does not have"),
+        ('{"architectures": ["GPT2Model"], "n_embd": 7}', "cannot build a GPT2Model"),
+        ('{"architectures": ', "is not JSON"),
+        ("{}", "does not show what kind of layer holds 'transformer.h.0.attn.c_proj.weight'"),
+    ]:
+        Path("base/config.json").write_text(text)
+        assert extract() == 2 and message in capsys.readouterr().err
+    assert not os.path.exists("adapter")
+
+
+def test_unrelated_and_identical_models(capsys):
+    base = tiny(LLAMA)
+    for other, message in [
+        (tiny(GPT2), "the two models are unrelated"),
+        (tiny(LLAMA, hidden_size=32), "is 50×32 here, and 50×16 in the base"),
+        (base, "the two models are identical"),
+        (copy.deepcopy(base).half(), "as good as identical"),
+        (tiny(LLAMA, seed=5), "their weights are unrelated"),
+    ]:
+        saved(base, other)
+        assert extract() == 2 and message in capsys.readouterr().err
+        assert sorted(os.listdir()) == ["base", "tuned"]
+    assert extract("--force") == 0
+    saved(base, size=3.0)  # far larger than the weights, and still a change of them
+    assert extract() == 0
+
+
+def test_other_files_in_the_folder(capsys):
+    saved(tiny(LLAMA))
+    os.mkdir("adapter")
+    assert extract() == 0 and extract(rank="1") == 0 and config()["r"] == 1
+    Path("adapter/notes.txt").write_text("mine")
+    assert extract() == 2 and "holds other files (notes.txt)" in capsys.readouterr().err
+    assert extract("--force") == 0 and Path("adapter/notes.txt").read_text() == "mine"
+    with_adapter(tiny(LLAMA)).save_pretrained("trained")
+    os.remove("trained/README.md")
+    assert extract("-o", "trained") == 2 and "holds other files" in capsys.readouterr().err
+    assert extract("-o", "base", "--force") == 2 and "the inputs" in capsys.readouterr().err
+    assert extract("-o", "adapter/notes.txt", "--force") == 2
+    assert extract(tuned="adapter") == 2 and "holds an adapter" in capsys.readouterr().err
+
+
+def everything():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_interruption_changes_nothing(exists, monkeypatch):
+    saved(tiny(LLAMA))
+    assert not exists or extract(rank="1") == 0
+    before, factor, calls = everything(), methods.factor, iter(range(100))
+
+    def interrupted(*args):
+        if next(calls) == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return factor(*args)
+
+    monkeypatch.setattr(methods, "factor", interrupted)
+    assert extract() == 130 and everything() == before
+
+
+def test_an_interruption_between_the_two_files_leaves_them_matched(monkeypatch):
+    base, tuned = saved(tiny(LLAMA))
+    assert extract(rank="1") == 0
+    replace = Path.replace
+
+    def interrupted(*args):
+        monkeypatch.setattr(Path, "replace", replace)
+        replace(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    assert extract() == 130 and len(os.listdir("adapter")) == 2
+    assert_same(logits(with_adapter(base)), logits(tuned))
+
+
+@pytest.mark.downloads
+def test_distilgpt2():
+    name = "distilbert/distilgpt2"
+    base = transformers.AutoModelForCausalLM.from_pretrained(name)
+    (tuned := tuned_copy(base, 4, 0.005)).save_pretrained("tuned")
+    before, wanted = logits(base), logits(tuned)
+    assert extract(base=name, rank="4") == 0 and config()["base_model_name_or_path"] == name
+    assert (before - wanted).abs().max() > 1
+    assert (logits(with_adapter(base)) - wanted).abs().max() < 1e-3
