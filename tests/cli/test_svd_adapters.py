@@ -62,7 +62,8 @@ def test_the_adapter_gives_the_tuned_logits(name, capsys):
     assert extract() == 0
     summary = printed(capsys)
     assert "all changes 100.0%" in summary and "Left out" not in summary
-    assert len(config()["target_modules"]) >= 5
+    factors = [key for key in tensors() if ".lora_" in key]
+    assert len(factors) >= (0 if "MobileNet" in name else 6)
     model = with_adapter(base)
     assert_same(logits(model), wanted)
     assert_same(logits(model.merge_and_unload()), wanted)
@@ -143,7 +144,7 @@ def test_what_is_skipped_keeps_the_bases_value(capsys):
 
 def test_factored_heads(capsys):
     base, tuned = saved(tiny(GPT2))
-    assert extract("--factor-heads") == 0
+    assert extract("--factor", "lm_head") == 0
     assert "lm_head.weight" not in tensors() and "Do not merge" in printed(capsys)
     assert_same(logits(with_adapter(base)), logits(tuned))
 
@@ -263,6 +264,7 @@ class Network(nn.Module):
         super().__init__()
         self.conv, self.norm, self.block = nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), Block()
         self.encoder = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+        self.tables = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
         self.gru = nn.GRU(8, 8, batch_first=True)
         self.scale = nn.Parameter(torch.linspace(1, 2, 8)[-1].item() * torch.ones(8))
         self.first = self.again = nn.Linear(8, 8)
@@ -270,6 +272,8 @@ class Network(nn.Module):
 
     def forward(self, x):
         h = self.encoder(self.block(self.norm(self.conv(x))).mT)
+        for table in self.tables:
+            h = h @ table.weight
         return self.normed(self.again(self.first(self.gru(h)[0] * self.scale).tanh()))
 """
 

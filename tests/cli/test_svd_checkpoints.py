@@ -208,7 +208,7 @@ def test_patterns_match_whole_parts_of_a_name(options, wanted):
         (["--energy", "95"], "a share such as 0.95"),
         (["--energy", "nan"], "a share such as 0.95"),
         (["--peft"], "--peft needs --base"),
-        (["--factor-heads"], "options of --peft"),
+        (["--factor", "wte"], "options of --peft"),
         (["--memory", "1kB"], "raise --memory"),
     ],
 )

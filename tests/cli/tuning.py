@@ -33,6 +33,10 @@ SETTINGS = {
     | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16},
     # Its files have other names than its modules, and it has parameters outside any layer.
     "ViTForImageClassification": _TEXT | {"image_size": 16, "patch_size": 8},
+    # It passes a convolution to a function, which reads its stride.
+    "MobileNetV1ForImageClassification": {"depth_multiplier": 0.03, "image_size": 16},
+    # peft refuses some of its layers, and its config holds an infinity.
+    "Mamba2ForCausalLM": _TEXT | {"num_heads": 4, "head_dim": 8, "n_groups": 1, "chunk_size": 4},
     # Its convolutions have groups.
     "ConvNextForImageClassification": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
 }

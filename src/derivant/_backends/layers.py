@@ -1,21 +1,21 @@
 """What an adapter has to know of a model: its modules, and which tensors they share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 
 class LayerKind(Enum):
     """How a module uses its `weight`."""
 
-    LINEAR = "linear"
+    LINEAR = auto()
     """Stored as outputs × inputs."""
-    TRANSPOSED_LINEAR = "transposed linear"
+    TRANSPOSED_LINEAR = auto()
     """GPT-2's `Conv1D`, stored as inputs × outputs."""
-    CONVOLUTION = "convolution"
-    EMBEDDING = "embedding"
-    OTHER = "other"
-    UNKNOWN = "unknown"
+    CONVOLUTION = auto()
+    EMBEDDING = auto()
+    OTHER = auto()
+    UNKNOWN = auto()
 
 
 class ModuleFacts(NamedTuple):
@@ -24,9 +24,8 @@ class ModuleFacts(NamedTuple):
     """The names of its own parameters and saved buffers."""
     is_leaf: bool
     """Whether a copy of it holds no other tensors than those, and can stand in its place."""
-    is_head: bool = False
-    why_other: str = ""
-    """Why a low-rank term on its output would not act as a change of its weight."""
+    why_whole: str = ""
+    """Why its weight should not get factors. If its kind is `OTHER`, it cannot."""
 
 
 class Architecture(NamedTuple):
@@ -34,8 +33,8 @@ class Architecture(NamedTuple):
     """By the module's path."""
     tied: Sequence[Sequence[str]]
     """Groups of names that are one tensor."""
-    rename: Callable[[str], str]
-    """From a name in a file to the name under which the model loads that tensor."""
+    rename: Callable[[str], str | None]
+    """From a name in a file to that in the model, or `None` if loading fuses or splits it."""
     library: str = ""
     class_name: str = ""
     is_from_file: bool = False

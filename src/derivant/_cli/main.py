@@ -87,7 +87,13 @@ def _add_svd_arguments(command: argparse.ArgumentParser) -> None:
         metavar="FILE.py:FUNCTION",
         help="with --peft: a function that builds the model, if it has no config.json",
     )
-    add("--factor-heads", action="store_true", help="with --peft: do not keep heads whole")
+    add(
+        "--factor",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="with --peft: factor these layers, such as lm_head, in place of keeping them whole",
+    )
     add("--memory", metavar="AMOUNT", help="the most working memory, such as 2GB")
     add(
         "--force",

@@ -45,11 +45,10 @@ def module_of(change: Change) -> str:
 
 
 def plan_adapter(
-    changes: Sequence[Change], architecture: Architecture, selection: Selection, factor_heads: bool
+    changes: Sequence[Change], architecture: Architecture, selection: Selection
 ) -> AdapterPlan:
-    decisions = {c.name: _decide(c, architecture, selection, factor_heads) for c in changes}
-    if not factor_heads:
-        _keep_ties_mergeable(decisions, architecture)
+    decisions = {change.name: _decide(change, architecture, selection) for change in changes}
+    _keep_ties_mergeable(decisions, architecture, selection)
     while True:
         plan = AdapterPlan(architecture, [*decisions.values()], _copies(decisions, architecture))
         # An overwritten tensor changes under all its names, so factors would add the change again.
@@ -66,9 +65,7 @@ def plan_adapter(
             decisions[name] = _tied_and_whole(decisions[name])
 
 
-def _decide(
-    change: Change, architecture: Architecture, selection: Selection, factor_heads: bool
-) -> Decision:
+def _decide(change: Change, architecture: Architecture, selection: Selection) -> Decision:
     layer = architecture.layer_of(change.name)
     if change.kind is ChangeKind.NONE:
         return Decision(change, Action.NOTHING)
@@ -78,21 +75,23 @@ def _decide(
         return Decision(change, Action.NOTHING, "is only in the base, and unused by this model")
     if reason := why_unusable(change, selection):
         return Decision(change, Action.LEAVE_OUT, reason)
+    if architecture.rename(change.tuned.name) is None:
+        return Decision(change, Action.LEAVE_OUT, "is fused or split as the model is loaded")
     if layer is None:
         model = architecture.class_name or "the model"
-        return Decision(change, Action.LEAVE_OUT, f"is not a tensor of {model} once it is loaded")
+        return Decision(change, Action.LEAVE_OUT, f"is not a tensor of {model}")
     if change.kind in (ChangeKind.NEW, ChangeKind.GROWN):
         reason = why_new(change)
     elif not change.tuned.is_floating or change.dtype.startswith("complex"):
         reason = f"is {change.tuned.dtype}"
     elif not change.tuned.is_matrix:
         reason = "is a vector"
-    elif layer.is_head and not factor_heads:
-        reason = "is in a head"
     elif not change.name.endswith(".weight"):
         reason = "is not the weight of a layer"
+    elif layer.kind is not LayerKind.OTHER and selection.insists_on_factors(change.pair):
+        reason = ""
     else:
-        reason = layer.why_other
+        reason = layer.why_whole
     return Decision(change, Action.KEEP_WHOLE if reason else Action.FACTOR, reason)
 
 
@@ -106,11 +105,14 @@ def _tied_and_whole(decision: Decision) -> Decision:
     return Decision(decision.change, Action.KEEP_WHOLE, "is tied to another layer's weight")
 
 
-def _keep_ties_mergeable(decisions: dict[str, Decision], architecture: Architecture) -> None:
+def _keep_ties_mergeable(
+    decisions: dict[str, Decision], architecture: Architecture, selection: Selection
+) -> None:
     """`merge_and_unload` adds each layer's factors to its weight, twice if two layers share it."""
     for group in architecture.tied:
         for name in _with_action(Action.FACTOR, group, decisions)[1:]:
-            decisions[name] = _tied_and_whole(decisions[name])
+            if not selection.insists_on_factors(decisions[name].change.pair):
+                decisions[name] = _tied_and_whole(decisions[name])
 
 
 def _copies(

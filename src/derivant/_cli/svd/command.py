@@ -37,13 +37,13 @@ class Request(NamedTuple):
     skip: Sequence[str]
     peft: bool
     architecture: str | None
-    factor_heads: bool
+    factor: Sequence[str]
     memory: str | None
     force: bool
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.only, self.skip)
+        return Selection(self.only, self.skip, self.factor)
 
     @property
     def output_path(self) -> Path:
@@ -76,8 +76,8 @@ def _require_valid(request: Request) -> None:
         raise UsageError(f"--energy is {request.energy:g}, and must be a share such as 0.95")
     if request.peft and request.base is None:
         raise UsageError("--peft needs --base, since an adapter is a difference from a base model")
-    if not request.peft and (request.architecture is not None or request.factor_heads):
-        raise UsageError("--architecture and --factor-heads are options of --peft")
+    if not request.peft and (request.architecture is not None or request.factor):
+        raise UsageError("--architecture and --factor are options of --peft")
 
 
 def _checkpoint(given: str) -> Checkpoint:
@@ -144,7 +144,7 @@ def _write_adapter(
         raise UsageError(
             f"{_INDEPENDENT}. Give the model that was tuned as --base, or pass --force"
         )
-    plan = plan_adapter(measure(paired), architecture, request.selection, request.factor_heads)
+    plan = plan_adapter(measure(paired), architecture, request.selection)
     if unknown := plan.unknown:
         others = f" or {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
         problem = f"the file does not show what kind of layer holds {unknown[0]!r}{others}"

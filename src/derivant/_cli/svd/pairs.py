@@ -52,7 +52,8 @@ def pairs_by_architecture(
 
 def _as_loaded(checkpoint: Checkpoint, architecture: Architecture) -> Named:
     def renamed(prefix: str) -> Named:
-        return {architecture.rename(n.removeprefix(prefix)): tensor for n, tensor in named.items()}
+        bare = {name.removeprefix(prefix): tensor for name, tensor in named.items()}
+        return {architecture.rename(name) or name: tensor for name, tensor in bare.items()}
 
     def known(names: Named) -> int:
         return sum(architecture.layer_of(name) is not None for name in names)

@@ -1,6 +1,6 @@
 """What becomes of each tensor, in terms that both outputs and the summary share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -27,33 +27,35 @@ class Decision(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """`--only` and `--skip`. A pattern is a glob for whole parts of a name, between its dots."""
+    """The options that take patterns. Each is a glob for whole parts of a name, between dots."""
 
     only: Sequence[str]
     skip: Sequence[str]
+    factor: Sequence[str]
 
     def has(self, pair: TensorPair) -> bool:
         is_wanted = not self.only or any(_matches(pair, pattern) for pattern in self.only)
         return is_wanted and not any(_matches(pair, pattern) for pattern in self.skip)
 
+    def insists_on_factors(self, pair: TensorPair) -> bool:
+        return any(_has_name(pair.name, pattern) for pattern in self.factor)
+
     def require_matches(self, pairs: Sequence[TensorPair]) -> None:
         """A misspelt pattern would silently select nothing."""
-        for option, patterns in ("--only", self.only), ("--skip", self.skip):
+        for option, patterns in self._asdict().items():
             for pattern in patterns:
                 if not any(_matches(pair, pattern) for pair in pairs):
                     hint = _hint(pattern, pairs)
-                    raise UsageError(f"{option} {pattern!r} matches no tensor. {hint}")
+                    raise UsageError(f"--{option} {pattern!r} matches no tensor. {hint}")
 
 
-def _spellings(pair: TensorPair) -> Iterator[str]:
-    yield pair.name
-    if pair.tuned:
-        yield pair.tuned.name
+def _has_name(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
 def _matches(pair: TensorPair, pattern: str) -> bool:
-    whole_parts = f"*.{pattern.strip('.')}.*"
-    return any(fnmatchcase(f".{name}.", whole_parts) for name in _spellings(pair))
+    """By the name in the model, or by that in the file."""
+    return _has_name(pair.name, pattern) or bool(pair.tuned and _has_name(pair.tuned.name, pattern))
 
 
 def _hint(pattern: str, pairs: Sequence[TensorPair]) -> str:

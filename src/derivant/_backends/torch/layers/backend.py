@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
@@ -26,15 +25,18 @@ def _without_weights() -> Iterator[None]:
         yield
 
 
+def _pretrained() -> Any:
+    """Imported when it is needed, since it imports `transformers`."""
+    return import_module("derivant._backends.torch.layers.pretrained")
+
+
 def _described(model: nn.Module) -> Architecture:
     library = type(model).__module__.partition(".")[0]
     architecture = describe(model)
     if library in ("transformers", "diffusers"):
         architecture = architecture._replace(library=library, class_name=type(model).__name__)
     if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
-        from derivant._backends.torch.layers import pretrained
-
-        return pretrained.with_heads_and_names(architecture, model)
+        return _pretrained().with_heads_and_names(architecture, model)
     return architecture
 
 
@@ -48,7 +50,7 @@ class TorchLayers(LayersBackend):
         kind = _model_class("transformers", class_name)
         if kind is None:
             return None
-        settings = kind.config_class.from_dict(deepcopy(dict(config)), attn_implementation="eager")
+        settings = _pretrained().parsed_config(kind.config_class, config)
         with torch.device("meta"):
             model = kind(settings)
         return _described(model)
@@ -61,7 +63,7 @@ class TorchLayers(LayersBackend):
         kinds = import_module("transformers").CONFIG_MAPPING
         if config.get("model_type") not in kinds:
             return config
-        return kinds[config["model_type"]].from_dict(deepcopy(dict(config))).to_dict()
+        return _pretrained().parsed_config(kinds[config["model_type"]], config).to_dict()
 
 
 def _model_class(library: str, name: str) -> Any:

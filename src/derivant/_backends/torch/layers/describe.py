@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from derivant._backends.layers import Architecture, LayerKind, ModuleFacts
-from derivant._backends.torch.layers.weight_reads import children_whose_weight_is_read
+from derivant._backends.torch.layers.weight_reads import children_looked_into
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -29,12 +29,12 @@ def describe(model: nn.Module) -> Architecture:
     for path, module in modules.items():
         kind, why = _kind(module, verdicts)
         if kind is not LayerKind.OTHER and path in readers:
-            kind, why = LayerKind.OTHER, f"is read by {readers[path]} without a call of its layer"
+            why = f"is in a layer that {readers[path]} may use without calling it"
         if not path and kind is not LayerKind.OTHER:
             kind, why = LayerKind.OTHER, "is in a model of one layer"
         has_inner_state = any(child.state_dict() for child in module.children())
         is_leaf = bool(path) and not has_inner_state and not isinstance(module, _CONTAINERS)
-        layers[path] = ModuleFacts(kind, state[path], is_leaf, why_other=why)
+        layers[path] = ModuleFacts(kind, state[path], is_leaf, why)
     tied = [names for names in names_by_tensor.values() if len(names) > 1]
     return Architecture(layers, tied, rename=str)
 
@@ -57,17 +57,19 @@ def _distinct_places(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _weight_readers(modules: dict[str, nn.Module]) -> dict[str, str]:
-    """The class that reads a module's weight itself, by the module's path."""
+    """The class that looks into a module, by the module's path."""
     readers = {}
     for path in modules:
         parts = path.split(".")
-        for depth in range(len(parts)):
-            ancestor: type = type(modules[".".join(parts[:depth])])
-            read = children_whose_weight_is_read(ancestor)
-            # In `self.layers[i].weight`, the module is named by its list.
-            names = [part for part in parts[depth:] if not part.isdigit()]
-            if names and any(names[-len(chain) :] == list(chain) for chain in read):
-                readers[path] = ancestor.__name__
+        ancestors = [modules[".".join(parts[:depth])] for depth in range(len(parts))]
+        # In `self.layers[i].weight`, the module is named by its container.
+        is_indexed = [isinstance(each, (*_CONTAINERS, nn.Sequential)) for each in ancestors]
+        for depth, ancestor in enumerate(ancestors):
+            kind: type = type(ancestor)
+            by_attribute = tuple(parts[depth:])
+            by_index = tuple(parts[i] for i in range(depth, len(parts)) if not is_indexed[i])
+            if not children_looked_into(kind).isdisjoint([by_attribute, by_index]):
+                readers[path] = kind.__name__
     return readers
 
 
@@ -85,7 +87,7 @@ def _kind(module: nn.Module, verdicts: dict[type, bool]) -> tuple[LayerKind, str
     elif (type(module).__module__, name) == ("transformers.pytorch_utils", "Conv1D"):
         return LayerKind.TRANSPOSED_LINEAR, ""
     else:
-        return LayerKind.OTHER, f"is in a {name}, for which peft has no factors"
+        return LayerKind.OTHER, f"is in a layer of a class that peft cannot adapt ({name})"
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return LayerKind.OTHER, "is in an embedding with a max_norm"
     if type(module).forward in (nn.Linear.forward, nn.Embedding.forward):
@@ -94,7 +96,7 @@ def _kind(module: nn.Module, verdicts: dict[type, bool]) -> tuple[LayerKind, str
         verdicts[type(module)] = _acts_as_its_base_class(module)
     if verdicts[type(module)]:
         return kind, ""
-    return LayerKind.OTHER, f"is in a {name}, which is no plain {kind.value} layer"
+    return LayerKind.OTHER, f"is in a layer with a forward of its own ({name})"
 
 
 def _acts_as_its_base_class(module: Any) -> bool:
