@@ -25,10 +25,11 @@ plugins:
 nav:
   - index.md
   - switching.md
-  - Jacobians and Laplacians: [jacobians.md, training.md, per-sample.md, sparse.md, second-derivatives.md]
-  - PDEs: [pdes.md]
-  - Is my gradient right?: [checking.md]
-  - Why is it slow?: [formulas.md, timing.md]
-  - What does it compute and keep?: [pictures.md, memory.md]
-  - Many shapes: [ragged.md]
-  - Reference: [devices.md, api.md, benchmarks.md, architecture.md, internals.md, CHANGELOG.md]
+  - Train with derivatives in the loss: [jacobians.md, training.md, per-sample.md, sparse.md]
+  - Solve PDEs: [second-derivatives.md, pdes.md]
+  - Check a gradient: [checking.md, commands.md]
+  - See what a step computes and keeps: [pictures.md, memory.md]
+  - Make a derivative faster: [formulas.md, timing.md]
+  - Work with many shapes and checkpoints: [ragged.md, svd.md, adapters.md]
+  - Look something up: [api.md, benchmarks.md, devices.md, versions.md, CHANGELOG.md]
+  - Change Derivant: [architecture.md, internals.md]

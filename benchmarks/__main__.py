@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from benchmarks import (
+    adapters,
     check,
     formulas,
     ordinary,
@@ -91,6 +92,7 @@ TABLES: dict[str, tuple[str, Commands]] = {
         for name, header in pictures.HEADERS.items()
     },
     **{name: (header, [("ragged", name)]) for name, header in ragged.HEADERS.items()},
+    "adapters": (adapters.HEADER, [("adapters", change) for change in adapters.CHANGES]),
     "workers": (workers.HEADER, [("workers", name) for name in FRAMEWORKS]),
 }
 

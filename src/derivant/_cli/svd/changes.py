@@ -1,17 +1,17 @@
-"""How each tensor differs from the base's, measured a block of rows at a time."""
+"""How each tensor differs from the base's."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 from math import hypot
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from derivant._cli.inputs import UsageError
 from derivant._cli.svd.checkpoints import FLOATING, StoredTensor
 from derivant._cli.svd.pairs import TensorPair
 from derivant._ir.specs import wide_dtype
-from derivant._ragged.svd.api import shared_cores
+
+_WIDENED_AT_A_TIME = 2**15
 
 
 class ChangeKind(Enum):
@@ -30,9 +30,6 @@ class ChangeKind(Enum):
 class Change(NamedTuple):
     pair: TensorPair
     kind: ChangeKind
-    norm: float = 0.0
-    """Of the difference in the rows that both have, or of the tensor if it is new."""
-    is_finite: bool = True
 
     @property
     def name(self) -> str:
@@ -58,12 +55,27 @@ class Change(NamedTuple):
         stored = {FLOATING[tensor.dtype] for tensor in (self.tuned, self.compared)}
         return np.result_type(np.float32, *(stored - {"bfloat16"})).name
 
+    def _difference(self, rows: slice) -> Any:
+        base = self.subtracted and self.subtracted.read(rows)
+        return _subtract(self.tuned.read(rows), base, self.dtype)
+
     def matrix(self) -> Any:
+        """The difference in the rows that both have, or the tensor itself if it is new."""
         matrix = np.empty(self.compared.matrix_shape, self.dtype)
         for rows in self.compared.row_blocks():
-            base = self.subtracted and self.subtracted.read(rows)
-            matrix[rows] = _subtract(self.tuned.read(rows), base, self.dtype)
+            matrix[rows] = self._difference(rows)
         return matrix
+
+    def norm(self) -> float:
+        """That of `matrix`. A count or an index has none that could be set beside a weight's."""
+        if self.kind in (ChangeKind.MISSING, ChangeKind.QUANTIZED) or not self.tuned.is_floating:
+            return 0.0
+        return hypot(*map(frobenius_norm, map(self._difference, self.compared.row_blocks())))
+
+    def not_finite(self) -> UsageError:
+        holder = "or the base's tensor holds" if self.subtracted else "holds"
+        problem = f"{self.name!r} {holder} NaN or infinity"
+        return UsageError(f"{problem}: repair it, or leave it out with --skip")
 
 
 def _subtract(tuned: Any, base: Any, dtype: str) -> Any:
@@ -94,37 +106,32 @@ def _kind_by_shape(pair: TensorPair) -> ChangeKind:
     return ChangeKind.GROWN if is_grown else ChangeKind.NEW
 
 
-def measure(pairs: Sequence[TensorPair]) -> list[Change]:
-    distinct = {pair.sources: pair for pair in pairs}
-    with shared_cores(len(distinct)) as threads, ThreadPoolExecutor(threads, "derivant") as pool:
-        changes = dict(zip(distinct, pool.map(_measured, distinct.values()), strict=True))
-    return [changes[pair.sources]._replace(pair=pair) for pair in pairs]
-
-
-def _measured(pair: TensorPair) -> Change:
+def compare(pair: TensorPair) -> Change:
+    """Reads only as far as the first difference, which is nearly always in the first row."""
     change = Change(pair, _kind_by_shape(pair))
-    if change.kind in (ChangeKind.MISSING, ChangeKind.QUANTIZED):
+    if change.kind is not ChangeKind.VALUES:
         return change
-    tuned, base = change.tuned, change.subtracted
-    if not tuned.is_floating:  # a count or an index has no norm that could be set beside a weight's
-        if base and all(np.array_equal(tuned.read(r), base.read(r)) for r in base.row_blocks()):
-            return Change(pair, ChangeKind.NONE)
-        return change
-    norms, is_finite, is_same = [], True, True
-    is_rounded = base is not None and tuned.dtype != base.dtype and base.dtype != "C64"
-    for rows in change.compared.row_blocks():
-        ours, theirs = tuned.read(rows), base and base.read(rows)
-        difference = _subtract(ours, theirs, change.dtype)
-        is_same = is_same and not difference.any()
-        with np.errstate(all="ignore"):
-            is_rounded = is_rounded and np.array_equal(ours, np.asarray(theirs, ours.dtype))
-            norm = np.linalg.norm(difference.astype(wide_dtype(change.dtype)))
-        if np.isfinite(norm):
-            norms.append(float(norm))
+    tuned, base = change.tuned, change.compared
+    is_same = True
+    is_rounded = tuned.is_floating and tuned.dtype != base.dtype and base.dtype != "C64"
+    blocks = base.row_blocks()
+    for rows in [slice(0, 1), *blocks] if blocks else ():
+        ours, theirs = tuned.read(rows), base.read(rows)
+        if tuned.is_floating:
+            is_same = is_same and not _subtract(ours, theirs, change.dtype).any()
         else:
-            is_finite = False
-    if change.kind is ChangeKind.VALUES and is_same:
-        return Change(pair, ChangeKind.NONE)
-    if change.kind is ChangeKind.VALUES and is_rounded:
-        change = Change(pair, ChangeKind.ROUNDING)
-    return change._replace(norm=hypot(*norms), is_finite=is_finite)
+            is_same = np.array_equal(ours, theirs)
+        with np.errstate(all="ignore"):
+            is_rounded = is_rounded and np.array_equal(ours, theirs.astype(ours.dtype))
+        if not (is_same or is_rounded):
+            return change
+    return Change(pair, ChangeKind.NONE if is_same else ChangeKind.ROUNDING)
+
+
+def frobenius_norm(array: Any) -> float:
+    """In double precision, widening only as much at a time as stays in the processor's cache."""
+    entries, wide = array.reshape(-1), wide_dtype(array.dtype.name)
+    starts = range(0, len(entries), _WIDENED_AT_A_TIME)
+    with np.errstate(all="ignore"):
+        parts = [np.linalg.norm(entries[i : i + _WIDENED_AT_A_TIME].astype(wide)) for i in starts]
+    return hypot(*parts)

@@ -1,4 +1,4 @@
-"""The steps of `derivant svd`. All that can be refused is refused before anything is factored."""
+"""The steps of `derivant svd`. What the headers show to be wrong is refused before any work."""
 
 import signal
 import threading
@@ -12,11 +12,11 @@ from derivant._cli.inputs import UsageError
 from derivant._cli.svd import adapter, architectures, factors_file, kinship, pairs
 from derivant._cli.svd.adapter_plan import plan_adapter
 from derivant._cli.svd.architectures import NoArchitectureError
-from derivant._cli.svd.changes import ChangeKind, measure
+from derivant._cli.svd.changes import ChangeKind, compare
 from derivant._cli.svd.checkpoints import Checkpoint
 from derivant._cli.svd.factoring import CALL, FactorLimits
 from derivant._cli.svd.locations import locate
-from derivant._cli.svd.plan import Action, Decision, Selection, require_finite
+from derivant._cli.svd.plan import Action, Decision, Selection, outcomes_without_factors
 from derivant._cli.svd.summary import adapter_notes, summary
 from derivant._util.arguments import parse_budget
 from derivant._util.files import Output, OutputFolder
@@ -118,11 +118,12 @@ def _write_factors(
     if base:
         kinship.require_same_layout(paired)
     decide = factors_file.decide if base else factors_file.decide_without_base
-    decisions = [decide(change, request.selection) for change in measure(paired)]
+    decisions = [decide(compare(pair), request.selection) for pair in paired]
     _require_output(decisions, request)
+    outcomes = outcomes_without_factors(decisions) if base else {}
     with target.drafted() as draft:
-        truncations = factors_file.write(draft, decisions, limits, is_difference=bool(base))
-    lines = summary(decisions, truncations, has_base=bool(base))
+        outcomes |= factors_file.write(draft, decisions, limits, is_difference=bool(base))
+    lines = summary(decisions, outcomes, has_base=bool(base))
     if kinship.are_independent(paired):  # their difference is still what was asked for
         lines.append(f"Check --base: {_INDEPENDENT}")
     return [*lines, f"Wrote {printable(request.output)}"]
@@ -144,18 +145,19 @@ def _write_adapter(
         raise UsageError(
             f"{_INDEPENDENT}. Give the model that was tuned as --base, or pass --force"
         )
-    plan = plan_adapter(measure(paired), architecture, request.selection)
+    plan = plan_adapter([*map(compare, paired)], architecture, request.selection)
     if unknown := plan.unknown:
         others = f" or {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
         problem = f"the file does not show what kind of layer holds {unknown[0]!r}{others}"
         raise UsageError(f"{problem}. {advice}")
     _require_output(plan.decisions, request)
     settings = architectures.changed_settings(tuned, base, architecture)
+    outcomes = outcomes_without_factors(plan.decisions)
     with target.drafted() as draft:
-        truncations = adapter.write(draft, plan, limits, base.location.name)
+        outcomes |= adapter.write(draft, plan, limits, base.location.name)
     model = f", an adapter for {architecture.class_name}" if architecture.class_name else ""
     return [
-        *summary(plan.decisions, truncations, has_base=True),
+        *summary(plan.decisions, outcomes, has_base=True),
         *adapter_notes(plan, settings),
         printable(f"Wrote {request.output}{model}"),
     ]
@@ -184,7 +186,6 @@ def _architecture(
 
 
 def _require_output(decisions: Sequence[Decision], request: Request) -> None:
-    require_finite(decisions)
     differing = [each for each in decisions if each.change.kind is not ChangeKind.NONE]
     if any(each.action in (Action.FACTOR, Action.KEEP_WHOLE) for each in differing):
         return

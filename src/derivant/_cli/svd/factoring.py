@@ -11,10 +11,11 @@ import numpy as np
 
 from derivant._backends.devices import host_budget
 from derivant._cli.inputs import UsageError
-from derivant._cli.svd.changes import Change
+from derivant._cli.svd.changes import Change, ChangeKind, frobenius_norm
+from derivant._cli.svd.plan import Outcome
 from derivant._ir.specs import Spec
 from derivant._ragged.executors import ExecutorTask, completed
-from derivant._ragged.svd import methods
+from derivant._ragged.svd import methods, quick
 from derivant._ragged.svd.api import FLOPS_PER_SECOND, Factors, shared_cores
 from derivant._util.progress import progress_bar
 from derivant._util.text import format_bytes
@@ -30,15 +31,9 @@ class FactorLimits(NamedTuple):
     budget: int | None
 
 
-class Truncation(NamedTuple):
-    rank: int
-    norm: float
-    """Of the product of the factors."""
-
-
 def factor_each(
     changes: Sequence[Change], limits: FactorLimits, write: Callable[[Change, Factors], None]
-) -> dict[str, Truncation]:
+) -> dict[str, Outcome]:
     namesakes = defaultdict(list)  # a tied weight is factored once
     for change in changes:
         namesakes[change.pair.sources].append(change)
@@ -49,21 +44,20 @@ def factor_each(
         for group in groups
     ]
     seconds = sum(_work(group[0]) for group in groups) / FLOPS_PER_SECOND
-    budget, truncations = host_budget(limits.budget), {}
+    budget, outcomes = host_budget(limits.budget), {}
     with (
         shared_cores(len(tasks)) as threads,
         ThreadPoolExecutor(threads, "derivant") as pool,
         progress_bar(None, "SVD", len(tasks), seconds) as tick,
         closing(completed(tasks, pool, CALL, budget=budget, most=threads)) as finished,
     ):
-        for group, factors in finished:
-            norm = float(np.linalg.norm(factors.S.astype(float)))
+        for group, (factors, norm) in finished:
             for change in group:
                 write(change, factors)
-                truncations[change.name] = Truncation(len(factors.S), norm)
+                outcomes[change.name] = Outcome(norm, frobenius_norm(factors.S), len(factors.S))
             if tick:
                 tick()
-    return truncations
+    return outcomes
 
 
 def _work(change: Change) -> int:
@@ -82,18 +76,20 @@ def _bytes_needed(change: Change, limits: FactorLimits) -> int:
     return needed
 
 
-def _factors(change: Change, limits: FactorLimits) -> Factors:
-    shape = change.compared.matrix_shape
-    rank = min(*shape, limits.rank or min(shape))
-    if change.norm:
-        factored = methods.factor(change.matrix(), rank, False)
-        if factored is None:  # it was finite when it was measured
-            raise UsageError(f"{str(change.tuned.shard)!r} changed while it was being read")
-        u, s, vh = factored.u, factored.s, factored.vh
-    else:  # any orthonormal vectors are singular vectors of zero
-        u, vh = np.eye(shape[0], rank, dtype=change.dtype), np.eye(rank, shape[1], 0, change.dtype)
-        s = np.zeros(rank, u.real.dtype)
+def _factors(change: Change, limits: FactorLimits) -> tuple[Factors, float]:
+    """Also the norm of the change."""
+    rows, columns = change.compared.matrix_shape
+    rank = min(rows, columns, limits.rank or rows)
+    if change.kind is ChangeKind.NONE:  # any orthonormal vectors are singular vectors of zero
+        u, vh = np.eye(rows, rank, dtype=change.dtype), np.eye(rank, columns, dtype=change.dtype)
+        s, norm = np.zeros(rank, u.real.dtype), 0.0
+    else:
+        matrix = change.matrix()
+        norm = frobenius_norm(matrix)
+        if (factored := quick.factor(matrix, rank, norm)) is None:
+            raise change.not_finite()
+        u, s, vh, _ = factored
     if limits.energy is not None:
-        wanted = min(limits.energy, 1 - ENERGY_ROUNDING) * change.norm**2
+        wanted = min(limits.energy, 1 - ENERGY_ROUNDING) * norm**2
         rank = int(np.searchsorted(np.cumsum(s.astype(float) ** 2), wanted)) + 1
-    return Factors(u[:, :rank], s[:rank], vh[:rank])
+    return Factors(u[:, :rank], s[:rank], vh[:rank]), norm

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from math import isfinite
 from typing import NamedTuple
 
 from derivant._cli.inputs import UsageError
@@ -83,10 +84,25 @@ def why_new(change: Change) -> str:
     return "is not in the base" if base is None else f"is {base.size_text} in the base"
 
 
-def require_finite(decisions: Sequence[Decision]) -> None:
+class Outcome(NamedTuple):
+    """How much of a change the output has."""
+
+    norm: float
+    kept_norm: float
+    rank: int = 0
+
+
+def outcomes_without_factors(decisions: Sequence[Decision]) -> dict[str, Outcome]:
+    """Of what is left out or kept whole. A new tensor that is kept has none.
+
+    Its norm is no change, and would only dilute what the others lose.
+    """
+    outcomes = {}
     for change, action, _ in decisions:
-        is_changed = action is Action.KEEP_WHOLE and change.subtracted is not None
-        if not change.is_finite and (action is Action.FACTOR or is_changed):
-            holder = "or the base's tensor holds" if change.subtracted else "holds"
-            problem = f"{change.name!r} {holder} NaN or infinity"
-            raise UsageError(f"{problem}: repair it, or leave it out with --skip")
+        if action is Action.KEEP_WHOLE and change.kind is not ChangeKind.NEW:
+            if not isfinite(norm := change.norm()):
+                raise change.not_finite()
+            outcomes[change.name] = Outcome(norm, norm)
+        elif action is Action.LEAVE_OUT:
+            outcomes[change.name] = Outcome(change.norm(), 0.0)
+    return outcomes

@@ -3,15 +3,15 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from math import floor, hypot
+from math import floor, hypot, inf, isfinite
 from typing import Any
 
 from derivant._backends.layers import LayerKind
 from derivant._cli.svd.adapter_plan import AdapterPlan, module_of
 from derivant._cli.svd.changes import ChangeKind
-from derivant._cli.svd.factoring import ENERGY_ROUNDING, Truncation
+from derivant._cli.svd.factoring import ENERGY_ROUNDING
 from derivant._cli.svd.factors_file import IS_A_VECTOR
-from derivant._cli.svd.plan import Action, Decision
+from derivant._cli.svd.plan import Action, Decision, Outcome
 from derivant._util.text import aligned, counted, printable
 
 _HEADINGS = {
@@ -25,7 +25,7 @@ _VALUE_WIDTH = 60
 
 def _energy(kept: float, whole: float, *, is_complete: bool = True) -> str:
     """Rounded down, so that 100.0% means all."""
-    if not whole:
+    if not whole or not isfinite(whole):
         return "all zero" if is_complete else "unknown"
     share = min(1.0, (kept / whole) ** 2 + ENERGY_ROUNDING)
     tenths = min(floor(1000 * share), 1000 if is_complete else 999)
@@ -33,9 +33,9 @@ def _energy(kept: float, whole: float, *, is_complete: bool = True) -> str:
 
 
 def summary(
-    decisions: Sequence[Decision], truncations: Mapping[str, Truncation], *, has_base: bool
+    decisions: Sequence[Decision], outcomes: Mapping[str, Outcome], *, has_base: bool
 ) -> list[str]:
-    lines = _table(decisions, truncations, has_base)
+    lines = _table(decisions, outcomes, has_base)
     for action, heading in _HEADINGS.items():
         groups = defaultdict(list)
         for change, _, reason in (each for each in decisions if each.action is action):
@@ -57,40 +57,33 @@ def summary(
 
 
 def _table(
-    decisions: Sequence[Decision], truncations: Mapping[str, Truncation], has_base: bool
+    decisions: Sequence[Decision], outcomes: Mapping[str, Outcome], has_base: bool
 ) -> list[str]:
     rows = [("tensor", "shape", "rank", "energy kept")]
     factored = [each for each in decisions if each.action is Action.FACTOR]
     for change, _, _ in factored:
-        rank, kept = truncations[change.name]
+        norm, kept, rank = outcomes[change.name]
         shape = change.compared.size_text
-        rows.append((printable(change.name), shape, str(rank), _energy(kept, change.norm)))
+        rows.append((printable(change.name), shape, str(rank), _energy(kept, norm)))
     if factored:
         label = "all factored" if has_base else "all"
-        rows.append((label, "", "", _energy(*_norms(factored, truncations))))
+        rows.append((label, "", "", _energy(*_norms(factored, outcomes))))
     if has_base:
         is_complete = all(each.action is not Action.LEAVE_OUT for each in decisions)
-        total = _energy(*_norms(decisions, truncations), is_complete=is_complete)
+        total = _energy(*_norms(decisions, outcomes), is_complete=is_complete)
         rows.append(("all changes", "", "", total))
     return aligned(rows, " rrr")
 
 
-def _norms(
-    decisions: Sequence[Decision], truncations: Mapping[str, Truncation]
-) -> tuple[float, float]:
+def _norms(decisions: Sequence[Decision], outcomes: Mapping[str, Outcome]) -> tuple[float, float]:
     """Of what is kept, and of all. A tied weight counts once, by the name that keeps least."""
     kept: dict[Any, float] = {}
     whole: dict[Any, float] = {}
-    for change, action, _ in decisions:
-        # A new tensor that is kept would only dilute what the others lose.
-        is_new_and_kept = action is Action.KEEP_WHOLE and change.kind is ChangeKind.NEW
-        if action is Action.NOTHING or is_new_and_kept:
-            continue
-        norm = change.norm if action is Action.KEEP_WHOLE else 0.0
-        if action is Action.FACTOR:
-            norm = truncations[change.name].norm
-        sources = change.pair.sources
-        kept[sources], whole[sources] = min(norm, kept.get(sources, norm)), change.norm
+    for change, _, _ in decisions:
+        if outcome := outcomes.get(change.name):
+            sources = change.pair.sources
+            whole[sources] = outcome.norm
+            kept[sources] = min(outcome.kept_norm, kept.get(sources, inf))
     return hypot(*kept.values()), hypot(*whole.values())
 
 

@@ -76,12 +76,16 @@ def _blockwise_product(a: Any, v: Any) -> Any:
     return product
 
 
-def _truncated_by_gram(a: Any, rank: int, dtype: Any) -> tuple[Any, Any, Any]:
-    """A small SVD within the subspace makes both factors orthonormal, whatever the spectrum."""
-    eigenvectors = leading_eigenvectors(_gram(a, dtype), rank)
-    v, _ = np.linalg.qr(eigenvectors.astype(wide_dtype(a.dtype.name)))
+def svd_in_subspace(a: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Given orthonormal columns `v`, both factors are orthonormal, whatever the spectrum."""
     u, s, rotation = _direct(_blockwise_product(a, v))
     return u, s, rotation @ _adjoint(v)
+
+
+def _truncated_by_gram(a: Any, rank: int, dtype: Any) -> tuple[Any, Any, Any]:
+    eigenvectors = leading_eigenvectors(_gram(a, dtype), rank)
+    v, _ = np.linalg.qr(eigenvectors.astype(wide_dtype(a.dtype.name)))
+    return svd_in_subspace(a, v)
 
 
 def _thin_by_gram(a: Any) -> tuple[Any, Any, Any]:
@@ -115,21 +119,21 @@ def _orthonormal_beside(basis: Any, columns: Any, noise: float) -> Any:
     return columns
 
 
-def _looks_flat(a: Any) -> bool:
+def _looks_flat(a: Any, spread: float) -> bool:
     """Whether σ₁ seems near the typical singular value. It only decides what is tried first."""
     v = np.random.default_rng(0).standard_normal(a.shape[1]).astype(a.dtype)
     for _ in range(3):
         v = _adjoint(a) @ (a @ (v / np.linalg.norm(v)))
-    return bool(np.linalg.norm(v) < 0.6 * _MOST_SPREAD**2 * np.linalg.norm(a) ** 2 / a.shape[1])
+    return bool(np.linalg.norm(v) < 0.6 * spread**2 * np.linalg.norm(a) ** 2 / a.shape[1])
 
 
-def _factor_tall(a: Any, rank: int, full: bool, *, is_zero: bool) -> Factored:
+def _factor_tall(a: Any, rank: int, full: bool, spread: float, *, is_zero: bool) -> Factored:
     columns, single = a.shape[1], a.dtype.name in ("float32", "complex64")
     if not full and not is_zero and rank and columns > _SMALL:
         with suppress(np.linalg.LinAlgError):
-            if rank <= columns // 2 and _looks_flat(a):
+            if rank <= columns // 2 and _looks_flat(a, spread):
                 u, s, vh = _truncated_by_gram(a, rank, a.dtype)
-                if s[0] <= _MOST_SPREAD * s[-1]:
+                if s[0] <= spread * s[-1]:
                     return Factored(u, s, vh, GRAM)
             if single and rank <= columns // 2:
                 return Factored(*_truncated_by_gram(a, rank, wide_dtype(a.dtype.name)), WIDE_GRAM)
@@ -157,8 +161,8 @@ def canonical(u: Any, vh: Any, rank: int, join: Callable[[Any], Any]) -> tuple[A
     return u, join([paired, extra * _phases(extra.T).conj()[:, None]])
 
 
-def factor(a: Any, rank: int | None, full: bool) -> Factored | None:
-    """`None` if the matrix is not finite."""
+def factor(a: Any, rank: int | None, full: bool, spread: float = _MOST_SPREAD) -> Factored | None:
+    """`None` if the matrix is not finite. The error in ulps of σ₁ grows with `spread`."""
     parts = (a.real, a.imag) if a.dtype.kind == "c" else (a,)
     largest = np.max([(x.max(initial=0), -x.min(initial=0)) for x in parts])
     if not np.isfinite(largest):
@@ -172,7 +176,7 @@ def factor(a: Any, rank: int | None, full: bool) -> Factored | None:
         exponent = 0
     rank = min(a.shape) if rank is None else min(*a.shape, rank)
     is_wide = a.shape[0] < a.shape[1]
-    u, s, vh, method = _factor_tall(a.T if is_wide else a, rank, full, is_zero=largest == 0)
+    u, s, vh, method = _factor_tall(a.T if is_wide else a, rank, full, spread, is_zero=largest == 0)
     if is_wide:
         u, vh = vh.T, u.T
     if not full:
