@@ -13,7 +13,7 @@ from derivant._cli.svd.adapter_plan import AdapterPlan, module_of
 from derivant._cli.svd.changes import Change
 from derivant._cli.svd.checkpoints import metadata_of
 from derivant._cli.svd.factoring import CALL, FactorLimits, factor_each
-from derivant._cli.svd.plan import Action, Outcome
+from derivant._cli.svd.plan import Action, Retention
 from derivant._cli.svd.tensor_file import tensor_writer
 from derivant._ragged.svd.api import Factors
 
@@ -29,7 +29,7 @@ def holds_our_adapter(weights: Path) -> bool:
 
 def write(
     folder: Path, plan: AdapterPlan, limits: FactorLimits, base_name: str
-) -> dict[str, Outcome]:
+) -> dict[str, Retention]:
     factored = {module_of(change): change for change in plan.changes(Action.FACTOR)}
     with tensor_writer(folder) as writer:
 
@@ -39,7 +39,7 @@ def write(
             for key, array in _lora_tensors(kind, change, factors):
                 writer.add(f"{_PREFIX}{path}.{key}", array)
 
-        outcomes = factor_each([*factored.values()], limits, add)
+        retentions = factor_each([*factored.values()], limits, add)
         for path, state in plan.copies.items():
             for attribute, tensor in state.items():
                 if tensor is None:
@@ -51,10 +51,10 @@ def write(
             key = f"{path}.base_layer.{attribute}" if path in factored else change.name
             writer.copy(_PREFIX + key, change.tuned)
         writer.save(folder / _WEIGHTS, {"format": "pt", "producer": CALL})
-    ranks = {path: outcomes[change.name].rank for path, change in factored.items()}
+    ranks = {path: retentions[change.name].rank for path, change in factored.items()}
     config = _config(plan, ranks, base_name)
     (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    return outcomes
+    return retentions
 
 
 def _lora_tensors(kind: LayerKind, change: Change, factors: Factors) -> Iterator[tuple[str, Any]]:

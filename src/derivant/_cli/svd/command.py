@@ -16,7 +16,7 @@ from derivant._cli.svd.changes import ChangeKind, compare
 from derivant._cli.svd.checkpoints import Checkpoint
 from derivant._cli.svd.factoring import CALL, FactorLimits
 from derivant._cli.svd.locations import locate
-from derivant._cli.svd.plan import Action, Decision, Selection, outcomes_without_factors
+from derivant._cli.svd.plan import Action, Decision, Selection, retentions_without_factors
 from derivant._cli.svd.summary import adapter_notes, summary
 from derivant._util.arguments import parse_budget
 from derivant._util.files import Output, OutputFolder
@@ -120,10 +120,10 @@ def _write_factors(
     decide = factors_file.decide if base else factors_file.decide_without_base
     decisions = [decide(compare(pair), request.selection) for pair in paired]
     _require_output(decisions, request)
-    outcomes = outcomes_without_factors(decisions) if base else {}
+    retentions = retentions_without_factors(decisions) if base else {}
     with target.drafted() as draft:
-        outcomes |= factors_file.write(draft, decisions, limits, is_difference=bool(base))
-    lines = summary(decisions, outcomes, has_base=bool(base))
+        retentions |= factors_file.write(draft, decisions, limits, is_difference=bool(base))
+    lines = summary(decisions, retentions, has_base=bool(base))
     if kinship.are_independent(paired):  # their difference is still what was asked for
         lines.append(f"Check --base: {_INDEPENDENT}")
     return [*lines, f"Wrote {printable(request.output)}"]
@@ -152,12 +152,12 @@ def _write_adapter(
         raise UsageError(f"{problem}. {advice}")
     _require_output(plan.decisions, request)
     settings = architectures.changed_settings(tuned, base, architecture)
-    outcomes = outcomes_without_factors(plan.decisions)
+    retentions = retentions_without_factors(plan.decisions)
     with target.drafted() as draft:
-        outcomes |= adapter.write(draft, plan, limits, base.location.name)
+        retentions |= adapter.write(draft, plan, limits, base.location.name)
     model = f", an adapter for {architecture.class_name}" if architecture.class_name else ""
     return [
-        *summary(plan.decisions, outcomes, has_base=True),
+        *summary(plan.decisions, retentions, has_base=True),
         *adapter_notes(plan, settings),
         printable(f"Wrote {request.output}{model}"),
     ]

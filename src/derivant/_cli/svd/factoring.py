@@ -12,7 +12,7 @@ import numpy as np
 from derivant._backends.devices import host_budget
 from derivant._cli.inputs import UsageError
 from derivant._cli.svd.changes import Change, ChangeKind, frobenius_norm
-from derivant._cli.svd.plan import Outcome
+from derivant._cli.svd.plan import Retention
 from derivant._ir.specs import Spec
 from derivant._ragged.executors import ExecutorTask, completed
 from derivant._ragged.svd import methods, quick
@@ -33,7 +33,7 @@ class FactorLimits(NamedTuple):
 
 def factor_each(
     changes: Sequence[Change], limits: FactorLimits, write: Callable[[Change, Factors], None]
-) -> dict[str, Outcome]:
+) -> dict[str, Retention]:
     namesakes = defaultdict(list)  # a tied weight is factored once
     for change in changes:
         namesakes[change.pair.sources].append(change)
@@ -44,7 +44,7 @@ def factor_each(
         for group in groups
     ]
     seconds = sum(_work(group[0]) for group in groups) / FLOPS_PER_SECOND
-    budget, outcomes = host_budget(limits.budget), {}
+    budget, retentions = host_budget(limits.budget), {}
     with (
         shared_cores(len(tasks)) as threads,
         ThreadPoolExecutor(threads, "derivant") as pool,
@@ -54,10 +54,10 @@ def factor_each(
         for group, (factors, norm) in finished:
             for change in group:
                 write(change, factors)
-                outcomes[change.name] = Outcome(norm, frobenius_norm(factors.S), len(factors.S))
+                retentions[change.name] = Retention(norm, frobenius_norm(factors.S), len(factors.S))
             if tick:
                 tick()
-    return outcomes
+    return retentions
 
 
 def _work(change: Change) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from derivant._cli.svd.changes import Change, ChangeKind
 from derivant._cli.svd.checkpoints import metadata_of
 from derivant._cli.svd.factoring import FactorLimits, factor_each
-from derivant._cli.svd.plan import Action, Decision, Outcome, Selection, why_new, why_unusable
+from derivant._cli.svd.plan import Action, Decision, Retention, Selection, why_new, why_unusable
 from derivant._cli.svd.tensor_file import tensor_writer
 from derivant._ragged.svd.api import Factors
 
@@ -45,7 +45,7 @@ def decide(change: Change, selection: Selection) -> Decision:
 
 def write(
     path: Path, decisions: Sequence[Decision], limits: FactorLimits, *, is_difference: bool
-) -> dict[str, Outcome]:
+) -> dict[str, Retention]:
     factored = [change for change, action, _ in decisions if action is Action.FACTOR]
     whole = [change for change, action, _ in decisions if action is Action.KEEP_WHOLE]
     base_names = {
@@ -68,8 +68,8 @@ def write(
             if change.kind is ChangeKind.GROWN:
                 writer.copy(f"{change.name}.added", change.tuned, first_row=len(factors.U))
 
-        outcomes = factor_each(factored, limits, add)
+        retentions = factor_each(factored, limits, add)
         for change in whole:
             writer.copy(f"{change.name}.whole", change.tuned)
         writer.save(path, metadata)
-    return outcomes
+    return retentions

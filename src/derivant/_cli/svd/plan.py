@@ -84,7 +84,7 @@ def why_new(change: Change) -> str:
     return "is not in the base" if base is None else f"is {base.size_text} in the base"
 
 
-class Outcome(NamedTuple):
+class Retention(NamedTuple):
     """How much of a change the output has."""
 
     norm: float
@@ -92,17 +92,17 @@ class Outcome(NamedTuple):
     rank: int = 0
 
 
-def outcomes_without_factors(decisions: Sequence[Decision]) -> dict[str, Outcome]:
+def retentions_without_factors(decisions: Sequence[Decision]) -> dict[str, Retention]:
     """Of what is left out or kept whole. A new tensor that is kept has none.
 
     Its norm is no change, and would only dilute what the others lose.
     """
-    outcomes = {}
+    retentions = {}
     for change, action, _ in decisions:
         if action is Action.KEEP_WHOLE and change.kind is not ChangeKind.NEW:
             if not isfinite(norm := change.norm()):
                 raise change.not_finite()
-            outcomes[change.name] = Outcome(norm, norm)
+            retentions[change.name] = Retention(norm, norm)
         elif action is Action.LEAVE_OUT:
-            outcomes[change.name] = Outcome(change.norm(), 0.0)
-    return outcomes
+            retentions[change.name] = Retention(change.norm(), 0.0)
+    return retentions

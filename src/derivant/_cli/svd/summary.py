@@ -11,7 +11,7 @@ from derivant._cli.svd.adapter_plan import AdapterPlan, module_of
 from derivant._cli.svd.changes import ChangeKind
 from derivant._cli.svd.factoring import ENERGY_ROUNDING
 from derivant._cli.svd.factors_file import IS_A_VECTOR
-from derivant._cli.svd.plan import Action, Decision, Outcome
+from derivant._cli.svd.plan import Action, Decision, Retention
 from derivant._util.text import aligned, counted, printable
 
 _HEADINGS = {
@@ -33,9 +33,9 @@ def _energy(kept: float, whole: float, *, is_complete: bool = True) -> str:
 
 
 def summary(
-    decisions: Sequence[Decision], outcomes: Mapping[str, Outcome], *, has_base: bool
+    decisions: Sequence[Decision], retentions: Mapping[str, Retention], *, has_base: bool
 ) -> list[str]:
-    lines = _table(decisions, outcomes, has_base)
+    lines = _table(decisions, retentions, has_base)
     for action, heading in _HEADINGS.items():
         groups = defaultdict(list)
         for change, _, reason in (each for each in decisions if each.action is action):
@@ -57,33 +57,35 @@ def summary(
 
 
 def _table(
-    decisions: Sequence[Decision], outcomes: Mapping[str, Outcome], has_base: bool
+    decisions: Sequence[Decision], retentions: Mapping[str, Retention], has_base: bool
 ) -> list[str]:
     rows = [("tensor", "shape", "rank", "energy kept")]
     factored = [each for each in decisions if each.action is Action.FACTOR]
     for change, _, _ in factored:
-        norm, kept, rank = outcomes[change.name]
+        norm, kept, rank = retentions[change.name]
         shape = change.compared.size_text
         rows.append((printable(change.name), shape, str(rank), _energy(kept, norm)))
     if factored:
         label = "all factored" if has_base else "all"
-        rows.append((label, "", "", _energy(*_norms(factored, outcomes))))
+        rows.append((label, "", "", _energy(*_norms(factored, retentions))))
     if has_base:
         is_complete = all(each.action is not Action.LEAVE_OUT for each in decisions)
-        total = _energy(*_norms(decisions, outcomes), is_complete=is_complete)
+        total = _energy(*_norms(decisions, retentions), is_complete=is_complete)
         rows.append(("all changes", "", "", total))
     return aligned(rows, " rrr")
 
 
-def _norms(decisions: Sequence[Decision], outcomes: Mapping[str, Outcome]) -> tuple[float, float]:
+def _norms(
+    decisions: Sequence[Decision], retentions: Mapping[str, Retention]
+) -> tuple[float, float]:
     """Of what is kept, and of all. A tied weight counts once, by the name that keeps least."""
     kept: dict[Any, float] = {}
     whole: dict[Any, float] = {}
     for change, _, _ in decisions:
-        if outcome := outcomes.get(change.name):
+        if retention := retentions.get(change.name):
             sources = change.pair.sources
-            whole[sources] = outcome.norm
-            kept[sources] = min(outcome.kept_norm, kept.get(sources, inf))
+            whole[sources] = retention.norm
+            kept[sources] = min(retention.kept_norm, kept.get(sources, inf))
     return hypot(*kept.values()), hypot(*whole.values())
 
 
