@@ -266,3 +266,10 @@ def test_under_autocast(traces):
             2e-2 if enabled else 1e-5,
         )
     assert len(traces) == 2
+
+
+def test_batch_norm_in_eval_mode_stores_nothing_under_a_torch_transform():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3)).eval()
+    model[1].running_var += 2
+    f, x = lambda x: model(x).tanh().sum(), torch.linspace(-1, 1, 20).view(5, 4)
+    torch.testing.assert_close(torch.func.grad(dv.simplify(f))(x), torch.func.grad(f)(x))

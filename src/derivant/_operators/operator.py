@@ -65,7 +65,7 @@ def member(method: F) -> F:
 class Jacobian:
     """An m × n matrix over the flattened leaves of f(x) and x, or a batch of such matrices.
 
-    Every quantity takes `route=`, to force a route, and `progress=`, to show or hide a progress
+    Where a quantity takes them, `route=` forces a route, and `progress=` shows or hides a progress
     bar. For `J.T` and `J.H`, read "f(x)" for "x" and the reverse.
     """
 

@@ -316,5 +316,6 @@ def _refuse_transforms(call: str) -> None:
             call,
             f"PyTorch operators cannot be made or used under {transform}",
             "pass the whole batch with batched=True in place of vmap, and differentiate the "
-            "result with .backward() or torch.autograd.grad.",
+            "result with .backward() or torch.autograd.grad. Under a torch.func transform, "
+            "you can also wrap the function that makes this call in dv.simplify.",
         )

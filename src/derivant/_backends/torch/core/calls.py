@@ -100,7 +100,9 @@ def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     schema = internals.schema(func)
     names = schema.written
     if "running_mean" in schema.arguments and "backward" not in schema.name:
-        names = "running_mean", "running_var"  # the schemas of batch normalisation do not say
+        # The schemas of batch normalisation do not say.
+        is_training = schema.bound(args, kwargs).get("training", True)
+        names = ("running_mean", "running_var") if is_training else ()
     if not names:
         return []
     given = schema.bound(args, kwargs)
