@@ -1,57 +1,41 @@
 """`derivant svd --peft`. The oracle is the tuned model, beside what peft makes of the output."""
 
 import copy
-import json
 import os
 import re
-import runpy
-import shutil
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from peft import AutoPeftModel
-from safetensors.torch import load_file, save_file, save_model
-from torch import nn
-from tuning import SETTINGS, assert_same, extract, logits, tiny, tuned_copy, with_adapter
+from safetensors.torch import save_file, save_model
+from tuning import (
+    GPT2,
+    LLAMA,
+    SETTINGS,
+    assert_same,
+    config,
+    extract,
+    logits,
+    printed,
+    rewrite,
+    saved,
+    tensors,
+    tiny,
+    tuned_copy,
+    with_adapter,
+)
 
 from derivant._ragged.svd import methods
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def saved(base, tuned=None, **tuning):
-    tuned = tuned_copy(base, **tuning) if tuned is None else tuned
-    base.save_pretrained("base")
-    tuned.save_pretrained("tuned")
-    return base, tuned
-
-
-def config():
-    return json.loads(Path("adapter/adapter_config.json").read_text())
-
-
-def tensors():
-    stored = load_file("adapter/adapter_model.safetensors")
-    return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
-
-
-def printed(capsys):
-    return "\n".join(" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
-
-
-def rewrite(folder, change):
-    path = f"{folder}/model.safetensors"
-    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path, {"format": "pt"})
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -128,10 +112,8 @@ def test_energy_picks_each_rank():
 
 
 def test_what_is_skipped_keeps_the_bases_value(capsys):
-    base = tiny(GPT2)
-    saved(base)
+    base, wanted = saved(tiny(GPT2))
     skipped = "ln_1.bias", "h.1.mlp", "c_attn.weight"
-    wanted = tuned_copy(base)
     for name, tensor in wanted.state_dict().items():
         if any(part in name for part in skipped):
             tensor.copy_(base.state_dict()[name])
@@ -149,6 +131,12 @@ def test_factored_heads(capsys):
     assert_same(logits(with_adapter(base)), logits(tuned))
 
 
+def loaded_as_told(summary):
+    names = {name: getattr(transformers, name) for name in ["AutoConfig", *SETTINGS]}
+    exec("\n".join(re.findall(r"^(?:config|base) = .*", summary, re.M)), names)
+    return names["base"]
+
+
 @pytest.mark.parametrize("name", [GPT2, LLAMA, "BertForMaskedLM"])
 def test_a_grown_vocabulary(name, capsys):
     base = tiny(name)
@@ -157,7 +145,8 @@ def test_a_grown_vocabulary(name, capsys):
     saved(base, tuned)
     assert extract() == 0
     summary = printed(capsys)
-    assert "to 52 rows" in summary and "vocab_size = 52 (the base has 50)" in summary
+    assert "vocab_size = 52 (the base has 50)" in summary
+    assert_same(logits(with_adapter(loaded_as_told(summary))), logits(tuned))
     base.resize_token_embeddings(52, mean_resizing=False)
     assert_same(logits(with_adapter(base)), logits(tuned))
 
@@ -170,7 +159,68 @@ def test_a_new_head(capsys):
     summary = printed(capsys)
     assert "num_labels = 3 (the base has 2)" in summary and "all changes 100.0%" in summary
     assert "is not in the base:\nbert.pooler.dense.bias" in summary
-    assert_same(logits(with_adapter(load("base", num_labels=3))), logits(tuned))
+    assert_same(logits(with_adapter(loaded_as_told(summary))), logits(tuned))
+
+
+@pytest.mark.parametrize("options", [["--only", "query"], ["--skip", "bias"]])
+def test_a_selection_does_not_drop_or_split_a_new_head(options, capsys):
+    tiny("BertForMaskedLM").save_pretrained("base")
+    load = transformers.BertForSequenceClassification.from_pretrained
+    tuned = tuned_copy(load("base"), where=lambda name: re.search("query.weight|classifier", name))
+    tuned.save_pretrained("tuned")
+    assert extract(*options) == 0 and config()["bias"] == "none"
+    assert_same(logits(with_adapter(load("base"))), logits(tuned))
+    assert extract("--skip", "classifier") == 0
+    assert "cannot supply classifier.weight, so it will be untrained" in printed(capsys)
+
+
+def test_every_setting_that_differs_is_told(capsys):
+    base = tiny("BertForSequenceClassification", id2label={0: "no", 1: "yes"})
+    tuned = tuned_copy(base, where=lambda name: "classifier" in name)
+    tuned.config.update({"id2label": {0: "yes", 1: "no"}, "mine": 3})
+    saved(base, tuned)
+    assert extract() == 0
+    summary = printed(capsys)
+    assert "mine = 3 (the base has None)" in summary and "id2label = {0: 'yes'" in summary
+    assert loaded_as_told(summary).config.id2label[0] == "yes"
+
+
+def test_a_tied_weight_is_skipped_under_all_its_names():
+    base, wanted = saved(tiny(GPT2))
+    assert extract("--skip", "lm_head") == 0
+    wanted.lm_head.weight.data.copy_(base.lm_head.weight)
+    assert_same(logits(with_adapter(base)), logits(wanted))
+
+
+def test_a_tie_that_only_the_config_claims():
+    base, _ = saved(tiny(GPT2))
+    rewrite("tuned", lambda state: state | {"lm_head.weight": base.lm_head.weight.data})
+    wanted = logits(transformers.GPT2LMHeadModel.from_pretrained("tuned"))
+    assert extract() == 0
+    assert_same(logits(with_adapter(base).merge_and_unload()), wanted)
+
+
+def test_the_total_is_not_ruled_by_statistics_or_old_buffers(capsys):
+    base = tiny("ResNetForImageClassification")
+    tuned = tuned_copy(base, 4)
+    tuned.resnet.embedder.embedder.normalization.running_var += 1500
+    saved(base, tuned)
+    assert extract(rank="1") == 0
+    assert float(re.search(r"all changes ([\d.]+)", printed(capsys))[1]) < 90
+    saved(tiny(GPT2))
+    rewrite("tuned", lambda state: state | {"transformer.h.0.attn.bias": torch.ones(1, 1, 12, 12)})
+    assert extract() == 0 and "all changes 100.0%" in printed(capsys)
+
+
+def test_nan_in_an_added_token_or_an_adapter_that_is_not_merged(capsys):
+    base, tuned = saved(tiny(LLAMA))
+    assert extract() == 0
+    tuned.resize_token_embeddings(52, mean_resizing=False)
+    tuned.lm_head.weight.data[-1] = torch.nan
+    tuned.save_pretrained("tuned")
+    assert extract() == 2 and "'lm_head.weight' or the base's" in capsys.readouterr().err
+    save_model(with_adapter(base).base_model.model, "tuned/model.safetensors")
+    assert extract() == 2 and "merge_and_unload" in capsys.readouterr().err
 
 
 def test_a_head_that_is_no_longer_tied():
@@ -231,7 +281,9 @@ def test_what_an_adapter_cannot_hold_is_listed(capsys):
     assert extract() == 0
     summary = printed(capsys)
     assert "Left out v_head.weight, which is not a tensor of LlamaForCausalLM" in summary
-    assert "rope_parameters = " in summary and "all changes 100.0%" not in summary
+    assert (
+        "rope_parameters.rope_theta = 500000.0" in summary and "all changes 100.0%" not in summary
+    )
 
 
 def test_experts_that_are_fused_on_loading_are_listed(capsys):
@@ -243,98 +295,6 @@ def test_experts_that_are_fused_on_loading_are_listed(capsys):
     base, tuned = saved(base, where=lambda name: "experts" not in name)
     assert extract() == 0
     assert_same(logits(with_adapter(base)), logits(tuned))
-
-
-NETWORK = """
-import torch
-from torch import nn
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv1d(8, 8, 3, padding=2, dilation=2)
-        self.norm = nn.BatchNorm1d(8)
-        self.up = nn.ConvTranspose1d(8, 8, 3, padding=1)
-
-    def forward(self, x):
-        return x + self.up(self.norm(self.conv(x)).tanh())
-
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm, self.block = nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), Block()
-        self.encoder = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
-        self.tables = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
-        self.gru = nn.GRU(8, 8, batch_first=True)
-        self.scale = nn.Parameter(torch.linspace(1, 2, 8)[-1].item() * torch.ones(8))
-        self.first = self.again = nn.Linear(8, 8)
-        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 6))
-
-    def forward(self, x):
-        h = self.encoder(self.block(self.norm(self.conv(x))).mT)
-        for table in self.tables:
-            h = h @ table.weight
-        return self.normed(self.again(self.first(self.gru(h)[0] * self.scale).tanh()))
-"""
-
-
-@pytest.mark.parametrize("changed", ["", "conv|norm", "^(conv|norm)", r"^block\."])
-def test_a_model_that_a_function_builds(changed, monkeypatch):
-    """Its short names are the ends of longer ones, which peft would take for the same."""
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    Path("network.py").write_text(NETWORK)
-    torch.manual_seed(0)
-    base = runpy.run_path("network.py")["Network"]().eval()
-    tuned = tuned_copy(base, where=lambda name: re.search(changed, name))
-    save_model(base, "base")
-    save_model(tuned, "tuned")
-    assert extract("--architecture", "network.py:Network") == 0
-    x = torch.randn(2, 3, 7)
-    with torch.no_grad():  # which takes the encoder's fused path
-        assert_same((model := with_adapter(base))(x), tuned(x))
-        assert_same(model.merge_and_unload()(x), tuned(x))
-
-
-def test_a_diffusers_model():
-    from diffusers import UNet2DModel
-
-    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    base = UNet2DModel(8, block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks)
-    base.save_pretrained("base", max_shard_size="20KB")
-    (tuned := tuned_copy(base)).save_pretrained("tuned", max_shard_size="20KB", variant="ema")
-    assert len(os.listdir("tuned")) > 3 and extract() == 0
-    x = torch.randn(1, 3, 8, 8)
-    assert_same(with_adapter(base)(x, 3).sample, tuned(x, 3).sample)
-
-
-def test_kinds_that_the_file_shows_need_no_config():
-    inner = nn.Sequential(nn.Tanh(), transformers.pytorch_utils.Conv1D(7, 9))
-    base = nn.Sequential(nn.Linear(5, 9), inner, nn.LayerNorm(7), nn.Linear(7, 3))
-    save_model(base, "base")
-    save_model(tuned := tuned_copy(base), "tuned")
-    assert extract() == 0
-    x = torch.randn(4, 5)
-    assert_same(with_adapter(base)(x), tuned(x))
-
-
-def test_a_kind_is_never_guessed(capsys, monkeypatch):
-    saved(tiny(GPT2))
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "transformers", None)
-        assert extract() == 2
-    assert "pip install transformers" in capsys.readouterr().err
-    os.remove("tuned/config.json")
-    assert extract() == 0  # the base's will do
-    shutil.rmtree("adapter")
-    for text, message in [
-        ('{"architectures": ["Homemade"]}', "names Homemade, which transformers does not have"),
-        ('{"architectures": ["GPT2Model"], "n_embd": 7}', "cannot build a GPT2Model"),
-        ('{"architectures": ', "is not JSON"),
-        ("{}", "does not show what kind of layer holds 'transformer.h.0.attn.c_proj.weight'"),
-    ]:
-        Path("base/config.json").write_text(text)
-        assert extract() == 2 and message in capsys.readouterr().err
-    assert not os.path.exists("adapter")
 
 
 def test_unrelated_and_identical_models(capsys):
@@ -366,7 +326,9 @@ def test_other_files_in_the_folder(capsys):
     assert extract("-o", "trained") == 2 and "holds other files" in capsys.readouterr().err
     assert extract("-o", "base", "--force") == 2 and "the inputs" in capsys.readouterr().err
     assert extract("-o", "adapter/notes.txt", "--force") == 2
-    assert extract(tuned="adapter") == 2 and "holds an adapter" in capsys.readouterr().err
+    assert (
+        extract("-o", "new", tuned="adapter") == 2 and "holds an adapter" in capsys.readouterr().err
+    )
 
 
 def everything():

@@ -94,7 +94,7 @@ def test_added_tokens_and_a_new_head(base, capsys):
     assert_rebuilds(tuned, base)
     assert svd("base", "--base", "tuned") == 0  # and the other way round
     lines = printed(capsys)
-    assert "Kept whole wte.weight, which is 22×6 in the base" in lines
+    assert "Kept whole wte.weight, which has shape 22×6 in the base" in lines
     assert "Left out 2 tensors, each of which is only in the base:" in lines
     assert_rebuilds(base, tuned)
 
@@ -208,6 +208,7 @@ def test_patterns_match_whole_parts_of_a_name(options, wanted):
         (["--energy", "95"], "a share such as 0.95"),
         (["--energy", "nan"], "a share such as 0.95"),
         (["--peft"], "--peft needs --base"),
+        (["-o", "adapter/"], "pass --peft"),
         (["--factor", "wte"], "options of --peft"),
         (["--memory", "1kB"], "raise --memory"),
     ],
@@ -293,6 +294,33 @@ def test_a_folder_without_the_usual_names(capsys):
     save_file({"w": torch.eye(2)}, "pipeline/unet/other.safetensors")
     assert svd("pipeline/unet") == 2
     assert "mine.safetensors, other.safetensors: name one" in capsys.readouterr().err
+
+
+def test_the_output_cannot_stand_in_for_the_model(capsys):
+    state, _ = sharded("m", "model-{}.safetensors", "model.safetensors.index.json")
+    assert svd("m", "-o", "m/model.safetensors") == 2 and "in place of" in capsys.readouterr().err
+    assert svd("m") == 0
+    os.rename(OUT, "m/model.safetensors")
+    assert svd("m") == 0
+    assert_rebuilds(state)
+    state, _ = sharded("n", "net-{}.safetensors", "net.safetensors.index.json")
+    save_file({"w": torch.eye(2)}, "n/other.safetensors")
+    assert svd("n") == 0
+    assert_rebuilds(state)
+
+
+def test_a_pruning_mask_is_no_quantization():
+    save_file({"a.weight_orig": torch.eye(2), "a.weight_mask": torch.eye(2).bool()}, "model")
+    assert svd("model") == 0 and list(metadata("shapes")) == ["a.weight_orig"]
+
+
+def test_reads_grow_with_the_tensors_and_not_with_their_pairs(monkeypatch):
+    base = {f"{i}.weight": torch.randn(4, 4) for i in range(100)}
+    save_file(base, "base")
+    save_file(nudged(dict(list(base.items())[:50])), "tuned")
+    reads, read = [], checkpoints.StoredTensor.read
+    monkeypatch.setattr(checkpoints.StoredTensor, "read", lambda *a: reads.append(1) or read(*a))
+    assert svd("tuned", "--base", "base") == 0 and len(reads) < 400
 
 
 def test_a_hub_cache(monkeypatch, capsys):

@@ -1,17 +1,21 @@
 """Tiny models, a change of low rank to make to them, and the command to run on the result."""
 
 import copy
+import json
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
 from derivant._cli.main import main
 
 _TEXT = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 _TEXT |= {"num_attention_heads": 2, "max_position_embeddings": 12}
 _IMAGES = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "num_labels": 5}
+GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
 SETTINGS = {
     "GPT2LMHeadModel": {"vocab_size": 50, "n_embd": 16, "n_layer": 2, "n_head": 2}
     | {"n_positions": 12, "bos_token_id": 0, "eos_token_id": 0},
@@ -102,3 +106,28 @@ def with_adapter(base, folder="adapter"):
 
 def assert_same(ours, wanted, tolerance=1e-4):
     assert (ours - wanted).abs().max() <= tolerance * wanted.abs().max()
+
+
+def saved(base, tuned=None, **tuning):
+    tuned = tuned_copy(base, **tuning) if tuned is None else tuned
+    base.save_pretrained("base")
+    tuned.save_pretrained("tuned")
+    return base, tuned
+
+
+def config():
+    return json.loads(Path("adapter/adapter_config.json").read_text())
+
+
+def tensors():
+    stored = load_file("adapter/adapter_model.safetensors")
+    return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+
+
+def printed(capsys):
+    return "\n".join(" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
+
+
+def rewrite(folder, change):
+    path = f"{folder}/model.safetensors"
+    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path, {"format": "pt"})

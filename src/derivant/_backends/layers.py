@@ -24,8 +24,11 @@ class ModuleFacts(NamedTuple):
     """The names of its own parameters and saved buffers."""
     is_leaf: bool
     """Whether a copy of it holds no other tensors than those, and can stand in its place."""
-    why_whole: str = ""
-    """Why its weight should not get factors. If its kind is `OTHER`, it cannot."""
+    why_other: str = ""
+    """If its kind is `OTHER`: why factors would not act as a change of its weight."""
+    other_paths: Sequence[str] = ()
+    """If it is inside a block that the model holds more than once."""
+    is_head: bool = False
 
 
 class Architecture(NamedTuple):
@@ -35,6 +38,8 @@ class Architecture(NamedTuple):
     """Groups of names that are one tensor."""
     rename: Callable[[str], str | None]
     """From a name in a file to that in the model, or `None` if loading fuses or splits it."""
+    ignored: Sequence[str] = ()
+    """Regular expressions for what older files hold, and the model no longer reads."""
     library: str = ""
     class_name: str = ""
     is_from_file: bool = False

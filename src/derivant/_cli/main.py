@@ -92,7 +92,7 @@ def _add_svd_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="with --peft: factor these layers, such as lm_head, in place of keeping them whole",
+        help="with --peft: factor these heads or tied weights, which are otherwise kept whole",
     )
     add("--memory", metavar="AMOUNT", help="the most working memory, such as 2GB")
     add(
@@ -139,7 +139,8 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _svd(options: argparse.Namespace) -> int:
-    from derivant._cli.svd.command import Request, run
+    from derivant._cli.svd.command import run
+    from derivant._cli.svd.request import Request
 
     run(Request(*(getattr(options, field) for field in Request._fields)))
     return PASSED

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ FILES = _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _PREFIX = "base_model.model."
 _NO_TARGETS = "dummy-target-modules"
 """peft's word for an adapter without factors. It refuses an empty list."""
+_MOST_PATTERNS = 256
+"""peft tries each on every module, and is ten times slower once they outgrow `re`'s cache."""
 
 
 def holds_our_adapter(weights: Path) -> bool:
@@ -34,10 +37,10 @@ def write(
     with tensor_writer(folder) as writer:
 
         def add(change: Change, factors: Factors) -> None:
-            path = module_of(change)
-            kind = plan.architecture.layers[path].kind
-            for key, array in _lora_tensors(kind, change, factors):
-                writer.add(f"{_PREFIX}{path}.{key}", array)
+            layer = plan.architecture.layers[module_of(change)]
+            for key, array in _lora_tensors(layer.kind, change, factors):
+                for path in module_of(change), *layer.other_paths:  # or peft reports them missing
+                    writer.add(f"{_PREFIX}{path}.{key}", array)
 
         retentions = factor_each([*factored.values()], limits, add)
         for path, state in plan.copies.items():
@@ -86,11 +89,8 @@ def _config(plan: AdapterPlan, ranks: Mapping[str, int], base_name: str) -> dict
     )
     targets: str | list[str] = [*ranks] if is_exact else "|".join(map(re.escape, ranks))
     rank = max(ranks.values(), default=1)
-    patterns = {
-        path if is_exact else f"^{re.escape(path)}": own
-        for path, own in ranks.items()
-        if own != rank
-    }
+    others = {path: own for path, own in ranks.items() if own != rank}
+    patterns = others if is_exact and len(others) <= _MOST_PATTERNS else _grouped_by_rank(others)
     kinds = {architecture.layers[path].kind for path in ranks}
     loader = {"base_model_class": architecture.class_name, "parent_library": architecture.library}
     return {
@@ -110,6 +110,14 @@ def _config(plan: AdapterPlan, ranks: Mapping[str, int], base_name: str) -> dict
         "bias": _bias_setting(plan, ranks),
         "modules_to_save": sorted(plan.copies) or None,
     }
+
+
+def _grouped_by_rank(ranks: Mapping[str, int]) -> dict[str, int]:
+    """A regular expression for each rank, which matches only whole paths."""
+    paths = defaultdict(list)
+    for path, rank in ranks.items():
+        paths[rank].append(re.escape(path))
+    return {f"^(?:{'|'.join(paths[rank])})": rank for rank in sorted(paths)}
 
 
 def _bias_setting(plan: AdapterPlan, factored: Collection[str]) -> str:

@@ -10,13 +10,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from derivant._backends.layers import Architecture, LayerKind
+from derivant._backends.layers import Architecture, LayerKind, ModuleFacts
 from derivant._cli.svd.changes import Change, ChangeKind
 from derivant._cli.svd.checkpoints import StoredTensor
-from derivant._cli.svd.plan import Action, Decision, Selection, why_new, why_unusable
+from derivant._cli.svd.plan import (
+    IS_A_VECTOR,
+    Action,
+    Decision,
+    why_new,
+    why_not_real,
+    why_unusable,
+)
+from derivant._cli.svd.selection import Selection
 
 BATCH_COUNT = "num_batches_tracked"
 """Older checkpoints lack this buffer of BatchNorm, and PyTorch starts it at 0."""
+_NOT_IN_THE_BASE = ChangeKind.NEW, ChangeKind.GROWN
+IS_A_HEAD, IS_TIED = "is in a head", "is tied to another layer's weight"
 
 
 class AdapterPlan(NamedTuple):
@@ -47,7 +57,13 @@ def module_of(change: Change) -> str:
 def plan_adapter(
     changes: Sequence[Change], architecture: Architecture, selection: Selection
 ) -> AdapterPlan:
-    decisions = {change.name: _decide(change, architecture, selection) for change in changes}
+    # The base has no value for a new tensor, so only skipping its whole module leaves it out.
+    wanted_modules = {module_of(change) for change in changes if not selection.skips(change.pair)}
+    decisions = {}
+    for change in changes:
+        is_needed = change.kind in _NOT_IN_THE_BASE and module_of(change) in wanted_modules
+        is_selected = is_needed or selection.has(change.pair)
+        decisions[change.name] = _decide(change, architecture, selection, is_selected)
     _keep_ties_mergeable(decisions, architecture, selection)
     while True:
         plan = AdapterPlan(architecture, [*decisions.values()], _copies(decisions, architecture))
@@ -65,34 +81,43 @@ def plan_adapter(
             decisions[name] = _tied_and_whole(decisions[name])
 
 
-def _decide(change: Change, architecture: Architecture, selection: Selection) -> Decision:
+def _decide(
+    change: Change, architecture: Architecture, selection: Selection, is_selected: bool
+) -> Decision:
     layer = architecture.layer_of(change.name)
     if change.kind is ChangeKind.NONE:
-        return Decision(change, Action.NOTHING)
+        return Decision(change, Action.PASS_OVER)
     if change.kind is ChangeKind.ROUNDING:
-        return Decision(change, Action.NOTHING, f"is the base's, rounded to {change.tuned.dtype}")
-    if change.kind is ChangeKind.MISSING and not (layer or architecture.is_from_file):
-        return Decision(change, Action.NOTHING, "is only in the base, and unused by this model")
-    if reason := why_unusable(change, selection):
+        return Decision(change, Action.PASS_OVER, f"is the base's, rounded to {change.tuned.dtype}")
+    if layer is None and not architecture.is_from_file:
+        if change.kind is ChangeKind.MISSING:
+            return Decision(change, Action.PASS_OVER, "is only in the base, and is not used")
+        if any(re.search(pattern, change.name) for pattern in architecture.ignored):
+            return Decision(change, Action.PASS_OVER, "is ignored as the model is loaded")
+    if reason := why_unusable(change, is_selected=is_selected):
         return Decision(change, Action.LEAVE_OUT, reason)
     if architecture.rename(change.tuned.name) is None:
         return Decision(change, Action.LEAVE_OUT, "is fused or split as the model is loaded")
     if layer is None:
         model = architecture.class_name or "the model"
         return Decision(change, Action.LEAVE_OUT, f"is not a tensor of {model}")
-    if change.kind in (ChangeKind.NEW, ChangeKind.GROWN):
-        reason = why_new(change)
-    elif not change.tuned.is_floating or change.dtype.startswith("complex"):
-        reason = f"is {change.tuned.dtype}"
-    elif not change.tuned.is_matrix:
-        reason = "is a vector"
-    elif not change.name.endswith(".weight"):
-        reason = "is not the weight of a layer"
-    elif layer.kind is not LayerKind.OTHER and selection.insists_on_factors(change.pair):
-        reason = ""
-    else:
-        reason = layer.why_whole
-    return Decision(change, Action.KEEP_WHOLE if reason else Action.FACTOR, reason)
+    if reason := _why_no_factors(change, layer):
+        return Decision(change, Action.KEEP_WHOLE, reason)
+    if layer.is_head and not selection.insists_on_factors(change.pair):
+        return Decision(change, Action.KEEP_WHOLE, IS_A_HEAD)
+    return Decision(change, Action.FACTOR)
+
+
+def _why_no_factors(change: Change, layer: ModuleFacts) -> str:
+    if change.kind in _NOT_IN_THE_BASE:
+        return why_new(change)
+    if not change.tuned.is_floating or change.dtype.startswith("complex"):
+        return why_not_real(change)
+    if sum(size > 1 for size in change.tuned.shape) < 2:
+        return IS_A_VECTOR
+    if not change.name.endswith(".weight") or not change.tuned.is_matrix:
+        return "is no weight that peft has factors for"
+    return layer.why_other
 
 
 def _with_action(
@@ -102,17 +127,23 @@ def _with_action(
 
 
 def _tied_and_whole(decision: Decision) -> Decision:
-    return Decision(decision.change, Action.KEEP_WHOLE, "is tied to another layer's weight")
+    return Decision(decision.change, Action.KEEP_WHOLE, IS_TIED)
 
 
 def _keep_ties_mergeable(
     decisions: dict[str, Decision], architecture: Architecture, selection: Selection
 ) -> None:
-    """`merge_and_unload` adds each layer's factors to its weight, twice if two layers share it."""
+    """`merge_and_unload` adds each layer's factors to its weight, and so to every tied layer's.
+
+    That is right only if all the others are copies.
+    """
     for group in architecture.tied:
-        for name in _with_action(Action.FACTOR, group, decisions)[1:]:
-            if not selection.insists_on_factors(decisions[name].change.pair):
-                decisions[name] = _tied_and_whole(decisions[name])
+        factored = _with_action(Action.FACTOR, group, decisions)
+        if not factored or selection.insists_on_factors(decisions[factored[0]].change.pair):
+            continue
+        has_unchanged_name = bool(_with_action(Action.PASS_OVER, group, decisions))
+        for name in factored if has_unchanged_name else factored[1:]:
+            decisions[name] = _tied_and_whole(decisions[name])
 
 
 def _copies(

@@ -1,7 +1,7 @@
 """Learning a model's layers: from a function that builds it, from its config, or from its file."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,12 +11,10 @@ from derivant._cli import targets
 from derivant._cli.inputs import UsageError
 from derivant._cli.svd.checkpoints import Checkpoint, StoredTensor
 from derivant._cli.svd.locations import CONFIG, read_config
-from derivant._cli.svd.pairs import plainly_named
+from derivant._cli.svd.pairs import TensorPair, plainly_named
 from derivant._util.text import described
 
 BUILD_IT = "pass --architecture FILE.py:FUNCTION, with a function that builds the model"
-_BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
-_BOOKKEEPING |= {"label2id", "problem_type", "task_specific_params", "gradient_checkpointing"}
 
 
 class NoArchitectureError(UsageError):
@@ -27,7 +25,11 @@ def from_function(target: str) -> Architecture:
     if not find_spec("torch"):
         raise UsageError("--architecture needs PyTorch: pip install torch")
     build, _ = targets.load_function(target)
-    architecture = for_layers().from_function(build)
+    try:
+        architecture = for_layers().from_function(build)
+    except NotImplementedError as error:  # which is how PyTorch refuses to copy a meta tensor
+        problem = f"{target} is run without weights, and failed ({described(error)})"
+        raise UsageError(f"{problem}: only build the model there, and do not move it") from None
     if architecture is None:
         raise UsageError(f"{target} must return a torch.nn.Module")
     return architecture
@@ -48,8 +50,8 @@ def from_config(tuned: Checkpoint, base: Checkpoint) -> Architecture:
 
 def _built(library: str, name: str, config: Mapping[str, Any], path: str) -> Architecture:
     if missing := [package for package in (library, "torch") if not find_spec(package)]:
-        problem = f"To read that from {path!r}, pip install {' '.join(missing)}"
-        raise NoArchitectureError(problem)
+        problem = f"{library} is needed to read the kinds of the layers from {path!r}"
+        raise UsageError(f"{problem}: pip install {' '.join(missing)}")
     backend = for_layers()
     build = backend.from_transformers if library == "transformers" else backend.from_diffusers
     try:
@@ -71,11 +73,15 @@ def from_file(tuned: Checkpoint) -> Architecture:
         path, _, attribute = name.rpartition(".")
         modules[path][attribute] = tensor
         names_by_tensor[tensor].append(name)
+    # `nn.TransformerEncoderLayer` and its attention use their layers without calling them.
+    attentions = [path for path, state in modules.items() if "in_proj_weight" in state]
+    encoder_layers = tuple(path.removesuffix("self_attn") for path in attentions)
     layers = {}
     for path, state in modules.items():
         has_inner_state = any(other.startswith(f"{path}.") for other in modules)
         is_leaf = bool(path) and "weight" in state and not has_inner_state
-        kind = _kind_by_shapes(state) if is_leaf else LayerKind.UNKNOWN
+        is_shown = is_leaf and not path.startswith(encoder_layers)
+        kind = _kind_by_shapes(state) if is_shown else LayerKind.UNKNOWN
         layers[path] = ModuleFacts(kind, list(state), is_leaf)
     tied = [names for names in names_by_tensor.values() if len(names) > 1]
     return Architecture(layers, tied, rename=str, is_from_file=True)
@@ -94,33 +100,12 @@ def _kind_by_shapes(state: Mapping[str, StoredTensor]) -> LayerKind:
     return LayerKind.UNKNOWN
 
 
-def changed_settings(
-    tuned: Checkpoint, base: Checkpoint, architecture: Architecture
-) -> dict[str, tuple[Any, Any]]:
-    """The tuned model's and the base's value, of each setting in which their configs differ."""
-    configs = [read_config(side.location.folder) for side in (tuned, base)]
-    ours: Mapping[str, Any]
-    theirs: Mapping[str, Any]
-    if architecture.library == "transformers":
-        ours, theirs = map(for_layers().transformers_settings, configs)
-    else:
-        ours, theirs = configs
-    return _differing(ours, theirs, "")
-
-
-def _differing(
-    ours: Mapping[str, Any], theirs: Mapping[str, Any], prefix: str
-) -> dict[str, tuple[Any, Any]]:
-    differing: dict[str, tuple[Any, Any]] = {}
-    for key in sorted(ours.keys() & theirs.keys()):
-        a, b = ours[key], theirs[key]
-        if key.startswith("_") or key in _BOOKKEEPING or a == b:
-            continue
-        if key.endswith("_config") and isinstance(a, dict) and isinstance(b, dict):
-            differing |= _differing(a, b, f"{prefix}{key}.")
-        elif key == "id2label" and isinstance(a, dict) and isinstance(b, dict):
-            if len(a) != len(b):
-                differing[f"{prefix}num_labels"] = len(a), len(b)
-        else:
-            differing[prefix + key] = a, b
-    return differing
+def require_fit(pairs: Sequence[TensorPair], architecture: Architecture) -> None:
+    """Raises if the tuned model's tensors are not those of the model that was built."""
+    names = [pair.name for pair in pairs if pair.tuned]
+    if any(".base_layer." in name for name in names) and any(".lora_" in name for name in names):
+        problem = "the tuned model has an adapter that is not merged"
+        raise UsageError(f"{problem}: save it after merge_and_unload(), or save only its adapter")
+    if names and not any(map(architecture.layer_of, names)):
+        model = architecture.class_name or "that --architecture builds"
+        raise UsageError(f"the model {model} has none of the tuned tensors, such as {names[0]!r}")

@@ -72,6 +72,13 @@ class Change(NamedTuple):
             return 0.0
         return hypot(*map(frobenius_norm, map(self._difference, self.compared.row_blocks())))
 
+    def has_nan_in_new_rows(self) -> bool:
+        """An infinity there may be a mask's."""
+        if self.kind not in (ChangeKind.NEW, ChangeKind.GROWN) or not self.tuned.is_floating:
+            return False
+        blocks = self.tuned.row_blocks(self.subtracted.shape[0] if self.subtracted else 0)
+        return any(np.isnan(self.tuned.read(rows)).any() for rows in blocks)
+
     def not_finite(self) -> UsageError:
         holder = "or the base's tensor holds" if self.subtracted else "holds"
         problem = f"{self.name!r} {holder} NaN or infinity"

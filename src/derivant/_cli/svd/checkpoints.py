@@ -1,13 +1,13 @@
 """Reading a safetensors checkpoint, a block of rows at a time."""
 
+import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from derivant._cli.inputs import UsageError
@@ -21,18 +21,30 @@ FLOATING = {
     "F64": "float64",
     "C64": "complex64",
 }
+DTYPES = FLOATING | {"BOOL": "bool"}
+DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+HEADER_SIZE_BYTES = 8
 _BLOCK_ENTRIES = 2**20
 _QUANTIZATION_STATE = re.compile(r"scale|zero|absmax|quant|g_idx|SCB|^weight[._]")
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """Also the position of the data.
+
+    The library checks the file, but tells no offsets. Reading through it would keep the mapped
+    pages of a whole shard in memory, or else parse the header again for every block.
+    """
     if not path.is_file():
         raise UsageError(f"there is no file {str(path)!r}")
     try:
-        with safe_open(path, "np") as file:
-            yield file
+        with safe_open(path, "np"), path.open("rb") as file:
+            size = int.from_bytes(file.read(HEADER_SIZE_BYTES), "little")
+            return json.loads(file.read(size)), HEADER_SIZE_BYTES + size
     except SafetensorError as error:
+        if path.suffix in (".bin", ".pt", ".pth", ".ckpt"):
+            fix = "save its state dict with safetensors.torch.save_file"
+            raise UsageError(f"{str(path)!r} is not a safetensors file: {fix}") from None
         problem = f"{str(path)!r} is truncated, or is not a safetensors file ({error})"
         raise UsageError(problem) from None
 
@@ -40,14 +52,14 @@ def opened(path: Path) -> Iterator[Any]:
 def metadata_of(path: Path) -> dict[str, str]:
     """Empty for a file of any other kind."""
     try:
-        with opened(path) as file:
-            return file.metadata() or {}
+        return _header(path)[0].get("__metadata__") or {}
     except UsageError:
         return {}
 
 
 class StoredTensor(NamedTuple):
     shard: Path
+    offset: int
     name: str
     shape: Shape
     dtype: str
@@ -80,10 +92,13 @@ class StoredTensor(NamedTuple):
         return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
     def read(self, rows: slice) -> Any:
-        """As a matrix. The file is opened anew, so that its mapped pages do not add up."""
-        with opened(self.shard) as file:
-            block = file.get_slice(self.name)[rows] if self.shape else file.get_tensor(self.name)
-        return block.reshape(-1, self.matrix_shape[1])
+        """As a matrix."""
+        block = np.empty((rows.stop - rows.start, self.matrix_shape[1]), DTYPES[self.dtype])
+        with self.shard.open("rb") as file:
+            file.seek(self.offset + rows.start * block[0].nbytes)
+            if file.readinto(block.view(np.uint8).data) != block.nbytes:
+                raise UsageError(f"{str(self.shard)!r} was cut short while it was being read")
+        return block
 
 
 class Checkpoint:
@@ -100,14 +115,13 @@ class Checkpoint:
         self._mark_quantized()
 
     def _add(self, shard: Path) -> None:
-        with opened(shard) as file:
-            self._metadata |= file.metadata() or {}
-            for name in file.keys():  # noqa: SIM118
-                if name in self.tensors:
-                    raise UsageError(f"{name!r} is in two shards of {self.location.name!r}")
-                part = file.get_slice(name)
-                shape = tuple(part.get_shape())
-                self.tensors[name] = StoredTensor(shard, name, shape, part.get_dtype())
+        header, start = _header(shard)
+        self._metadata |= header.pop("__metadata__", None) or {}
+        for name, entry in header.items():
+            if name in self.tensors:
+                raise UsageError(f"{name!r} is in two shards of {self.location.name!r}")
+            offset, shape = start + entry["data_offsets"][0], tuple(entry["shape"])
+            self.tensors[name] = StoredTensor(shard, offset, name, shape, entry["dtype"])
 
     def _mark_quantized(self) -> None:
         """Scales are floating matrices too, but mean nothing without the weight that they scale."""
@@ -135,7 +149,7 @@ class Checkpoint:
 
 
 def _is_quantized_weight(tensor: StoredTensor) -> bool:
-    if tensor.dtype in FLOATING:
-        return False
-    is_narrow_float = tensor.dtype.startswith("F")
-    return is_narrow_float or (len(tensor.shape) > 1 and "weight" in tensor.name.split(".")[-1])
+    if tensor.dtype not in DTYPES:  # floating point in 8 bits or fewer
+        return True
+    is_integer = tensor.dtype.startswith(("I", "U"))
+    return is_integer and len(tensor.shape) > 1 and "weight" in tensor.name.split(".")[-1]

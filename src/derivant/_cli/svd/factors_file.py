@@ -7,12 +7,20 @@ from pathlib import Path
 from derivant._cli.svd.changes import Change, ChangeKind
 from derivant._cli.svd.checkpoints import metadata_of
 from derivant._cli.svd.factoring import FactorLimits, factor_each
-from derivant._cli.svd.plan import Action, Decision, Retention, Selection, why_new, why_unusable
+from derivant._cli.svd.plan import (
+    IS_A_VECTOR,
+    Action,
+    Decision,
+    Retention,
+    why_new,
+    why_not_real,
+    why_unusable,
+)
+from derivant._cli.svd.selection import Selection
 from derivant._cli.svd.tensor_file import tensor_writer
 from derivant._ragged.svd.api import Factors
 
 _FORMAT, _VERSION = "derivant-svd", "1"
-IS_A_VECTOR = "is a vector"
 
 
 def holds_factors(path: Path) -> bool:
@@ -20,7 +28,7 @@ def holds_factors(path: Path) -> bool:
 
 
 def decide_without_base(change: Change, selection: Selection) -> Decision:
-    if reason := why_unusable(change, selection):
+    if reason := why_unusable(change, is_selected=selection.has(change.pair)):
         return Decision(change, Action.LEAVE_OUT, reason)
     if not change.tuned.is_matrix:
         return Decision(change, Action.LEAVE_OUT, IS_A_VECTOR)
@@ -30,16 +38,19 @@ def decide_without_base(change: Change, selection: Selection) -> Decision:
 
 
 def decide(change: Change, selection: Selection) -> Decision:
-    reason, is_same = why_unusable(change, selection), change.kind is ChangeKind.NONE
+    reason, is_same = (
+        why_unusable(change, is_selected=selection.has(change.pair)),
+        change.kind is ChangeKind.NONE,
+    )
     if reason:
-        return Decision(change, Action.NOTHING if is_same else Action.LEAVE_OUT, reason)
+        return Decision(change, Action.PASS_OVER if is_same else Action.LEAVE_OUT, reason)
     if change.kind is ChangeKind.NEW:
         return Decision(change, Action.KEEP_WHOLE, why_new(change))
     if change.tuned.is_matrix and change.tuned.is_floating:
         return Decision(change, Action.FACTOR)  # if unchanged too: readers look up every matrix
     if is_same:
-        return Decision(change, Action.NOTHING)
-    reason = IS_A_VECTOR if change.tuned.is_floating else f"is {change.tuned.dtype}"
+        return Decision(change, Action.PASS_OVER)
+    reason = IS_A_VECTOR if change.tuned.is_floating else why_not_real(change)
     return Decision(change, Action.KEEP_WHOLE, reason)
 
 

@@ -9,6 +9,7 @@ from derivant._cli.inputs import UsageError
 from derivant._cli.svd.checkpoints import StoredTensor
 from derivant._cli.svd.pairs import TensorPair
 
+NAME_THE_BASE = "As --base, give the model that this one was tuned from"
 _SAMPLED_MATRICES = 16
 _UNRELATED_SHARE = 0.75
 """Not all, since tables of sines and the like are the same in any two models."""
@@ -28,8 +29,8 @@ def require_same_layout(pairs: Sequence[TensorPair]) -> None:
         if in_common and 2 * in_common >= _entries(pair.sources[side] for pair in pairs):
             return
     raise UsageError(
-        f"the two models are unrelated: only {len(matched)} of their {len(pairs)} tensors match "
-        f"in name and shape. {_example(apart)} Give the model that was tuned as --base"
+        f"the two models are unrelated: {len(matched)} of their {len(pairs)} tensors match "
+        f"in name and shape. {_example(apart)} {NAME_THE_BASE}"
     )
 
 
@@ -44,10 +45,10 @@ def _is_alike(pair: TensorPair) -> bool:
 
 
 def _example(apart: Sequence[TensorPair]) -> str:
-    for name, tuned, base in apart:
+    for name, tuned, base, _ in apart:
         if tuned and base:
             return f"{name!r} is {tuned.size_text} here, and {base.size_text} in the base."
-    for name, tuned, _ in apart:
+    for name, tuned, _, _ in apart:
         if tuned:
             return f"The base has no {name!r}."
     return "One of them holds no weights."
@@ -57,7 +58,7 @@ def are_independent(pairs: Sequence[TensorPair]) -> bool:
     """Whether the weights look as if they were drawn apart, as by training from another seed."""
     matrices = [
         (tuned, base)
-        for _, tuned, base in pairs
+        for _, tuned, base, _ in pairs
         if tuned and base and tuned.shape == base.shape
         if tuned.is_matrix and tuned.is_floating and base.is_floating
     ]

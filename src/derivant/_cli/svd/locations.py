@@ -1,6 +1,7 @@
 """Finding the files of a checkpoint, in the order in which `transformers` looks for them."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from derivant._cli.inputs import UsageError
 
 CONFIG = "config.json"
-_USUAL_NAMES = (
+USUAL_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
@@ -84,7 +85,7 @@ def _cached_by_name(name: str) -> Path:
         raise UsageError(f"{problem}. To name a model of the hub, pip install huggingface_hub")
     hub = import_module("huggingface_hub")
     with suppress(ValueError):  # it is no valid name there
-        for file in CONFIG, *_USUAL_NAMES:
+        for file in CONFIG, *USUAL_NAMES:
             if isinstance(cached := hub.try_to_load_from_cache(name, file), str):
                 return Path(cached).parent
     raise UsageError(
@@ -111,12 +112,10 @@ def _in_folder(folder: Path, is_output: Callable[[Path], bool]) -> Location:
         named = read_config(folder).get("transformers_weights")
     if isinstance(named, str):
         return _at(_inside(folder, named, folder / CONFIG))
-    for name in _USUAL_NAMES:
-        if (folder / name).is_symlink() or (folder / name).exists():
+    for name in USUAL_NAMES:
+        if os.path.lexists(folder / name) and not is_output(folder / name):
             return _at(folder / name)
-    if (folder / "adapter_config.json").exists():
-        raise UsageError(f"{str(folder)!r} holds an adapter: name a whole model")
-    candidates = _models_in(folder, is_output)
+    candidates = _visible(folder, "*.safetensors.index.json") or _models_in(folder, is_output)
     if len(candidates) != 1:
         raise UsageError(f"{str(folder)!r} {_why_no_model(folder, candidates)}")
     return _at(candidates[0])

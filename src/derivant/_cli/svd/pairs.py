@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ class TensorPair(NamedTuple):
     name: str
     tuned: StoredTensor | None
     base: StoredTensor | None
+    tied_names: tuple[str, ...] = ()
+    """All the names that the model has for it."""
 
     @property
     def sources(self) -> tuple[StoredTensor | None, StoredTensor | None]:
@@ -45,9 +47,11 @@ def pairs_by_architecture(
 ) -> list[TensorPair]:
     """Under the names that the model has, with a pair for each name of a tied weight."""
     ours, theirs = (_as_loaded(side, architecture) for side in (tuned, base))
-    return _in_order(
-        [TensorPair(name, ours.get(name), theirs.get(name)) for name in {*ours, *theirs}]
-    )
+    tied = {name: tuple(group) for group in architecture.tied for name in group}
+    names = sorted({*ours, *theirs}, key=natural_order)
+    return [
+        TensorPair(name, ours.get(name), theirs.get(name), tied.get(name, ())) for name in names
+    ]
 
 
 def _as_loaded(checkpoint: Checkpoint, architecture: Architecture) -> Named:
@@ -98,8 +102,7 @@ def pairs_by_name(tuned: Checkpoint, base: Checkpoint) -> list[TensorPair]:
         pairs.append(TensorPair(name, tensor, theirs.get(in_base)))
         unused.pop(in_base, None)
     pairs += [TensorPair(name, None, tensor) for name, tensor in unused.items()]
-    matched = [pair for pair in pairs if pair.tuned and pair.base]
-    return _in_order([_tied_if_equal(pair, matched) for pair in pairs])
+    return _in_order(_tied_where_equal(pairs))
 
 
 def _prefixes(name: str) -> Iterator[str]:
@@ -125,24 +128,36 @@ def prefix_between(ours: Collection[str], theirs: Collection[str]) -> tuple[str,
     return best[0]
 
 
-def _tied_if_equal(pair: TensorPair, matched: Collection[TensorPair]) -> TensorPair:
+def _tied_where_equal(pairs: Sequence[TensorPair]) -> list[TensorPair]:
     """A matrix that only one side has is tied if that side holds its values a second time."""
-    lone = pair.tuned or pair.base
-    if (pair.tuned and pair.base) or lone is None or not (lone.is_matrix and lone.is_floating):
-        return pair
-    for other in matched:
-        twin = other.tuned if pair.tuned else other.base
-        if twin and _are_equal(lone, twin):
-            return other._replace(name=pair.name)
-    return pair
+    matched = [pair for pair in pairs if pair.tuned and pair.base]
+    lone = {pair: tensor for pair in pairs if (tensor := _lone_matrix(pair))}
+    shapes = {tensor.shape for tensor in lone.values()}
+    alike = defaultdict(list)
+    for pair in matched:
+        for is_tuned, tensor in (True, pair.tuned), (False, pair.base):
+            if tensor and tensor.shape in shapes and tensor.is_floating:
+                alike[is_tuned, _fingerprint(tensor)].append((pair, tensor))
+    tied = {}
+    for pair, tensor in lone.items():
+        candidates = alike[pair.tuned is not None, _fingerprint(tensor)]
+        if twin := next((other for other, its in candidates if _are_equal(tensor, its)), None):
+            tied[pair] = twin._replace(name=pair.name)
+    return [tied.get(pair, pair) for pair in pairs]
+
+
+def _lone_matrix(pair: TensorPair) -> StoredTensor | None:
+    tensor = None if pair.tuned and pair.base else pair.tuned or pair.base
+    return tensor if tensor and tensor.is_matrix and tensor.is_floating else None
+
+
+def _fingerprint(tensor: StoredTensor) -> Hashable:
+    return tensor.shape, tensor.dtype, hash(tensor.read(slice(0, 1)).tobytes())
 
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
+    """Matrices of zeros are equal by chance, and do not count."""
+    blocks = a.row_blocks()
+    if not any(a.read(rows).any() for rows in blocks):
         return False
-    if a == b:
-        return True
-    # Zeros are equal by chance. The first row alone settles nearly every other case.
-    blocks = [slice(0, 1), *a.row_blocks()]
-    equal = all(np.array_equal(a.read(rows), b.read(rows)) for rows in blocks)
-    return equal and any(a.read(rows).any() for rows in blocks)
+    return a == b or all(np.array_equal(a.read(rows), b.read(rows)) for rows in blocks)

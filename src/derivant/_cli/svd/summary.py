@@ -6,30 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import floor, hypot, inf, isfinite
 from typing import Any
 
-from derivant._backends.layers import LayerKind
-from derivant._cli.svd.adapter_plan import AdapterPlan, module_of
 from derivant._cli.svd.changes import ChangeKind
 from derivant._cli.svd.factoring import ENERGY_ROUNDING
-from derivant._cli.svd.factors_file import IS_A_VECTOR
-from derivant._cli.svd.plan import Action, Decision, Retention
+from derivant._cli.svd.plan import IS_A_VECTOR, Action, Decision, Retention
 from derivant._util.text import aligned, counted, printable
 
 _HEADINGS = {
     Action.KEEP_WHOLE: "Kept whole",
-    Action.NOTHING: "Passed over",
+    Action.PASS_OVER: "Passed over",
     Action.LEAVE_OUT: "Left out",
 }
 _LISTED_IN_FULL = 6
-_VALUE_WIDTH = 60
+_HALF_PRECISION = "F16", "BF16"
 
 
-def _energy(kept: float, whole: float, *, is_complete: bool = True) -> str:
+def _share(kept: float, whole: float) -> float:
+    return min(1.0, (kept / whole) ** 2 + ENERGY_ROUNDING) if whole else 1.0
+
+
+def _percent(share: float) -> str:
     """Rounded down, so that 100.0% means all."""
-    if not whole or not isfinite(whole):
-        return "all zero" if is_complete else "unknown"
-    share = min(1.0, (kept / whole) ** 2 + ENERGY_ROUNDING)
-    tenths = min(floor(1000 * share), 1000 if is_complete else 999)
-    return f"{tenths / 10:.1f}%"
+    return f"{floor(1000 * share) / 10:.1f}%"
 
 
 def summary(
@@ -51,9 +48,10 @@ def summary(
         if action is Action.FACTOR and change.kind is ChangeKind.GROWN:
             added = counted(change.tuned.shape[0] - change.compared.shape[0], "added row")
             lines.append(f"Kept whole {added} of {printable(change.name)}")
-    if same := sum(each.change.kind is ChangeKind.NONE for each in decisions):
-        lines.append(f"Equal to the base: {counted(same, 'tensor')}")
-    return lines
+    if same := [each.action for each in decisions if each.change.kind is ChangeKind.NONE]:
+        zeros = ". Their factors are all zero" if Action.FACTOR in same else ""
+        lines.append(f"Equal to the base: {counted(len(same), 'tensor')}{zeros}")
+    return [*lines, *_rounding_note(decisions, retentions)] if has_base else lines
 
 
 def _table(
@@ -61,18 +59,42 @@ def _table(
 ) -> list[str]:
     rows = [("tensor", "shape", "rank", "energy kept")]
     factored = [each for each in decisions if each.action is Action.FACTOR]
+    is_lossless = True
     for change, _, _ in factored:
-        norm, kept, rank = retentions[change.name]
-        shape = change.compared.size_text
-        rows.append((printable(change.name), shape, str(rank), _energy(kept, norm)))
-    if factored:
-        label = "all factored" if has_base else "all"
-        rows.append((label, "", "", _energy(*_norms(factored, retentions))))
+        if change.kind is not ChangeKind.NONE:
+            norm, kept, rank = retentions[change.name]
+            is_lossless = is_lossless and _share(kept, norm) == 1
+            energy = _percent(_share(kept, norm)) if norm else "all zero"
+            rows.append((printable(change.name), change.compared.size_text, str(rank), energy))
+
+    def total(included: Sequence[Decision]) -> str:
+        """A large change that is kept must not round away the loss of a small one."""
+        kept, whole = _norms(included, retentions)
+        is_all = is_lossless and all(each.action is not Action.LEAVE_OUT for each in included)
+        if not isfinite(whole):
+            return "unknown"
+        return _percent(min(_share(kept, whole), 1 if is_all else 0.9995))
+
+    if len(rows) > 1:
+        rows.append(("all factored" if has_base else "all", "", "", total(factored)))
     if has_base:
-        is_complete = all(each.action is not Action.LEAVE_OUT for each in decisions)
-        total = _energy(*_norms(decisions, retentions), is_complete=is_complete)
-        rows.append(("all changes", "", "", total))
+        rows.append(("all changes", "", "", total(decisions)))
     return aligned(rows, " rrr")
+
+
+def _rounding_note(
+    decisions: Sequence[Decision], retentions: Mapping[str, Retention]
+) -> Iterator[str]:
+    in_half = [
+        each
+        for each in decisions
+        if each.action is Action.FACTOR and each.change.tuned.dtype in _HALF_PRECISION
+    ]
+    if _share(*_norms(in_half, retentions)) < 0.99:
+        yield (
+            f"The tuned weights are rounded to {in_half[0].change.tuned.dtype}. "
+            "Some of the energy that is not kept is only that rounding"
+        )
 
 
 def _norms(
@@ -103,34 +125,3 @@ def _listing(heading: str, names: Sequence[str], reason: str) -> Iterator[str]:
         names = list(dict.fromkeys(shared.get(name, name) for name in names))
     for name in names:
         yield f"  {printable(name)}"
-
-
-def adapter_notes(plan: AdapterPlan, settings: Mapping[str, tuple[Any, Any]]) -> Iterator[str]:
-    """What the user has to know in order to load the adapter."""
-    architecture = plan.architecture
-    if settings:
-        yield "An adapter holds no config. Load the base with these settings of the tuned model:"
-        for key, (ours, theirs) in settings.items():
-            yield printable(f"  {key} = {_short(ours)} (the base has {_short(theirs)})")
-    for change in plan.changes(Action.KEEP_WHOLE):
-        is_embedding = architecture.layers[module_of(change)].kind is LayerKind.EMBEDDING
-        base = change.pair.base
-        if is_embedding and base and base.shape != change.tuned.shape:
-            rows = change.tuned.shape[0]
-            yield printable(f"Before loading, resize the base's {module_of(change)} to {rows} rows")
-    if overwriting := plan.overwriting:
-        example = printable(overwriting[0].name)
-        yield (
-            f"Loading overwrites {counted(len(overwriting), 'tensor')} of the base, such as "
-            f"{example}. Disabling the adapter does not bring them back"
-        )
-    factored = {change.name for change in plan.changes(Action.FACTOR)}
-    for group in architecture.tied:
-        if len(shared := [name for name in group if name in factored]) > 1:
-            names = printable(" and ".join(shared))
-            yield f"Do not merge this adapter: {names} are tied, so their change would add up"
-
-
-def _short(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= _VALUE_WIDTH else f"{text[:_VALUE_WIDTH]}..."

@@ -13,10 +13,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from derivant._cli.svd.checkpoints import FLOATING, StoredTensor
+from derivant._cli.svd.checkpoints import DTYPES, HEADER_SIZE_BYTES, StoredTensor
 from derivant._ir.specs import Shape, itemsize
 
-_CODES = {name: code for code, name in FLOATING.items()} | {"int64": "I64"}
+_CODES = {name: code for code, name in DTYPES.items()}
 _COPIED_AT_A_TIME = 2**22
 _ALIGNMENT = 8
 
@@ -59,7 +59,7 @@ class TensorWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % _ALIGNMENT)
         with path.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
+            file.write(len(text).to_bytes(HEADER_SIZE_BYTES, "little") + text)
             for entry in entries:
                 self._spool.seek(entry.start)
                 for left in range(entry.nbytes, 0, -_COPIED_AT_A_TIME):

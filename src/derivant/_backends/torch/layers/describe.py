@@ -1,6 +1,7 @@
 """The kind of each module, by whether a low-rank term on its output acts as a change of weight."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,46 +15,59 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def describe(model: nn.Module) -> Architecture:
-    modules = _distinct_places(model)
+    first_paths = _first_paths(model)
+    modules = {path: model.get_submodule(path) for path in dict.fromkeys(first_paths.values())}
+    other_paths = defaultdict(list)
+    for path, first in first_paths.items():
+        if path != first:
+            other_paths[first].append(path)
     state: dict[str, list[str]] = defaultdict(list)
     names_by_tensor: dict[int, list[str]] = defaultdict(list)
-    tensors = model.state_dict(keep_vars=True)
-    for name, tensor in tensors.items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
         if path in modules:
             state[path].append(attribute)
             names_by_tensor[id(tensor)].append(name)
     readers = _weight_readers(modules)
-    verdicts: dict[type, bool] = {}
+    verdicts: dict[Hashable, bool] = {}
     layers = {}
     for path, module in modules.items():
         kind, why = _kind(module, verdicts)
         if kind is not LayerKind.OTHER and path in readers:
+            kind = LayerKind.OTHER
             why = f"is in a layer that {readers[path]} may use without calling it"
         if not path and kind is not LayerKind.OTHER:
             kind, why = LayerKind.OTHER, "is in a model of one layer"
-        has_inner_state = any(child.state_dict() for child in module.children())
-        is_leaf = bool(path) and not has_inner_state and not isinstance(module, _CONTAINERS)
-        layers[path] = ModuleFacts(kind, state[path], is_leaf, why)
-    tied = [names for names in names_by_tensor.values() if len(names) > 1]
-    return Architecture(layers, tied, rename=str)
+        is_leaf = bool(path) and _is_leaf(module)
+        layers[path] = ModuleFacts(kind, state[path], is_leaf, why, other_paths[path])
+
+    def rename(name: str) -> str:
+        path, dot, attribute = name.rpartition(".")
+        return first_paths.get(path, path) + dot + attribute
+
+    return Architecture(layers, [g for g in names_by_tensor.values() if len(g) > 1], rename)
 
 
-def _distinct_places(model: nn.Module) -> dict[str, nn.Module]:
-    """A module that two parents hold has two places. Its children have one, under the first."""
-    modules, expanded = {}, set()
+def _is_leaf(module: nn.Module) -> bool:
+    has_inner_state = any(child.state_dict() for child in module.children())
+    # `deepcopy` refuses a tensor with a history, such as `nn.utils.weight_norm` leaves here.
+    has_history = any(getattr(value, "grad_fn", None) for value in vars(module).values())
+    return not (has_inner_state or has_history or isinstance(module, _CONTAINERS))
 
-    def visit(path: str, module: nn.Module) -> None:
-        modules[path] = module
-        if module in expanded:
-            return
-        expanded.add(module)
-        for name, child in module.named_modules(remove_duplicate=False):
-            if name and "." not in name:
-                visit(f"{path}.{name}" if path else name, child)
 
-    visit("", model)
-    return modules
+def _first_paths(model: nn.Module) -> dict[str, str]:
+    """For each path, the first one that ends in the same attribute of the same parent.
+
+    peft replaces that attribute. So a layer that two parents hold is replaced twice, and one inside
+    a block that two parents hold only once.
+    """
+    by_attribute: dict[tuple[int, str], str] = {}
+    first_paths = {}
+    for path in dict(model.named_modules(remove_duplicate=False)):
+        parent, _, attribute = path.rpartition(".")
+        place = id(model.get_submodule(parent)), attribute
+        first_paths[path] = by_attribute.setdefault(place, path)
+    return first_paths
 
 
 def _weight_readers(modules: dict[str, nn.Module]) -> dict[str, str]:
@@ -73,8 +87,8 @@ def _weight_readers(modules: dict[str, nn.Module]) -> dict[str, str]:
     return readers
 
 
-def _kind(module: nn.Module, verdicts: dict[type, bool]) -> tuple[LayerKind, str]:
-    """`verdicts` remembers which classes act as their kind does."""
+def _kind(module: nn.Module, verdicts: dict[Hashable, bool]) -> tuple[LayerKind, str]:
+    """`verdicts` remembers which layers act as their kind does."""
     name = type(module).__name__
     if type(module) in _CONVOLUTIONS:  # peft builds its factors from the layer's own class
         if module.groups != 1:
@@ -92,35 +106,41 @@ def _kind(module: nn.Module, verdicts: dict[type, bool]) -> tuple[LayerKind, str
         return LayerKind.OTHER, "is in an embedding with a max_norm"
     if type(module).forward in (nn.Linear.forward, nn.Embedding.forward):
         return kind, ""
-    if type(module) not in verdicts:
-        verdicts[type(module)] = _acts_as_its_base_class(module)
-    if verdicts[type(module)]:
+    plain = {key: value for key, value in vars(module).items() if not key.startswith("_")}
+    settings: Hashable = id(type(module)), repr(module), repr(plain)
+    if settings not in verdicts:
+        verdicts[settings] = all(_acts_as_its_base_class(module, size) for size in (0.1, 100))
+    if verdicts[settings]:
         return kind, ""
     return LayerKind.OTHER, f"is in a layer with a forward of its own ({name})"
 
 
-def _acts_as_its_base_class(module: Any) -> bool:
-    """Tries a subclass with its own `forward`, which may shift positions or scale its weight."""
+def _acts_as_its_base_class(module: Any, size: float) -> bool:
+    """Tries a subclass with its own `forward` on numbers of that size.
+
+    It may shift positions, scale or round its weight, or add an activation.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def drawn(*shape: int) -> torch.Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32) + 0.5
+        return size * torch.randn(shape, generator=generator, dtype=torch.float32)
 
     rows, columns = module.weight.shape
     own = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     state = {name: drawn(*tensor.shape) for name, tensor in own.items() if name != "weight"}
-    state["weight"] = weight = drawn(rows, 1).expand(rows, columns)  # small, for any vocabulary
     if isinstance(module, nn.Embedding):
-        x = torch.tensor([[1, 0, 1]]) % rows
+        # Rows that overlap in memory are all different, and small for any vocabulary.
+        state["weight"] = weight = drawn(rows + columns).as_strided((rows, columns), (1, 1))
+        x = torch.randint(rows, (2, 5), generator=generator)
         # peft scales its term by an attribute of this name, as Gemma's embedding does.
-        scale = state.get("embed_scale", getattr(module, "embed_scale", 1))
-        expected = weight[x] * scale
+        expected = weight[x] * state.get("embed_scale", getattr(module, "embed_scale", 1))
     else:
-        x = drawn(1, 3, columns)
-        expected = nn.functional.linear(x, weight, state.get("bias"))
+        state["weight"], x = drawn(rows, columns), drawn(2, 5, columns)
+        expected = nn.functional.linear(x, state["weight"], state.get("bias"))
     try:
         with torch.no_grad():
             output = torch.func.functional_call(module, state, (x,))
-        return output.shape == expected.shape and torch.allclose(output, expected, rtol=1e-4)
+        error = (output - expected).norm() / expected.norm()
+        return output.shape == expected.shape and bool(error < 1e-5)
     except Exception:  # it is the model's code, and may want any arguments
         return False

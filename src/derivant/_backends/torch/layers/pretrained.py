@@ -1,9 +1,9 @@
 """What `transformers` adds to a model: heads, and other names for its tensors in files.
 
-Its renaming and its spelling of infinity are not in its documented interface. This is the only
-file that uses them.
+These are not in its documented interface, and this is the only file that uses them.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ from derivant._backends.layers import Architecture, LayerKind
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 _REFUSED_IN_MAMBAS = (".conv1d", ".out_proj")
 """peft raises if these layers have factors, since fused kernels read their weights."""
+_ALWAYS_IGNORED = r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.masked_bias$"
 
 
 def parsed_config(kind: Any, config: Mapping[str, Any]) -> Any:
@@ -33,8 +34,8 @@ def with_heads_and_names(architecture: Architecture, model: Any) -> Architecture
         if renamed not in state:
             as_it_is, _ = rename_source_key(name, [], [], prefix, state)
             if as_it_is in state or converter is None:
-                return as_it_is
-        return renamed if converter is None else None
+                return architecture.rename(as_it_is)
+        return architecture.rename(renamed) if converter is None else None
 
     def peft_loads_factors(path: str) -> bool:
         """It renames an adapter's keys as if they were an old file's, which may spoil them."""
@@ -47,8 +48,8 @@ def with_heads_and_names(architecture: Architecture, model: Any) -> Architecture
     for path, layer in architecture.layers.items():
         if layer.kind is not LayerKind.OTHER and not peft_loads_factors(path):
             why = "is in a layer whose factors peft cannot load in this model"
-            layer = layer._replace(kind=LayerKind.OTHER, why_whole=why)
-        elif layer.kind is not LayerKind.OTHER and model.get_submodule(path) not in body:
-            layer = layer._replace(why_whole=layer.why_whole or "is in a head")
-        layers[path] = layer
-    return architecture._replace(layers=layers, rename=rename)
+            layer = layer._replace(kind=LayerKind.OTHER, why_other=why)
+        layers[path] = layer._replace(is_head=model.get_submodule(path) not in body)
+    unsaved = [f"^{re.escape(name)}$" for name, _ in model.named_buffers() if name not in state]
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), *unsaved, *_ALWAYS_IGNORED]
+    return architecture._replace(layers=layers, rename=rename, ignored=ignored)
