@@ -26,8 +26,6 @@ class ModuleFacts(NamedTuple):
     """Whether a copy of it holds no other tensors than those, and can stand in its place."""
     why_other: str = ""
     """If its kind is `OTHER`: why factors would not act as a change of its weight."""
-    other_paths: Sequence[str] = ()
-    """If it is inside a block that the model holds more than once."""
     is_head: bool = False
 
 

@@ -37,10 +37,10 @@ def write(
     with tensor_writer(folder) as writer:
 
         def add(change: Change, factors: Factors) -> None:
-            layer = plan.architecture.layers[module_of(change)]
-            for key, array in _lora_tensors(layer.kind, change, factors):
-                for path in module_of(change), *layer.other_paths:  # or peft reports them missing
-                    writer.add(f"{_PREFIX}{path}.{key}", array)
+            path = module_of(change)
+            kind = plan.architecture.layers[path].kind
+            for key, array in _lora_tensors(kind, change, factors):
+                writer.add(f"{_PREFIX}{path}.{key}", array)
 
         retentions = factor_each([*factored.values()], limits, add)
         for path, state in plan.copies.items():

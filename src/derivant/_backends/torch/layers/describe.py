@@ -17,10 +17,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def describe(model: nn.Module) -> Architecture:
     first_paths = _first_paths(model)
     modules = {path: model.get_submodule(path) for path in dict.fromkeys(first_paths.values())}
-    other_paths = defaultdict(list)
-    for path, first in first_paths.items():
-        if path != first:
-            other_paths[first].append(path)
+    repeated = {first for path, first in first_paths.items() if path != first}
     state: dict[str, list[str]] = defaultdict(list)
     names_by_tensor: dict[int, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -36,10 +33,12 @@ def describe(model: nn.Module) -> Architecture:
         if kind is not LayerKind.OTHER and path in readers:
             kind = LayerKind.OTHER
             why = f"is in a layer that {readers[path]} may use without calling it"
+        if kind is not LayerKind.OTHER and path in repeated:  # peft would report missing keys
+            kind, why = LayerKind.OTHER, "is in a block that the model holds more than once"
         if not path and kind is not LayerKind.OTHER:
             kind, why = LayerKind.OTHER, "is in a model of one layer"
         is_leaf = bool(path) and _is_leaf(module)
-        layers[path] = ModuleFacts(kind, state[path], is_leaf, why, other_paths[path])
+        layers[path] = ModuleFacts(kind, state[path], is_leaf, why)
 
     def rename(name: str) -> str:
         path, dot, attribute = name.rpartition(".")
