@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -183,6 +184,30 @@ def test_every_setting_that_differs_is_told(capsys):
     summary = printed(capsys)
     assert "mine = 3 (the base has None)" in summary and "id2label = {0: 'yes'" in summary
     assert loaded_as_told(summary).config.id2label[0] == "yes"
+
+
+def test_the_base_is_named_only_as_it_would_be_loaded(capsys):
+    base, tuned = saved(tiny(LLAMA), tuned_copy(tiny(LLAMA, rms_norm_eps=0.1)))
+    base.save_pretrained("base", variant="ema")
+    shutil.copy("base/model.safetensors", "base/step0.safetensors")
+    shutil.copy("tuned/model.safetensors", "base/model.safetensors")
+    assert extract(base="base/model.ema.safetensors") == 0
+    assert config()["base_model_name_or_path"] is None
+    assert_same(logits(with_adapter(loaded_as_told(printed(capsys)))), logits(tuned))
+    assert extract(base="base/step0.safetensors") == 0
+    summary = printed(capsys)
+    assert "load that file's tensors" in summary and "base = " not in summary
+
+
+def test_what_would_spoil_loading_is_told(capsys):
+    base = tiny(GPT2).bfloat16()
+    (tuned := tuned_copy(copy.deepcopy(base).float())).resize_token_embeddings(52, None, False)
+    saved(base, tuned)
+    assert extract("--skip", "lm_head") == 0
+    summary = printed(capsys)
+    assert "dtype=torch.float32" in summary and "config=config" not in summary
+    Path("base/config.json").write_text('{"model_type": "gpt2", "layer_norm_epsilon": "1e-5"}')
+    assert extract() == 0 and "layer_norm_epsilon" in printed(capsys)
 
 
 def test_a_tied_weight_is_skipped_under_all_its_names():

@@ -300,6 +300,8 @@ def test_the_output_cannot_stand_in_for_the_model(capsys):
     state, _ = sharded("m", "model-{}.safetensors", "model.safetensors.index.json")
     assert svd("m", "-o", "m/model.safetensors") == 2 and "in place of" in capsys.readouterr().err
     assert svd("m") == 0
+    Path("m/config.json").write_text("{}")
+    assert svd("m", "-o", "m/config.json", "--force") == 2
     os.rename(OUT, "m/model.safetensors")
     assert svd("m") == 0
     assert_rebuilds(state)

@@ -148,6 +148,32 @@ class Scaled(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.gain * self.weight, self.bias)
 
+class InEval(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if self.training else super().forward(x).tanh()
+
+class Gained(nn.Linear):
+    def forward(self, x, gain=1):
+        return gain * super().forward(x)
+
+class Both(nn.Linear):
+    def transposed(self, x):
+        return x @ self.weight
+
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.eval_only, self.gained, self.both = InEval(6, 6), Gained(6, 6), Both(6, 6)
+        self.hooked, self.plain = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.hooked.register_forward_hook(lambda module, x, y: y.tanh())
+        self.read = self.alias = nn.Linear(6, 6)
+        self.first = self.second = nn.Linear(6, 6)
+
+    def forward(this, x):
+        layers = this.eval_only(x), this.gained(x, 3), this.both.transposed(x), this.hooked(x)
+        shared = x @ this.read.weight, this.alias(x), this.first(x), this.second(x)
+        return sum(layers) + sum(shared) + this.plain(x)
+
 def build():
     old = nn.utils.weight_norm(nn.Linear(6, 6))
     return nn.Sequential(Scaled(1), Scaled(0.1), Activated(6, 6), Clipped(6, 6), old)
@@ -187,6 +213,17 @@ def test_only_a_subclass_that_is_linear_gets_factors(builders, capsys):
     for name, message in ("moved", "do not move it"), ("other", "none of the tuned tensors"):
         assert extract("--architecture", f"subclasses.py:{name}") == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [[], ["--factor", "*"]])
+def test_layers_that_are_used_in_odd_ways(builders, options):
+    save_model(base := builders["Odd"]().eval(), "base")
+    save_model(tuned := tuned_copy(base), "tuned")
+    assert extract("--architecture", "subclasses.py:Odd", *options) == 0
+    assert config()["target_modules"] == ["first", "plain"]
+    x = torch.randn(4, 6)
+    assert_same((model := with_adapter(base))(x), tuned(x))
+    assert_same(model.merge_and_unload()(x), tuned(x))
 
 
 def test_a_block_that_two_parents_hold(builders, capsys):

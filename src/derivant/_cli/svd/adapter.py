@@ -31,7 +31,7 @@ def holds_our_adapter(weights: Path) -> bool:
 
 
 def write(
-    folder: Path, plan: AdapterPlan, limits: FactorLimits, base_name: str
+    folder: Path, plan: AdapterPlan, limits: FactorLimits, base_name: str | None
 ) -> dict[str, Retention]:
     factored = {module_of(change): change for change in plan.changes(Action.FACTOR)}
     with tensor_writer(folder) as writer:
@@ -77,7 +77,7 @@ def _lora_tensors(kind: LayerKind, change: Change, factors: Factors) -> Iterator
         yield "lora_B.weight", left.reshape(*left.shape, *[1 for _ in kernel])
 
 
-def _config(plan: AdapterPlan, ranks: Mapping[str, int], base_name: str) -> dict[str, Any]:
+def _config(plan: AdapterPlan, ranks: Mapping[str, int], base_name: str | None) -> dict[str, Any]:
     """Alpha equals the rank in every module, so the factors are not scaled."""
     architecture = plan.architecture
     # In peft a name also stands for every longer path that ends in it. A file alone does not show

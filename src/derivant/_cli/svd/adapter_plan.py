@@ -25,7 +25,7 @@ from derivant._cli.svd.selection import Selection
 
 BATCH_COUNT = "num_batches_tracked"
 """Older checkpoints lack this buffer of BatchNorm, and PyTorch starts it at 0."""
-_NOT_IN_THE_BASE = ChangeKind.NEW, ChangeKind.GROWN
+NOT_IN_THE_BASE = ChangeKind.NEW, ChangeKind.GROWN
 IS_A_HEAD, IS_TIED = "is in a head", "is tied to another layer's weight"
 
 
@@ -61,7 +61,7 @@ def plan_adapter(
     wanted_modules = {module_of(change) for change in changes if not selection.skips(change.pair)}
     decisions = {}
     for change in changes:
-        is_needed = change.kind in _NOT_IN_THE_BASE and module_of(change) in wanted_modules
+        is_needed = change.kind in NOT_IN_THE_BASE and module_of(change) in wanted_modules
         is_selected = is_needed or selection.has(change.pair)
         decisions[change.name] = _decide(change, architecture, selection, is_selected)
     _keep_ties_mergeable(decisions, architecture, selection)
@@ -109,7 +109,7 @@ def _decide(
 
 
 def _why_no_factors(change: Change, layer: ModuleFacts) -> str:
-    if change.kind in _NOT_IN_THE_BASE:
+    if change.kind in NOT_IN_THE_BASE:
         return why_new(change)
     if not change.tuned.is_floating or change.dtype.startswith("complex"):
         return why_not_real(change)

@@ -21,6 +21,7 @@ FLOATING = {
     "F64": "float64",
     "C64": "complex64",
 }
+HALF_PRECISION = "F16", "BF16"
 DTYPES = FLOATING | {"BOOL": "bool"}
 DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}

@@ -96,13 +96,15 @@ def _write_adapter(
     _require_output(plan.decisions, request)
     settings = changed_settings(tuned, base, architecture)
     retentions = retentions_without_factors(plan.decisions)
+    # Under any other name, `AutoPeftModel` would load other weights than the base's.
+    base_name = base.location.name if base.location.is_the_default else None
     with target.drafted() as draft:
-        retentions |= adapter.write(draft, plan, limits, base.location.name)
+        retentions |= adapter.write(draft, plan, limits, base_name)
     nbytes = sum((folder / name).stat().st_size for name in adapter.FILES)
     notes = [
         *adapter_notes.on_use(plan, request.selection),
         *adapter_notes.on_size(plan, nbytes),
-        *adapter_notes.on_loading(plan, settings, tuned.location.name, base.location.name),
+        *adapter_notes.on_loading(plan, settings, tuned.location, base.location),
         f"Wrote {request.output}: an adapter of {format_bytes(nbytes)} for "
         f"{architecture.class_name or 'the base model'}",
     ]

@@ -61,8 +61,8 @@ def write(
     whole = [change for change, action, _ in decisions if action is Action.KEEP_WHOLE]
     base_names = {
         change.name: base.name
-        for change in factored + whole
-        if (base := change.pair.base) and base.name != change.name
+        for change, _, _ in decisions
+        if change.pair.tuned and (base := change.pair.base) and base.name != change.name
     }
     metadata = {
         "format": _FORMAT,

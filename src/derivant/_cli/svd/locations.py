@@ -22,6 +22,9 @@ USUAL_NAMES = (
 _INDEXES = "*.safetensors*.index*.json"
 """A variant, such as fp16, may stand before "index" or after it."""
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(.*\.safetensors)")
+_VARIANT = re.compile(
+    r"(?:diffusion_pytorch_)?model\.(?:(\w+)\.safetensors|safetensors\.index\.(\w+)\.json)"
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -32,15 +35,32 @@ class Location(NamedTuple):
     """The shard of each tensor, as the index has it."""
     name: str
     """What `from_pretrained` would be given."""
+    config_file: Path | None = None
+    """If the user named the whole folder."""
 
     @property
     def folder(self) -> Path:
-        return (self.index_file or self.shards[0]).parent
+        return self.entry.parent
+
+    @property
+    def entry(self) -> Path:
+        return self.index_file or self.shards[0]
+
+    @property
+    def is_the_default(self) -> bool:
+        """Whether `from_pretrained(name)` reads these very files."""
+        return self.entry == _usual_entry(self.folder, is_output=lambda _: False)
+
+    @property
+    def variant(self) -> str | None:
+        """What `from_pretrained` needs as its `variant` to read these files."""
+        match = _VARIANT.fullmatch(self.entry.name)
+        return match and (match[1] or match[2])
 
     @property
     def files(self) -> list[Path]:
         """All that belong to the model, whether or not they are read."""
-        beside = [self.index_file, *_visible(self.folder, _INDEXES)]
+        beside = [self.index_file, self.config_file, *_visible(self.folder, _INDEXES)]
         return self.shards + [file for file in beside if file and file.exists()]
 
 
@@ -53,7 +73,7 @@ def locate(given: str, is_output: Callable[[Path], bool]) -> Location:
         path = _main_snapshot(path)
         name = str(path)
     if path.is_dir():
-        return _in_folder(path, is_output)._replace(name=name)
+        return _in_folder(path, is_output)._replace(name=name, config_file=path / CONFIG)
     if path.suffix.lower() == ".json":
         return _indexed(path)
     _require_whole(path)
@@ -106,15 +126,19 @@ def _main_snapshot(repository: Path) -> Path:
     return snapshots[0]
 
 
-def _in_folder(folder: Path, is_output: Callable[[Path], bool]) -> Location:
+def _usual_entry(folder: Path, is_output: Callable[[Path], bool]) -> Path | None:
     named = None
     with suppress(UsageError):  # the weights can be read beside a damaged config
         named = read_config(folder).get("transformers_weights")
     if isinstance(named, str):
-        return _at(_inside(folder, named, folder / CONFIG))
-    for name in USUAL_NAMES:
-        if os.path.lexists(folder / name) and not is_output(folder / name):
-            return _at(folder / name)
+        return _inside(folder, named, folder / CONFIG)
+    present = (folder / name for name in USUAL_NAMES if os.path.lexists(folder / name))
+    return next((path for path in present if not is_output(path)), None)
+
+
+def _in_folder(folder: Path, is_output: Callable[[Path], bool]) -> Location:
+    if entry := _usual_entry(folder, is_output):
+        return _at(entry)
     candidates = _visible(folder, "*.safetensors.index.json") or _models_in(folder, is_output)
     if len(candidates) != 1:
         raise UsageError(f"{str(folder)!r} {_why_no_model(folder, candidates)}")

@@ -1,6 +1,7 @@
 """The settings in which two models' configs differ. No adapter holds them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from derivant._backends import for_layers
@@ -26,7 +27,9 @@ def changed_settings(
     if not all(configs):
         return []
     if architecture.library == "transformers":
-        configs = [for_layers().transformers_settings(config) for config in configs]
+        # It may refuse the base's config, with any error. Then the two files are compared.
+        with suppress(Exception):
+            configs = [for_layers().transformers_settings(config) for config in configs]
     return list(_differing(configs[0], configs[1], ""))
 
 

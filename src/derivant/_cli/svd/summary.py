@@ -7,6 +7,7 @@ from math import floor, hypot, inf, isfinite
 from typing import Any
 
 from derivant._cli.svd.changes import ChangeKind
+from derivant._cli.svd.checkpoints import HALF_PRECISION
 from derivant._cli.svd.factoring import ENERGY_ROUNDING
 from derivant._cli.svd.plan import IS_A_VECTOR, Action, Decision, Retention
 from derivant._util.text import aligned, counted, printable
@@ -17,7 +18,6 @@ _HEADINGS = {
     Action.LEAVE_OUT: "Left out",
 }
 _LISTED_IN_FULL = 6
-_HALF_PRECISION = "F16", "BF16"
 
 
 def _share(kept: float, whole: float) -> float:
@@ -49,7 +49,7 @@ def summary(
             added = counted(change.tuned.shape[0] - change.compared.shape[0], "added row")
             lines.append(f"Kept whole {added} of {printable(change.name)}")
     if same := [each.action for each in decisions if each.change.kind is ChangeKind.NONE]:
-        zeros = ". Their factors are all zero" if Action.FACTOR in same else ""
+        zeros = ". The factors of such a matrix are all zero" if Action.FACTOR in same else ""
         lines.append(f"Equal to the base: {counted(len(same), 'tensor')}{zeros}")
     return [*lines, *_rounding_note(decisions, retentions)] if has_base else lines
 
@@ -88,7 +88,7 @@ def _rounding_note(
     in_half = [
         each
         for each in decisions
-        if each.action is Action.FACTOR and each.change.tuned.dtype in _HALF_PRECISION
+        if each.action is Action.FACTOR and each.change.tuned.dtype in HALF_PRECISION
     ]
     if _share(*_norms(in_half, retentions)) < 0.99:
         yield (

@@ -98,14 +98,12 @@ def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
 def overwritten(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that an operator writes to."""
     schema = internals.schema(func)
-    names = schema.written
-    if "running_mean" in schema.arguments and "backward" not in schema.name:
-        # The schemas of batch normalisation do not say.
-        is_training = schema.bound(args, kwargs).get("training", True)
-        names = ("running_mean", "running_var") if is_training else ()
-    if not names:
+    has_statistics = "running_mean" in schema.arguments and "backward" not in schema.name
+    if not (schema.written or has_statistics):
         return []
-    given = schema.bound(args, kwargs)
+    names, given = schema.written, schema.bound(args, kwargs)
+    if has_statistics:  # the schemas of batch normalisation do not say
+        names = ("running_mean", "running_var") if given.get("training", True) else ()
     return tensors_within([given.get(name) for name in names])
 
 

@@ -1,5 +1,6 @@
 """The kind of each module, by whether a low-rank term on its output acts as a change of weight."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from derivant._backends.layers import Architecture, LayerKind, ModuleFacts
+from derivant._backends.torch.core import internals
 from derivant._backends.torch.layers.weight_reads import children_looked_into
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -17,7 +19,10 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def describe(model: nn.Module) -> Architecture:
     first_paths = _first_paths(model)
     modules = {path: model.get_submodule(path) for path in dict.fromkeys(first_paths.values())}
+    # peft gives a layer factors under its first path alone. If that is inside a block that the
+    # model holds twice, it reports the factors as missing under the other.
     repeated = {first for path, first in first_paths.items() if path != first}
+    repeated |= modules.keys() - dict(model.named_modules()).keys()
     state: dict[str, list[str]] = defaultdict(list)
     names_by_tensor: dict[int, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -33,8 +38,10 @@ def describe(model: nn.Module) -> Architecture:
         if kind is not LayerKind.OTHER and path in readers:
             kind = LayerKind.OTHER
             why = f"is in a layer that {readers[path]} may use without calling it"
-        if kind is not LayerKind.OTHER and path in repeated:  # peft would report missing keys
-            kind, why = LayerKind.OTHER, "is in a block that the model holds more than once"
+        if kind is not LayerKind.OTHER and path in repeated:
+            kind, why = LayerKind.OTHER, "is in a layer that the model holds more than once"
+        if kind is not LayerKind.OTHER and _is_intercepted(module):
+            kind, why = LayerKind.OTHER, "is in a layer with a hook"
         if not path and kind is not LayerKind.OTHER:
             kind, why = LayerKind.OTHER, "is in a model of one layer"
         is_leaf = bool(path) and _is_leaf(module)
@@ -47,6 +54,11 @@ def describe(model: nn.Module) -> Architecture:
     return Architecture(layers, [g for g in names_by_tensor.values() if len(g) > 1], rename)
 
 
+def _is_intercepted(module: nn.Module) -> bool:
+    """A hook sees the layer's own input and output, and not those of the factors."""
+    return internals.has_forward_hooks(module) or "forward" in vars(module)
+
+
 def _is_leaf(module: nn.Module) -> bool:
     has_inner_state = any(child.state_dict() for child in module.children())
     # `deepcopy` refuses a tensor with a history, such as `nn.utils.weight_norm` leaves here.
@@ -57,8 +69,8 @@ def _is_leaf(module: nn.Module) -> bool:
 def _first_paths(model: nn.Module) -> dict[str, str]:
     """For each path, the first one that ends in the same attribute of the same parent.
 
-    peft replaces that attribute. So a layer that two parents hold is replaced twice, and one inside
-    a block that two parents hold only once.
+    peft puts a copy in that attribute. So a layer that two parents hold needs two copies, and one
+    inside a block that two parents hold needs only one.
     """
     by_attribute: dict[tuple[int, str], str] = {}
     first_paths = {}
@@ -108,7 +120,12 @@ def _kind(module: nn.Module, verdicts: dict[Hashable, bool]) -> tuple[LayerKind,
     plain = {key: value for key, value in vars(module).items() if not key.startswith("_")}
     settings: Hashable = id(type(module)), repr(module), repr(plain)
     if settings not in verdicts:
-        verdicts[settings] = all(_acts_as_its_base_class(module, size) for size in (0.1, 100))
+        takes_only_its_input = len(inspect.signature(module.forward).parameters) == 1
+        verdicts[settings] = takes_only_its_input and all(
+            _acts_as_its_base_class(module.train(is_training), size)
+            for is_training in (True, False)
+            for size in (0.1, 100)
+        )
     if verdicts[settings]:
         return kind, ""
     return LayerKind.OTHER, f"is in a layer with a forward of its own ({name})"

@@ -43,6 +43,8 @@ def children_looked_into(kind: type) -> frozenset[Chain]:
             elif isinstance(node, ast.Call):
                 arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
                 used = [each for each in arguments if id(each) not in harmless]
+                if isinstance(node.func, ast.Attribute) and node.func.attr not in ("forward", "to"):
+                    used.append(node.func.value)  # one of its other methods is called
             else:
                 continue
             chains |= {chain for each in used for chain in _chains(each, aliases)}
@@ -87,7 +89,8 @@ def _callee(call: ast.Call) -> str:
 
 def _aliases(method: ast.AST) -> dict[str, set[Chain]]:
     """The children that each local variable may stand for, as in `for layer in self.layers`."""
-    aliases: dict[str, set[Chain]] = {"self": {()}}
+    receiver = next((node.arg for node in ast.walk(method) if isinstance(node, ast.arg)), "self")
+    aliases: dict[str, set[Chain]] = {receiver: {()}}
     for node in ast.walk(method):
         if isinstance(node, ast.Assign):
             target, value = node.targets[0], node.value

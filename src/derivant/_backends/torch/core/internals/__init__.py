@@ -438,3 +438,7 @@ def forget_source(module: torch.fx.GraphModule) -> None:
     file = module.forward.__code__.co_filename
     torch.fx.graph_module._loader.eval_cache.pop(file, None)
     linecache.cache.pop(file, None)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
