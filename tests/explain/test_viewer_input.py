@@ -113,6 +113,9 @@ def test_one_finger_pans_and_two_zoom(show, picture):
         kinds = ["touchStart", *["touchMove"] * (len(moments) - 1), "touchEnd"]
         for kind, fingers in zip(kinds, [*moments, []], strict=True):
             points = [{"x": x, "y": y, "id": i} for i, (x, y) in enumerate(fingers)]
+            if kind == "touchEnd":
+                # After fingers lift in motion, Chromium may send no click for the next tap.
+                page.wait_for_timeout(150)
             session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
         page.evaluate("new Promise(requestAnimationFrame)")
 
