@@ -108,3 +108,8 @@ def traces(monkeypatch):
 
     monkeypatch.setattr(finder, "watched_trace", counting)
     return made
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

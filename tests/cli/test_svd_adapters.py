@@ -31,12 +31,10 @@ from tuning import (
 
 from derivant._ragged.svd import methods
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("in_a_folder"),
+]
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -21,8 +21,7 @@ OUT = "out.safetensors"
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def seeded(in_a_folder):
     torch.manual_seed(0)
 
 

@@ -96,9 +96,13 @@ class _Loss:
         sides = self._free, held
         return np.array_equal(*(side.value(self._direction, _LONG_STEP)[rows] for side in sides))
 
-    def share(self, held: Problem) -> Measurement:
+    def _share_lost_by(self, cuts: Sequence[RecordedCall]) -> float:
+        held = holding(self._free, cuts)
+        return self._share(held, self._slopes_of(held)).value
+
+    def _share(self, held: Problem, kept: Vector) -> Measurement:
         """Of the derivative of the output that loses most, with the largest error bar of any."""
-        kept, outputs = self._slopes_of(held), self._free.outputs
+        outputs = self._free.outputs
         lost, shares, errors = self._slopes - kept, [0.0], [0.0]
         for rows in map(outputs.window, range(len(outputs.specs))):
             size = max(norm(self._slopes[0, rows]), norm(kept[0, rows]))
@@ -113,15 +117,16 @@ class _Loss:
         return Measurement(max(shares), max(errors))
 
     def judge(self, held: Problem, cuts: Sequence[RecordedCall]) -> Outcome:
-        (share, error), inputs = self.share(held), self._free.inputs
+        held_slopes, inputs = self._slopes_of(held), self._free.inputs
+        share, error = self._share(held, held_slopes)
         if share > _HARMLESS:
-            whole, kept = self._slopes[:2].mean(axis=0), self._slopes_of(held)[:2].mean(axis=0)
+            whole, kept = self._slopes[:2].mean(axis=0), held_slopes[:2].mean(axis=0)
             if not rule_ignores(self._rules, self._mode, self._direction, kept, whole - kept):
                 raise _UnclearLossError
             name = inputs.names[self._leaf]
             message = f"gradient cuts lose {format_share(share)} of the derivative in {name}"
             fault = Fault(Finding("cut", message, input=name), leaf=self._leaf)
-            worst = worst_cut(cuts, lambda some: self.share(holding(self._free, some)).value)
+            worst = worst_cut(cuts, self._share_lost_by)
             return Outcome([with_culprit(fault, Culprit.of(worst.call, CUT_HINT))])
         # All of it may lie in one entry of the Jacobian.
         outcome = Outcome(sensitivity=2 * (share + error) * inputs.sizes[self._leaf] ** 0.5)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from derivant._backends.layers import LayerKind
-from derivant._cli.svd.adapter_plan import AdapterPlan, module_of
+from derivant._cli.svd.adapter_plan import AdapterPlan, is_literal, module_of, namesakes
 from derivant._cli.svd.changes import Change
 from derivant._cli.svd.checkpoints import metadata_of
 from derivant._cli.svd.factoring import CALL, FactorLimits, factor_each
@@ -80,12 +80,10 @@ def _lora_tensors(kind: LayerKind, change: Change, factors: Factors) -> Iterator
 def _config(plan: AdapterPlan, ranks: Mapping[str, int], base_name: str | None) -> dict[str, Any]:
     """Alpha equals the rank in every module, so the factors are not scaled."""
     architecture = plan.architecture
-    # In peft a name also stands for every longer path that ends in it. A file alone does not show
-    # the modules that have no tensors.
+    longer = namesakes(architecture)
+    # A file alone does not show the modules that have no tensors, which may be namesakes too.
     is_exact = not architecture.is_from_file and all(
-        re.fullmatch(r"[\w.-]+", path)
-        and not any(other.endswith(f".{path}") for other in architecture.layers)
-        for path in ranks
+        is_literal(path) and not longer[path] for path in ranks
     )
     targets: str | list[str] = [*ranks] if is_exact else "|".join(map(re.escape, ranks))
     rank = max(ranks.values(), default=1)

@@ -179,21 +179,28 @@ def _value(decision: Decision | None) -> StoredTensor | None:
     return base if fits else None
 
 
+def namesakes(architecture: Architecture) -> defaultdict[str, set[str]]:
+    """The other paths that peft takes a path to mean: "norm" is "layers.0.norm" too."""
+    longer = defaultdict(set)
+    for path in architecture.layers:
+        for dot in re.finditer(r"\.", path):
+            longer[path[dot.end() :]].add(path)
+    return longer
+
+
+def is_literal(path: str) -> bool:
+    """Whether it keeps its meaning where peft reads it as a regular expression."""
+    return re.fullmatch(r"[\w.-]+", path) is not None
+
+
 def _without_namesakes(
     copies: dict[str, dict[str, StoredTensor | None]], architecture: Architecture
 ) -> dict[str, dict[str, StoredTensor | None]]:
-    """peft takes "norm" to mean "layers.0.norm" too, and reads it as a regular expression."""
-    suffixed = defaultdict(set)
-    for path in architecture.layers:
-        for dot in re.finditer(r"\.", path):
-            suffixed[path[dot.end() :]].add(path)
+    """Those that `modules_to_save` can name without naming a module that is not to be copied."""
+    longer = namesakes(architecture)
     kept: dict[str, dict[str, StoredTensor | None]] = {}
     for path in sorted(copies, key=len, reverse=True):  # a namesake is longer, so it comes first
         is_inside_another = any(f".{path}." in other for other in architecture.layers)
-        if (
-            suffixed[path] <= kept.keys()
-            and not is_inside_another
-            and re.fullmatch(r"[\w.-]+", path)
-        ):
+        if longer[path] <= kept.keys() and not is_inside_another and is_literal(path):
             kept[path] = copies[path]
     return kept

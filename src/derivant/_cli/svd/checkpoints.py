@@ -85,12 +85,12 @@ class StoredTensor(NamedTuple):
     def is_matrix(self) -> bool:
         return min(self.matrix_shape) > 1
 
-    def row_blocks(self, start: int = 0, stop: int | None = None) -> list[slice]:
+    def row_blocks(self, start: int = 0) -> list[slice]:
         rows, columns = self.matrix_shape
         if not columns:
             return []
-        stop, step = rows if stop is None else stop, max(1, _BLOCK_ENTRIES // columns)
-        return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+        step = max(1, _BLOCK_ENTRIES // columns)
+        return [slice(first, min(first + step, rows)) for first in range(start, rows, step)]
 
     def read(self, rows: slice) -> Any:
         """As a matrix."""

@@ -34,11 +34,11 @@ class FactorLimits(NamedTuple):
 def factor_each(
     changes: Sequence[Change], limits: FactorLimits, write: Callable[[Change, Factors], None]
 ) -> dict[str, Retention]:
-    namesakes = defaultdict(list)  # a tied weight is factored once
+    by_sources = defaultdict(list)  # a tied weight is factored once
     for change in changes:
-        namesakes[change.pair.sources].append(change)
+        by_sources[change.pair.sources].append(change)
     # The largest first leaves no straggler.
-    groups = sorted(namesakes.values(), key=lambda group: -_work(group[0]))
+    groups = sorted(by_sources.values(), key=lambda group: -_work(group[0]))
     tasks = [
         ExecutorTask(group, partial(_factors, group[0], limits), _bytes_needed(group[0], limits))
         for group in groups

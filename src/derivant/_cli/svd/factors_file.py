@@ -38,11 +38,8 @@ def decide_without_base(change: Change, selection: Selection) -> Decision:
 
 
 def decide(change: Change, selection: Selection) -> Decision:
-    reason, is_same = (
-        why_unusable(change, is_selected=selection.has(change.pair)),
-        change.kind is ChangeKind.NONE,
-    )
-    if reason:
+    is_same = change.kind is ChangeKind.NONE
+    if reason := why_unusable(change, is_selected=selection.has(change.pair)):
         return Decision(change, Action.PASS_OVER if is_same else Action.LEAVE_OUT, reason)
     if change.kind is ChangeKind.NEW:
         return Decision(change, Action.KEEP_WHOLE, why_new(change))

@@ -174,10 +174,7 @@ def _why_no_model(folder: Path, candidates: list[Path]) -> str:
 def _at(path: Path) -> Location:
     if path.suffix == ".json":
         return _indexed(path)
-    shards = _numbered_shards(path)
-    if missing := [shard for shard in shards if not shard.exists()]:
-        raise UsageError(f"there is no file {str(missing[0])!r}")
-    return Location(shards, None, {}, str(path.parent))
+    return Location(_numbered_shards(path), None, {}, str(path.parent))
 
 
 def _numbered_shards(file: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,14 +28,14 @@ class TensorPair(NamedTuple):
         return self.tuned, self.base
 
 
-def natural_order(name: str) -> list[Any]:
+def _natural_order(name: str) -> list[Any]:
     """A key that sorts "layer2" before "layer10"."""
     parts = re.split(r"([0-9]{1,18})", name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
-def _in_order(pairs: Collection[TensorPair]) -> list[TensorPair]:
-    return sorted(pairs, key=lambda pair: natural_order(pair.name))
+def _in_order(pairs: Iterable[TensorPair]) -> list[TensorPair]:
+    return sorted(pairs, key=lambda pair: _natural_order(pair.name))
 
 
 def unpaired(model: Checkpoint) -> list[TensorPair]:
@@ -48,10 +48,10 @@ def pairs_by_architecture(
     """Under the names that the model has, with a pair for each name of a tied weight."""
     ours, theirs = (_as_loaded(side, architecture) for side in (tuned, base))
     tied = {name: tuple(group) for group in architecture.tied for name in group}
-    names = sorted({*ours, *theirs}, key=natural_order)
-    return [
-        TensorPair(name, ours.get(name), theirs.get(name), tied.get(name, ())) for name in names
-    ]
+    return _in_order(
+        TensorPair(name, ours.get(name), theirs.get(name), tied.get(name, ()))
+        for name in {*ours, *theirs}
+    )
 
 
 def _as_loaded(checkpoint: Checkpoint, architecture: Architecture) -> Named:

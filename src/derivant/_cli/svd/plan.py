@@ -62,6 +62,8 @@ def retentions_without_factors(decisions: Sequence[Decision]) -> dict[str, Reten
     A new tensor has no change to measure. Running statistics that are kept have no retention
     either: they can be thousands of times larger than weights, and would hide what those lose.
     """
+    # Factoring measures a tied weight, so it is not read again under a name that is kept whole.
+    factored = {each.change.pair.sources for each in decisions if each.action is Action.FACTOR}
     retentions = {}
     for change, action, _ in decisions:
         if action in (Action.FACTOR, Action.KEEP_WHOLE) and change.has_nan_in_new_rows():
@@ -70,7 +72,7 @@ def retentions_without_factors(decisions: Sequence[Decision]) -> dict[str, Reten
             continue
         if action is Action.LEAVE_OUT:
             retentions[change.name] = Retention(change.norm(), 0.0)
-        elif action is Action.KEEP_WHOLE:
+        elif action is Action.KEEP_WHOLE and change.pair.sources not in factored:
             if not isfinite(norm := change.norm()):
                 raise change.not_finite()
             if not change.name.endswith(_STATISTICS):

@@ -121,10 +121,13 @@ def _orthonormal_beside(basis: Any, columns: Any, noise: float) -> Any:
 
 def _looks_flat(a: Any, spread: float) -> bool:
     """Whether σ₁ seems near the typical singular value. It only decides what is tried first."""
+    most = 0.6 * spread**2 / a.shape[1]  # for σ₁², as a share of the squared norm
+    if most > 1:
+        return True
     v = np.random.default_rng(0).standard_normal(a.shape[1]).astype(a.dtype)
     for _ in range(3):
         v = _adjoint(a) @ (a @ (v / np.linalg.norm(v)))
-    return bool(np.linalg.norm(v) < 0.6 * spread**2 * np.linalg.norm(a) ** 2 / a.shape[1])
+    return bool(np.linalg.norm(v) < most * np.linalg.norm(a) ** 2)
 
 
 def _factor_tall(a: Any, rank: int, full: bool, spread: float, *, is_zero: bool) -> Factored:

@@ -9,9 +9,14 @@ from torch import Tensor
 from derivant._backends.torch.core import internals
 
 
+def _has_strides_to_keep(tensor: Tensor) -> bool:
+    is_strided = tensor.layout is torch.strided
+    return is_strided and not tensor.is_contiguous() and not internals.in_functorch()
+
+
 def copy(tensor: Tensor) -> Tensor:
     """A differentiable copy with the same strides, unless entries share memory."""
-    if tensor.layout is not torch.strided or tensor.is_contiguous() or internals.in_functorch():
+    if not _has_strides_to_keep(tensor):
         return tensor.clone()
     return shaped_like(tensor, tensor.dtype).copy_(tensor)
 
@@ -43,7 +48,7 @@ def noncontiguous(tensor: Tensor, *, gaps: bool) -> Tensor:
 
 def copy_with_zero_gaps(tensor: Tensor) -> Tensor:
     """Like `copy`, for code that may ignore strides: what it reads is the same in each run."""
-    if tensor.layout is not torch.strided or tensor.is_contiguous() or internals.in_functorch():
+    if not _has_strides_to_keep(tensor):
         return tensor.clone()
     blank = shaped_like(tensor, tensor.dtype)
     blank.untyped_storage().fill_(0)  # type: ignore[attr-defined]

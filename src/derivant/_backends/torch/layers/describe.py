@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -35,15 +35,8 @@ def describe(model: nn.Module) -> Architecture:
     layers = {}
     for path, module in modules.items():
         kind, why = _kind(module, verdicts)
-        if kind is not LayerKind.OTHER and path in readers:
+        if kind is not LayerKind.OTHER and (why := _why_bypassed(path, module, readers, repeated)):
             kind = LayerKind.OTHER
-            why = f"is in a layer that {readers[path]} may use without calling it"
-        if kind is not LayerKind.OTHER and path in repeated:
-            kind, why = LayerKind.OTHER, "is in a layer that the model holds more than once"
-        if kind is not LayerKind.OTHER and _is_intercepted(module):
-            kind, why = LayerKind.OTHER, "is in a layer with a hook"
-        if not path and kind is not LayerKind.OTHER:
-            kind, why = LayerKind.OTHER, "is in a model of one layer"
         is_leaf = bool(path) and _is_leaf(module)
         layers[path] = ModuleFacts(kind, state[path], is_leaf, why)
 
@@ -54,9 +47,18 @@ def describe(model: nn.Module) -> Architecture:
     return Architecture(layers, [g for g in names_by_tensor.values() if len(g) > 1], rename)
 
 
-def _is_intercepted(module: nn.Module) -> bool:
-    """A hook sees the layer's own input and output, and not those of the factors."""
-    return internals.has_forward_hooks(module) or "forward" in vars(module)
+def _why_bypassed(
+    path: str, module: nn.Module, readers: Mapping[str, str], repeated: Container[str]
+) -> str:
+    """Why factors would not take effect in this place, though the layer's kind allows them."""
+    if path in readers:
+        return f"is in a layer that {readers[path]} may use without calling it"
+    if path in repeated:
+        return "is in a layer that the model holds more than once"
+    # A hook sees the layer's own input and output, and not those of the factors.
+    if internals.has_forward_hooks(module) or "forward" in vars(module):
+        return "is in a layer with a hook"
+    return "" if path else "is in a model of one layer"
 
 
 def _is_leaf(module: nn.Module) -> bool:

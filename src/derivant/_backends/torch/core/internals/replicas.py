@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from derivant._backends.torch.core.internals import has_forward_hooks
+
 
 def is_ordinary(wrapper: Any) -> bool:
     """Whether its forward pass is those two steps round a plain call of its module."""
@@ -12,8 +14,7 @@ def is_ordinary(wrapper: Any) -> bool:
         or wrapper.mixed_precision
         or wrapper._delay_all_reduce_params
         or wrapper._use_python_reducer
-        or wrapper._forward_hooks
-        or wrapper._forward_pre_hooks
+        or has_forward_hooks(wrapper)
     )
 
 
